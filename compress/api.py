@@ -1,0 +1,134 @@
+"""The public functions."""
+
+import logging
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress import checkpoint
+from compress.config.times import Window
+from compress.errors import InputError
+from compress.exporting.exporter import deployable, write_checked
+from compress.exporting.settings import ExportSettings
+from compress.modules import unwrap
+from compress.own_loop import Loss
+from compress.pipeline import launch
+from compress.pipeline.stored import checkpoint_path
+from compress.policy import Context
+from compress.pruning.settings import PruneSettings
+from compress.pruning.thinning import thin_model
+from compress.quantization.quantized import is_quantized, placement_of
+from compress.quantization.settings import QuantizeSettings
+from compress.recipe import Source, load_recipe
+from compress.schedule import Entry
+from compress.scheduler import PolicyScheduler, build_policy
+
+log = logging.getLogger(__name__)
+
+
+def run(recipe: Source, overrides: Mapping[str, Any] | None = None, out: str | Path | None = None) -> dict[str, Any]:
+    """Run a recipe (a path, a shipped name or a mapping), and return what `report.json` holds."""
+    return launch.start(load_recipe(recipe, (overrides or {}).items()), None if out is None else Path(out))[1]
+
+
+def load(path: str | Path, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:
+    """A checkpoint's model, in evaluation mode. If that is user code, pass a new instance or `trust_code`."""
+    stored = checkpoint.read(checkpoint_path(Path(path).expanduser()))
+    return checkpoint.rebuild(stored, None if model is None else unwrap(model), trust_code)
+
+
+def save(model: nn.Module, example: Tensor, path: str | Path) -> None:
+    """Write a pruned, thinned or quantized model of your own, for `load(path, model=a_new_instance)`."""
+    model = unwrap(model)
+    header = {
+        "model": None,
+        "recipe": None,
+        "metadata": {},
+        "input": checkpoint.describe_input(_checked(model, example)),
+    }
+    checkpoint.write(Path(path).expanduser(), header | checkpoint.snapshot_of(model))
+
+
+def prune(
+    model: nn.Module,
+    example: Tensor | None = None,
+    *,
+    data: Iterable[Any] | None = None,
+    loss: Loss | None = None,
+    seed: int = 0,
+    **keys: Any,
+) -> nn.Module:
+    """Mask weights in place, with the keys of the `prune` policy. The masks hold through later optimizer steps.
+
+    Criteria that look at data need `data`, an iterable of (inputs, targets), and `taylor` also needs `loss`.
+    """
+    settings = PruneSettings.parse(keys)
+    settings.refuse("in a single step. compress.Scheduler prunes gradually", "ramp")
+    with _repeatable(data, settings.score_batches) as batches:
+        context = Context(unwrap(model), example, batches, loss, seed=seed)
+        policy = build_policy(Entry(prune=settings), context, Window())
+        policy.update(0)
+    for name, reason in policy.plan.pinned.items():
+        log.log(logging.WARNING if settings.targets else logging.INFO, f"{name} is not pruned: {reason}.")
+    context.masks.follow_optimizers()
+    return model
+
+
+def thin(model: nn.Module, example: Tensor) -> nn.Module:
+    """Remove masked channels in place, and check that the outputs are the same. Build optimizers afterwards."""
+    if is_quantized(unwrap(model)):
+        raise InputError("a quantized model can't be thinned. Thin first, then quantize.")
+    if not thin_model(unwrap(model), _checked(model, example)):
+        log.warning("thin found no channel to remove. It removes what filter or channel pruning has masked.")
+    return model
+
+
+def quantize(model: nn.Module, calibration: Iterable[Any], *, target: str = "portable", **keys: Any) -> nn.Module:
+    """Quantize in place, with the keys of the `quantize` policy. `calibration` is an iterable of input batches."""
+    settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
+    with _repeatable(calibration) as batches:
+        context = Context(unwrap(model), data=batches, target=ExportSettings.parse({"target": target}).target)
+        scheduler = PolicyScheduler([build_policy(Entry(quantize=settings), context, Window())], context, None)
+        scheduler.begin_step()
+        scheduler.finish()
+    return model
+
+
+def export(
+    model: nn.Module, example: Tensor, path: str | Path, *, metadata: Mapping[str, Any] | None = None, **keys: Any
+) -> Path:
+    """Write an ONNX file, with the keys of the `export` block, once it has been checked against the model."""
+    model, example, path = unwrap(model), _checked(model, example), Path(path).expanduser()
+    placement = placement_of(model)
+    settings = ExportSettings.parse(({"target": placement["target"]} if placement else {}) | keys)
+    example = example.float() if example.is_floating_point() else example
+    write_checked(deployable(model, example), example, path, settings, metadata or {})
+    return path
+
+
+def _checked(model: nn.Module, example: Tensor) -> Tensor:
+    return Context(unwrap(model), example).example_input()
+
+
+@contextmanager
+def _repeatable(data: Iterable[Any] | None, limit: int | None = None) -> Iterator[Callable[[], Iterable[Any]] | None]:
+    """Data that can be read again and again. What can be read only once is put on the disk, so memory stays flat."""
+    if isinstance(data, Tensor):
+        data = [data]
+    if not isinstance(data, Iterator):
+        yield None if data is None else lambda: data
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        paths = []
+        for index, item in enumerate(islice(data, limit)):
+            paths.append(Path(folder) / f"{index}.pt")
+            parts = item if isinstance(item, list | tuple) else [item]
+            torch.save([torch.as_tensor(part).clone() for part in parts[:2]], paths[-1])
+        yield lambda: (torch.load(path, weights_only=True) for path in paths)

@@ -1,0 +1,93 @@
+"""The command line. Each verb is a module with `configure(parser)` and `main(args)`, which imports torch late."""
+
+import argparse
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+
+from compress.errors import CompressError, InputError, first_line, suggest
+
+VERBS = {
+    "init": "write a starting recipe and schedule for your model and data",
+    "summary": "show a model's layers: shape, parameters, sparsity, MACs",
+    "evaluate": "measure a checkpoint or an ONNX file",
+    "export": "write a checked ONNX file from a run or a checkpoint",
+    "sensitivity": "measure the metric against sparsity, layer by layer",
+    "search": "find and run a schedule that meets a budget",
+    "profile": "show where a training step's time and memory go",
+    "compare": "set several runs side by side",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    with _terminal():
+        try:
+            return _dispatch(arguments)
+        except CompressError as error:
+            print(error if error.exit_status == 130 else f"error: {error}", file=sys.stderr)
+            return error.exit_status
+        except KeyboardInterrupt:
+            print("Stopped.", file=sys.stderr)
+            return 130
+        except BrokenPipeError:  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, MemoryError) and not any(
+                s in str(error) for s in ("out of memory", "can't allocate memory")
+            ):
+                raise
+            fixes = "Raise train.accumulate, set train.activation_checkpointing, or use train.precision: bf16."
+            print(f"error: out of memory ({first_line(error)[:160]}). {fixes}", file=sys.stderr)
+            return 1
+
+
+def _dispatch(arguments: list[str]) -> int:
+    verb = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
+    if verb is not None and verb not in VERBS:
+        raise InputError(f"'{verb}' is not a verb. {suggest(verb, VERBS)} To run a recipe, write --recipe {verb}")
+    module = import_module(f"compress.cli.{verb or 'run'}")
+    parser = argparse.ArgumentParser(
+        prog=f"nncompress {verb or ''}".strip(),
+        description=module.__doc__,
+        epilog=None
+        if verb
+        else "verbs, each with its own --help:\n" + "\n".join(f"  {name:13}{text}" for name, text in VERBS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    module.configure(parser)
+    status: int | None = module.main(parser.parse_args(arguments))
+    return status or 0
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        erase_bar = "\r\033[K" if sys.stderr.isatty() else ""
+        print(f"{erase_bar}{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
+
+
+@contextmanager
+def _terminal() -> Iterator[None]:
+    """Progress goes to stderr, results to stdout, and SIGTERM means what Ctrl-C does."""
+    logger, handler = logging.getLogger("compress"), _Messages()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    is_main = threading.current_thread() is threading.main_thread()
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
+        if earlier is not None:
+            signal.signal(signal.SIGTERM, earlier)

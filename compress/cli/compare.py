@@ -1,0 +1,44 @@
+"""Set several finished runs side by side, as a table and a plot of size against the metric."""
+
+import argparse
+from pathlib import Path
+
+from compress.cli import options
+from compress.errors import InputError
+from compress.files import write_csv, write_file
+from compress.pipeline.folder import read_report
+from compress.pipeline.sweep import COLUMNS, Sweep
+from compress.reporting.tables import table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", type=options.path, help="folders of runs or sweeps")
+    parser.add_argument(
+        "-o", "--out", type=options.path, default=Path(), metavar="DIR", help="where compare.csv and compare.png go"
+    )
+
+
+def main(args: argparse.Namespace) -> None:
+    runs: list[Path] = []
+    for path in args.runs:
+        runs += [path / point["name"] for point in Sweep.open(path).points] if Sweep.manifest(path).exists() else [path]
+    reports = {str(run): read_report(run) for run in runs}
+    if failed := [name for name, report in reports.items() if "compressed" not in report]:
+        raise InputError(f"{failed[0]} failed its checks, so it has no result to compare.")
+    if len(metrics := {report["metric"] for report in reports.values()}) > 1:
+        raise InputError(
+            f"these runs measure different things ({', '.join(sorted(metrics))}). Compare runs of one task."
+        )
+    metric = metrics.pop()
+    header = ["run", f"baseline {metric}", metric, *COLUMNS[1:]]
+    rows = [
+        [name, report["baseline"]["metric"], *(report["compressed"][key] for key in COLUMNS)]
+        for name, report in reports.items()
+    ]
+
+    from compress.reporting import plots
+
+    points = [(name, report["compressed"]["bytes"], report["compressed"]["metric"]) for name, report in reports.items()]
+    write_csv(args.out / "compare.csv", header, rows)
+    write_file(args.out / "compare.png", plots.render(plots.size_plot(points, metric), "png"))
+    print(f"{table(header, rows)}\nWrote {args.out / 'compare.csv'} and {args.out / 'compare.png'}")

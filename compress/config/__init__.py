@@ -1,0 +1,1 @@
+"""Reading and validating YAML settings. Nothing here imports torch."""

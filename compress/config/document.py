@@ -1,0 +1,110 @@
+"""Settings together with where each of them came from."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Any, Self
+
+from compress.config.reader import Parsed, parse_file
+from compress.errors import InputError, Key, dotted
+
+
+@dataclass(frozen=True)
+class Origin:
+    place: str
+    folder: Path = field(default_factory=Path.cwd)
+
+
+@dataclass
+class Document:
+    data: Any
+    origins: dict[Key, Origin]
+
+    @classmethod
+    def read(cls, source: str | Path | Mapping[str, Any]) -> Self:
+        if isinstance(source, Mapping):
+            return cls(_plain(source), {(): Origin("")})
+        path = Path(source).expanduser()
+        parsed = parse_file(path)
+        if parsed.repeated:
+            raise parsed.repeated[0]
+        if not isinstance(parsed.data, dict):
+            raise InputError("expected `key: value` lines, but the file has none.", place=str(path))
+        folder = path.resolve().parent
+        return cls(parsed.data, {key: Origin(f"{path}:{line}", folder) for key, line in parsed.lines.items()})
+
+    def origin(self, key: Key) -> Origin:
+        """Where `key` was written, or else the nearest mapping around it."""
+        return next(self.origins[key[:end]] for end in range(len(key), -1, -1) if key[:end] in self.origins)
+
+    def get(self, key: Key) -> Any:
+        value = self.data
+        for part in key:
+            try:
+                value = value[part] if isinstance(value, dict | list) else None
+            except (LookupError, TypeError):
+                return None
+        return value
+
+    def find(self, pattern: str) -> list[Key]:
+        """The keys that fit a dotted pattern, in which * stands for any list index."""
+        keys: list[Key] = [()]
+        for part in pattern.split("."):
+            if part == "*":
+                lists = [(key, self.get(key)) for key in keys]
+                keys = [(*key, index) for key, items in lists if isinstance(items, list) for index in range(len(items))]
+            else:
+                keys = [(*key, part) for key in keys if self.get((*key, part)) is not None]
+        return keys
+
+    def graft(self, key: Key, other: "Document") -> None:
+        """Put another document in the place of `key`."""
+        self.get(key[:-1])[key[-1]] = other.data
+        self.origins = {old: origin for old, origin in self.origins.items() if old[: len(key)] != key}
+        self.origins.update({(*key, *inner): origin for inner, origin in other.origins.items()})
+
+    def override(self, address: str, value: Any) -> None:
+        origin = Origin("--set")
+        key: Key = ()
+        for part in address.split("."):
+            parent = self.get(key)
+            if parent is None:
+                self.graft(key, Document({}, {(): origin}))
+            elif not isinstance(parent, dict | list):
+                raise InputError(f"{dotted(key)} is the value {parent!r}, which has no '{part}'.", (address,), "--set")
+            if isinstance(parent, list) and not (part.isdecimal() and int(part) < len(parent)):
+                message = f"{dotted(key)} is a list of {len(parent)}, counted from 0, so it has no '{part}'."
+                raise InputError(message, (address,), "--set")
+            key = (*key, int(part) if isinstance(parent, list) else part)
+        self.graft(key, Document(_plain(value), {(): origin}))
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Give the input errors raised inside the file and line of their key."""
+        try:
+            yield
+        except InputError as error:
+            if error.key and not error.place:
+                error.place = self.origin(error.key).place
+            raise
+
+
+def parse_assignment(text: str, flag: str = "--set") -> tuple[str, Any]:
+    address, equals, value = text.partition("=")
+    if not equals or not address.strip():
+        raise InputError(f"expected KEY=VALUE, as in train.epochs=4, but got '{text}'.", place=flag)
+    parsed = Parsed(value, f"{flag} {address}")
+    if parsed.repeated:
+        raise parsed.repeated[0]
+    return address.strip(), parsed.data
+
+
+def _plain(value: Any) -> Any:
+    """A copy of Python settings, as YAML would have given them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, PurePath) else copy.copy(value)

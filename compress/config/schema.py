@@ -1,0 +1,108 @@
+"""The base of every settings class, shared value types, and readable validation errors."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from compress.errors import InputError, Key, suggest
+
+
+def _share(value: Any) -> Any:
+    if isinstance(value, str) and (percent := re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", value)):
+        return float(f"{percent[1]}e-2")
+    if isinstance(value, int | float) and 1 < value < 100:
+        raise ValueError(f"{value} is not between 0 and 1. For a percentage write {value}% or {value / 100:g}.")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list) else [value]
+
+
+def _globs(value: Any) -> Any:
+    # The layers of an nn.Sequential are called 0, 1, ...
+    return [str(item) if type(item) in (int, float) else item for item in _listed(value) or []]
+
+
+Share = Annotated[float, Field(ge=0, le=1), BeforeValidator(_share)]
+Sparsity = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_share)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Globs = Annotated[list[str], BeforeValidator(_globs)]
+OneOrMany = BeforeValidator(_listed)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = dict(data)
+        for name, value in data.items():
+            if name not in cls.model_fields:
+                if cls.model_config["extra"] == "forbid":
+                    raise InputError(f"unknown key. {suggest(name, cls.model_fields)}", (name,))
+            elif isinstance(value, str) and (choices := list(_choices(cls.model_fields[name].annotation))):
+                spelled = {_letters(choice): choice for choice in choices}
+                if _letters(value) not in spelled:
+                    raise InputError(f"'{value}' is not a choice. {suggest(value, choices)}", (name,))
+                data[name] = spelled[_letters(value)]
+        return data
+
+    @classmethod
+    def parse(cls, data: Any) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            # A union reports once for each alternative, and the one that got furthest says the most.
+            problems = [_explain(details, data) for details in error.errors()]
+            first = problems[0].key
+            raise max((p for p in problems if p.key[: len(first)] == first), key=lambda p: len(p.key)) from None
+
+    def refuse(self, reason: str, *names: str) -> None:
+        """Raise if one of these keys differs from its default, since it would be ignored."""
+        for name in names:
+            if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
+                raise InputError(f"has no meaning {reason}. Remove it.", (name,))
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower())
+
+
+def _choices(annotation: Any) -> Iterator[str]:
+    if get_origin(annotation) is Literal:
+        yield from get_args(annotation)
+    else:
+        for alternative in get_args(annotation):
+            yield from _choices(alternative)
+
+
+def _explain(details: ErrorDetails, data: Any) -> InputError:
+    key: Key = ()
+    for part in details["loc"]:  # pydantic mixes the names of union members into the path
+        if (isinstance(data, dict) and part in data) or (isinstance(data, list) and isinstance(part, int)):
+            key, data = (*key, part), data[part]  # type: ignore[index]
+    cause = details.get("ctx", {}).get("error")
+    if isinstance(cause, InputError):
+        return InputError(cause.message, (*key, *cause.key))
+    if cause:
+        return InputError(str(cause), key)
+    if details["type"] == "missing":
+        return InputError("this key is required.", (*key, details["loc"][-1]))
+    expected = "should be a mapping of keys to values" if details["type"] == "model_type" else details["msg"]
+    return InputError(f"{expected.removeprefix('Input ')}, but is {repr(details['input'])[:80]}.", key)

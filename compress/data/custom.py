@@ -1,0 +1,71 @@
+"""Data from a user's factory, which returns torch data sets."""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, TensorDataset
+
+from compress import usercode
+from compress.data.images import as_shown, fit_image, to_pixels
+from compress.data.settings import DataSettings
+from compress.data.sources import Collection, InMemory, Source, Streamed
+from compress.errors import InputError, suggest
+
+_SPLITS = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
+_BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "test")}
+
+
+def factory_data(settings: DataSettings) -> Collection:
+    factory = usercode.resolve(str(settings.name))
+    args = settings.args | ({"path": settings.path} if settings.path else {})
+    try:
+        inspect.signature(factory).bind(**args)
+    except TypeError as error:
+        raise InputError(f"{settings.name} can't be called with {args}: {error}.", ("args",)) from None
+    made = factory(**args)
+    if not isinstance(made, Mapping):
+        parts = made if isinstance(made, tuple) and len(made) in _BY_COUNT else (made,)
+        made = dict(zip(_BY_COUNT[len(parts)], parts, strict=True))
+    if wrong := [key for key in made if key not in _SPLITS]:
+        raise InputError(f"{settings.name} returns a split '{wrong[0]}'. {suggest(wrong[0], _SPLITS)}", ("name",))
+    if "train" not in made:
+        raise InputError(f"{settings.name} returns no 'train' split.", ("name",))
+    datasets = {_SPLITS[key]: value.dataset if isinstance(value, DataLoader) else value for key, value in made.items()}
+    names = getattr(datasets["train"], "classes", None)
+    splits = {split: _source(dataset, settings) for split, dataset in datasets.items()}
+    return Collection(splits, None if names is None else [str(name) for name in names])
+
+
+def _source(dataset: Any, settings: DataSettings) -> Source:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
+        expected = "a data set of (input, target) pairs that has a length, or a dict of them by split"
+        raise InputError(
+            f"{settings.name} must return {expected}, not an empty or other {type(dataset).__name__}.", ("name",)
+        )
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
+        return InMemory(*dataset.tensors)
+    return Streamed(_AsTensors(dataset, settings), settings.workers or 0, repeats_exactly=False)
+
+
+@dataclass
+class _AsTensors:
+    dataset: Any
+    settings: DataSettings
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, number: int) -> tuple[Tensor, Any]:
+        item, settings = self.dataset[number], self.settings
+        inputs, target = item if isinstance(item, tuple | list) else (item, 0)
+        if not isinstance(inputs, Image.Image):
+            return torch.as_tensor(inputs), target
+        image = as_shown(inputs)
+        if settings.size:
+            image = fit_image(image, settings.size, settings.center_crop or 1, settings.interpolation or "bilinear")
+        return to_pixels(image, settings.channels), target

@@ -1,0 +1,136 @@
+"""A data set ready for a task: three splits, settled preprocessing, and batches that depend on the step alone."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import tee
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.data import custom, folders, standard
+from compress.data.settings import DataSettings
+from compress.data.sources import Collection, Split
+from compress.data.transforms import conform, crop_and_flip
+from compress.devices import derive_seed, seeded
+from compress.errors import InputError
+
+_LOADERS: dict[str, Callable[[DataSettings], Collection]] = {
+    "fashion-mnist-sample": standard.fashion_sample,
+    "fashion-mnist": standard.idx_data,
+    "mnist": standard.idx_data,
+    "cifar10": standard.cifar,
+    "cifar100": standard.cifar,
+    "random": standard.random_data,
+    "folder": folders.image_folder,
+    "tiny-imagenet": folders.tiny_imagenet,
+}
+_LARGEST_HOLDOUT = 5000
+_VALUES_FOR_STATISTICS = 1 << 24
+
+
+class Data:
+    """Inputs that are uint8 images are resized, augmented and normalized. Any others are passed on as they are."""
+
+    def __init__(self, settings: DataSettings, device: torch.device) -> None:
+        if settings.name == "image":
+            raise InputError("a single image is data for task: siren. Use `folder` for a set of images.", ("name",))
+        collection = _LOADERS.get(str(settings.name), custom.factory_data)(settings)
+        self.device, self.labelled = device, collection.labelled
+        self.splits = _complete_splits(collection, settings)
+        self.labels = _labels(collection, settings)
+        self.settings = settings.model_copy(
+            update={k: v for k, v in collection.defaults.items() if getattr(settings, k) is None}
+        )
+        first = self._raw(1)
+        self.is_pixels = first.dtype == torch.uint8 and first.ndim == 4
+        if self.is_pixels:
+            self._settle_preprocessing(first)
+        else:
+            self.settings.refuse("for inputs that are not uint8 images", "crop", "flip")
+        self.augments = bool(self.settings.crop or self.settings.flip)
+
+    def _raw(self, count: int) -> Tensor:
+        train = self.splits["train"]
+        numbers = train.numbers[torch.randperm(len(train), generator=seeded("statistics"))[:count]]
+        return next(train.source.fetch([(numbers, 0)], self.device))[0]
+
+    def _settle_preprocessing(self, first: Tensor) -> None:
+        settings = self.settings
+        settings.channels, settings.size = settings.channels or first.shape[1], settings.size or list(first.shape[2:])
+        if settings.channels != first.shape[1] and {settings.channels, first.shape[1]} != {1, 3}:
+            raise InputError(f"images of {first.shape[1]} channels can't be given {settings.channels}.", ("channels",))
+        if settings.mean is None or settings.std is None:
+            count = max(1, _VALUES_FOR_STATISTICS // (settings.channels * settings.size[0] * settings.size[1]))
+            std, mean = torch.std_mean(self._conform(self._raw(min(count, 2048))).float() / 255, (0, 2, 3))
+            settings.mean = settings.mean or [round(value, 4) for value in mean.tolist()]
+            settings.std = settings.std or [round(value, 4) or 1.0 for value in std.tolist()]
+        for key, values in (("mean", settings.mean), ("std", settings.std)):
+            if len(values) not in (1, settings.channels):
+                raise InputError(f"has {len(values)} values, but the images have {settings.channels} channels.", (key,))
+            if max(values) > 2:
+                raise InputError("is for pixels in 0..1. Divide these values by 255.", (key,))
+            setattr(settings, key, values * (settings.channels // len(values)))
+        mean, std = (
+            torch.tensor(values, device=self.device).view(-1, 1, 1) for values in (settings.mean, settings.std)
+        )
+        self._gain, self._offset = 1 / (255 * std), -mean / std
+
+    def _conform(self, images: Tensor) -> Tensor:
+        assert self.settings.channels and self.settings.size
+        return conform(images, self.settings.channels, self.settings.size, self.settings.interpolation or "bilinear")
+
+    def repeats_exactly(self) -> bool:
+        return self.splits["train"].source.repeats_exactly and not self.augments
+
+    def load(
+        self, split: str, requests: Iterable[tuple[Tensor, int | None]], seed: int
+    ) -> Iterator[tuple[Tensor, Any]]:
+        """Inputs and targets for each (positions in the split, epoch). Without an epoch, nothing is augmented."""
+        chosen = self.splits[split]
+        ahead, behind = tee(requests)
+        numbered = (
+            (chosen.numbers[positions], derive_seed(seed, epoch, int(positions[0]))) for positions, epoch in ahead
+        )
+        drawn_for, draws = None, torch.empty(0)
+        for (inputs, targets), (positions, epoch) in zip(
+            chosen.source.fetch(numbered, self.device), behind, strict=False
+        ):
+            if not self.is_pixels:
+                yield inputs.float() if inputs.is_floating_point() else inputs, targets
+                continue
+            inputs = self._conform(inputs)
+            if self.augments and epoch is not None:
+                # Drawn for the example, not the batch, so that workers and accumulation change nothing.
+                if epoch != drawn_for:
+                    drawn_for, draws = epoch, torch.rand(len(chosen), 3, generator=seeded(seed, "augment", epoch))
+                mine = draws[positions].to(self.device, non_blocking=True)
+                inputs = crop_and_flip(inputs, mine, self.settings.crop or 0, bool(self.settings.flip))
+            yield torch.addcmul(self._offset, inputs.float(), self._gain), targets
+
+
+def _complete_splits(collection: Collection, settings: DataSettings) -> dict[str, Split]:
+    splits = {name: Split.whole(source) for name, source in collection.splits.items()}
+    train, generator = splits["train"], seeded("splits", settings.split_seed)
+    count = max(1, min(round(settings.holdout * len(train)), _LARGEST_HOLDOUT))
+    shuffled = train.numbers[torch.randperm(len(train), generator=generator)]
+    for name in ("validation", "test"):
+        if name not in splits:
+            splits[name], shuffled = Split(train.source, shuffled[:count].sort().values), shuffled[count:]
+    if len(shuffled) < 1:
+        raise InputError(f"{len(train)} examples are too few for training, validation and test splits.", ("path",))
+    splits["train"] = Split(train.source, shuffled.sort().values)
+    for split in splits.values():
+        if settings.limit and len(split) > settings.limit:
+            split.numbers = split.numbers[
+                torch.randperm(len(split), generator=generator)[: settings.limit].sort().values
+            ]
+    return splits
+
+
+def _labels(collection: Collection, settings: DataSettings) -> list[str] | None:
+    found, given = collection.labels, settings.classes
+    if isinstance(given, int):
+        given = [*(found or [])[:given], *map(str, range(len(found or []), given))]
+    if given and found and len(given) < len(found):
+        raise InputError(f"the data has {len(found)} classes, not {len(given)}.", ("classes",))
+    return given or found

@@ -1,0 +1,108 @@
+"""Where examples come from: tensors on the device, or a data set that is read batch by batch."""
+
+import signal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from compress.devices import random_state, seed_everything, set_random_state
+from compress.errors import InputError
+
+Request = tuple[Tensor, int]
+"""The numbers of some examples, and a seed for whatever is random about them."""
+
+
+class Source(Protocol):
+    repeats_exactly: bool
+
+    def __len__(self) -> int: ...
+
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Tensor, Any]]: ...
+
+
+@dataclass
+class InMemory:
+    inputs: Tensor
+    targets: Tensor
+    repeats_exactly: bool = True
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Tensor, Any]]:
+        self.inputs, self.targets = self.inputs.to(device), self.targets.to(device)
+        for numbers, _ in requests:
+            numbers = numbers.to(device, non_blocking=True)
+            yield self.inputs.index_select(0, numbers), self.targets.index_select(0, numbers)
+
+
+@dataclass
+class Streamed(Dataset[Any]):
+    dataset: Any
+    workers: int
+    repeats_exactly: bool
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, request: tuple[list[int], int]) -> Any:
+        numbers, seed = request
+        state = random_state(torch.device("cpu"))
+        seed_everything(seed)  # so that a data set's own random transforms don't depend on workers or a resume
+        try:
+            return default_collate([self.dataset[number] for number in numbers])
+        except InputError as error:
+            return error  # a worker would bury a raised one in its traceback
+        finally:
+            set_random_state(state, torch.device("cpu"))
+
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Tensor, Any]]:
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=((numbers.tolist(), seed) for numbers, seed in requests),
+            num_workers=self.workers,
+            pin_memory=device.type == "cuda",
+            worker_init_fn=_leave_signals_to_the_trainer,
+            generator=torch.Generator(),
+        )
+        for batch in loader:
+            if isinstance(batch, InputError):
+                raise batch
+            inputs, targets = batch
+            yield (
+                inputs.to(device, non_blocking=True),
+                targets.to(device, non_blocking=True) if isinstance(targets, Tensor) else targets,
+            )
+
+
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@dataclass
+class Split:
+    source: Source
+    numbers: Tensor
+
+    @classmethod
+    def whole(cls, source: Source) -> "Split":
+        return cls(source, torch.arange(len(source)))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+
+@dataclass
+class Collection:
+    """A data set as it was found. Missing splits are made from `train` later."""
+
+    splits: dict[str, Source]
+    labels: list[str] | None = None
+    labelled: bool = True
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Values for the keys of the `data` block that the user left out."""

@@ -1,0 +1,124 @@
+"""Matching inner layers of the student to the teacher's, as in "FitNets" (Romero 2015)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.hooks import RemovableHandle
+
+from compress.devices import seeded
+from compress.distillation.settings import FeatureMatch
+from compress.errors import InputError, suggest, under
+from compress.modules import predict, tensors_in
+from compress.policy import Context, SideOptimizer
+
+_ADAPTER_LR = 3e-3
+
+
+class _Tap:
+    """Remembers the latest output of a module."""
+
+    def __init__(self, model: nn.Module, path: str) -> None:
+        modules = dict(model.named_modules())
+        if path not in modules:
+            raise InputError(f"there is no layer '{path}'. {suggest(path, filter(None, modules))}")
+        self.model, self.module, self.path = model, modules[path], path
+        self.output: Tensor | None = None
+        self.handle: RemovableHandle | None = None
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        # A copy, because an in-place ReLU may follow.
+        self.output = tensors_in(output)[0].to(torch.float32, copy=True)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return lambda *_: None  # a copy of the model must not feed this tap
+
+    def attach(self) -> None:
+        self.handle = self.handle or self.module.register_forward_hook(self)
+
+    def detach(self) -> None:
+        if self.handle:
+            self.handle.remove()
+        self.handle = self.output = None
+
+    def take(self) -> Tensor:
+        """The output as (batch, channels, ...). Tokens have their channels last, images second."""
+        output, self.output = self.output, None
+        if output is None:
+            raise InputError(f"'{self.path}' never runs in the model's forward pass. Name a layer that does.")
+        return output.movedim(-1, 1) if output.ndim == 3 and not isinstance(self.module, nn.Conv1d) else output
+
+    def sample(self, example: Tensor) -> Tensor:
+        with self.module.register_forward_hook(self):
+            predict(self.model, example)
+        return self.take()
+
+
+class FeatureMatcher:
+    def __init__(self, matches: Sequence[FeatureMatch], context: Context, teacher: nn.Module) -> None:
+        self.context, self.weights = context, [match.weight for match in matches]
+        self.pairs: list[tuple[_Tap, _Tap]] = []
+        for index, match in enumerate(matches):
+            with under("features", index, "student"):
+                student_tap = _Tap(context.model, match.student)
+                own = student_tap.sample(context.example_input())
+            with under("features", index, "teacher"):
+                teacher_tap = _Tap(teacher, match.teacher or match.student)
+                taught = teacher_tap.sample(context.example_input())
+                if own.ndim != taught.ndim:
+                    raise InputError(f"outputs of shapes {list(own.shape)} and {list(taught.shape)} can't be matched.")
+            self.pairs.append((student_tap, teacher_tap))
+        self.adapters: list[nn.Parameter] = []
+        self.fit_adapters()
+
+    def fit_adapters(self) -> None:
+        """A linear map, with a bias column, from each student layer's channels to the teacher's. Thinning renews it."""
+        example = self.context.example_input()
+        shapes = [(theirs.sample(example).shape[1], ours.sample(example).shape[1] + 1) for ours, theirs in self.pairs]
+        if shapes != [adapter.shape for adapter in self.adapters]:
+            generator = seeded(self.context.seed, "adapters")
+            initial = [torch.randn(shape, generator=generator) * 0.1 / shape[1] ** 0.5 for shape in shapes]
+            self.adapters = [nn.Parameter(values.to(example.device)) for values in initial]
+            self.optimizer = SideOptimizer(self.adapters, _ADAPTER_LR)
+
+    def attach(self) -> None:
+        for pair in self.pairs:
+            for tap in pair:
+                tap.attach()
+
+    def detach(self) -> None:
+        for pair in self.pairs:
+            for tap in pair:
+                tap.detach()
+
+    def loss(self) -> Tensor:
+        terms = []
+        for (ours, theirs), adapter, weight in zip(self.pairs, self.adapters, self.weights, strict=True):
+            student, teacher = ours.take(), theirs.take()
+            if student.shape[2:] != teacher.shape[2:]:
+                student = F.interpolate(student, teacher.shape[2:], mode="area")
+            adapted = F.linear(student.movedim(1, -1), adapter[:, :-1], adapter[:, -1]).movedim(-1, 1)
+            # Relative to the teacher's energy, so that one weight suits any layer.
+            terms.append(weight * F.mse_loss(adapted.float(), teacher) / teacher.square().mean().clamp_min(1e-12))
+        return torch.stack(terms).sum()
+
+    def step(self, progress: float) -> None:
+        self.optimizer.step(progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "adapters": [adapter.detach() for adapter in self.adapters],
+            "optimizer": self.optimizer.adam.state_dict(),
+            "attached": self.pairs[0][0].handle is not None,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for adapter, values in zip(self.adapters, state["adapters"], strict=True):
+            adapter.data.copy_(values)
+        self.optimizer.adam.load_state_dict(state["optimizer"])
+        if state["attached"]:
+            self.attach()
+        else:
+            self.detach()

@@ -1,0 +1,125 @@
+"""Training a student to imitate one or more teachers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compress.config.times import Window
+from compress.distillation.features import FeatureMatcher
+from compress.distillation.settings import DistillSettings
+from compress.errors import InputError, first_line, under
+from compress.modules import device_of, predict, tensors_in
+from compress.policy import Batch, Context, Plan, Policy
+
+DEFAULT_TEMPERATURE = 2.0
+CACHE_BYTES = 1 << 29
+
+
+def soft_target_loss(logits: Tensor, teacher_probabilities: Tensor, temperature: float) -> Tensor:
+    """From "Distilling the Knowledge in a Neural Network" (Hinton 2015): T²·KL, summed over classes, batch mean."""
+    log_probabilities = F.log_softmax(logits / temperature, dim=1)
+    return F.kl_div(log_probabilities, teacher_probabilities, reduction="none").sum(1).mean() * temperature**2
+
+
+class Distillation(Policy):
+    def __init__(self, settings: DistillSettings, context: Context, window: Window) -> None:
+        super().__init__(context, window)
+        self.settings = settings
+        self.distance = settings.distance or (None if context.classifies else "mse")
+        if self.distance and settings.temperature is not None:
+            raise InputError("has no meaning here, as outputs are matched by a distance. Remove it.", ("temperature",))
+        self.temperature = settings.temperature or DEFAULT_TEMPERATURE
+        names = settings.teacher or ["teacher" if "teacher" in context.teachers else "baseline"]
+        with under("teacher"):
+            self.teachers = [self._checked_teacher(name) for name in names]
+        if settings.features and len(self.teachers) > 1:
+            raise InputError("feature matching needs a single teacher, not an ensemble.", ("features",))
+        self.features = FeatureMatcher(settings.features, context, self.teachers[0]) if settings.features else None
+        self._cache: Tensor | None = None
+        self._cached = torch.zeros(context.training_examples, dtype=torch.bool)
+        how = f"{self.distance} distance" if self.distance else f"temperature {self.temperature:g}"
+        self.plan = Plan(f"distill from {', '.join(names)} ({how}, weight {settings.weight:g})")
+        self.plan.notes = [f"{match.student} imitates {match.teacher or match.student}" for match in settings.features]
+
+    def _checked_teacher(self, name: str) -> nn.Module:
+        if name not in self.context.teachers:
+            raise InputError(f"there is no '{name}' to learn from. Add pretrain, model.weights or a teacher block.")
+        teacher = self.context.teachers[name].to(device_of(self.context.model)).eval()
+        if self.context.example is None and self.context.data is None:
+            return teacher
+        example = self.context.example_input()
+        try:
+            taught = predict(teacher, example)[0].shape[1:]
+        except (RuntimeError, AssertionError) as error:
+            shape = list(example.shape[1:])
+            raise InputError(f"{name} can't take the student's inputs of shape {shape}: {first_line(error)}") from None
+        if taught != (own := predict(self.context.model, example)[0].shape[1:]):
+            message = f"{name} gives {list(taught)} outputs, but the student {list(own)}. They need the same classes."
+            raise InputError(message)
+        return teacher
+
+    def update(self, step: int) -> None:
+        if self.features:
+            self.features.attach()
+
+    def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
+        if batch is None:
+            raise InputError("distillation needs the batch: call scheduler.loss(loss, inputs, outputs).")
+        student, target = tensors_in(outputs)[0].float(), self._targets(batch)
+        if self.distance:
+            imitation = (F.mse_loss if self.distance == "mse" else F.l1_loss)(student, target)
+        else:
+            imitation = soft_target_loss(student, target, self.temperature)
+        loss = torch.lerp(loss.float(), imitation, self.settings.weight)
+        return loss + self.features.loss() if self.features else loss
+
+    @torch.no_grad()
+    def _ask_teachers(self, inputs: Tensor) -> Tensor:
+        answers = []
+        for teacher in self.teachers:
+            answer = tensors_in((teacher.eval() if teacher.training else teacher)(inputs))[0].float()
+            answers.append(answer if self.distance else F.softmax(answer / self.temperature, dim=1))
+        return answers[0] if len(answers) == 1 else torch.stack(answers).mean(0)
+
+    def teacher_outputs(self, inputs: Tensor) -> Tensor:
+        """The answer of the teacher, or of the ensemble, in a form that the task can measure."""
+        answers = self._ask_teachers(inputs)
+        return answers if self.distance else answers.clamp_min(1e-30).log()
+
+    def _targets(self, batch: Batch) -> Tensor:
+        if batch.ids is None or self.features or not self.settings.cache or not len(self._cached):
+            return self._ask_teachers(batch.inputs)
+        if self._cache is not None and self._cached[batch.ids].all():  # the flags and ids are on the host
+            return self._cache[batch.ids.to(self._cache.device, non_blocking=True)]
+        answers = self._ask_teachers(batch.inputs)
+        if self._cache is None and answers[0].nbytes * len(self._cached) <= CACHE_BYTES:
+            self._cache = answers.new_zeros(len(self._cached), *answers.shape[1:])
+        if self._cache is not None:
+            self._cache[batch.ids.to(self._cache.device, non_blocking=True)] = answers
+            self._cached[batch.ids] = True
+        return answers
+
+    def after_step(self, step: int) -> None:
+        if self.features:
+            self.features.step((step - self.window.start) / (self.window.end - self.window.start))
+
+    def close(self) -> None:
+        if self.features:
+            self.features.detach()
+
+    def restructured(self) -> None:
+        if self.features:
+            self.features.fit_adapters()
+
+    def state_dict(self) -> dict[str, Any]:
+        # An answer's last bits depend on its batch, so an exact resume needs the cache itself.
+        return {"cache": self._cache, "cached": self._cached, "features": self.features and self.features.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._cache = None if state["cache"] is None else state["cache"].to(device_of(self.context.model))
+        self._cached = state["cached"]
+        if self.features:
+            self.features.load_state_dict(state["features"])

@@ -1,0 +1,31 @@
+"""The keys of the `distill` policy."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from compress.config.schema import OneOrMany, Positive, Settings, Share
+
+
+class FeatureMatch(Settings):
+    student: str
+    """The name of a module of the student."""
+    teacher: str | None = None
+    """The teacher's module whose output it imitates. Default: the same name."""
+    weight: Positive = 1.0
+    """The factor of this term in the loss."""
+
+
+class DistillSettings(Settings):
+    teacher: Annotated[list[str], Field(min_length=1), OneOrMany] | None = None
+    """`baseline`, `teacher` (the recipe's block), a checkpoint or a pretrained model's name; a list is an ensemble. Default: the recipe's `teacher` if it has one, else `baseline`."""  # noqa: E501
+    temperature: Positive | None = None
+    """Softens both sets of logits. Classification only. Default: 2."""
+    weight: Share = 0.5
+    """The teacher's share of the loss; the labels get the rest."""
+    distance: Literal["mse", "l1"] | None = None
+    """Match outputs by a distance, not as logits. Default for tasks other than classification: `mse`."""
+    features: list[FeatureMatch] = []
+    """Inner layers to match too, each through a learned adapter that is never exported."""
+    cache: bool = True
+    """Remember the teacher's outputs wherever inputs repeat exactly."""

@@ -1,0 +1,1 @@
+"""Writing ONNX files, packing their sparse weights, and checking them in ONNX Runtime."""

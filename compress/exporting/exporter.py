@@ -1,0 +1,77 @@
+"""Export from end to end: thin, write, pack, verify, and only then save."""
+
+import copy
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from compress.errors import CheckError, InputError
+from compress.exporting.packing import FOUR_BIT_OPSET, pack, shorten_names
+from compress.exporting.settings import ExportSettings
+from compress.exporting.verification import Check, verify
+from compress.exporting.writer import to_onnx
+from compress.files import write_file
+from compress.masks import Masks
+from compress.pruning.thinning import thin_model
+from compress.quantization.quantized import is_quantized, placement_of
+from compress.targets import TARGETS
+
+_KEEPS_ITS_NAMES_ABOVE = 200_000
+
+
+def deployable(model: nn.Module, example: Tensor) -> nn.Module:
+    """A float32 copy on the CPU in evaluation mode, without the channels that have been masked."""
+    model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    if Masks.of(model).awaits_thinning and not is_quantized(model):
+        thin_model(model, example.cpu())
+    return model
+
+
+def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
+    placement = placement_of(model)
+    if placement and placement["target"] != settings.target:
+        raise InputError(
+            f"the model was quantized for the {placement['target']} target, whose types and ranges differ from "
+            f"{settings.target}'s. Quantize it again with target: {settings.target}."
+        )
+    narrow = placement and any(layer["grid"][1] <= 7 for layer in placement["layers"].values())
+    proto = to_onnx(
+        model, example, FOUR_BIT_OPSET if narrow and settings.packs else TARGETS[settings.target].opset, settings.batch
+    )
+    if settings.packs:
+        pack(proto)
+        if proto.ByteSize() < _KEEPS_ITS_NAMES_ABOVE:
+            shorten_names(proto.graph)
+    onnx.helper.set_model_props(
+        proto, {key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()}
+    )
+    return bytes(proto.SerializeToString())
+
+
+def write_checked(
+    model: nn.Module, example: Tensor, path: Path, settings: ExportSettings, metadata: Mapping[str, Any]
+) -> list[Check]:
+    """Export a `deployable` model. A file that fails a check is kept under another name."""
+    content = serialize(model, example.cpu(), settings, metadata)
+    checks = verify(content, model, example.cpu(), settings.batch)
+    if failed := [check for check in checks if not check.passed]:
+        rejected = path.with_suffix(".failed.onnx")
+        write_file(rejected, content)
+        raise ExportMismatch(
+            f"this check failed: {failed[0].name} ({failed[0].detail}). The file is in {rejected}.", checks
+        )
+    write_file(path, content)
+    return checks
+
+
+class ExportMismatch(CheckError):
+    def __init__(self, message: str, checks: list[Check]) -> None:
+        super().__init__(message)
+        self.checks = checks

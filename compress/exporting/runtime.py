@@ -1,0 +1,108 @@
+"""Running, timing and inspecting ONNX files in ONNX Runtime."""
+
+import json
+import platform
+import re
+import statistics
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from compress.errors import InputError, first_line
+from compress.modules import resize_batch
+
+_INTEGER = re.compile(r"QLinear|QGemm|.*Integer")
+_NO_ARITHMETIC = {
+    *("QuantizeLinear", "DequantizeLinear", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity"),
+    *("Shape", "Gather", "Slice", "Concat", "Split", "Expand", "Cast", "MaxPool", "NhwcMaxPool", "Pad"),
+    *("ReorderInput", "ReorderOutput"),
+}
+
+
+def _session(source: Path | bytes, threads: int, optimized: Path | None = None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if optimized:
+        options.optimized_model_filepath = str(optimized)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+class OnnxModel:
+    """An ONNX file that can be called like a torch model, with a batch of any size."""
+
+    def __init__(self, source: Path | bytes, threads: int = 0) -> None:
+        try:
+            self.session = _session(source, threads or torch.get_num_threads())
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            name = source if isinstance(source, Path) else "the exported model"
+            raise InputError(f"ONNX Runtime cannot load {name}: {first_line(error)}") from None
+        self.input = self.session.get_inputs()[0]
+        self.fixed_batch = self.input.shape[0] if isinstance(self.input.shape[0], int) else None
+
+    def metadata(self, key: str) -> Any:
+        return json.loads(self.session.get_modelmeta().custom_metadata_map.get(key, "null"))
+
+    def outputs(self, inputs: Tensor) -> list[Tensor]:
+        size = self.fixed_batch or len(inputs)
+        pieces = [
+            self.session.run(None, {self.input.name: resize_batch(piece, size).cpu().numpy()})
+            for piece in inputs.split(size)
+        ]
+        if size == len(inputs):
+            return [torch.from_numpy(output).to(inputs.device) for output in pieces[0]]
+        joined = [torch.cat([torch.from_numpy(part) for part in parts]) for parts in zip(*pieces, strict=True)]
+        return [output[: len(inputs)].to(inputs.device) for output in joined]
+
+    def __call__(self, inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
+        outputs = self.outputs(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+def latencies_ms(sources: Sequence[Path | bytes], inputs: Tensor, seconds: float = 0.5) -> list[float]:
+    """Median times on one thread. The files take turns, so a busy machine slows them alike."""
+    models = [OnnxModel(source, threads=1) for source in sources]
+    feeds = [
+        {m.input.name: resize_batch(inputs, m.fixed_batch or len(inputs)).cpu().contiguous().numpy()} for m in models
+    ]
+    times: list[list[float]] = [[] for _ in models]
+    deadline = time.perf_counter() + seconds
+    while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 400 * seconds):
+        for model, feed, samples in zip(models, feeds, times, strict=True):
+            model.session.run(None, feed)  # brings this model's weights back into the cache
+            start = time.perf_counter()
+            model.session.run(None, feed)
+            samples.append(time.perf_counter() - start)
+    return [1000 * statistics.median(samples) for samples in times]
+
+
+def operator_counts(source: Path | bytes) -> dict[str, dict[str, int]]:
+    """The arithmetic operators that ONNX Runtime runs after its own fusions, in integers and in float."""
+    with tempfile.TemporaryDirectory() as folder:
+        _session(source, 1, Path(folder) / "optimized.onnx")
+        graph = onnx.load(Path(folder) / "optimized.onnx").graph
+    about_shapes = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT64}
+    counts: Counter[str] = Counter()
+    for node in graph.node:
+        if node.op_type == "Shape" or about_shapes.issuperset(node.input):
+            about_shapes.update(node.output)
+        elif node.op_type not in _NO_ARITHMETIC:
+            counts[node.op_type] += 1
+    return {
+        "integer": {name: count for name, count in counts.items() if _INTEGER.match(name)},
+        "float": {name: count for name, count in counts.items() if not _INTEGER.match(name)},
+    }
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()

@@ -1,0 +1,57 @@
+"""Writing files so that a crash never leaves half of one."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from compress.errors import CompressError, InputError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path, which takes the place of `path` once it is whole and on the disk."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file to write.")
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    except OSError as error:
+        raise write_failure(path, error) from error
+    finally:
+        if scratch.exists():
+            scratch.unlink()
+
+
+def write_failure(path: Path, error: OSError) -> CompressError:
+    return CompressError(
+        f"cannot write {path}: {error.strerror or error}. Earlier files are intact. "
+        "Free some space or fix the permissions, then try again; a run continues with --resume."
+    )
+
+
+def write_file(path: Path, content: bytes | memoryview | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([_inert(cell) for cell in row] for row in (header, *rows))
+    write_file(path, text.getvalue())
+
+
+def _inert(cell: object) -> object:
+    """Keep a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "nncompress"
+    return Path(os.environ.get("NNCOMPRESS_CACHE", default)).expanduser()

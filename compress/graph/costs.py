@@ -1,0 +1,77 @@
+"""Counting parameters, non-zeros and multiply-accumulates. It needs no graph, only one forward pass."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from compress.modules import layer_name, layer_weights, predict, resize_batch
+
+_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+
+
+@dataclass
+class LayerCost:
+    name: str
+    shape: list[int]
+    params: int
+    weights: int
+    nonzeros: int
+    macs: int
+    """For one input, counting zeros too: a dense kernel multiplies them."""
+
+    @property
+    def sparsity(self) -> float:
+        return 1 - self.nonzeros / self.weights
+
+
+class _MacCounter(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.macs: Counter[int] = Counter()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        if name in ("linear", *_CONVOLUTIONS) or name.startswith("conv_transpose"):
+            weight = args[1] if len(args) > 1 else kwargs["weight"]
+            positions = args[0] if name.startswith("conv_transpose") else result
+            self.macs[id(getattr(weight, "stands_for", weight))] += positions.numel() * weight[0].numel()
+        elif name == "multi_head_attention_forward":
+            tokens = args[0].numel() // args[0].shape[-1]
+            for weight in (args[5], args[11]):
+                self.macs[id(weight)] += 0 if weight is None else tokens * weight.numel()
+        return result
+
+
+def weight_macs(model: nn.Module, example: Tensor) -> dict[str, int]:
+    with _MacCounter() as counter:
+        predict(model, resize_batch(example, 2))
+    return {name: counter.macs[id(weight)] // 2 for name, weight in layer_weights(model).items()}
+
+
+def layer_costs(model: nn.Module, example: Tensor) -> list[LayerCost]:
+    macs, parameters = weight_macs(model, example), dict(model.named_parameters())
+    costs = []
+    for name, weight in layer_weights(model).items():
+        bias = parameters.get(f"{name.removesuffix('weight')}bias")
+        params = weight.numel() + (0 if bias is None else bias.numel())
+        costs.append(
+            LayerCost(
+                layer_name(name), list(weight.shape), params, weight.numel(), int(weight.count_nonzero()), macs[name]
+            )
+        )
+    return costs
+
+
+def total_costs(model: nn.Module, example: Tensor) -> dict[str, int]:
+    """`params` counts every parameter of the network. The others count conv and linear weights."""
+    layers = layer_costs(model, example)
+    params = sum(parameter.numel() for name, parameter in model.named_parameters() if not name.endswith(".log_scale"))
+    return {"params": params} | {
+        key: sum(getattr(layer, key) for layer in layers) for key in ("weights", "nonzeros", "macs")
+    }

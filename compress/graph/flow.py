@@ -1,0 +1,91 @@
+"""The state of one walk over a graph, as channel labels flow through it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import fx, nn
+
+from compress.graph.coupling import PINNED, Coupling, Flags, Labels, Role, WrittenSize
+from compress.graph.operators import argument, operator_name, shape_of, source_of
+from compress.modules import stored_tensors
+
+
+@dataclass(frozen=True)
+class Channels:
+    """The labels along one axis of a value."""
+
+    dim: int
+    labels: Labels
+    quiet: bool = True
+    """Whether a channel is zero here when its filters and affine terms are."""
+
+    def at(self, dim: int) -> "Channels":
+        return replace(self, dim=dim)
+
+
+Value = Channels | list[Channels | None] | None
+
+
+class Flow:
+    def __init__(self, model: nn.Module, coupling: Coupling) -> None:
+        self.model, self.coupling = model, coupling
+        self.mode = "eval"
+        self.values: dict[fx.Node, Value] = {}
+        self.frozen: dict[str, str] = {}
+        """Tensors that must keep their shape, each with the reason."""
+        stored = stored_tensors(model)
+        first_names = {id(tensor): name for name, tensor in reversed(stored.items())}
+        self.canonical = {name: first_names[id(tensor)] for name, tensor in stored.items()}
+
+    def channels(self, node: Any) -> Channels | None:
+        value = self.values.get(node) if isinstance(node, fx.Node) else None
+        return value if isinstance(value, Channels) else None
+
+    def incoming(self, node: fx.Node) -> Channels | None:
+        return self.channels(source_of(node))
+
+    def argument(self, node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+        return argument(node, self.model, position, name, default)
+
+    def labels_along(self, source: fx.Node, dim: int, user: fx.Node) -> Labels:
+        """The labels of one axis. Labels on another axis are pinned, since a value carries only one set."""
+        found = self.channels(source)
+        if found and found.dim == dim:
+            return found.labels
+        self.pin([source], user, "works along another axis")
+        return np.full(shape(source)[dim], PINNED)
+
+    def attach(self, tensor: str, dim: int, role: Role, labels: Labels, parts: int = 1) -> None:
+        if tensor in self.canonical:
+            self.coupling.attach(self.canonical[tensor], dim, role, labels, parts)
+        else:
+            self.coupling.pin(labels, f"{tensor} is not in the state dict")
+
+    def written_size(self, node: fx.Node, labels: Labels, patch: Callable[[Flags], list[Any]]) -> None:
+        self.coupling.literals.append(WrittenSize(self.mode, node.meta["key"], labels, patch))
+
+    def reason(self, node: fx.Node, problem: str) -> str:
+        if node.op == "output":
+            return "its channels are outputs of the model"
+        scope = node.meta["scopes"][-1]
+        if node.op == "call_module":
+            return f"{scope} ({type(self.model.get_submodule(scope)).__name__}) {problem}"
+        return f"{operator_name(node, self.model)} in {scope or 'the top module'} {problem}"
+
+    def pin(self, sources: Iterable[fx.Node], user: fx.Node, problem: str) -> None:
+        for source in sources:
+            value = self.values.get(source)
+            for channels in value if isinstance(value, list) else [value]:
+                if channels:
+                    self.coupling.pin(channels.labels, self.reason(user, problem))
+
+    def block(self, node: fx.Node, problem: str) -> Value:
+        """Pin everything that enters a node."""
+        self.pin(node.all_input_nodes, node, problem)
+        return None
+
+
+def shape(node: Any) -> tuple[int, ...]:
+    return shape_of(node) or ()

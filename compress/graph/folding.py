@@ -1,0 +1,61 @@
+"""Finding the batch norm and the ReLU that can become part of the layer before them."""
+
+from collections import Counter
+
+from torch import fx, nn
+
+from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
+from compress.graph.rewritten import Graphs
+from compress.modules import tensor_at
+
+
+def readers(node: fx.Node, model: nn.Module) -> list[fx.Node]:
+    """The users of a value, without those that only ask for its shape."""
+    return [user for user in node.users if operator_of(user, model).kind != "size"]
+
+
+def is_identity(node: fx.Node, model: nn.Module) -> bool:
+    """Whether the node does nothing in evaluation, as dropout doesn't."""
+    operator = operator_of(node, model)
+    return operator.kind == "pointwise" and operator.keeps_grid and operator_name(node, model) != "relu"
+
+
+def weight_uses(graph: fx.Graph, model: nn.Module) -> Counter[int]:
+    names = [(tensor_names(node, model) or {}).get("weight") for node in graph.nodes]
+    return Counter(id(tensor_at(model, name)) for name in names if name)
+
+
+def foldable_norms(graphs: Graphs, model: nn.Module) -> dict[str, str]:
+    """The key of each layer's batch norm, wherever folding it leaves the float result unchanged."""
+    in_evaluation, in_training = (_foldable(graphs[mode], model) for mode in ("eval", "train"))
+    return {layer: norm for layer, norm in in_evaluation.items() if in_training.get(layer) == norm}
+
+
+def _foldable(graph: fx.Graph, model: nn.Module) -> dict[str, str]:
+    uses, found = weight_uses(graph, model), {}
+    for norm in graph.nodes:
+        if operator_of(norm, model).kind != "batch_norm" or "running_var" not in (tensor_names(norm, model) or {}):
+            continue
+        layer = source_of(norm)
+        if operator_of(layer, model).kind in ("conv", "linear") and (names := tensor_names(layer, model)):
+            weight = tensor_at(model, names["weight"])
+            same_axis = len(shape_of(layer) or ()) == weight.ndim
+            if same_axis and readers(layer, model) == [norm] and uses[id(weight)] == 1:
+                found[layer.meta["key"]] = norm.meta["key"]
+    return found
+
+
+def through_relu(node: fx.Node, model: nn.Module) -> fx.Node:
+    """The ReLU that alone reads this value, or else the value itself."""
+    current = node
+    while len(users := readers(current, model)) == 1:
+        current = users[0]
+        if operator_name(current, model) in ("relu", "relu6") and operator_of(current, model).kind == "pointwise":
+            return current
+        if not is_identity(current, model):
+            break
+    return node
+
+
+def by_key(graph: fx.Graph) -> dict[str, fx.Node]:
+    return {node.meta["key"]: node for node in graph.nodes if "key" in node.meta}

@@ -1,0 +1,100 @@
+"""Loading state dicts as people save them."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from compress.errors import InputError, first_line
+from compress.modules import layer_name, layer_weights
+
+log = logging.getLogger(__name__)
+_NESTINGS = ("state_dict", "model_state_dict", "model", "net", "weights")
+_WRAPPERS = ("module", "_orig_mod")
+
+
+def read_tensors(path: Path) -> Any:
+    """The content of a `.safetensors` or torch file. Pickled code is never run."""
+    if not path.is_file():
+        raise InputError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}.")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        with path.open("rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can fail in many ways
+        if "Unsupported global" in str(error):
+            reason = "it holds pickled objects, which could run code. Save model.state_dict() alone"
+        else:
+            reason = f"it is truncated, damaged or of another kind ({first_line(error)[:80]}). Use another copy"
+        raise InputError(f"cannot load {path}: {reason}.") from None
+
+
+def find_state_dict(content: Any) -> dict[str, Tensor]:
+    if isinstance(content, Mapping):
+        for key in (*_NESTINGS, *content):
+            if (
+                isinstance(inner := content.get(key), Mapping)
+                and "optim" not in str(key)
+                and (found := find_state_dict(inner))
+            ):
+                return found
+        return {name: value for name, value in content.items() if isinstance(value, Tensor) and isinstance(name, str)}
+    return {}
+
+
+def without_wrappers(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the names that DataParallel, torch.compile or a module around the model have added."""
+    state = {
+        name if name in wanted else ".".join(part for part in name.split(".") if part not in _WRAPPERS): value
+        for name, value in state.items()
+    }
+    prefixes = [
+        "",
+        *sorted({name.removesuffix(key) for key in list(wanted)[:1] for name in state if name.endswith(f".{key}")}),
+    ]
+    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in state for name in wanted))
+    return {name.removeprefix(prefix): value for name, value in state.items()}
+
+
+def load_weights(model: nn.Module, content: Any) -> bool:
+    """Load a state dict. Returns whether the model had to keep a new head."""
+    wanted = model.state_dict()
+    state = without_wrappers(find_state_dict(content), wanted)
+    missing = [name for name in wanted if name not in state and not name.endswith("num_batches_tracked")]
+    unexpected = [name for name in state if name not in wanted]
+    misfits = [name for name in wanted if name in state and state[name].shape != wanted[name].shape]
+    head = [name for name in misfits if _is_head(name, model, state)]
+    problems = {
+        "missing": missing,
+        "not in the model": unexpected,
+        "of another shape": [
+            f"{name} {list(state[name].shape)} for {list(wanted[name].shape)}" for name in misfits if name not in head
+        ],
+    }
+    if any(problems.values()):
+        listed = "; ".join(f"{kind}: {_some(names)}" for kind, names in problems.items() if names)
+        raise InputError(f"these weights don't fit the model. Check model.name and model.args. Keys {listed}.")
+    if head:
+        before, after = len(state[head[0]]), len(wanted[head[0]])
+        log.warning(f"The weights have {before} classes and the model {after}, so {layer_name(head[0])} is a new head.")
+    model.load_state_dict(dict(wanted) | {name: value for name, value in state.items() if name not in head})
+    return bool(head)
+
+
+def _is_head(name: str, model: nn.Module, state: Mapping[str, Tensor]) -> bool:
+    """A layer that has as many outputs as the last one, here and in the file, and the same inputs in both."""
+    weights = layer_weights(model)
+    last, own = next(reversed(weights), None), f"{name.rpartition('.')[0]}.weight"
+    if last not in state or own not in weights or own not in state:
+        return False
+    same_outputs = (len(state[own]), len(weights[own])) == (len(state[last]), len(weights[last]))
+    return same_outputs and state[own].shape[1:] == weights[own].shape[1:]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -1,0 +1,136 @@
+"""A schedule inside a user's own training loop."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress import checkpoint
+from compress.config.times import Timeline
+from compress.errors import InputError, under
+from compress.exporting.settings import ExportSettings
+from compress.modules import unwrap
+from compress.policy import Batch, Context
+from compress.recipe import Source, load_schedule
+from compress.reporting.tables import plan_text
+from compress.schedule import Schedule
+from compress.scheduler import PolicyScheduler, build_policies
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+class Scheduler:
+    """Runs a schedule inside your own loop. Call `step()` after each optimizer step, also one that AMP skipped.
+
+    Schedules that regularize or distill also need `loss()` before the backward pass. Those that remove channels
+    need `example`, a batch of inputs; those that quantize or score by data need `data`, an iterable of batches.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        schedule: Source,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        epochs: int,
+        steps_per_epoch: int,
+        example: Tensor | None = None,
+        data: Iterable[Any] | None = None,
+        loss: Loss | None = None,
+        teacher: nn.Module | None = None,
+        target: str = "portable",
+        seed: int = 0,
+    ) -> None:
+        if epochs < 0 or steps_per_epoch < 1:
+            raise InputError("epochs must be at least 0 and steps_per_epoch, which counts optimizer steps, at least 1.")
+        if isinstance(data, Iterator):
+            raise InputError("data is read more than once. Pass a list or a DataLoader, not an iterator.")
+        parsed, document = load_schedule(schedule)
+        self.model, self._wrapped = unwrap(model), isinstance(model, nn.parallel.DistributedDataParallel)
+        context = Context(
+            self.model,
+            example,
+            None if data is None else lambda: data,
+            loss,
+            None,
+            Timeline(epochs, steps_per_epoch),
+            seed,
+        )
+        context.target = ExportSettings.parse({"target": target}).target
+        context.teachers = _teachers(parsed, self.model, teacher)
+        with document.locating(), under("schedule"):
+            _check_supported(parsed, optimizer is not None, self._wrapped)
+            self._core = PolicyScheduler(build_policies(parsed, context), context, optimizer)
+        self._needs_loss = [
+            policy
+            for policy, entry in zip(self._core.policies, parsed.policies, strict=True)
+            if entry.distill or entry.regularize
+        ]
+        self._saw_loss = False
+        self._core.begin_step()
+
+    def loss(self, loss: Tensor, inputs: Tensor | None = None, outputs: Any = None) -> Tensor:
+        """The loss to call `backward` on. Distillation needs the batch's inputs and the model's outputs."""
+        self._saw_loss = True
+        return self._core.adjust_loss(loss, None if inputs is None or outputs is None else Batch(inputs), outputs)
+
+    def step(self) -> None:
+        core = self._core
+        if not self._saw_loss and any(policy in self._needs_loss for policy in core.active):
+            raise InputError(
+                "this schedule changes the loss. Call `loss = scheduler.loss(loss, inputs, outputs)` before backward."
+            )
+        self._saw_loss = False
+        core.end_step()
+        core.begin_step()
+        if core.steps_done == core.context.timeline.total:
+            core.finish()
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the original weights that is masked or removed."""
+        return float(self._core.masks.sparsity)
+
+    def __str__(self) -> str:
+        return plan_text(self._core.policies, self._core.context.timeline)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._core.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load this first: it gives the model the shapes that the model's and the optimizer's states have."""
+        self._core.load_state_dict(state)
+        self._core.begin_step()
+
+
+def _teachers(schedule: Schedule, model: nn.Module, teacher: nn.Module | None) -> dict[str, nn.Module]:
+    """In a user's loop, the baseline is the model as it is when the scheduler is made."""
+    wanted = {
+        name
+        for entry in schedule.policies
+        if entry.distill
+        for name in entry.distill.teacher or ["teacher" if teacher else "baseline"]
+    }
+    if teacher is not None and not wanted & {"teacher", "baseline"}:
+        raise InputError("a teacher was passed, but no distill policy in the schedule learns from it.")
+    teachers = {name: checkpoint.rebuild(checkpoint.read(Path(name))) for name in wanted - {"teacher", "baseline"}}
+    if teacher is not None:
+        return teachers | dict.fromkeys(("teacher", "baseline"), unwrap(teacher))
+    return teachers | ({"baseline": copy.deepcopy(model)} if "baseline" in wanted else {})
+
+
+def _check_supported(schedule: Schedule, has_optimizer: bool, is_distributed: bool) -> None:
+    masks_channels = any(entry.prune and entry.prune.removes_channels for entry in schedule.policies)
+    for index, entry in enumerate(schedule.policies):
+        trains_quantized = entry.quantize and not entry.is_ptq
+        if (entry.thin or (trains_quantized and masks_channels)) and not has_optimizer:
+            raise InputError(
+                "thinning replaces parameters, so the scheduler needs your optimizer.", ("policies", index)
+            )
+        if (entry.thin or trains_quantized) and is_distributed:
+            raise InputError(
+                "this changes the parameters, which your DDP wrapper can't follow. Use a recipe.", ("policies", index)
+            )

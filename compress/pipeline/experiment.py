@@ -1,0 +1,127 @@
+"""A recipe made real: its task and its model, and trainers for them."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compress import checkpoint
+from compress.config.times import Timeline
+from compress.devices import choose_device, keep_freed_memory, seed_everything
+from compress.errors import InputError, import_extra, under
+from compress.modules import undisturbed
+from compress.pipeline.loading import Loaded, ModelSource
+from compress.policy import Context
+from compress.recipe import Recipe
+from compress.schedule import Schedule
+from compress.scheduler import PolicyScheduler, build_policies
+from compress.tasks.catalog import build_task
+from compress.training.journal import Journal
+from compress.training.loop import Trainer
+from compress.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+_SETTINGS_OF_STAGE = {"teacher": ("teacher", "train"), "pretrain": ("pretrain",)}
+
+
+class Experiment:
+    def __init__(self, recipe: Recipe) -> None:
+        keep_freed_memory()
+        with under("device"):
+            device = choose_device(recipe.device)
+        self.default_model = "siren" if recipe.task == "siren" else "lenet5"
+        with under("model"):
+            source = ModelSource(recipe.model, self.default_model)
+            data = source.complete(recipe.data)
+        seed_everything(recipe.seed)
+        self.task = build_task(recipe.task, data, recipe.seed, device)
+        seed_everything(recipe.seed)
+        with under("model"):
+            self.initial = source.build(self.task)
+        self.task.adopt(self.initial.model)
+        self.example = self.task.example()
+        filled_in = {
+            "model": recipe.model.model_copy(update={"name": self.initial.name}),
+            "data": self.task.settings.model_copy(update={"batch_size": self.task.batch_size}),
+        }
+        self.recipe = recipe.model_copy(update=filled_in)
+        self.has_baseline = bool(recipe.pretrain or recipe.model.weights)
+
+    def header(self, loaded: Loaded | None = None) -> dict[str, Any]:
+        """What makes a checkpoint of this experiment self-describing."""
+        loaded = loaded or self.initial
+        return {
+            "model": {"name": loaded.name, "args": loaded.args},
+            "input": checkpoint.describe_input(self.example),
+            "metadata": self.task.metadata(),
+            "recipe": self.recipe.as_data(),
+        }
+
+    def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
+        with undisturbed(model):
+            return {name: float(value) for name, value in self.task.evaluate(model, split).items()}
+
+    def merit(self, model: nn.Module) -> float:
+        """The validation metric, signed so that higher is better."""
+        return self.evaluate(model, "validation")[self.task.metric] * (1 if self.task.higher_is_better else -1)
+
+    def context(
+        self, model: nn.Module, settings: TrainSettings, teachers: Mapping[str, nn.Module] | None = None
+    ) -> Context:
+        task = self.task
+        return Context(
+            model,
+            self.example,
+            data=task.samples,
+            loss=task.loss,
+            validate=self.merit,
+            timeline=Timeline(settings.epochs, task.steps_per_epoch(settings.accumulate)),
+            seed=self.recipe.seed,
+            target=self.recipe.export.target,
+            classifies=task.classifies,
+            training_examples=task.size_of("train"),
+            teachers=teachers or {},
+        )
+
+    def scheduler(
+        self,
+        model: nn.Module,
+        settings: TrainSettings,
+        schedule: Schedule | None,
+        teachers: Mapping[str, nn.Module] | None = None,
+    ) -> PolicyScheduler:
+        context = self.context(model, settings, teachers)
+        with under("schedule"):
+            policies = build_policies(schedule, context, self.recipe.model.weights is not None) if schedule else []
+        return PolicyScheduler(policies, context, None)
+
+    def trainer(
+        self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, folder: Path | None = None
+    ) -> Trainer:
+        with under(*_SETTINGS_OF_STAGE.get(stage, ("train",))):
+            if settings.accumulate > min(self.task.batch_size, self.task.size_of("train")):
+                raise InputError(
+                    f"a batch of {self.task.batch_size} can't be cut into that many parts.", ("accumulate",)
+                )
+            if settings.tensorboard:
+                with under("tensorboard"):
+                    import_extra("tensorboard", "tensorboard")
+            journal = Journal(folder, stage, scheduler.context.timeline.total, settings.tensorboard)
+            return Trainer(scheduler.context.model, self.task, scheduler, settings, self.recipe.track, journal)
+
+    def warn_if_near_chance(self) -> None:
+        labels = self.task.metadata()["labels"]
+        if (
+            self.recipe.model.weights
+            and self.task.metric == "top1"
+            and not self.initial.has_new_head
+            and len(labels) > 1
+        ):
+            chance = 100 / len(labels)
+            if (top1 := self.merit(self.initial.model)) < min(1.5 * chance, chance + 10):
+                log.warning(
+                    f"The loaded weights score {top1:.1f}% on the validation split, and chance is {chance:.1f}%. Check the "
+                    "preprocessing (data.size, data.mean, data.std) and the class order (data.classes)."
+                )

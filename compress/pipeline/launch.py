@@ -1,0 +1,56 @@
+"""Starting and resuming runs. torch is imported only once the recipe and the folder are in order."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from compress.errors import InputError, Interrupted
+from compress.files import write_file
+from compress.pipeline.folder import discard_claim, finished_report, locked, new_folder, require_no_run
+from compress.recipe import LoadedRecipe, load_recipe
+
+log = logging.getLogger(__name__)
+
+
+def start(
+    loaded: LoadedRecipe, out: Path | None, borrowed: dict[str, Path] | None = None
+) -> tuple[Path, dict[str, Any]]:
+    """`borrowed` has checkpoints of stages that another run has trained already."""
+    folder = out.expanduser() if out else new_folder(loaded.name)
+    with locked(folder):
+        require_no_run(folder)
+        write_file(folder / "recipe.yaml", loaded.recipe.as_yaml())
+        with _explaining_stops(folder), loaded.document.locating():
+            from compress.pipeline.running import Run
+
+            try:
+                run = Run(loaded.recipe, folder)
+            except Exception:
+                discard_claim(folder)
+                raise
+            for name, path in (borrowed or {}).items():
+                write_file(folder / name, path.read_bytes())
+            return folder, run.execute()
+
+
+def resume(folder: Path) -> dict[str, Any]:
+    if not (folder / "recipe.yaml").is_file():
+        raise InputError(f"{folder} holds no run: it has no recipe.yaml. Start one with --recipe and --out {folder}.")
+    if report := finished_report(folder):
+        log.info(f"{folder} is finished already.")
+        return report
+    loaded = load_recipe(folder / "recipe.yaml")
+    with locked(folder), _explaining_stops(folder), loaded.document.locating():
+        from compress.pipeline.running import Run
+
+        return Run(loaded.recipe, folder).execute()
+
+
+@contextmanager
+def _explaining_stops(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (Interrupted, KeyboardInterrupt) as stop:
+        raise Interrupted(f"{str(stop) or 'Stopped.'} Continue with --resume {folder}") from None

@@ -1,0 +1,181 @@
+"""Exporting a run's models, measuring the files, and writing the report."""
+
+import json
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compress.distillation.policy import Distillation
+from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
+from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts
+from compress.exporting.settings import ExportSettings
+from compress.exporting.verification import Check
+from compress.files import write_file
+from compress.graph.costs import layer_costs, total_costs
+from compress.masks import Masks
+from compress.pipeline.experiment import Experiment
+from compress.pipeline.folder import REPORT_FORMAT
+from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.reporting.page import write_page
+from compress.scheduler import PolicyScheduler
+from compress.training.journal import read_metrics
+from compress.training.loop import Trainer
+from compress.training.tracker import Entry
+
+log = logging.getLogger(__name__)
+
+
+def latency_inputs(experiment: Experiment) -> Any:
+    settings, values = experiment.recipe.export, experiment.example[0].numel()
+    usual = 4096 if experiment.recipe.task == "siren" else 64 if values <= 3 * 64 * 64 else 1
+    return experiment.task.example(settings.batch or settings.latency_batch or usual).cpu()
+
+
+class Results:
+    def __init__(self, experiment: Experiment, folder: Path, trainer: Trainer, scheduler: PolicyScheduler) -> None:
+        self.experiment, self.task, self.folder = experiment, experiment.task, folder
+        self.trainer, self.policies = trainer, scheduler.policies
+        self.settings, self.example = experiment.recipe.export, experiment.task.example(8).cpu()
+        self.notes: list[str] = []
+
+    def conclude(self, baseline: nn.Module, compressed: nn.Module, control: nn.Module | None) -> dict[str, Any]:
+        log.info("Exporting and checking the ONNX files.")
+        baseline, compressed = deployable(baseline, self.example), deployable(compressed, self.example)
+        report = self._about_training()
+        try:
+            checks = self._export(compressed, "model.onnx", self.settings)
+            checks += self._export(baseline, "baseline.onnx", self.settings.model_copy(update={"pack": False}))
+        except ExportMismatch as mismatch:
+            write_file(
+                self.folder / "report.json",
+                json.dumps(report | {"checks": [asdict(c) for c in mismatch.checks]}, indent=1),
+            )
+            raise
+        inputs = latency_inputs(self.experiment)
+        times = latencies_ms([self.folder / "baseline.onnx", self.folder / "model.onnx"], inputs)
+        report |= {
+            "checks": [asdict(check) for check in checks],
+            "baseline": self._measure(baseline, "baseline.onnx", times[0], self.experiment.has_baseline),
+            "compressed": self._measure(compressed, "model.onnx", times[1], True),
+            "latency": {"batch_size": len(inputs), "threads": 1, "cpu": cpu_name()},
+            "layers": describe_layers(compressed, self.example),
+        }
+        exported = OnnxModel(self.folder / "model.onnx")
+        report["compressed"] |= self.task.conclude(exported, self.folder, report["compressed"]["bytes"])
+        if is_quantized(compressed):
+            report["quantization"] = self._about_quantization(compressed, report["layers"], times)
+        if lessons := [policy for policy in self.policies if isinstance(policy, Distillation)]:
+            report["distillation"] = self._about_distillation(lessons[0], report["compressed"]["metric"], control)
+        report["notes"] = self.notes
+        pictures = self.task.pictures(self.folder)
+        write_page(
+            self.folder / "report.html",
+            report,
+            read_metrics(self.folder / "metrics.jsonl"),
+            self.experiment.recipe.as_yaml(),
+            pictures,
+        )
+        write_file(self.folder / "report.json", json.dumps(report, indent=1))
+        return report
+
+    def _export(self, model: nn.Module, file: str, settings: ExportSettings) -> list[Check]:
+        checks = write_checked(model, self.example, self.folder / file, settings, self.task.metadata())
+        return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]
+
+    def _test(self, model: OnnxModel) -> dict[str, float]:
+        return {
+            name: round(float(value), 6 if abs(value) < 1 else 4)
+            for name, value in self.task.evaluate(model, "test").items()
+        }
+
+    def _measure(self, model: nn.Module, file: str, latency: float, is_trained: bool) -> dict[str, Any]:
+        metrics = self._test(OnnxModel(self.folder / file)) if is_trained else {}
+        costs = total_costs(model, self.example)
+        figures = {
+            "metric": metrics.get(self.task.metric),
+            "bytes": (self.folder / file).stat().st_size,
+            "latency_ms": latency,
+        }
+        return (
+            figures | costs | {"sparsity": 1 - costs["nonzeros"] / max(Masks.of(model).original_weights, 1)} | metrics
+        )
+
+    def _about_training(self) -> dict[str, Any]:
+        trainer, tracker = self.trainer, self.trainer.keeper.tracker
+
+        def described(entry: Entry) -> dict[str, Any]:
+            return entry._asdict() | {"epoch": trainer.timeline.epoch(entry.step), "sparsity": round(entry.sparsity, 7)}
+
+        epochs, seconds = trainer.timeline.epoch(trainer.scheduler.steps_done), max(trainer.progress["seconds"], 1e-9)
+        waiting = trainer.progress["data_seconds"] / seconds
+        if waiting > 0.5 and seconds > 2:
+            self.notes.append(
+                f"Training waited for data {waiting:.0%} of the time. Raise data.workers or data.memory_mb, or set data.cache."
+            )
+        if not tracker.ranked()[0].meets_targets:
+            self.notes.append(
+                "The exported entry does not meet the schedule's targets: track.order or track.floor ranked it first."
+            )
+        if epochs < trainer.timeline.epochs:
+            self.notes.append(f"Stopped early, after {epochs} of {trainer.timeline.epochs} epochs.")
+        return {
+            "format": REPORT_FORMAT,
+            "name": self.folder.resolve().name,
+            "metric": self.task.metric,
+            "higher_is_better": self.task.higher_is_better,
+            "best": [described(entry) for entry in tracker.ranked()],
+            "front": [described(entry) for entry in tracker.front],
+            "pinned": [
+                {"layer": name, "policy": p.plan.action, "reason": why}
+                for p in self.policies
+                for name, why in p.plan.pinned.items()
+            ],
+            "training": {
+                "device": str(self.task.device),
+                "epochs": epochs,
+                "seconds": seconds,
+                "images_per_second": epochs * self.task.size_of("train") / seconds,
+                "data_wait_share": waiting,
+            },
+        }
+
+    def _about_quantization(self, model: nn.Module, layers: list[dict[str, Any]], times: list[float]) -> dict[str, Any]:
+        operators = operator_counts(self.folder / "model.onnx")
+        if times[1] > 0.95 * times[0]:
+            why = (
+                "activations stay in float"
+                if not operators["integer"]
+                else "converting between types costs what integers save"
+            )
+            self.notes.append(
+                f"int8 is not faster here: {times[1]:.3g} ms against {times[0]:.3g} ms, as {why}. The file is still smaller."
+            )
+        return {
+            "target": quantizers_of(model).placement["target"],
+            "integer_operators": operators["integer"],
+            "float_operators": operators["float"],
+            "float_layers": [layer["name"] for layer in layers if layer["bits"] == 32],
+        }
+
+    def _about_distillation(self, lesson: Distillation, student: float, control: nn.Module | None) -> dict[str, Any]:
+        figures = {
+            "teacher": round(float(self.task.evaluate(lesson.teacher_outputs, "test")[self.task.metric]), 4),
+            "student": student,
+        }
+        if control:
+            content = serialize(deployable(control, self.example), self.example, self.settings, {})
+            figures["control"] = self._test(OnnxModel(content))[self.task.metric]
+        return figures
+
+
+def describe_layers(model: nn.Module, example: Any) -> list[dict[str, Any]]:
+    quantized = {layer.name: layer for layer in quantizers_of(model).layers} if is_quantized(model) else {}
+    rows = []
+    for cost in layer_costs(model, example):
+        layer = quantized.get(cost.name)
+        precision = {"bits": layer.grid.bits if layer else 32, "error_db": layer and round(float(layer.error_db), 1)}
+        rows.append(asdict(cost) | {"sparsity": cost.sparsity} | precision)
+    return rows

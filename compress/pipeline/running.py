@@ -1,0 +1,171 @@
+"""A run from top to bottom: check everything, train each stage, then export and report."""
+
+import copy
+import logging
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compress import checkpoint
+from compress.devices import derive_seed, seed_everything
+from compress.errors import CompressError, InputError, under
+from compress.files import write_file
+from compress.pipeline.experiment import Experiment
+from compress.pipeline.loading import Loaded, ModelSource, adapted_teacher, load_teacher, named_teacher
+from compress.pipeline.results import Results
+from compress.recipe import Recipe
+from compress.reporting.tables import plan_text
+from compress.schedule import Schedule
+from compress.scheduler import PolicyScheduler
+from compress.training.loop import Trainer
+from compress.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """Constructing it checks the recipe against the real model and data, and trains nothing."""
+
+    def __init__(self, recipe: Recipe, folder: Path) -> None:
+        self.folder, self.experiment = folder, Experiment(recipe)
+        self.recipe, self.student = self.experiment.recipe, self.experiment.initial
+        self.teacher = self._build_teacher()
+        self.named_teachers = self._named_teachers()
+        self.plan = self._rehearse()
+
+    def execute(self) -> dict[str, Any]:
+        recipe = self.recipe
+        write_file(self.folder / "recipe.yaml", recipe.as_yaml())
+        log.info(f"Running in {self.folder}, on {self.experiment.task.device}.\n{self.plan}")
+        self.train_teacher()
+        baseline = self.train_baseline()
+        control = self._train_control(baseline) if recipe.control else None
+        trainer = self._fit("train", self._scheduler(baseline, recipe.schedule), recipe.train, self.student)
+        compressed, scheduler = self._finish(trainer, baseline, recipe.schedule)
+        entry = trainer.keeper.tracker.ranked()[0]
+        checkpoint.write(
+            self.folder / "best.ckpt",
+            self.experiment.header() | checkpoint.snapshot_of(compressed) | {"entry": entry._asdict()},
+        )
+        results = Results(self.experiment, self.folder, trainer, scheduler)
+        return results.conclude(baseline, compressed, control)
+
+    def train_teacher(self) -> None:
+        if self.teacher and self.recipe.teacher and self.recipe.teacher.train:
+            self.teacher.model = self._train_once("teacher", "teacher.ckpt", self.teacher, self.recipe.teacher.train)
+
+    def train_baseline(self) -> nn.Module:
+        self.experiment.warn_if_near_chance()
+        if self.recipe.pretrain:
+            return self._train_once("pretrain", "baseline.ckpt", self.student, self.recipe.pretrain)
+        return self.student.model
+
+    def _train_once(self, stage: str, file: str, start: Loaded, settings: TrainSettings) -> nn.Module:
+        """The best model of a stage without a schedule, trained now or in an earlier attempt."""
+        if not (self.folder / file).exists():
+            scheduler = self.experiment.scheduler(copy.deepcopy(start.model), settings, None)
+            checkpoint.write(
+                self.folder / file,
+                self.experiment.header(start) | self._fit(stage, scheduler, settings, start).keeper.best(),
+            )
+        return checkpoint.rebuild(checkpoint.read(self.folder / file), copy.deepcopy(start.model))
+
+    def _train_control(self, baseline: nn.Module) -> nn.Module:
+        schedule, path = (
+            Schedule(policies=[entry for entry in self.recipe.policies if not entry.distill]),
+            self.folder / "control.ckpt",
+        )
+        if not path.exists():
+            trainer = self._fit("control", self._scheduler(baseline, schedule), self.recipe.train, self.student)
+            checkpoint.write(
+                path, self.experiment.header() | checkpoint.snapshot_of(self._finish(trainer, baseline, schedule)[0])
+            )
+        return checkpoint.rebuild(checkpoint.read(path), copy.deepcopy(baseline))
+
+    def _scheduler(self, baseline: nn.Module, schedule: Schedule | None) -> PolicyScheduler:
+        return self.experiment.scheduler(copy.deepcopy(baseline), self.recipe.train, schedule, self._teachers(baseline))
+
+    def _fit(self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, loaded: Loaded) -> Trainer:
+        trainer = self.experiment.trainer(stage, scheduler, settings, self.folder)
+        header, last = self.experiment.header(loaded), self.folder / "last.ckpt"
+        seed_everything(derive_seed(self.recipe.seed, "training"))
+        if last.exists() and (saved := _read_last(last))["training"]["stage"] == stage:
+            trainer.load_state_dict(saved["training"], saved["state"])
+            log.info(f"Resuming {stage} at epoch {trainer.timeline.epoch(scheduler.steps_done)}.")
+        saved_best = None
+
+        def save() -> None:
+            nonlocal saved_best
+            checkpoint.write(last, header | checkpoint.snapshot_of(trainer.model) | {"training": trainer.state_dict()})
+            if stage == "train" and (best := trainer.keeper.tracker.best) not in (None, saved_best):
+                checkpoint.write(self.folder / "best.ckpt", header | trainer.keeper.best())
+                saved_best = best
+
+        trainer.fit(save)
+        if trainer.keeper.tracker.best is None:
+            raise CompressError(f"the validation metric of {stage} was never finite. Check the data and the weights.")
+        return trainer
+
+    def _finish(
+        self, trainer: Trainer, baseline: nn.Module, schedule: Schedule | None
+    ) -> tuple[nn.Module, PolicyScheduler]:
+        """The tracker's best model, after whatever acts once training is over."""
+        scheduler = self._scheduler(baseline, schedule)
+        checkpoint.restore(scheduler.context.model, self.experiment.header() | trainer.keeper.best())
+        with under("schedule"):
+            scheduler.finish()
+        return scheduler.context.model.eval(), scheduler
+
+    def _build_teacher(self) -> Loaded | None:
+        if (settings := self.recipe.teacher) is None:
+            return None
+        seed_everything(derive_seed(self.recipe.seed, "teacher"))
+        with under("teacher", "model"):
+            source, task = ModelSource(settings.model, self.experiment.default_model), self.experiment.task
+            teacher = source.build(task) if settings.train else load_teacher(source, task)
+            if not settings.train:
+                adapted_teacher(teacher.model, source, task)
+        return teacher
+
+    def _named_teachers(self) -> dict[str, nn.Module]:
+        teachers = {}
+        for index, entry in enumerate(self.recipe.policies):
+            for name in (entry.distill and entry.distill.teacher) or ():
+                if name not in ("baseline", "teacher"):
+                    try:
+                        teachers[name] = named_teacher(name, self.experiment.task)
+                    except InputError as error:
+                        raise InputError(error.message, ("schedule", "policies", index, "distill", "teacher")) from None
+        return teachers
+
+    def _teachers(self, baseline: nn.Module) -> dict[str, nn.Module]:
+        teachers = self.named_teachers | ({"baseline": baseline} if self.experiment.has_baseline else {})
+        return teachers | ({"teacher": self.teacher.model} if self.teacher else {})
+
+    def rehearsal(self) -> Trainer:
+        """A trainer of the main stage for the model as it was loaded, which writes nothing."""
+        return self.experiment.trainer(
+            "train", self._scheduler(self.student.model, self.recipe.schedule), self.recipe.train
+        )
+
+    def _rehearse(self) -> str:
+        """Set up every stage on a copy, so that a mistake in the last one shows before the first one trains."""
+        trainer = self.rehearsal()
+        earlier = [
+            ("pretrain", self.student, self.recipe.pretrain),
+            ("teacher", self.teacher, self.recipe.teacher and self.recipe.teacher.train),
+        ]
+        for stage, loaded, settings in earlier:
+            if loaded and settings:
+                self.experiment.trainer(
+                    stage, self.experiment.scheduler(copy.deepcopy(loaded.model), settings, None), settings
+                )
+        return plan_text(trainer.scheduler.policies, trainer.timeline)
+
+
+def _read_last(path: Path) -> checkpoint.Checkpoint:
+    try:
+        return checkpoint.read(path)
+    except InputError as error:
+        raise InputError(f"{error.message} Or remove it, and --resume starts the unfinished stage again.") from None

@@ -1,0 +1,115 @@
+"""Working with what a run has left: its checkpoints and ONNX files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from compress import checkpoint
+from compress.checkpoint import Checkpoint
+from compress.devices import choose_device
+from compress.errors import InputError
+from compress.exporting.exporter import deployable, write_checked
+from compress.exporting.runtime import OnnxModel
+from compress.exporting.settings import ExportSettings
+from compress.exporting.verification import Check
+from compress.models.settings import ModelSettings
+from compress.pipeline.experiment import Experiment
+from compress.quantization.quantized import is_quantized, placement_of
+from compress.recipe import LoadedRecipe, load_recipe
+from compress.schedule import Schedule
+from compress.tasks.catalog import build_task
+
+Overrides = Iterable[tuple[str, Any]]
+
+
+def checkpoint_path(path: Path, name: str = "best.ckpt") -> Path:
+    return path / name if path.is_dir() else path
+
+
+def stored_recipe(stored: Checkpoint, path: Path, overrides: Overrides, trust_code: bool) -> LoadedRecipe:
+    """The checkpoint's own recipe, with the checkpoint as its trained model and nothing else to train."""
+    if stored["recipe"] is None or stored["model"] is None:
+        raise InputError(f"{path} was not written by a run, so it names no data. Give a --recipe.")
+    recipe = stored["recipe"]
+    checkpoint.require_trust([stored["model"]["name"], recipe["task"], recipe["data"]["name"]], trust_code)
+    kept = {key: recipe[key] for key in ("task", "seed", "data", "export", "train")}
+    return load_recipe(kept | {"model": stored["model"] | {"weights": str(path)}}, overrides)
+
+
+def ranked_entry(path: Path, rank: int) -> Checkpoint:
+    """One of the tracker's entries, as a checkpoint. 1 is the best."""
+    last = checkpoint.read(checkpoint_path(path, "last.ckpt"))
+    if "training" not in last:
+        raise InputError(f"{path} holds a single model. For --rank, name the run's folder or its last.ckpt.")
+    entries = last["training"]["tracker"]["entries"] if last["training"]["stage"] == "train" else []
+    if not 1 <= rank <= len(entries):
+        raise InputError(f"--rank {rank} does not exist: this run has kept {len(entries)} entries, counted from 1.")
+    entry: Checkpoint = last | entries[rank - 1]["snapshot"]
+    return entry
+
+
+def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, Any], trust_code: bool) -> list[Check]:
+    stored = checkpoint.read(checkpoint_path(path)) if rank is None else ranked_entry(path, rank)
+    model, example = checkpoint.rebuild(stored, trust_code=trust_code), checkpoint.example_for(stored)
+    recipe, placement = stored["recipe"] or {}, placement_of(model)
+    own = recipe.get("export", {}) | ({"target": placement["target"]} if placement else {})
+    settings = ExportSettings.parse(own | ({"pack": None} if "target" in overrides else {}) | overrides)
+    schedule = Schedule.parse(recipe.get("schedule") or {"policies": []})
+    if (
+        rank is not None
+        and not is_quantized(model)
+        and (later := [entry for entry in schedule.policies if entry.is_ptq])
+    ):
+        loaded = stored_recipe(
+            stored, checkpoint_path(path, "last.ckpt"), [("export.target", settings.target)], trust_code
+        )
+        experiment = Experiment(loaded.recipe)
+        experiment.scheduler(model.to(experiment.task.device), loaded.recipe.train, Schedule(policies=later)).finish()
+        example = experiment.task.example(8)
+    return write_checked(deployable(model, example), example, out, settings, stored["metadata"])
+
+
+def experiment_for(path: Path, recipe: str | None, overrides: Overrides, trust_code: bool) -> Experiment:
+    """A checkpoint's model, with the data of a recipe or else its own."""
+    path = checkpoint_path(path)
+    stored = checkpoint.read(path)
+    if recipe is None:
+        loaded = stored_recipe(stored, path, overrides, trust_code)
+    else:
+        loaded = load_recipe(recipe, overrides)
+        name = loaded.recipe.model.name if stored["model"] is None else stored["model"]["name"]
+        checkpoint.require_trust([name], trust_code or name == loaded.recipe.model.name)
+        loaded.recipe.model = ModelSettings(
+            name=name, args=(stored["model"] or dict(loaded.recipe.model))["args"], weights=str(path)
+        )
+    with loaded.document.locating():
+        experiment = Experiment(loaded.recipe)
+    return experiment
+
+
+def evaluate_onnx(
+    path: Path, recipe: str | None, overrides: Overrides, split: str, trust_code: bool
+) -> dict[str, float]:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist.")
+    model, beside = OnnxModel(path), path.with_name("recipe.yaml")
+    if recipe is None and not beside.is_file() and not overrides:
+        raise InputError(
+            f"there is no recipe.yaml beside {path} to name its data. Give --recipe, or --set data.name=..."
+        )
+    loaded = load_recipe(recipe or (beside if beside.is_file() else {}), overrides)
+    settings = loaded.recipe
+    checkpoint.require_trust(
+        [settings.task, settings.data.name], trust_code or recipe is not None or not beside.is_file()
+    )
+    shape, data = model.input.shape[1:], settings.data
+    if len(shape) == 3:
+        known = {"channels": shape[0], "size": shape[1:], "mean": model.metadata("mean"), "std": model.metadata("std")}
+        data = data.model_copy(update={key: value for key, value in known.items() if getattr(data, key) is None})
+    with loaded.document.locating():
+        task = build_task(settings.task, data, settings.seed, choose_device("cpu"))
+    if task.metric == "agreement":
+        raise InputError("these images have no labels to evaluate against. The run's report.json has the agreement.")
+    if (own := list(task.example().shape[1:])) != shape:
+        raise InputError(f"{path} takes inputs of shape {shape}, but this data gives {own}.")
+    return {name: float(value) for name, value in task.evaluate(model, split).items()}

@@ -1,0 +1,102 @@
+"""One run for each value of some keys, sharing whatever they have in common."""
+
+import itertools
+import json
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from compress.config.document import parse_assignment
+from compress.errors import CompressError, InputError, Interrupted
+from compress.files import write_csv, write_file
+from compress.pipeline import launch
+from compress.pipeline.folder import locked, new_folder, require_no_run
+from compress.recipe import LoadedRecipe, load_recipe
+
+log = logging.getLogger(__name__)
+Overrides = list[tuple[str, Any]]
+SWEEP_FORMAT = 1
+COLUMNS = ("metric", "sparsity", "nonzeros", "macs", "bytes", "latency_ms")
+_TRAINED_FROM = {"baseline.ckpt": ("model", "pretrain"), "teacher.ckpt": ("teacher",)}
+
+
+def parse_sweep(texts: Sequence[str]) -> list[Overrides]:
+    """Every combination of `KEY=a,b,c` arguments."""
+    axes = []
+    for text in texts:
+        address, equals, values = text.partition("=")
+        if not equals or not values.strip():
+            raise InputError(f"expected KEY=a,b,c, as in seed=0,1,2, but got '{text}'.", place="--sweep")
+        axes.append([(address.strip(), value) for value in parse_assignment(f"{address}=[{values}]", "--sweep")[1]])
+    return [list(point) for point in itertools.product(*axes)]
+
+
+def label(point: Overrides) -> str:
+    return ", ".join(f"{address}={value}" for address, value in point)
+
+
+@dataclass
+class Sweep:
+    folder: Path
+    points: list[dict[str, Any]]
+    """Each has `name` (its folder), `values` and the whole `recipe`."""
+
+    @classmethod
+    def create(cls, points: list[tuple[Overrides, LoadedRecipe]], out: Path | None) -> "Sweep":
+        described = []
+        for index, (point, loaded) in enumerate(points):
+            name = re.sub(r"[^\w.=-]+", "_", "-".join(f"{key.rpartition('.')[2]}={value}" for key, value in point))[:60]
+            described.append({"name": f"{index}-{name}", "values": dict(point), "recipe": loaded.recipe.as_data()})
+        sweep = cls(out.expanduser() if out else new_folder(f"{points[0][1].name}-sweep"), described)
+        require_no_run(sweep.folder)
+        if not sweep.manifest(sweep.folder).exists():
+            write_file(
+                sweep.manifest(sweep.folder), json.dumps({"format": SWEEP_FORMAT, "points": described}, indent=1)
+            )
+        elif cls.open(sweep.folder).points != described:
+            raise InputError(f"{out} holds another sweep. Continue it with --resume {out}, or choose another --out.")
+        return sweep
+
+    @staticmethod
+    def manifest(folder: Path) -> Path:
+        return folder / "sweep.json"
+
+    @classmethod
+    def open(cls, folder: Path) -> "Sweep":
+        content = json.loads(cls.manifest(folder).read_text())
+        if content["format"] > SWEEP_FORMAT:
+            raise InputError(f"{folder} was written by a newer nncompress. Upgrade to continue it.")
+        return cls(folder, content["points"])
+
+    def run(self) -> tuple[list[str], list[list[Any]], int]:
+        """The closing table's header and rows, and how many points failed."""
+        rows, failures = [], 0
+        with locked(self.folder):
+            for point in self.points:
+                try:
+                    figures = [self._run_point(point)["compressed"][column] for column in COLUMNS]
+                except Interrupted:
+                    raise Interrupted(f"Stopped. Continue with --resume {self.folder}") from None
+                except CompressError as error:
+                    log.warning(f"{point['name']} failed: {error}")
+                    figures, failures = [None] * len(COLUMNS), failures + 1
+                rows.append([*point["values"].values(), *figures, point["name"]])
+        header = [*self.points[0]["values"], *COLUMNS, "run"]
+        write_csv(self.folder / "sweep.csv", header, rows)
+        return header, rows, failures
+
+    def _run_point(self, point: dict[str, Any]) -> dict[str, Any]:
+        folder, borrowed = self.folder / point["name"], {}
+        if (folder / "recipe.yaml").exists():
+            return launch.resume(folder)
+        for file, own_keys in _TRAINED_FROM.items():
+            keys = ("task", "seed", "device", "data", "track", *own_keys)
+            for other in self.points:
+                if (self.folder / other["name"] / file).exists() and all(
+                    other["recipe"][key] == point["recipe"][key] for key in keys
+                ):
+                    borrowed[file] = self.folder / other["name"] / file
+        return launch.start(load_recipe(point["recipe"]), folder, borrowed)[1]

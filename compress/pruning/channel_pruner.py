@@ -1,0 +1,177 @@
+"""Pruning whole filters or input channels, together with everything that is coupled to them."""
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from compress.config.times import Window
+from compress.errors import InputError
+from compress.graph.capture import capture
+from compress.graph.channels import find_coupling
+from compress.graph.coupling import Flags, Scores, Slot
+from compress.modules import layer_name, layer_weights, match_parameters, select_parameters
+from compress.policy import Context, Plan, Policy
+from compress.pruning.channel_scores import ChannelScorer
+from compress.pruning.quotas import Quota, unit_flags, weakest
+from compress.pruning.settings import PruneSettings, ThinSettings
+from compress.pruning.thinning import removed_summary, silence, thin_model
+from compress.pruning.trial import unsafe_layers
+from compress.pruning.weight_pruner import Pruner
+
+log = logging.getLogger(__name__)
+
+
+class ChannelPruner(Pruner):
+    def __init__(self, settings: PruneSettings, context: Context, window: Window) -> None:
+        super().__init__(settings, context, window)
+        model = context.model
+        self.targets = select_parameters(model, settings.targets, settings.exclude)
+        self.excluded = match_parameters(model, settings.exclude, "exclude")
+        self.unsafe: dict[str, str] = {}
+        self._analyse()
+        self.unsafe = unsafe_layers(model, context.example_input(), self.scorer.graphs, self.coupling)
+        self._apply_pins()
+        self.original_widths = {slot.tensor: len(slot.labels) for slot in self.coupling.with_role(self.scorer.role)}
+        self.plan = self._plan()
+        self._last_quotas: list[int] = []
+        if settings.scope == "global":
+            self._check_reachable()
+
+    def _analyse(self) -> None:
+        graphs = capture(self.context.model, self.context.example_input())
+        self.coupling = find_coupling(self.context.model, graphs)
+        self.scorer = ChannelScorer(self.settings, self.context, graphs, self.coupling)
+        self._apply_pins()
+        self._stale = False
+
+    def _apply_pins(self) -> None:
+        coupling, own = self.coupling, self.coupling.with_role(self.scorer.role)
+        for slot in coupling.with_role("filter"):
+            if slot.tensor in self.unsafe:
+                coupling.pin(slot.labels, self.unsafe[slot.tensor])
+        for slot in own:
+            if slot.tensor in self.excluded:
+                coupling.pin(slot.labels, f"it is coupled to {layer_name(slot.tensor)}, which is excluded")
+        needs = {"bn_scale": "batch norm", "apoz": "ReLU"}.get(self.settings.criterion, "activation function")
+        coupling.pin(np.flatnonzero(~unit_flags(coupling, self.scorer.scorable())), f"no {needs} follows it")
+        free = ~coupling.pinned()
+        self.slots = [slot for slot in own if slot.tensor in self.targets and free[slot.labels].any()]
+
+    def _plan(self) -> Plan:
+        reasons, units = self.coupling.pin_reasons(), self.coupling.units()
+        own = {slot.tensor: slot for slot in self.coupling.with_role(self.scorer.role)}
+        treated = [slot.tensor for slot in self.slots]
+        pinned = {
+            layer_name(name): reasons[units[own[name].labels[0]]] if name in own else self._why_unseen(name)
+            for name in self.targets
+            if name not in treated
+        }
+        if not treated:
+            details = "; ".join(f"{name}: {reason}" for name, reason in list(pinned.items())[:5])
+            raise InputError(f"every target is pinned, so nothing can be removed. {details}.", ("targets",))
+        notes = [
+            f"coupled, so they lose the same channels: {', '.join(map(layer_name, group))}"
+            for group in self.coupling.groups()
+            if len(group) > 1 and set(group) & set(treated)
+        ]
+        return Plan(self.describe(), treated, notes, pinned)
+
+    def _why_unseen(self, name: str) -> str:
+        for node in self.scorer.graphs["eval"].nodes:
+            if node.op == "call_module" and name.startswith(f"{node.target}."):
+                if opaque := node.meta.get("opaque"):
+                    return f"it is inside {node.target}, which can't be traced ({opaque})"
+                if name == f"{node.target}.weight" and self.scorer.role == "input":
+                    return "its inputs follow its filters"
+        return "it is used by an operator whose channels are not known, or not at all"
+
+    def _check_reachable(self) -> None:
+        assert self.settings.sparsity is not None
+        total = sum(len(slot.labels) for slot in self.slots)
+        most = sum(limit for _, limit in self._floors())
+        if round(self.settings.sparsity * total) > most:
+            message = f"unreachable: at most {most / total:.1%} can go, as each layer keeps min_keep and at least one."
+            raise InputError(f"{message} Lower sparsity or min_keep.", ("sparsity",))
+
+    def restructured(self) -> None:
+        self._stale, self._last_quotas = True, []
+
+    def update(self, step: int) -> None:
+        assert self.settings.sparsity is not None
+        if self._stale:
+            self._analyse()
+        sparsity = self.ramped(self.settings.initial_sparsity, self.settings.sparsity, step)
+        quotas = self._global_quota(sparsity) if self.settings.scope == "global" else self._layer_quotas(sparsity)
+        limits = [limit for _, limit in quotas]
+        if not self.slots or limits == self._last_quotas or max(limits) <= 0:
+            return
+        self._last_quotas = limits
+        silence(self.context.model, self.coupling, self._choose(self._scores(step), quotas))
+
+    def _scores(self, step: int) -> Scores:
+        scores = np.where(self._masked(), -1.0, self.scorer.scores(step))
+        return np.where(unit_flags(self.coupling, [slot.labels for slot in self.slots]), scores, np.inf)
+
+    def _masked(self) -> Flags:
+        masks, alive = self.context.masks, []
+        for slot in self.coupling.with_role("filter"):
+            flags = slot.rows(masks[slot.tensor]).any(1).cpu().numpy() if slot.tensor in masks else slice(None)
+            alive.append(slot.labels[flags])
+        return ~unit_flags(self.coupling, alive)
+
+    def _choose(self, scores: Scores, quotas: list[Quota]) -> Flags:
+        if self.settings.scope == "layer":
+            return weakest(self.coupling, scores, quotas)
+        removed = weakest(self.coupling, scores, [*quotas, *self._floors()])
+        if self.settings.round_to == 1:
+            return removed
+        return weakest(self.coupling, scores, [self._keeping(s, int((~removed[s.labels]).sum())) for s in self.slots])
+
+    def _keeping(self, slot: Slot, width: int) -> Quota:
+        multiple = self.settings.round_to
+        if width < len(slot.labels):
+            width = max(multiple, math.floor(width / multiple + 0.5) * multiple)
+        return slot.labels, len(slot.labels) - width
+
+    def _layer_quotas(self, sparsity: float) -> list[Quota]:
+        widths = [self.original_widths[slot.tensor] for slot in self.slots]
+        return [
+            self._keeping(slot, width - round(sparsity * width)) for slot, width in zip(self.slots, widths, strict=True)
+        ]
+
+    def _global_quota(self, sparsity: float) -> list[Quota]:
+        labels = np.concatenate([slot.labels for slot in self.slots] or [np.zeros(0, np.int64)])
+        original = sum(self.original_widths[slot.tensor] for slot in self.slots)
+        return [(labels, round(sparsity * original) - (original - len(labels)))]
+
+    def _floors(self) -> list[Quota]:
+        floors = [math.ceil(self.settings.surviving_share * self.original_widths[slot.tensor]) for slot in self.slots]
+        return [(slot.labels, len(slot.labels) - max(1, floor)) for slot, floor in zip(self.slots, floors, strict=True)]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_quotas": self._last_quotas}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._last_quotas = list(state["last_quotas"])
+
+
+class Thinner(Policy):
+    idle_between_updates = True
+
+    def __init__(self, settings: ThinSettings, context: Context, window: Window) -> None:
+        super().__init__(context, window)
+        capture(context.model, context.example_input())
+        self.plan = Plan("thin: remove the channels that contribute nothing", list(layer_weights(context.model)))
+
+    def update(self, step: int) -> None:
+        if cuts := thin_model(self.context.model, self.context.example_input()):
+            log.info(removed_summary(cuts))
+            self.context.restructured(cuts)
+        elif step == self.window.last_update:
+            log.warning("thin found no channel to remove. It removes what filter or channel pruning has masked.")
+
+    def reached_after(self) -> int:
+        return self.window.start

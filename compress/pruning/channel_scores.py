@@ -1,0 +1,130 @@
+"""The criteria, gathered over all the layers that share a channel."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from compress.devices import derive_seed
+from compress.graph.costs import weight_macs
+from compress.graph.coupling import Coupling, Labels, Role, Scores, Slot
+from compress.graph.operators import operator_name, operator_of, tensor_names
+from compress.graph.rewritten import Graphs
+from compress.modules import tensor_at, undisturbed
+from compress.policy import Context
+from compress.pruning import criteria
+from compress.pruning.quotas import unit_totals
+from compress.pruning.settings import PruneSettings
+
+
+class ChannelScorer:
+    def __init__(self, settings: PruneSettings, context: Context, graphs: Graphs, coupling: Coupling) -> None:
+        self.settings, self.context, self.graphs, self.coupling = settings, context, graphs, coupling
+        self.role: Role = "filter" if settings.pattern == "filter" else "input"
+
+    def scorable(self) -> list[Labels]:
+        """The channels that this criterion can score."""
+        if self.settings.criterion == "bn_scale":
+            return [slot.labels for slot in self._norm_scales()]
+        if self.settings.criterion in criteria.ACTIVATION_CRITERIA:
+            return [self.coupling.activations[key][1] for key in self._activation_keys()]
+        return [np.arange(self.coupling.count)]
+
+    def scores(self, step: int) -> Scores:
+        criterion = self.settings.criterion
+        if criterion == "random":
+            rng = np.random.default_rng(derive_seed(self.context.seed, "prune", step))
+            scores = rng.random(self.coupling.count)[self.coupling.units()]
+        elif criterion == "taylor":
+            scores = self._taylor()
+        elif criterion == "bn_scale":
+            # "Learning Efficient Convolutional Networks through Network Slimming" (Liu 2017)
+            scores = self._mean([(slot.labels, _numpy(self._rows(slot).abs())[:, 0]) for slot in self._norm_scales()])
+        elif criterion in criteria.ACTIVATION_CRITERIA:
+            scores = self._mean(self._activation_scores())
+        else:
+            score = criteria.WEIGHT_CRITERIA[criterion]
+            slots = self.coupling.with_role(self.role)
+            scores = self._mean([(slot.labels, _relative(_numpy(score(self._rows(slot))))) for slot in slots])
+        return scores / self._macs() if self.settings.weigh_macs else scores
+
+    def _rows(self, slot: Slot) -> Tensor:
+        return slot.rows(tensor_at(self.context.model, slot.tensor).detach().float())
+
+    def _mean(self, parts: list[tuple[Labels, Scores]]) -> Scores:
+        counts = unit_totals(self.coupling, [(labels, np.ones(len(labels))) for labels, _ in parts])
+        return unit_totals(self.coupling, parts) / np.maximum(counts, 1)
+
+    def _taylor(self) -> Scores:
+        """Summed over the columns that read a channel, which gives the effect of its bias and norm too."""
+        slots = self.coupling.with_role("input")
+
+        def channel_sums(products: list[Tensor]) -> Tensor:
+            parts = [(slot.labels, _numpy(slot.rows(p).sum(1))) for slot, p in zip(slots, products, strict=True)]
+            return torch.from_numpy(unit_totals(self.coupling, parts))
+
+        names = [slot.tensor for slot in slots]
+        return _numpy(criteria.taylor(self.context, names, self.settings.score_batches, channel_sums))
+
+    def _norm_scales(self) -> list[Slot]:
+        model = self.context.model
+        norms = [node for node in self.graphs["eval"].nodes if operator_of(node, model).kind == "batch_norm"]
+        scales = {(tensor_names(node, model) or {}).get("weight") for node in norms}
+        return [slot for slot in self.coupling.with_role("affine") if slot.tensor in scales]
+
+    def _activation_keys(self) -> list[str]:
+        model, keys = self.context.model, []
+        for node in self.graphs["eval"].nodes:
+            operator, key = operator_of(node, model), node.meta.get("key")
+            if key in self.coupling.activations and operator.kind in ("pointwise", "prelu"):
+                name = operator_name(node, model)
+                if name in ("relu", "relu6") or (self.settings.criterion != "apoz" and not operator.keeps_grid):
+                    keys.append(key)
+        return keys
+
+    def _activation_scores(self) -> list[tuple[Labels, Scores]]:
+        watched = {key: self.coupling.activations[key] for key in self._activation_keys()}
+        watcher = _ActivationWatcher(self.context.model, self.graphs["eval"], watched, self.settings.criterion)
+        inputs = 0
+        with undisturbed(self.context.model), torch.no_grad():
+            for batch in self.context.batches(self.settings.score_batches):
+                watcher.weight, inputs = len(batch.inputs), inputs + len(batch.inputs)
+                watcher.run(batch.inputs.clone())
+        comparable = _relative if self.settings.criterion == "activation" else lambda scores: scores
+        return [(watched[key][1], comparable(total / inputs)) for key, total in watcher.totals.items()]
+
+    def _macs(self) -> Scores:
+        macs = weight_macs(self.context.model, self.context.example_input())
+        slots = [slot for slot in self.coupling.slots.values() if slot.tensor in macs]
+        shares = [(slot.labels, np.full(len(slot.labels), macs[slot.tensor] / len(slot.labels))) for slot in slots]
+        return np.maximum(unit_totals(self.coupling, shares), 1)
+
+
+class _ActivationWatcher(fx.Interpreter):
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph, watched: dict[str, tuple[int, Labels]], criterion: str
+    ) -> None:
+        super().__init__(model, graph=graph)
+        self.watched, self.score = watched, criteria.ACTIVATION_CRITERIA[criterion]
+        self.totals: dict[str, Scores] = {}
+        self.weight = 1
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        if (key := n.meta.get("key")) in self.watched:
+            dim, labels = self.watched[key]
+            if result.shape[dim] == len(labels):
+                scores = _numpy(self.score(result.movedim(dim, 0).reshape(len(labels), -1)))
+                self.totals[key] = self.totals.get(key, 0) + scores * self.weight
+        return result
+
+
+def _numpy(tensor: Tensor) -> Scores:
+    return tensor.detach().cpu().double().numpy()
+
+
+def _relative(scores: Scores) -> Scores:
+    """Magnitudes compare across layers only relative to their own layer's."""
+    alive = scores[scores > 0]
+    return scores / alive.mean() if len(alive) else scores

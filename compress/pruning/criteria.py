@@ -1,0 +1,76 @@
+"""Scores of importance. The lowest are pruned first."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from compress.errors import InputError
+from compress.modules import tensor_at, undisturbed
+from compress.policy import Context
+
+
+def l1(rows: Tensor) -> Tensor:
+    """From "Pruning Filters for Efficient ConvNets" (Li 2017). A mean, so that rows of different lengths compare."""
+    return rows.abs().mean(1)
+
+
+def l2(rows: Tensor) -> Tensor:
+    return rows.square().mean(1).sqrt()
+
+
+def geometric_median(rows: Tensor) -> Tensor:
+    """From "Filter Pruning via Geometric Median" (He 2019): a filter close to all others is replaceable."""
+    alive = rows[rows.ne(0).any(1)]
+    return torch.cdist(rows, alive).sum(1)
+
+
+WEIGHT_CRITERIA: dict[str, Callable[[Tensor], Tensor]] = {"l1": l1, "l2": l2, "geometric_median": geometric_median}
+
+
+def mean_activation(rows: Tensor) -> Tensor:
+    return rows.abs().mean(1)
+
+
+def apoz(rows: Tensor) -> Tensor:
+    """From "Network Trimming" (Hu 2016): one minus the average share of zero activations."""
+    return rows.ne(0).float().mean(1)
+
+
+ACTIVATION_CRITERIA: dict[str, Callable[[Tensor], Tensor]] = {"activation": mean_activation, "apoz": apoz}
+
+
+def taylor(
+    context: Context, names: Sequence[str], batches: int, group_sums: Callable[[list[Tensor]], Tensor]
+) -> Tensor:
+    """From "Importance Estimation for Neural Network Pruning" (Molchanov 2019): (Σ w·∂L/∂w)², averaged over batches."""
+    total, count = torch.zeros(()), 0
+    for products in _weight_gradient_products(context, names, batches):
+        total, count = total + group_sums(products).square(), count + 1
+    return total / count
+
+
+def _weight_gradient_products(context: Context, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:
+    assert context.loss
+    weights = [tensor_at(context.model, name) for name in names]
+    frozen = [weight for weight in weights if not weight.requires_grad]
+    # In training mode a batch norm makes the loss blind to a filter's scale, and every sum would be zero.
+    with undisturbed(context.model):
+        try:
+            for weight in frozen:
+                weight.requires_grad_(True)
+            for batch in context.batches(batches):
+                with torch.enable_grad():
+                    loss = context.loss(context.model(batch.inputs), batch.targets)
+                    gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+                yield [weight.detach() * gradient for weight, gradient in zip(weights, gradients, strict=True)]
+        finally:
+            for weight in frozen:
+                weight.requires_grad_(False)
+
+
+def require_data(context: Context, criterion: str) -> None:
+    if criterion in ("taylor", *ACTIVATION_CRITERIA) and context.data is None:
+        raise InputError(f"{criterion} needs data. Pass data=, an iterable of (inputs, targets).", ("criterion",))
+    if criterion == "taylor" and context.loss is None:
+        raise InputError("taylor needs a loss. Pass loss=, a function of (outputs, targets).", ("criterion",))

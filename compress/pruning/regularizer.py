@@ -1,0 +1,52 @@
+"""Penalties that push weights, or groups of them, towards zero."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.config.times import Window
+from compress.modules import BATCH_NORMS, select_parameters, tensor_at
+from compress.policy import Batch, Context, Plan, Policy
+from compress.pruning.patterns import Tiling, beyond_n_of_m
+from compress.pruning.settings import RegularizeSettings
+from compress.pruning.weight_pruner import tileable_targets
+
+
+class Regularizer(Policy):
+    def __init__(self, settings: RegularizeSettings, context: Context, window: Window) -> None:
+        super().__init__(context, window)
+        self.settings, self.tiling = settings, Tiling.of(settings)
+        misfits: dict[str, str] = {}
+        if settings.method == "bn_scale":
+            modules = context.model.named_modules()
+            scales = [f"{path}.weight" for path, norm in modules if isinstance(norm, BATCH_NORMS) and norm.affine]
+            self.targets = select_parameters(context.model, settings.targets, settings.exclude, scales)
+        else:
+            self.targets, misfits = tileable_targets(context, settings)
+        action = f"regularize ({settings.method}, {settings.pattern}, strength {settings.strength:g})"
+        self.plan = Plan(action, self.targets, pinned=misfits)
+        if settings.method == "l1" and settings.pattern != "element" and not settings.n_of_m:
+            self.plan.notes.append("L1 is the same sum over any grouping. group_lasso drives whole groups to zero.")
+        self.restructured()
+
+    def restructured(self) -> None:
+        weights = [tensor_at(self.context.model, name) for name in self.targets]
+        self.weights = [weight for weight in weights if not self.tiling.misfit(weight)]
+
+    def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
+        if not self.weights:
+            return loss
+        if self.settings.method != "group_lasso" and not self.settings.n_of_m:
+            penalty = torch.cat([weight.reshape(-1) for weight in self.weights]).abs().sum()
+        else:
+            penalty = torch.stack([self._grouped(weight) for weight in self.weights]).sum()
+        return loss.add(penalty, alpha=self.settings.strength)
+
+    def _grouped(self, weight: Tensor) -> Tensor:
+        """Group lasso as in "Learning Structured Sparsity" (Wen 2016). Under N:M, only the weights that will go count."""
+        rows = self.tiling.rows(weight)
+        if ratio := self.settings.n_of_m:
+            rows = rows * beyond_n_of_m(rows.detach().abs(), ratio[0])
+        norms: Tensor = torch.linalg.vector_norm(rows, 2 if self.settings.method == "group_lasso" else 1, dim=1)
+        return norms.sum()

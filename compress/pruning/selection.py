@@ -1,0 +1,37 @@
+"""Exact selection without a sort, and without reading anything back from an accelerator."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from compress import devices
+
+
+def keep_flags(scores: Tensor, drop: int) -> Tensor:
+    """False at the `drop` lowest scores of each row. Of equal scores, the first go."""
+    if drop <= 0:
+        return torch.ones_like(scores, dtype=torch.bool)
+    if devices.reads_are_free(scores.device):
+        return _on_host(scores, drop)
+    # kthvalue gives a whole row to one thread block, while topk spreads it over the GPU.
+    kept = scores.shape[1] - drop
+    if kept < drop:
+        threshold = scores.topk(kept + 1, sorted=False).values.amin(1, keepdim=True)
+    else:
+        threshold = scores.topk(drop, largest=False, sorted=False).values.amax(1, keepdim=True)
+    tied = scores == threshold
+    ties_to_drop = drop - (scores < threshold).sum(1, keepdim=True)
+    return (scores > threshold) | (tied & (tied.cumsum(1) > ties_to_drop))
+
+
+def _on_host(scores: Tensor, drop: int) -> Tensor:
+    """NumPy's vectorized partition is several times faster than torch's on a CPU."""
+    values = scores.numpy()
+    threshold = np.partition(values, drop - 1, axis=1)[:, drop - 1 : drop]
+    keep = values > threshold
+    kept = values.shape[1] - drop
+    if np.count_nonzero(keep) != kept * len(values):
+        for row, flags, limit in zip(values, keep, threshold, strict=True):
+            if missing := kept - np.count_nonzero(flags):
+                flags[np.flatnonzero(row == limit)[-missing:]] = True
+    return torch.from_numpy(keep)

@@ -1,0 +1,133 @@
+"""Physical removal of the channels that contribute nothing."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from compress.errors import CheckError, first_line
+from compress.graph.capture import capture
+from compress.graph.channels import find_coupling
+from compress.graph.coupling import Coupling, Flags, Slot
+from compress.graph.patches import apply_patches
+from compress.graph.rewritten import Graphs, Patches, Rewritten
+from compress.graph.widths import in_place_of, replace_tensors
+from compress.masks import Masks
+from compress.modules import predict, relative_error, resize_batch, tensor_at
+from compress.policy import Cut
+from compress.pruning.quotas import unit_flags, weakest
+
+
+def silence(model: nn.Module, coupling: Coupling, removed: Flags) -> None:
+    """Mask channels where they are written, shifted and read, so that removing them changes no output."""
+    keep: dict[str, Tensor] = {}
+    for slot in coupling.slots.values():
+        if slot.role != "follower" and removed[slot.labels].any():
+            tensor = tensor_at(model, slot.tensor)
+            if isinstance(tensor, nn.Parameter):
+                flags = slot.spread(torch.from_numpy(~removed[slot.labels]).to(tensor.device), tensor)
+                keep[slot.tensor] = keep.get(slot.tensor, flags) & flags
+    if keep:
+        masks = Masks.of(model)
+        masks.narrow(list(keep), [flags.float() for flags in keep.values()])
+        masks.awaits_thinning = True
+
+
+def dead_channels(model: nn.Module, coupling: Coupling) -> Flags:
+    """The labels that no layer reads, or that are zero wherever they are read. The weights decide, not the masks."""
+
+    def used(slots: list[Slot], blank_counts: bool) -> Flags:
+        members = []
+        for slot in slots:
+            nonzero = slot.rows(tensor_at(model, slot.tensor).detach()).ne(0).any(1).cpu().numpy()
+            # A layer that is zero throughout was initialized so, and may yet learn.
+            members.append(slot.labels[nonzero | (blank_counts and not nonzero.any())])
+        return unit_flags(coupling, members)
+
+    filters = coupling.with_role("filter")
+    written = used(filters, True) | used(coupling.with_role("affine"), False) | unit_flags(coupling, coupling.noisy)
+    read = used(coupling.with_role("input"), True)
+    return unit_flags(coupling, [slot.labels for slot in filters]) & ~(written & read)
+
+
+def thin_model(model: nn.Module, example: Tensor) -> dict[str, Cut]:
+    """Thin in place, and check the result. If the check fails, the model is left as it was."""
+    graphs = capture(model, example)
+    coupling = find_coupling(model, graphs)
+    removed = weakest(coupling, np.where(dead_channels(model, coupling), 0.0, np.inf))
+    cuts = remove_channels(model, example, graphs, coupling, removed)
+    masks = Masks.of(model)
+    masks.replace({name: cuts[name].take(mask) if name in cuts else mask for name, mask in masks.items()})
+    masks.awaits_thinning = False
+    return cuts
+
+
+def remove_channels(
+    model: nn.Module, example: Tensor, graphs: Graphs, coupling: Coupling, removed: Flags
+) -> dict[str, Cut]:
+    cuts = _cuts(model, coupling, ~removed)
+    if not cuts:
+        return cuts
+    batch, earlier = resize_batch(example, 3), Rewritten.of(model)
+    expected = predict(model, batch), predict(model, batch, training=True)
+    replace_tensors(model, {name: cut.new for name, cut in cuts.items()})
+    # The model's own code is kept wherever it still works.
+    if earlier or _mismatch(model, batch, *expected):
+        patches = _patches(coupling, ~removed)
+        apply_patches(graphs, patches)
+        Rewritten.install(model, graphs, patches)
+        if problem := _mismatch(model, batch, *expected):
+            replace_tensors(model, {name: cut.old for name, cut in cuts.items()})
+            del model.forward
+            vars(model).update({"forward": earlier} if earlier else {})
+            raise CheckError(f"the thinned model {problem}, so thinning was undone.")
+    return cuts
+
+
+def _cuts(model: nn.Module, coupling: Coupling, keep: Flags) -> dict[str, Cut]:
+    slots: dict[str, list[Slot]] = {}
+    # Columns come first: in a grouped convolution they are found by row.
+    for slot in sorted(coupling.slots.values(), key=lambda slot: -slot.dim):
+        if not keep[slot.labels].all():
+            slots.setdefault(slot.tensor, []).append(slot)
+    cuts = {}
+    for name, axes in slots.items():
+        old = tensor_at(model, name)
+        take = partial(_take, [(slot, torch.from_numpy(keep[slot.labels])) for slot in axes])
+        cuts[name] = Cut(old, in_place_of(old, take(old.detach())), take)
+    return cuts
+
+
+def _take(axes: list[tuple[Slot, Tensor]], tensor: Tensor) -> Tensor:
+    for slot, keep in axes:
+        tensor = slot.take(tensor, keep)
+    return tensor
+
+
+def _patches(coupling: Coupling, keep: Flags) -> Patches:
+    patches: Patches = {"eval": {}, "train": {}}
+    pinned = coupling.pinned()
+    for size in coupling.literals:
+        if not pinned[size.labels].all():
+            patches[size.mode][size.key] = size.patch(keep[size.labels])
+    return patches
+
+
+def _mismatch(model: nn.Module, batch: Tensor, evaluated: list[Tensor], trained: list[Tensor]) -> str | None:
+    try:
+        error = relative_error(predict(model, batch), evaluated)
+        # Dropout draws differ with the widths, so only shapes can be compared in training mode.
+        shapes = [output.shape for output in predict(model, batch, training=True)]
+    except Exception as failure:
+        return f"does not run ({first_line(failure)})"
+    tolerance = 1e-3 if batch.device.type == "cpu" else 2e-2  # GPUs convolve in TF32
+    if error > tolerance or shapes != [output.shape for output in trained]:
+        return f"differs from the masked one by {error:.2g} of the largest output"
+    return None
+
+
+def removed_summary(cuts: Mapping[str, Cut]) -> str:
+    before, after = (sum(getattr(cut, side).numel() for cut in cuts.values()) for side in ("old", "new"))
+    return f"Thinning removed {before - after:,} values from {len(cuts)} tensors."

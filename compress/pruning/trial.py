@@ -1,0 +1,58 @@
+"""A trial thinning of a copy before training starts, so that the real one can't fail later."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from compress.devices import seeded
+from compress.errors import CheckError
+from compress.graph.coupling import Coupling
+from compress.graph.rewritten import Graphs, copy_graph
+from compress.modules import BATCH_NORMS, resize_batch, undisturbed
+from compress.pruning.quotas import unit_flags, weakest
+from compress.pruning.thinning import remove_channels, silence
+
+
+def unsafe_layers(model: nn.Module, example: Tensor, graphs: Graphs, coupling: Coupling) -> dict[str, str]:
+    """The weights whose filters can't be removed after all, found by halving the set of groups that fails."""
+    lively = _enlivened(model, example)
+    scores = np.random.default_rng(0).random(coupling.count)
+
+    def failures(groups: list[list[str]]) -> dict[str, str]:
+        slots = [slot for slot in coupling.with_role("filter") if any(slot.tensor in group for group in groups)]
+        tried = unit_flags(coupling, [slot.labels for slot in slots])
+        removed = weakest(coupling, np.where(tried, scores, np.inf), [(s.labels, len(s.labels) // 2) for s in slots])
+        subject = copy.deepcopy(lively)
+        silence(subject, coupling, removed)
+        try:
+            remove_channels(subject, example, {mode: copy_graph(g) for mode, g in graphs.items()}, coupling, removed)
+        except CheckError as error:
+            if len(groups) == 1:
+                return dict.fromkeys(groups[0], f"in a trial, {str(error).removesuffix(', so thinning was undone.')}")
+            return failures(groups[: len(groups) // 2]) | failures(groups[len(groups) // 2 :])
+        return {}
+
+    return failures(coupling.groups())
+
+
+@torch.no_grad()
+def _enlivened(model: nn.Module, example: Tensor) -> nn.Module:
+    """A copy whose signal reaches the output. Behind zero weights or stale statistics, wrong wiring would pass."""
+    lively, generator = copy.deepcopy(model), seeded("trial")
+    for module in lively.modules():
+        module._forward_hooks.clear()
+        for parameter in module.parameters(recurse=False):
+            if not parameter.abs().max() > 1e-4:
+                parameter.copy_(0.1 * torch.randn(parameter.shape, generator=generator))
+    norms = [module for module in lively.modules() if isinstance(module, BATCH_NORMS) and module.track_running_stats]
+    if norms:
+        for norm in norms:
+            norm.momentum = 1.0
+        with undisturbed(lively):
+            lively.train()(resize_batch(example, 3))
+        for norm in norms:
+            assert norm.running_var is not None
+            norm.running_var.add_(norm.running_var.mean() * 0.1 + 1e-3)  # a few inputs underestimate it
+    return lively

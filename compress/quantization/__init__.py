@@ -1,0 +1,1 @@
+"""Integer quantization: one placement of quantizers, calibrated after training or trained through."""

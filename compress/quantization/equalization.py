@@ -1,0 +1,125 @@
+"""Cross-layer equalization, after "Data-Free Quantization" (Nagel 2019).
+
+A channel can be scaled where it is written and scaled back where it is read, if only ReLUs, sums and pools lie
+between. That evens out channels which must share one quantizer, and leaves the float result as it was.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.graph.folding import by_key, foldable_norms, readers, weight_uses
+from compress.graph.operators import argument, operator_of, shape_of, source_of, tensor_names
+from compress.graph.rewritten import Graphs
+from compress.modules import tensor_at, undisturbed
+from compress.quantization.calibration import Samples
+from compress.quantization.placement import Placement
+
+_STRENGTH = 0.5
+_LARGEST_FACTOR = 30.0
+
+
+@dataclass
+class _Stream:
+    """Values that share their channels, with the layers that write and read them."""
+
+    values: list[fx.Node] = field(default_factory=list)
+    writers: list[fx.Node] = field(default_factory=list)
+    readers: list[fx.Node] = field(default_factory=list)
+
+
+@torch.no_grad()
+def equalize(model: nn.Module, graphs: Graphs, placement: Placement, samples: Samples) -> None:
+    streams = _streams(model, graphs)
+    quantized = {
+        node: None for stream in streams for node in stream.values if node.meta["key"] in placement["activations"]
+    }
+    ranges = _ChannelRanges(model, graphs["eval"], quantized)
+    if quantized:
+        with undisturbed(model):
+            for batch in samples():
+                ranges.run(batch.clone())
+    shared_scale = {entry["norm"] or key for key, entry in placement["layers"].items() if not entry["per_channel"]}
+    for stream in streams:
+        spans = [ranges.found[node] for node in stream.values if node in quantized]
+        spans += [_written_range(model, node) for node in stream.writers if node.meta["key"] in shared_scale]
+        if spans and (span := torch.stack([s / s.max().clamp_min(1e-20) for s in spans]).amax(0)).isfinite().all():
+            _rescale(model, stream, span.clamp_min(1e-20).pow(-_STRENGTH).clamp(max=_LARGEST_FACTOR))
+
+
+def _streams(model: nn.Module, graphs: Graphs) -> list[_Stream]:
+    uses, in_training = weight_uses(graphs["train"], model), by_key(graphs["train"])
+
+    def is_own_layer(node: fx.Node, *kinds: str) -> bool:
+        names = tensor_names(node, model) if operator_of(node, model).kind in kinds else None
+        if not names or "weight" not in names or uses[id(weight := tensor_at(model, names["weight"]))] != 1:
+            return False
+        return weight.ndim in (1, len(shape_of(node) or ()))  # so that the channels are axis 1
+
+    def passes(node: fx.Node) -> bool:
+        operator, after = operator_of(node, model), shape_of(node)
+        operands = node.args if operator.kind == "sum" else node.all_input_nodes[:1]
+        same = after is not None and all((shape_of(operand) or ())[:2] == after[:2] for operand in operands)
+        return operator.scales and operator.kind != "permute" and same
+
+    streams, seen = [], set(foldable_norms(graphs, model))
+    for start in by_key(graphs["eval"]).values():
+        if start.meta["key"] in seen or not is_own_layer(start, "conv", "linear", "batch_norm"):
+            continue
+        stream, closed = _Stream([start]), True
+        for node in stream.values:  # grows as it is walked
+            seen.add(node.meta["key"])
+            users, twin = readers(node, model), in_training.get(node.meta["key"])
+            closed &= twin is not None and len(readers(twin, model)) == len(users)
+            neighbours = [user for user in users if passes(user)]
+            stream.readers += [user for user in users if is_own_layer(user, "conv", "linear")]
+            closed &= all(user in neighbours or user in stream.readers for user in users)
+            if passes(node):
+                neighbours += [source for source in node.all_input_nodes if shape_of(source) is not None]
+            else:
+                stream.writers.append(node)
+                closed &= is_own_layer(node, "conv", "linear", "batch_norm")
+            stream.values += [other for other in dict.fromkeys(neighbours) if other not in stream.values]
+        if closed and stream.readers:
+            streams.append(stream)
+    return streams
+
+
+class _ChannelRanges(fx.Interpreter):
+    def __init__(self, model: nn.Module, graph: fx.Graph, watched: dict[fx.Node, None]) -> None:
+        super().__init__(model, graph=graph)
+        self.watched = watched
+        self.found: dict[fx.Node, Tensor] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        if n in self.watched:
+            largest = result.abs().amax([dim for dim in range(result.ndim) if dim != 1])
+            self.found[n] = torch.maximum(self.found.get(n, largest), largest)
+        return result
+
+
+def _tensors(model: nn.Module, node: fx.Node) -> dict[str, Tensor]:
+    return {role: tensor_at(model, name) for role, name in (tensor_names(node, model) or {}).items()}
+
+
+def _written_range(model: nn.Module, writer: fx.Node) -> Tensor:
+    """The largest weight of each filter, with the batch norm folded in."""
+    tensors = _tensors(model, writer)
+    if "running_var" not in tensors:
+        return tensors["weight"].flatten(1).abs().amax(1)
+    return _written_range(model, source_of(writer)) * tensors["weight"].abs() * (tensors["running_var"] + 1e-5).rsqrt()
+
+
+def _rescale(model: nn.Module, stream: _Stream, factors: Tensor) -> None:
+    for writer in stream.writers:
+        for role, tensor in _tensors(model, writer).items():
+            if role in ("weight", "bias"):
+                tensor.mul_(factors.view(-1, *[1] * (tensor.ndim - 1)))
+    for reader in stream.readers:
+        weight = _tensors(model, reader)["weight"]
+        groups = argument(reader, model, 6, "groups", 1)
+        columns = factors.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
+        weight.div_(columns.view(*columns.shape, *[1] * (weight.ndim - 2)))

@@ -1,0 +1,63 @@
+"""Integer grids: choosing one for a range, and rounding to it with a gradient."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SMALLEST_SCALE = 1e-12
+
+
+@dataclass(frozen=True)
+class Grid:
+    lowest: int
+    highest: int
+    symmetric: bool
+
+    @property
+    def bits(self) -> int:
+        return (self.highest - self.lowest - 1).bit_length() if self.highest > 1 else 2
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and zero point that cover a range. Zero always lies on the grid, so pruned weights stay pruned."""
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        if self.symmetric:
+            middle = (self.lowest + self.highest + 1) // 2
+            scale = torch.maximum(low / (self.lowest - middle), high / (self.highest - middle))
+            return scale.clamp_min(SMALLEST_SCALE), torch.full_like(scale, middle)
+        scale = ((high - low) / (self.highest - self.lowest)).clamp_min(SMALLEST_SCALE)
+        return scale, (self.lowest - low / scale).round().clamp(self.lowest, self.highest)
+
+    def steps(self, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        """The nearest grid point, counted from zero."""
+        return (values / scale).round_().clamp_(self.lowest - zero_point, self.highest - zero_point)
+
+    def round(self, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        if not (torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad)):
+            return self.steps(values.float(), scale, zero_point).mul_(scale)
+        rounded: Tensor = _FakeQuantize.apply(
+            values.float(), scale, self.lowest - zero_point, self.highest - zero_point
+        )
+        return rounded
+
+
+class _FakeQuantize(torch.autograd.Function):
+    """A straight-through gradient, and that of "Learned Step Size Quantization" (Esser 2020) for the scale."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+        exact = values / scale
+        nearest = exact.round()
+        steps = nearest.clamp(lowest, highest)
+        inside = nearest.eq_(steps)
+        ctx.save_for_backward(
+            inside, torch.addcmul(steps, exact, inside, value=-1) if ctx.needs_input_grad[1] else None
+        )
+        ctx.scale_shape = scale.shape
+        return steps * scale
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        inside, slope = ctx.saved_tensors
+        return gradient * inside, None if slope is None else (gradient * slope).sum_to_size(ctx.scale_shape), None, None

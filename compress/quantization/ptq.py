@@ -1,0 +1,100 @@
+"""Post-training quantization."""
+
+import copy
+import logging
+from bisect import bisect_left
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from compress.config.times import Window
+from compress.graph.capture import capture, check_faithful
+from compress.modules import layer_name, predict
+from compress.policy import Context, Plan, Policy
+from compress.quantization.calibration import calibrate_activations, calibrate_weights, sample_source
+from compress.quantization.comparison import correct_biases, float_copy, measure_errors, worst_first
+from compress.quantization.equalization import equalize
+from compress.quantization.placement import left_in_float, place
+from compress.quantization.quantized import insert_quantizers
+from compress.quantization.rounding import round_weights
+from compress.quantization.settings import QuantizeSettings
+
+log = logging.getLogger(__name__)
+
+
+class Quantization(Policy):
+    """What PTQ and QAT share: one placement of quantizers, and their first ranges."""
+
+    def __init__(self, settings: QuantizeSettings, context: Context, window: Window) -> None:
+        super().__init__(context, window)
+        self.settings = settings
+        self.samples = sample_source(context, settings.calibration_samples)
+        next(self.samples())
+        graphs = capture(context.model, context.example_input())
+        check_faithful(context.model, graphs, context.example_input())
+        placement = place(context.model, graphs, settings, context.target)
+        what = f"{settings.weight_bits}-bit weights" + ("" if settings.weights_only else " and 8-bit activations")
+        weights = list(dict.fromkeys(layer["weight"] for layer in placement["layers"].values()))
+        self.plan = Plan(f"quantize to {what} ({settings.method}, {context.target} target)", weights)
+        self.plan.pinned = left_in_float(context.model, placement, settings)
+
+    def calibrate(self, model: nn.Module, in_float: Collection[str] = (), equalized: bool = False) -> None:
+        graphs = capture(model, self.context.example_input())
+        placement = place(model, graphs, self.settings, self.context.target, in_float)
+        if equalized:
+            equalize(model, graphs, placement, self.samples)
+        quantizers = insert_quantizers(model, graphs, placement)
+        for layer in quantizers.layers:
+            calibrate_weights(layer)
+        calibrate_activations(model, self.samples, self.settings)
+
+
+class PostTrainingQuantization(Quantization):
+    after_training = True
+
+    def finish(self) -> None:
+        self.context.thin()
+        in_float = [] if self.settings.max_drop is None else self._fewest_in_float(self.settings.max_drop)
+        self.plan.pinned |= {layer_name(name): "kept in float to stay within max_drop" for name in in_float}
+        if len(in_float) == len(self.plan.tensors):
+            log.warning("No layer can be quantized within max_drop, so the model stays in float.")
+            return
+        self._quantize(self.context.model, in_float)
+        self.context.restructured({})
+
+    def _quantize(self, model: nn.Module, in_float: Collection[str]) -> nn.Module:
+        self.calibrate(model, in_float, self.settings.equalize)
+        reference = float_copy(model)
+        if self.settings.rounding == "compensated":
+            round_weights(model, self.samples)
+        if self.settings.bias_correction:
+            correct_biases(model, reference, self.samples)
+        measure_errors(model, reference, self.samples)
+        return model
+
+    def _fewest_in_float(self, max_drop: float) -> list[str]:
+        model, validate = self.context.model, self.context.validate or self._agreement
+        floor = validate(model) - max_drop
+        if validate(self._quantize(copy.deepcopy(model), ())) >= floor:
+            return []
+        probe = copy.deepcopy(model)
+        self.calibrate(probe, equalized=self.settings.equalize)
+        ranked = worst_first(probe, self.samples)
+
+        def suffices(count: int) -> bool:
+            return validate(self._quantize(copy.deepcopy(model), ranked[:count])) >= floor
+
+        # Doubling first, as a few layers usually do most of the damage.
+        low, high = 1, 1
+        while high < len(ranked) and not suffices(high):
+            low, high = high + 1, min(2 * high, len(ranked))
+        return ranked[: bisect_left(range(high), True, lo=low, key=suffices)]
+
+    def _agreement(self, model: nn.Module) -> float:
+        """Without labels: the percentage of the float model's answers that this model gives too."""
+        same = [
+            (predict(model, batch)[0].argmax(1) == predict(self.context.model, batch)[0].argmax(1)).flatten()
+            for batch in self.samples()
+        ]
+        return 100 * float(torch.cat(same).float().mean())

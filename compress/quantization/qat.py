@@ -1,0 +1,85 @@
+"""Quantization-aware training."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from compress.config.times import Window
+from compress.errors import InputError
+from compress.policy import Context, SideOptimizer
+from compress.quantization.comparison import float_copy, measure_errors
+from compress.quantization.ptq import Quantization
+from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.quantization.settings import QuantizeSettings
+
+
+class QuantizationAwareTraining(Quantization):
+    def __init__(self, settings: QuantizeSettings, context: Context, window: Window) -> None:
+        super().__init__(settings, context, window)
+        self.ranges_freeze_at = self._freezing_step("freeze_ranges")
+        self.norms_freeze_at = self._freezing_step("freeze_norms")
+        self.optimizer: SideOptimizer | None = None
+
+    def _freezing_step(self, key: str) -> int:
+        time, window = getattr(self.settings, key), self.window
+        if time is None:
+            return window.start + round(0.8 * (window.end - window.start))
+        if (step := self.context.timeline.steps(time)) > window.end:
+            raise InputError(f"{time} is past the end of this policy, at step {window.end}.", (key,))
+        return step
+
+    def reached_after(self) -> int:
+        return self.window.start
+
+    def update(self, step: int) -> None:
+        self.context.thin()
+        self.calibrate(self.context.model)
+        self._start(step)
+        self.context.restructured({})
+
+    def _start(self, step: int) -> None:
+        if self.settings.ranges == "learned":
+            scales = [quantizer.log_scale for quantizer in quantizers_of(self.context.model)]
+            self.optimizer = SideOptimizer(scales, self.settings.range_lr)
+        self._set_phase(step)
+
+    def _set_phase(self, step: int) -> None:
+        self.step = step
+        quantizers, moving = quantizers_of(self.context.model), step < self.ranges_freeze_at
+        for quantizer in quantizers:
+            quantizer.tracking = moving and self.settings.ranges == "tracked"
+            quantizer.log_scale.requires_grad_(moving and self.settings.ranges == "learned")
+        for layer in quantizers.layers:
+            layer.norm_frozen = step >= self.norms_freeze_at
+
+    def after_step(self, step: int) -> None:
+        self.step = step + 1
+        if self.optimizer and step < self.ranges_freeze_at:
+            self.optimizer.step((step - self.window.start) / (self.ranges_freeze_at - self.window.start))
+            self._keep_within_clips()
+        if self.step in (self.ranges_freeze_at, self.norms_freeze_at):
+            self._set_phase(self.step)
+            self.context.restructured({})
+
+    @torch.no_grad()
+    def _keep_within_clips(self) -> None:
+        for quantizer in quantizers_of(self.context.model).activations:
+            if quantizer.useful == (0, 6):
+                quantizer.log_scale.clamp_(max=(6 / (quantizer.grid.highest - quantizer.zero_point)).log())
+
+    def finish(self) -> None:
+        model = self.context.model
+        if is_quantized(model):
+            measure_errors(model, float_copy(model), self.samples)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not is_quantized(self.context.model):
+            return {}
+        return {"step": self.step, "optimizer": self.optimizer and self.optimizer.adam.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            self._start(state["step"])
+            if self.optimizer:
+                self.optimizer.adam.load_state_dict(state["optimizer"])

@@ -1,0 +1,158 @@
+"""Turning a model into its quantized form, in place, as a placement says."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import fx, nn
+
+from compress.errors import InputError
+from compress.graph.folding import by_key
+from compress.graph.operators import argument, operator_of, source_of, tensor_names
+from compress.graph.rewritten import Graphs, Rewritten
+from compress.modules import device_of, layer_name, owner_of, tensor_at
+from compress.quantization.grid import Grid
+from compress.quantization.placement import Placement
+from compress.quantization.quantizers import ActivationQuantizer, Norm, Operation, QuantizedLayer, Quantizer
+from compress.targets import TARGETS
+
+_ATTRIBUTE = "_quantizers"
+
+
+class Quantizers(nn.Module):
+    def __init__(self, placement: Placement) -> None:
+        super().__init__()
+        self.placement = placement
+        self.activations: Any = nn.ModuleList()
+        self.layers: Any = nn.ModuleList()
+
+    def __iter__(self) -> Iterator[Quantizer]:
+        return iter([*self.activations, *self.layers])
+
+    @contextmanager
+    def only(self, *enabled: Quantizer | None) -> Iterator[None]:
+        """Run everything else in float."""
+        before = [quantizer.enabled for quantizer in self]
+        for quantizer in self:
+            quantizer.enabled = quantizer in enabled
+        try:
+            yield
+        finally:
+            for quantizer, was in zip(self, before, strict=True):
+                quantizer.enabled = was
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return hasattr(model, _ATTRIBUTE)
+
+
+def quantizers_of(model: nn.Module) -> Quantizers:
+    quantizers: Quantizers = getattr(model, _ATTRIBUTE)
+    return quantizers
+
+
+def placement_of(model: nn.Module) -> Placement | None:
+    return quantizers_of(model).placement if is_quantized(model) else None
+
+
+def insert_quantizers(model: nn.Module, graphs: Graphs, placement: Placement) -> Quantizers:
+    nodes, quantizers = by_key(graphs["eval"]), Quantizers(placement)
+    if missing := [key for key in (*placement["layers"], *placement["activations"]) if key not in nodes]:
+        raise InputError(f"the model's code has changed since it was quantized: it no longer has '{missing[0]}'.")
+    activations = {
+        key: ActivationQuantizer(key, Grid(*entry["grid"]), tuple(entry["useful"]))
+        for key, entry in placement["activations"].items()
+    }
+    quantizers.activations.extend(activations.values())
+    for key, entry in placement["layers"].items():
+        quantizers.layers.append(
+            QuantizedLayer(
+                layer_name(entry["weight"]),
+                Grid(*entry["grid"]),
+                entry["per_channel"],
+                _operation(nodes[key], model),
+                _references(nodes[key], model),
+                entry["norm"] and _norm(nodes[entry["norm"]], model),
+                activations.get(entry["source"]),
+                TARGETS[placement["target"]].integer_bias,
+            )
+        )
+    model.add_module(_ATTRIBUTE, quantizers.to(device_of(model)).train(model.training))
+    for graph in graphs.values():
+        _rewrite(graph, placement)
+    Rewritten.install(model, graphs)
+    return quantizers
+
+
+def _references(node: fx.Node, model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    return {role: owner_of(model, name) for role, name in (tensor_names(node, model) or {}).items()}
+
+
+def _norm(node: fx.Node, model: nn.Module) -> Norm:
+    references = _references(node, model)
+    momentum = getattr(references["running_var"][0], "momentum", 0.1)
+    return Norm(references, argument(node, model, 7, "eps", 1e-5), 0.1 if momentum is None else momentum)
+
+
+def _operation(node: fx.Node, model: nn.Module) -> Operation:
+    if operator_of(node, model).kind == "linear":
+        return Operation()
+    kernel = tensor_at(model, (tensor_names(node, model) or {})["weight"]).shape[2:]
+
+    def per_axis(value: Any) -> tuple[int, ...]:
+        return tuple(np.broadcast_to(value, len(kernel)).tolist())
+
+    dilation, padding = per_axis(argument(node, model, 5, "dilation", 1)), argument(node, model, 4, "padding", 0)
+    if padding == "same":
+        totals = [spacing * (size - 1) for spacing, size in zip(dilation, kernel, strict=True)]
+    else:
+        totals = [2 * amount for amount in per_axis(0 if padding == "valid" else padding)]
+    mode = argument(node, model, 7, "padding_mode", "zeros")
+    return Operation(
+        per_axis(argument(node, model, 3, "stride", 1)),
+        tuple((total // 2, total - total // 2) for total in totals),
+        dilation,
+        argument(node, model, 6, "groups", 1),
+        "constant" if mode == "zeros" else mode,
+    )
+
+
+def _rewrite(graph: fx.Graph, placement: Placement) -> None:
+    nodes = by_key(graph)
+    index_of = {key: index for index, key in enumerate(placement["activations"])}
+
+    def quantize_after(node: fx.Node, source: str, users: list[fx.Node], *again: bool) -> None:
+        with graph.inserting_before(node.next):
+            added = graph.create_node("call_module", f"{_ATTRIBUTE}.activations.{index_of[source]}", (node, *again))
+        added.meta["scopes"] = node.meta["scopes"]
+        for user in users:
+            user.replace_input_with(node, added)
+
+    for key, entry in placement["activations"].items():
+        if key not in nodes:
+            continue
+        if entry["readers"] is None:
+            quantize_after(nodes[key], key, list(nodes[key].users))
+            continue
+        # In training, dropout may stand between the value and its readers.
+        listed = [nodes[reader] for reader in entry["readers"] if reader in nodes]
+        for source in dict.fromkeys(source_of(reader) for reader in listed):
+            quantize_after(source, key, [reader for reader in listed if source_of(reader) is source])
+    for key, source_key in placement["repeats"].items():
+        if key in nodes:
+            quantize_after(nodes[key], source_key, list(nodes[key].users), True)
+    for index, (key, entry) in enumerate(placement["layers"].items()):
+        if key in nodes:
+            _replace_layer(nodes[key], nodes.get(entry["norm"]), f"{_ATTRIBUTE}.layers.{index}")
+
+
+def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str) -> None:
+    ends = []
+    for node in filter(None, (layer, norm)):
+        ends += [node.target] * (node.op == "call_module") + node.meta.get("ends", [])
+    if norm is not None:
+        norm.replace_all_uses_with(layer)
+        layer.graph.erase_node(norm)
+    layer.op, layer.target, layer.args, layer.kwargs = "call_module", target, (source_of(layer),), {}
+    layer.meta["ends"] = ends

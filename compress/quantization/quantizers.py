@@ -1,0 +1,221 @@
+"""The modules that simulate integer arithmetic. In evaluation they compute exactly what the exported file does."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compress.quantization.grid import SMALLEST_SCALE, Grid
+
+_TRACKING_RATE = 0.01
+_BIAS_LIMIT = 2**30  # half of int32, which leaves the other half to the sum of products
+Reference = tuple[nn.Module, str]
+
+
+class Quantizer(nn.Module):
+    zero_point: Tensor
+
+    def __init__(self, name: str, grid: Grid, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.name, self.grid = name, grid
+        self.enabled, self.tracking = True, False
+        # A logarithm keeps the scale positive, and lets one learning rate serve scales of any size.
+        self.log_scale = nn.Parameter(torch.zeros(shape), requires_grad=False)
+        self.register_buffer("zero_point", torch.zeros(shape))
+
+    @property
+    def scale(self) -> Tensor:
+        return self.log_scale.exp()
+
+    @torch.no_grad()
+    def cover(self, low: Tensor, high: Tensor) -> None:
+        scale, zero_point = self.grid.fit(low, high)
+        self.log_scale.copy_(scale.log())
+        self.zero_point.copy_(zero_point)
+
+    def extra_repr(self) -> str:
+        return f"{self.name}, {self.grid}"
+
+
+class ActivationQuantizer(Quantizer):
+    bounds: Tensor
+
+    def __init__(self, name: str, grid: Grid, useful: tuple[float, float]) -> None:
+        super().__init__(name, grid, ())
+        self.useful = useful
+        """Beyond this range, what reads the value can't tell a difference."""
+        self.register_buffer("bounds", torch.zeros(2))
+
+    @torch.no_grad()
+    def cover(self, low: Tensor, high: Tensor) -> None:
+        bounds = torch.stack([low, high]).clamp(*self.useful)
+        # A ReLU that never fired gets a plain scale, not one so small that biases overflow.
+        self.bounds.copy_(torch.where(bounds.abs().max() > 0, bounds, torch.arange(2, device=bounds.device)))
+        super().cover(*self.bounds)
+
+    def forward(self, x: Tensor, again: bool = False) -> Tensor:
+        """`again` marks a value that is on the grid already, which only the exported file has to restate."""
+        if again or not self.enabled:
+            return x
+        if self.tracking and self.training:
+            seen = torch.stack(x.detach().float().aminmax())
+            # An overflow under mixed precision must not poison the range.
+            self.cover(*self.bounds.lerp(torch.where(seen.isfinite().all(), seen, self.bounds), _TRACKING_RATE))
+        return self.grid.round(x, self.scale, self.zero_point)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A convolution or, without `stride`, a linear layer, as a function of its weights."""
+
+    stride: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+    padding_mode: str = "constant"
+
+    def pad(self, x: Tensor) -> Tensor:
+        return F.pad(x, [amount for sides in reversed(self.padding) for amount in sides], self.padding_mode)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, requantize: nn.Module | None = None) -> Tensor:
+        if not self.stride:
+            return F.linear(x, weight, bias)
+        convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[len(self.stride) - 1]
+        plain = self.padding_mode == "constant" and all(before == after for before, after in self.padding)
+        padding = [before if plain else 0 for before, _ in self.padding]
+        if not plain:
+            x = requantize(self.pad(x)) if requantize else self.pad(x)
+        result: Tensor = convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+        return result
+
+
+@dataclass
+class Norm:
+    tensors: Mapping[str, Reference]
+    eps: float
+    momentum: float
+
+    def get(self, role: str) -> Any:
+        return getattr(*self.tensors[role]) if role in self.tensors else None
+
+
+class IntegerForm(NamedTuple):
+    weight: Tensor
+    """Steps from zero, still as floats."""
+    scale: Tensor
+    zero_point: Tensor
+    bias: Tensor
+    bias_scale: Tensor | None
+    """None where the bias stays in float."""
+
+
+class QuantizedLayer(Quantizer):
+    """A layer and its batch norm. Their tensors stay where they were, under their own names."""
+
+    shift: Tensor
+    error_db: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        grid: Grid,
+        per_channel: bool,
+        operation: Operation,
+        tensors: Mapping[str, Reference],
+        norm: Norm | None,
+        source: ActivationQuantizer | None,
+        integer_bias: bool,
+    ) -> None:
+        weight = getattr(*tensors["weight"])
+        super().__init__(name, grid, (len(weight), *[1] * (weight.ndim - 1)) if per_channel else ())
+        self.per_channel, self.operation, self.tensors, self.norm = per_channel, operation, tensors, norm
+        self._source, self.integer_bias = (source,), integer_bias  # in a tuple, so that it is no submodule
+        self.norm_frozen = False
+        self.register_buffer("shift", torch.zeros(len(weight)))
+        self.register_buffer("error_db", torch.zeros(()))
+
+    @property
+    def source(self) -> ActivationQuantizer | None:
+        return self._source[0]
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = getattr(*self.tensors["weight"])
+        return weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(*self.tensors["bias"]) if "bias" in self.tensors else None
+
+    def per_output(self, values: Tensor) -> Tensor:
+        return values.view(-1, *[1] * (self.weight.ndim - 1))
+
+    def folding(self) -> tuple[Tensor, Tensor]:
+        """The factor for each filter and the bias that together stand for the batch norm."""
+        bias = self.shift.new_zeros(len(self.shift)) if self.bias is None else self.bias
+        if self.norm is None:
+            return torch.ones_like(self.per_output(bias)), bias + self.shift
+        factor = (self.norm.get("running_var") + self.norm.eps).rsqrt()
+        factor = factor if self.norm.get("weight") is None else factor * self.norm.get("weight")
+        bias = (bias - self.norm.get("running_mean")) * factor + self.shift
+        return self.per_output(factor), bias if self.norm.get("bias") is None else bias + self.norm.get("bias")
+
+    def gain(self) -> Tensor:
+        """What the weights are multiplied by to meet the grid.
+
+        A scale for each channel absorbs the batch norm's factor, all but its sign. So training never divides by
+        that factor, which may be zero.
+        """
+        factor = self.folding()[0].detach()
+        sign = torch.where(factor < 0, -1.0, 1.0)
+        return sign if self.per_channel else sign * factor.abs().clamp_min(1e-6)
+
+    def weight_range(self) -> tuple[Tensor, Tensor]:
+        rows = (self.weight.detach() * self.gain()).reshape(self.log_scale.numel(), -1)
+        return rows.amin(1).view_as(self.log_scale), rows.amax(1).view_as(self.log_scale)
+
+    def integer_form(self) -> IntegerForm:
+        factor, bias = self.folding()
+        scale = (self.scale * factor.abs() if self.per_channel else self.scale).clamp_min(SMALLEST_SCALE)
+        bias_scale = None
+        if self.source is not None and self.source.enabled:
+            needed = self.per_output(bias.abs()) / (self.source.scale * _BIAS_LIMIT)
+            scale = torch.maximum(scale, needed if self.per_channel else needed.max())
+            if self.integer_bias:
+                bias_scale = (scale * self.source.scale).flatten()
+                bias = (bias / bias_scale).round()
+        steps = self.grid.steps(self.weight * factor, scale, self.zero_point)
+        return IntegerForm(steps, scale, self.zero_point, bias, bias_scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training:
+            return self._train(x)
+        if self.enabled:
+            with torch.no_grad():
+                form = self.integer_form()
+            weight, bias = (
+                form.weight * form.scale,
+                form.bias if form.bias_scale is None else form.bias * form.bias_scale,
+            )
+        else:
+            factor, bias = self.folding()
+            weight = self.weight * factor
+        weight.stands_for = self.weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
+        return self.operation(x, weight, bias)
+
+    def _train(self, x: Tensor) -> Tensor:
+        if self.tracking:
+            self.cover(*self.weight_range())
+        if self.norm is None:
+            weight = self.grid.round(self.weight, self.scale, self.zero_point)
+            return self.operation(x, weight, self.shift if self.bias is None else self.bias + self.shift)
+        gain = self.gain()
+        y = self.operation(x, self.grid.round(self.weight * gain, self.scale, self.zero_point) / gain, self.bias)
+        mean, variance, scale, offset = map(self.norm.get, ("running_mean", "running_var", "weight", "bias"))
+        learning = self.norm.tensors["running_var"][0].training and not self.norm_frozen
+        offset = self.shift if offset is None else offset + self.shift
+        scale = torch.ones_like(offset) if scale is None else scale
+        return F.batch_norm(y, mean, variance, scale, offset, learning, self.norm.momentum, self.norm.eps)

@@ -1,0 +1,210 @@
+"""The schema of a recipe, and reading one from its files. Nothing here imports torch, so mistakes show at once."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import AfterValidator, Field, model_validator
+
+from compress.config.document import Document
+from compress.config.schema import Count, Settings
+from compress.data.settings import DataSettings
+from compress.errors import InputError, suggest, under
+from compress.exporting.settings import ExportSettings
+from compress.models.settings import BUILT_IN, LIBRARIES, ModelSettings
+from compress.schedule import Entry, Schedule
+from compress.training.settings import TrackSettings, TrainSettings
+from compress.usercode import names_code
+
+Source = str | Path | Mapping[str, Any]
+_TASKS = ("classification", "siren")
+_MAY_BE_PATHS = {
+    "data.path": (),
+    "model.weights": ("pretrained",),
+    "teacher.model.weights": ("pretrained",),
+    "schedule.policies.*.distill.teacher": ("baseline", "teacher", *BUILT_IN),
+    "schedule.policies.*.distill.teacher.*": ("baseline", "teacher", *BUILT_IN),
+}
+"""Keys that hold a path, each with the words that it may hold instead."""
+_MAY_BE_CODE = ("task", "data.name", "model.name", "teacher.model.name")
+
+
+def _known_task(name: str) -> str:
+    if not names_code(name) and name.lower() not in _TASKS:
+        raise ValueError(f"'{name}' is not a task. {suggest(name, _TASKS)} Your own is named file.py:Class.")
+    return name if names_code(name) else name.lower()
+
+
+class TeacherSettings(Settings):
+    model: ModelSettings
+    """The teacher, with the keys of the `model` block."""
+    train: TrainSettings | None = None
+    """Train it first. It takes `train`'s keys, and inherits their values."""
+
+    @model_validator(mode="after")
+    def _knows_something(self) -> Self:
+        if self.train is None and self.model.weights is None:
+            raise InputError("this teacher would be untrained. Give it model.weights or a train block.")
+        return self
+
+
+class Recipe(Settings):
+    task: Annotated[str, AfterValidator(_known_task)] = "classification"
+    """`classification`, `siren`, `file.py:Class` or `package.module:Class`."""
+    seed: Annotated[Count, Field(lt=2**63)] = 0
+    """Seeds the initial weights, the order of the data and everything else that is random."""
+    device: str = "auto"
+    """`auto` takes CUDA or MPS where present. Otherwise torch's name for it, such as `cpu` or `cuda:1`."""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    data: DataSettings = Field(default_factory=DataSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    pretrain: TrainSettings | None = None
+    """Train the dense baseline first. It takes `train`'s keys, and inherits their values."""
+    teacher: TeacherSettings | None = None
+    """A teacher for the `distill` policy."""
+    control: bool = False
+    """Also train the student without `distill`, with the same seed and steps, and report both."""
+    schedule: Schedule | None = None
+    """A schedule's file or shipped name, or the same mapping inline."""
+    track: TrackSettings = Field(default_factory=TrackSettings)
+    export: ExportSettings = Field(default_factory=ExportSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        if isinstance(block := data.get("data", {}), dict) and block.get("name") is None:
+            data["data"] = block | {
+                "name": "image" if str(data.get("task")).lower() == "siren" else "fashion-mnist-sample"
+            }
+        if "pretrain" in data:
+            data["pretrain"] = _inherit(data["pretrain"], data.get("train"))
+        if isinstance(teacher := data.get("teacher"), dict) and teacher.get("train") is not None:
+            data["teacher"] = teacher | {"train": _inherit(teacher["train"], data.get("train"))}
+        return data
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        lessons = [entry.distill for entry in self.policies if entry.distill]
+        if self.teacher and not any(lesson.teacher is None or "teacher" in lesson.teacher for lesson in lessons):
+            raise InputError("no distill policy learns from this teacher. Add one, or remove the block.", ("teacher",))
+        if self.control and not lessons:
+            raise InputError("compares training with and without a distill policy, but there is none.", ("control",))
+        if self.pretrain and self.pretrain.epochs == 0 and self.model.weights is None:
+            raise InputError(
+                "0 epochs would leave the baseline untrained. Give more, or remove pretrain.", ("pretrain", "epochs")
+            )
+        return self
+
+    @property
+    def policies(self) -> list[Entry]:
+        return self.schedule.policies if self.schedule else []
+
+    def as_data(self) -> dict[str, Any]:
+        data = self.model_dump()
+        if self.schedule:
+            data["schedule"] = self.schedule.model_dump(exclude_none=True)
+        return data
+
+    def as_yaml(self) -> str:
+        return yaml.dump(self.as_data(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that looks like a number to the reader, though not to PyYAML."""
+
+
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None
+    ),
+)
+
+
+def _inherit(own: Any, inherited: Any) -> Any:
+    """An optimizer or schedule of another name inherits nothing, as its keys differ."""
+    if not (isinstance(own, dict) and isinstance(inherited, dict)) or own.get(
+        "name", inherited.get("name")
+    ) != inherited.get("name"):
+        return own
+    return inherited | {key: _inherit(value, inherited.get(key)) for key, value in own.items()}
+
+
+def shipped(kind: str) -> dict[str, Path]:
+    """The `recipes` or `schedules` that come with the package: inside a wheel, or beside a checkout."""
+    package = Path(__file__).parent
+    folder = package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def _read(source: Source, kind: str, folder: Path) -> Document:
+    if isinstance(source, Mapping):
+        return Document.read(source)
+    path = folder / Path(source).expanduser()
+    if path.is_file():
+        return Document.read(path.resolve() if folder != Path() else path)
+    if str(source) in shipped(kind):
+        return Document.read(shipped(kind)[str(source)])
+    problem = "is a folder, not a file" if path.is_dir() else "does not exist"
+    raise InputError(f"{path} {problem}, nor is it one of the shipped {kind}. {suggest(path.stem, shipped(kind))}")
+
+
+@dataclass
+class LoadedRecipe:
+    recipe: Recipe
+    document: Document
+    name: str
+
+
+def load_recipe(source: Source, overrides: Iterable[tuple[str, Any]] = ()) -> LoadedRecipe:
+    document = _read(source, "recipes", Path())
+    with document.locating():
+        for address, value in overrides:
+            if address.startswith("schedule."):
+                _inline_schedule(document)
+            document.override(address, value)
+        _inline_schedule(document)
+        _resolve_paths(document)
+        return LoadedRecipe(
+            Recipe.parse(document.data), document, "run" if isinstance(source, Mapping) else Path(source).stem
+        )
+
+
+def load_schedule(source: Source) -> tuple[Schedule, Document]:
+    """The document has the schedule under the key `schedule`, as a recipe does."""
+    document = Document.read({"schedule": None})
+    document.graft(("schedule",), _read(source, "schedules", Path()))
+    _resolve_paths(document)
+    with document.locating(), under("schedule"):
+        return Schedule.parse(document.data["schedule"]), document
+
+
+def _inline_schedule(document: Document) -> None:
+    if isinstance(source := document.get(("schedule",)), str):
+        with under("schedule"):
+            document.graft(("schedule",), _read(source, "schedules", document.origin(("schedule",)).folder))
+
+
+def _resolve_paths(document: Document) -> None:
+    """Each path is relative to the file that it was written in, or else to the working folder."""
+    for pattern in (*_MAY_BE_PATHS, *_MAY_BE_CODE):
+        for key in document.find(pattern):
+            if not isinstance(value := document.get(key), str):
+                continue
+            folder, (file, colon, attribute) = document.origin(key).folder, value.rpartition(":")
+            if pattern in _MAY_BE_CODE:
+                value = f"{_absolute(folder, file)}:{attribute}" if colon and file.endswith(".py") else value
+            elif value.lower() in _MAY_BE_PATHS[pattern]:
+                value = value.lower()
+            elif "distill" not in pattern or not value.startswith(LIBRARIES):
+                value = _absolute(folder, value)
+            document.get(key[:-1])[key[-1]] = value
+
+
+def _absolute(folder: Path, path: str) -> str:
+    return str((folder / Path(path).expanduser()).resolve())

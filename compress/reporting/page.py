@@ -1,0 +1,57 @@
+"""report.html: one page that needs no other file."""
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from compress.files import write_file
+from compress.reporting import plots, tables
+
+Lines = Sequence[Mapping[str, Any]]
+
+
+def write_page(
+    path: Path, report: Mapping[str, Any], metrics: Lines, recipe: str, pictures: Mapping[str, bytes]
+) -> None:
+    figures = {}
+    for key, caption in (
+        ("loss", "Training loss"),
+        (report["metric"], f"Validation {report['metric']}"),
+        ("sparsity", "Sparsity"),
+    ):
+        if curves := _curves(metrics, key):
+            values = [value for _, ys in curves.values() for value in ys]
+            spans_decades = key == "loss" and 0 < 20 * min(values) < max(values)
+            figures[caption] = plots.line_plot(curves, "epoch", key, log_y=spans_decades)
+    figures["Sparsity against the metric"] = plots.front_plot(report)
+    layer_header, layers = tables.layer_rows(report["layers"])
+    template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
+    page = template.render(
+        report=report,
+        comparison=tables.comparison_rows(report),
+        findings=tables.findings(report),
+        figures={caption: _inline(plots.render(figure, "svg"), "svg+xml") for caption, figure in figures.items()},
+        pictures={caption: _inline(content, "png") for caption, content in pictures.items()},
+        layer_header=layer_header,
+        layers=zip(layers, report["layers"], strict=True),
+        recipe=recipe,
+        show=tables.show,
+    )
+    write_file(path, page)
+
+
+def _curves(metrics: Lines, key: str) -> dict[str, tuple[list[float], list[float]]]:
+    curves: dict[str, tuple[list[float], list[float]]] = {}
+    for line in metrics:
+        if key in line:
+            epochs, values = curves.setdefault(line["stage"], ([], []))
+            epochs.append(line["epoch"])
+            values.append(line[key])
+    return curves
+
+
+def _inline(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,135 @@
+"""Plans and results as text."""
+
+import textwrap
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tabulate import tabulate
+
+from compress.config.times import Timeline
+
+if TYPE_CHECKING:
+    from compress.policy import Policy
+
+Rows = list[list[str]]
+_FIGURES: list[tuple[str, str, Callable[[Any], str]]] = [
+    ("top5", "top5", "{:.2f}".format),
+    ("mse", "MSE", "{:.3g}".format),
+    ("ssim", "SSIM", "{:.4f}".format),
+    ("bpp", "bits a pixel", "{:.3f}".format),
+    ("sparsity", "sparsity", "{:.2%}".format),
+    ("params", "parameters", "{:,}".format),
+    ("nonzeros", "non-zeros", "{:,}".format),
+    ("macs", "MACs", "{:,}".format),
+    ("bytes", "bytes", "{:,}".format),
+    ("latency_ms", "latency (ms)", "{:.3g}".format),
+]
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int = 1) -> str:
+    cells = [[show(cell) for cell in row] for row in rows]
+    alignment = ["left" if index < left else "right" for index in range(len(header))]
+    return tabulate(cells, header, disable_numparse=True, colalign=alignment if cells else None)
+
+
+def show(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,}" if type(value) is int else str(value)
+
+
+def plan_text(policies: Sequence["Policy"], timeline: Timeline) -> str:
+    lines = [
+        f"{timeline.epochs:,} epochs of {timeline.steps_per_epoch:,} steps"
+        + (":" if policies else ", with no schedule.")
+    ]
+    for number, policy in enumerate(policies):
+        plan = policy.plan
+        details = [_when(policy, timeline), *([f"on {', '.join(plan.tensors)}"] if plan.tensors else []), *plan.notes]
+        details += [f"pinned: {name}: {reason}" for name, reason in plan.pinned.items()]
+        lines.append(f"  {number}. {plan.action}")
+        lines += [
+            textwrap.fill(detail, 118, initial_indent=" " * 5, subsequent_indent=" " * 7, break_on_hyphens=False)
+            for detail in details
+        ]
+    return "\n".join(lines)
+
+
+def _when(policy: "Policy", timeline: Timeline) -> str:
+    window = policy.window
+    if policy.after_training:
+        return "once, after training"
+    if policy.idle_between_updates and window.last_update == window.start:
+        return f"once, at epoch {timeline.epoch(window.start)} (step {window.start:,})"
+    span = f"from epoch {timeline.epoch(window.start)} to {timeline.epoch(window.end)} (steps {window.start:,} to {window.end:,})"
+    return (
+        span
+        if window.last_update == window.start
+        else f"{span}, every {window.every:,} steps, last at step {window.last_update:,}"
+    )
+
+
+def comparison_rows(report: Mapping[str, Any]) -> Rows:
+    before, after = report["baseline"], report["compressed"]
+    change = "" if before["metric"] is None else f"{after['metric'] - before['metric']:+.3g}"
+    rows = [[f"{report['metric']} (test)", show(before["metric"]), show(after["metric"]), change]]
+    for key, name, shown in _FIGURES:
+        if key in after and key != report["metric"]:
+            is_cost = key in ("params", "nonzeros", "macs", "bytes", "latency_ms") and after[key]
+            gain = f"{before[key] / after[key]:.1f}×" if is_cost else ""
+            rows.append([name, shown(before[key]) if key in before else "-", shown(after[key]), gain])
+    return rows
+
+
+def layer_rows(layers: Sequence[Mapping[str, Any]]) -> tuple[list[str], Rows]:
+    quantized = any(layer["bits"] < 32 for layer in layers)
+    rows = [
+        [
+            layer["name"],
+            "×".join(map(str, layer["shape"])),
+            f"{layer['params']:,}",
+            f"{layer['sparsity']:.2%}",
+            f"{layer['macs']:,}",
+        ]
+        + [show(layer["bits"]), show(layer["error_db"])] * quantized
+        for layer in layers
+    ]
+    return ["layer", "shape", "parameters", "sparsity", "MACs", *["bits", "signal/noise (dB)"] * quantized], rows
+
+
+def findings(report: Mapping[str, Any]) -> list[str]:
+    """What a reader should know beyond the table, a sentence each."""
+    latency, training, best = report["latency"], report["training"], report["best"][0]
+    lines = [
+        f"Exported epoch {best['epoch']}, chosen on the validation split. All {len(report['checks'])} checks passed.",
+        f"Latency: batch {latency['batch_size']}, {latency['threads']} thread, ONNX Runtime on {latency['cpu']}.",
+    ]
+    if training["epochs"]:
+        lines.append(f"Trained on {training['device']} at {training['images_per_second']:,.0f} examples a second.")
+    if figures := report.get("distillation"):
+        names = {"teacher": "teacher", "student": "distilled student", "control": "student trained alone"}
+        lines.append(
+            f"Test {report['metric']}: "
+            + ", ".join(f"{names[key]} {show(value)}" for key, value in figures.items())
+            + "."
+        )
+    if facts := report.get("quantization"):
+        integer, floating = (
+            f"{sum(counts.values())} ({', '.join(f'{count} {name}' for name, count in counts.items())})"
+            if counts
+            else "none"
+            for counts in (facts["integer_operators"], facts["float_operators"])
+        )
+        lines.append(f"Operators that ONNX Runtime runs in integers: {integer}. In float: {floating}.")
+        if facts["float_layers"]:
+            lines.append(f"Layers with float weights: {', '.join(facts['float_layers'])}.")
+    return [*lines, *report["notes"]]
+
+
+def report_text(report: Mapping[str, Any]) -> str:
+    parts = [table(*layer_rows(report["layers"]), left=2)] if "quantization" in report else []
+    return "\n\n".join(
+        [*parts, table(["", "baseline", "compressed", "gain"], comparison_rows(report)), "\n".join(findings(report))]
+    )

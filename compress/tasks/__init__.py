@@ -1,0 +1,1 @@
+"""Tasks: each owns its data, loss and metric."""

@@ -1,0 +1,59 @@
+"""Classification, with top-1 and top-5 in percent."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compress.errors import InputError
+from compress.modules import predict, tensors_in
+from compress.tasks.task import Task
+
+_AUXILIARY_WEIGHT = 0.3  # as GoogLeNet's extra heads are trained
+
+
+class Classification(Task):
+    metric = "top1"
+    higher_is_better = True
+    classifies = True
+
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        logits, *auxiliary = tensors_in(outputs)
+        loss = F.cross_entropy(logits.float(), targets.long())
+        for extra in auxiliary:
+            if extra.shape == logits.shape:
+                loss = loss + _AUXILIARY_WEIGHT * F.cross_entropy(extra.float(), targets.long())
+        return loss
+
+    def measure(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
+        logits = tensors_in(outputs)[0]
+        hits = logits.topk(min(5, logits.shape[1])).indices == targets[:, None]
+        top1 = logits.argmax(1) == targets
+        return {self.metric: 100.0 * top1, "top5": 100.0 * hits.any(1), "loss": self.loss(logits, targets)}
+
+    def adopt(self, model: nn.Module) -> None:
+        shape, labels = predict(model, self.example())[0].shape, self.data.labels
+        if len(shape) != 2 or (labels and shape[1] < len(labels)):
+            wanted = f"[batch, {len(labels) if labels else 'classes'}]"
+            raise InputError(
+                f"the model gives outputs of shape {list(shape)}, but this data needs {wanted}.", ("model",)
+            )
+        if labels is None:
+            self.data.labels = [str(number) for number in range(shape[1])]
+
+
+class Agreement(Classification):
+    """For images without labels: the answers of the float model, as it was loaded, stand in for them."""
+
+    metric = "agreement"
+    reference: nn.Module | None = None
+
+    def adopt(self, model: nn.Module) -> None:
+        super().adopt(model)
+        self.reference = copy.deepcopy(model).eval()
+
+    @torch.no_grad()
+    def prepare(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return inputs, targets if self.reference is None else tensors_in(self.reference(inputs))[0].argmax(1)

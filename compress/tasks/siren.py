@@ -1,0 +1,126 @@
+"""Fitting one image: from a pixel's coordinates to its colour."""
+
+from collections.abc import Iterable, Iterator
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compress.data.images import fit_image, open_image, png_bytes, save_png, to_pixels
+from compress.data.settings import DataSettings
+from compress.data.standard import SAMPLES
+from compress.devices import seeded
+from compress.errors import InputError
+from compress.modules import predict
+from compress.policy import Batch
+from compress.tasks.fidelity import psnr, ssim
+from compress.tasks.task import Predictor, Task
+
+_TILE = 8192
+_LARGEST_TABLE = 1 << 22
+
+
+def coordinates(numbers: Tensor, height: int, width: int) -> Tensor:
+    """The (row, column) of pixel centres, on a square from -1 to 1 that the image fills."""
+    rows, columns = numbers.div(width, rounding_mode="floor"), numbers % width
+    return torch.stack([(2 * rows + 1) / height - 1, (2 * columns + 1) / width - 1], dim=1)
+
+
+def to_levels(outputs: Tensor) -> Tensor:
+    """From -1..1 to the whole numbers 0..255 that an image file holds."""
+    return outputs.float().mul(127.5).add_(127.5).round_().clamp_(0, 255)
+
+
+@torch.no_grad()
+def render(predict: Predictor, height: int, width: int, device: torch.device | str = "cpu") -> Tensor:
+    """The image as uint8 (channels, height, width), computed tile by tile."""
+    tiles = []
+    for start in range(0, height * width, _TILE):
+        numbers = torch.arange(start, min(start + _TILE, height * width), device=device)
+        tiles.append(to_levels(predict(coordinates(numbers, height, width))).to("cpu", torch.uint8))
+    return torch.cat(tiles).view(height, width, -1).permute(2, 0, 1)
+
+
+class ImageFitting(Task):
+    """There is one image, so every split is all of it."""
+
+    metric = "psnr"
+    higher_is_better = True
+
+    def __init__(self, settings: DataSettings, seed: int, device: torch.device) -> None:
+        if settings.name != "image":
+            raise InputError("task: siren fits one picture. Use `name: image`, with its file as path.", ("name",))
+        image = open_image(Path(settings.path or SAMPLES / "cat.png"))
+        self.image = to_pixels(
+            fit_image(image, settings.size, 1, "bicubic") if settings.size else image, settings.channels
+        )
+        self.seed, self.device, self.settings = seed, device, settings
+        self.channels, self.height, self.width = self.image.shape
+        self.levels = self.image.flatten(1).t().contiguous().to(device)
+        self.batch_size = min(settings.batch_size or len(self.levels), len(self.levels))
+        self.trains_on_validation_batch = self.batch_size == len(self.levels)
+        self._whole: Batch | None = None
+        if self.trains_on_validation_batch or len(self.levels) <= _LARGEST_TABLE:
+            self._whole = self._batch(torch.arange(len(self.levels)))
+
+    def _batch(self, positions: Tensor) -> Batch:
+        numbers = positions.to(self.device, non_blocking=True)
+        if self._whole:
+            return Batch(
+                self._whole.inputs.index_select(0, numbers), self._whole.targets.index_select(0, numbers), positions
+            )
+        return Batch(coordinates(numbers, self.height, self.width), self.levels[numbers] / 127.5 - 1, positions)
+
+    def size_of(self, split: str) -> int:
+        return len(self.levels)
+
+    def load(self, split: str, requests: Iterable[tuple[Tensor, int | None]]) -> Iterator[Batch]:
+        return (self._batch(positions) for positions, _ in requests)
+
+    def steps(
+        self, first: int, stop: int, parts: int = 1, mine: range = range(1)
+    ) -> Iterator[list[tuple[Batch, float]]]:
+        if self._whole and self.trains_on_validation_batch and parts == 1:
+            return repeat([(self._whole, 1.0)], stop - first)
+        return super().steps(first, stop, parts, mine)
+
+    def samples(self) -> Iterator[Batch]:
+        order = torch.randperm(len(self.levels), generator=seeded(self.seed, "samples"))
+        return self.load("train", ((piece, None) for piece in order.split(min(self.batch_size, _TILE))))
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.mse_loss(outputs.float(), targets)
+
+    def measure(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """On the clamped, rounded pixels, as they would be saved."""
+        return {"mse": F.mse_loss(to_levels(outputs).div_(127.5).sub_(1), targets) / 4}
+
+    def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"psnr": psnr(means["mse"]), **means}
+
+    def model_facts(self) -> dict[str, Any]:
+        return {"out_channels": self.channels}
+
+    def adopt(self, model: nn.Module) -> None:
+        if (shape := list(predict(model, self.example())[0].shape)) != [2, self.channels]:
+            message = f"for 2 coordinates the model gives {shape}, but this image has {self.channels} channels."
+            raise InputError(message, ("model",))
+
+    def metadata(self) -> dict[str, Any]:
+        halves = [0.5] * self.channels
+        return {"mean": halves, "std": halves, "labels": None, "size": [self.height, self.width]}
+
+    def conclude(self, predict: Predictor, folder: Path, file_bytes: int) -> dict[str, float]:
+        reconstruction = render(predict, self.height, self.width)
+        save_png(reconstruction, folder / "reconstruction.png")
+        return {"ssim": ssim(reconstruction, self.image), "bpp": 8 * file_bytes / len(self.levels)}
+
+    def pictures(self, folder: Path) -> dict[str, bytes]:
+        reconstruction = to_pixels(open_image(folder / "reconstruction.png"))
+        error = (reconstruction.short() - self.image).abs().mul(4).clamp(max=255).to(torch.uint8)
+        stride = -(-max(self.height, self.width) // 1024)
+        shown = {"Original": self.image, "Reconstruction": reconstruction, "Error × 4": error}
+        return {caption: png_bytes(pixels[:, ::stride, ::stride]) for caption, pixels in shown.items()}

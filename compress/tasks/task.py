@@ -1,0 +1,139 @@
+"""The base of all tasks. The training loop knows nothing but this."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import tee
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress.data.dataset import Data
+from compress.devices import seeded
+from compress.errors import InputError
+from compress.policy import Batch
+
+Predictor = Callable[[Tensor], Any]
+"""A torch model in evaluation mode, or an ONNX file."""
+_DEFAULT_BATCH = 128
+_VALUES_PER_EVALUATION = 1 << 18
+
+
+class Task:
+    """Subclass this, and give it `loss`; also `prepare` if the model's inputs and targets are not the data's own,
+    and `measure` with `metric` for a metric other than the loss.
+    """
+
+    metric = "loss"
+    higher_is_better = False
+    classifies = False
+    """Whether the outputs are logits, which distillation then softens."""
+    trains_on_validation_batch = False
+    """Whether each step's batch is the whole validation split, so that its outputs give the metric for free."""
+
+    def __init__(self, data: Data, seed: int) -> None:
+        self.data, self.seed, self.device, self.settings = data, seed, data.device, data.settings
+        self.batch_size = self.settings.batch_size or _DEFAULT_BATCH
+
+    def prepare(self, inputs: Tensor, targets: Any) -> tuple[Tensor, Any]:
+        """From a batch of the data, already on the device, to the model's inputs and the loss's targets."""
+        return inputs, targets
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        """The mean over the batch."""
+        raise InputError(f"{type(self).__name__} must define loss(self, outputs, targets).", ("task",))
+
+    def measure(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+        """Values to average over a split, for each example or as the batch's mean. One of them is `metric`."""
+        return {"loss": self.loss(outputs, targets)}
+
+    def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
+        """For a metric that is a function of an average, as PSNR is."""
+        return means
+
+    def model_facts(self) -> dict[str, Any]:
+        """Offered to a model's factory, which takes those that it has a parameter for."""
+        shape = self.example().shape
+        facts = {"in_channels": shape[1], "input_size": list(shape[2:])} if len(shape) == 4 else {}
+        return facts | ({"num_classes": len(self.data.labels)} if self.classifies and self.data.labels else {})
+
+    def adopt(self, model: nn.Module) -> None:
+        """Check the model as it was loaded, before anything trains."""
+
+    def metadata(self) -> dict[str, Any]:
+        """What a user of the ONNX file needs to know."""
+        return {"mean": self.settings.mean, "std": self.settings.std, "labels": self.data.labels}
+
+    def conclude(self, predict: Predictor, folder: Path, file_bytes: int) -> dict[str, float]:
+        """Save what the exported model produces, and return further figures for the report."""
+        return {}
+
+    def pictures(self, folder: Path) -> dict[str, bytes]:
+        """PNG files for the report's page, by caption."""
+        return {}
+
+    def size_of(self, split: str) -> int:
+        return len(self.data.splits[split])
+
+    def load(self, split: str, requests: Iterable[tuple[Tensor, int | None]]) -> Iterator[Batch]:
+        """A batch for each (positions in the split, epoch). Without an epoch it is the same every time."""
+        repeats = self.data.repeats_exactly() and type(self).prepare is Task.prepare
+        ahead, behind = tee(requests)
+        for (inputs, targets), (positions, epoch) in zip(self.data.load(split, ahead, self.seed), behind, strict=False):
+            if epoch is not None or type(self).prepare is Task.prepare:
+                yield Batch(*self.prepare(inputs, targets), positions if repeats else None)
+                continue
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                torch.manual_seed(int(positions[0]))
+                prepared = self.prepare(inputs, targets)
+            yield Batch(*prepared)
+
+    def steps_per_epoch(self, parts: int = 1) -> int:
+        """A remainder too small to give each part two examples joins the batch before it, for batch norm's sake."""
+        whole, rest = divmod(self.size_of("train"), self.batch_size)
+        return max(1, whole + (rest >= 2 * parts))
+
+    def steps(
+        self, first: int, stop: int, parts: int = 1, mine: range = range(1)
+    ) -> Iterator[list[tuple[Batch, float]]]:
+        """For each step, `mine` of the `parts` that its batch is cut into, each with its share of the batch."""
+        ahead, behind = tee(self._positions(first, stop, parts))
+        batches = self.load("train", ((pieces[part], epoch) for pieces, epoch in ahead for part in mine))
+        for pieces, _ in behind:
+            total = sum(map(len, pieces))
+            yield [(next(batches), len(pieces[part]) / total) for part in mine]
+
+    def _positions(self, first: int, stop: int, parts: int) -> Iterator[tuple[tuple[Tensor, ...], int]]:
+        per_epoch, order = self.steps_per_epoch(parts), None
+        for step in range(first, stop):
+            epoch, index = divmod(step, per_epoch)
+            if order is None or index == 0:
+                order = torch.randperm(self.size_of("train"), generator=seeded(self.seed, "order", epoch))
+            end = None if index == per_epoch - 1 else (index + 1) * self.batch_size
+            yield order[index * self.batch_size : end].tensor_split(parts), epoch
+
+    def samples(self) -> Iterator[Batch]:
+        """Training batches in a fixed random order and without augmentation, for scoring and calibration."""
+        order = torch.randperm(self.size_of("train"), generator=seeded(self.seed, "samples"))
+        return self.load("train", ((piece, None) for piece in order.split(self.batch_size)))
+
+    def example(self, count: int = 2) -> Tensor:
+        return next(self.load("train", [(torch.arange(count) % self.size_of("train"), None)])).inputs
+
+    def evaluation_batch_size(self) -> int:
+        if not hasattr(self, "_evaluation_batch"):
+            self._evaluation_batch = max(8, min(_VALUES_PER_EVALUATION // self.example()[0].numel(), 4096))
+        return self._evaluation_batch
+
+    @torch.no_grad()
+    def sums(self, predict: Predictor, split: str, shard: slice = slice(None)) -> dict[str, Tensor]:
+        """Each measure summed over a shard of the split's batches, without leaving the device."""
+        pieces = torch.arange(self.size_of(split)).split(self.evaluation_batch_size())[shard]
+        totals: dict[str, Tensor] = {}
+        for batch in self.load(split, ((piece, None) for piece in pieces)):
+            for name, values in self.measure(predict(batch.inputs), batch.targets).items():
+                totals[name] = totals.get(name, 0) + values.float().mean() * len(batch.inputs)
+        return totals
+
+    def evaluate(self, predict: Predictor, split: str) -> dict[str, Tensor]:
+        return self.summarize({name: total / self.size_of(split) for name, total in self.sums(predict, split).items()})

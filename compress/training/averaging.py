@@ -1,0 +1,62 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress.masks import Masks
+from compress.modules import stored_tensors
+from compress.policy import Cut
+from compress.quantization.quantized import is_quantized, quantizers_of
+
+
+@contextmanager
+def swapped_in(live: list[Tensor], values: list[Tensor]) -> Iterator[None]:
+    saved = [tensor.clone() for tensor in live]
+    torch._foreach_copy_(live, values)
+    try:
+        yield
+    finally:
+        torch._foreach_copy_(live, saved)
+
+
+class WeightAverage:
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.model, self.decay, self.updates = model, decay, 0
+        self.averages: dict[str, Tensor] = {}
+        self.restructured({})
+
+    def restructured(self, cuts: Mapping[str, Cut]) -> None:
+        # A zero point must stay a whole number, so quantizers are not averaged.
+        skipped = (
+            set(map(id, stored_tensors(quantizers_of(self.model)).values())) if is_quantized(self.model) else set()
+        )
+        tensors = {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+        self.live = {name: t.detach() for name, t in tensors.items() if t.is_floating_point() and id(t) not in skipped}
+        earlier = {name: cuts[name].take(value) if name in cuts else value for name, value in self.averages.items()}
+        self.averages = {
+            name: torch.empty_like(live).copy_(earlier.get(name, live)) for name, live in self.live.items()
+        }
+
+    def update(self) -> None:
+        self.updates += 1
+        decay = min(self.decay, self.updates / (self.updates + 9))  # early on, forget the initial weights quickly
+        torch._foreach_lerp_(list(self.averages.values()), list(self.live.values()), 1 - decay)
+        if masked := list(Masks.of(self.model).items()):
+            torch._foreach_mul_([self.averages[name] for name, _ in masked], [mask for _, mask in masked])
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        with swapped_in(list(self.live.values()), list(self.averages.values())):
+            yield
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "averages": self.averages}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates = state["updates"]
+        for name, average in self.averages.items():
+            average.copy_(state["averages"][name])

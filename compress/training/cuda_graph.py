@@ -1,0 +1,42 @@
+"""Replaying a forward and backward pass as one CUDA graph, which removes the cost of launching its kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress.modules import undisturbed
+from compress.policy import Batch
+
+Pass = Callable[[Batch, float], tuple[Tensor, Any]]
+_WARM_UP_PASSES = 3
+
+
+class CapturedPass:
+    def __init__(self, run: Pass, model: nn.Module, batch: Batch) -> None:
+        # Without ids, nothing inside decides on the host what to compute.
+        self.batch = Batch(batch.inputs.clone(), batch.targets.clone())
+        stream = torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with undisturbed(model, training=True):
+            with torch.cuda.stream(stream):
+                for _ in range(_WARM_UP_PASSES):
+                    run(self.batch, 1.0)
+            torch.cuda.current_stream().wait_stream(stream)
+        model.zero_grad()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.loss, self.outputs = run(self.batch, 1.0)
+        self.gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+
+    def fits(self, batch: Batch) -> bool:
+        return bool(batch.inputs.shape == self.batch.inputs.shape and batch.targets.shape == self.batch.targets.shape)
+
+    def replay(self, batch: Batch) -> tuple[Tensor, Any]:
+        self.batch.inputs.copy_(batch.inputs)
+        self.batch.targets.copy_(batch.targets)
+        self.graph.replay()
+        for parameter, gradient in self.gradients:
+            parameter.grad = gradient
+        return self.loss.clone(), self.outputs

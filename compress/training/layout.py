@@ -1,0 +1,84 @@
+"""Options that change how a model computes but not what: its memory format, and activation checkpointing."""
+
+import logging
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress.errors import InputError, first_line, suggest
+from compress.graph.capture import capture, check_faithful
+from compress.graph.recompute import recompute
+from compress.graph.rewritten import Rewritten
+from compress.modules import predict
+
+log = logging.getLogger(__name__)
+
+
+def use_channels_last(model: nn.Module, example: Tensor) -> bool:
+    """Returns whether the model works in that format. If it doesn't, it is left as it was."""
+    if example.ndim != 4 or example.device.type == "mps":
+        return False
+    _set_format(model, torch.channels_last)
+    try:
+        predict(model, example, training=True)
+    except RuntimeError as error:
+        _set_format(model, torch.contiguous_format)
+        log.info(f"Training without channels_last, in which the model fails: {first_line(error)}")
+        return False
+    return True
+
+
+def _set_format(model: nn.Module, memory_format: torch.memory_format) -> None:
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = torch.empty_like(parameter, memory_format=memory_format).copy_(parameter.data)
+
+
+class _Recomputed:
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return recompute(self._run, self.module, *args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        first = next(module for module in self.module.modules() if not any(module.children()))
+        if getattr(first, "inplace", False):  # it would overwrite the input that the second pass needs
+            args = (args[0].clone(), *args[1:])
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+
+def checkpoint_activations(model: nn.Module, example: Tensor, where: int | list[str]) -> None:
+    """To be repeated after each structural edit."""
+    regions = where if isinstance(where, int) else _matching_modules(model, where)
+    if isinstance(regions, int) and not Rewritten.of(model):
+        graphs = capture(model, example)
+        check_faithful(model, graphs, example)
+        Rewritten.install(model, graphs)
+    if rewritten := Rewritten.of(model):
+        rewritten.recompute_in(regions)
+    for path in [] if isinstance(regions, int) else regions:
+        module = model.get_submodule(path)
+        if rewritten:
+            vars(module).pop("forward", None)
+        else:
+            vars(module)["forward"] = _Recomputed(module)
+
+
+def _matching_modules(model: nn.Module, globs: list[str]) -> list[str]:
+    """The outermost matches. A list of modules is never called itself, so its members stand for it."""
+    modules = {path: module for path, module in model.named_modules() if path}
+    matched: set[str] = set()
+    for index, glob in enumerate(globs):
+        if not (hits := [path for path in modules if fnmatchcase(path, glob)]):
+            raise InputError(f"'{glob}' matches no module. {suggest(glob, modules)}", (index,))
+        matched.update(hits)
+    chosen: list[str] = []
+    for path, module in modules.items():
+        if path in matched and isinstance(module, nn.ModuleList | nn.ModuleDict):
+            matched.update(f"{path}.{name}" for name, _ in module.named_children())
+        elif path in matched and not path.startswith(tuple(f"{outer}." for outer in chosen)):
+            chosen.append(path)
+    return chosen

@@ -1,0 +1,200 @@
+"""The one training loop, for every task and policy."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress.devices import random_state, set_random_state
+from compress.errors import CompressError, Interrupted
+from compress.modules import in_mode, predict, relative_error
+from compress.quantization.quantized import is_quantized
+from compress.scheduler import PolicyScheduler
+from compress.tasks.task import Task
+from compress.training.journal import Journal, LossMeter
+from compress.training.keeper import Keeper
+from compress.training.pacing import Cadence, deferred_signals
+from compress.training.settings import TrackSettings, TrainSettings
+from compress.training.stepper import Stepper
+from compress.training.tracker import Tracker
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        scheduler: PolicyScheduler,
+        settings: TrainSettings,
+        track: TrackSettings,
+        journal: Journal,
+    ) -> None:
+        self.model, self.task, self.scheduler, self.settings, self.journal = model, task, scheduler, settings, journal
+        self.timeline = scheduler.context.timeline
+        self.stepper = Stepper(model.train(), task, scheduler, settings)
+        self._scores_own_outputs = self._can_score_own_outputs()
+        self.logs = Cadence(settings.log_every, self.timeline)
+        self.validations = Cadence(settings.validate_every or (1 if self._scores_own_outputs else None), self.timeline)
+        self.checkpoints = Cadence(settings.checkpoint_every, self.timeline)
+        frequent = not self.logs.steps or self.validations.steps < self.logs.steps
+        self.keeper = Keeper(Tracker(track, task.higher_is_better), model, frequent)
+        self.losses = LossMeter()
+        self.progress = {"seconds": 0.0, "data_seconds": 0.0, "finished": False}
+        scheduler.listeners.append(self._restructured)
+
+    def fit(self, save: Callable[[], None]) -> None:
+        """Train to the end, calling `save` whenever a checkpoint is due."""
+        if self.progress["finished"]:
+            return
+        self.journal.open(self.scheduler.steps_done, self.progress["seconds"])
+        try:
+            with deferred_signals() as stop:
+                if self.scheduler.steps_done == 0 and self.timeline.total:
+                    self._save(save)  # so that there is a last good checkpoint whatever happens
+                for done in self.steps():
+                    if self.logs.due(done):
+                        self._log()
+                    if stop.pending or self.checkpoints.due(done):
+                        self._save(save)
+                    if stop.pending:
+                        raise Interrupted(
+                            f"Stopped at epoch {self.timeline.epoch(done)} of {self.journal.stage}, and saved."
+                        )
+                self._conclude()
+                self._save(save)
+                if stop.pending:
+                    raise Interrupted(f"Stopped at the end of {self.journal.stage}, and saved.")
+        finally:
+            self.journal.close()
+
+    def steps(self) -> Iterator[int]:
+        """Take each remaining step, and yield how many are done, up to but not for the last."""
+        scheduler, stepper, parts = self.scheduler, self.stepper, self.settings.accumulate
+        asked = time.perf_counter()
+        for batches in self.task.steps(scheduler.steps_done, self.timeline.total, parts, range(parts)):
+            self.progress["data_seconds"] += time.perf_counter() - asked
+            stepper.lap("data")
+            scheduler.begin_step()
+            stepper.lap("compression")
+            loss, outputs = stepper.compute_gradients(batches)
+            if self._scores_own_outputs and scheduler.steps_done and self.validations.due(scheduler.steps_done):
+                # These outputs came from the weights as they still are, so they spare a forward pass.
+                self._record(self.task.summarize(self.task.measure(outputs.detach(), batches[0][0].targets)))
+            stepper.update_weights()
+            self.losses.add(loss)
+            self.journal.bar.update()
+            if (done := scheduler.steps_done) == self.timeline.total:
+                return
+            if self.validations.due(done):
+                if not self._scores_own_outputs:
+                    self._validate()
+                if self._patience_is_over():
+                    return
+            yield done
+            asked = time.perf_counter()
+
+    def _conclude(self) -> None:
+        if self.timeline.total == 0:
+            self.scheduler.begin_step()  # one-shot policies act even in a run without training
+        self.keeper.settle()
+        if not self.keeper.latest or self.keeper.latest.step != self.scheduler.steps_done:
+            self._validate()
+        if self.losses.count:
+            self._log()
+        self.scheduler.close()
+        self.progress["finished"] = True
+
+    def _can_score_own_outputs(self) -> bool:
+        settings, example = self.settings, self.scheduler.context.example_input()
+        plain = (
+            settings.precision == "fp32"
+            and settings.accumulate == 1
+            and not settings.ema
+            and not is_quantized(self.model)
+        )
+        if not (plain and self.task.trains_on_validation_batch):
+            return False
+        return relative_error(predict(self.model, example, training=True), predict(self.model, example)) == 0
+
+    def _restructured(self, cuts: object) -> None:
+        self.keeper.restructured()
+        self._scores_own_outputs = self._can_score_own_outputs()
+
+    def _validate(self) -> None:
+        average = self.stepper.average
+        with average.in_place() if average else nullcontext(), in_mode(self.model, training=False):
+            self.scheduler.masks.apply()
+            self._record(self.task.evaluate(self.model, "validation"))
+
+    def _record(self, metrics: Mapping[str, Tensor]) -> None:
+        if self.task.metric not in metrics:
+            raise CompressError(f"the task's metric is '{self.task.metric}', but `measure` gives only {list(metrics)}.")
+        metric = metrics[self.task.metric]
+        if "loss" in metrics:
+            metric = metric.where(metrics["loss"].isfinite(), torch.nan)  # NaN logits still have a top-1
+        self.keeper.offer(self.scheduler.steps_done, metric, self.scheduler.targets_met)
+        self.stepper.learning_rate.observe(self.scheduler.steps_done, metric if self.task.higher_is_better else -metric)
+
+    def _patience_is_over(self) -> bool:
+        stopping, tracker = self.settings.early_stopping, self.keeper.tracker
+        if stopping is None or not self.scheduler.targets_met:
+            return False
+        patience = self.timeline.interval(stopping.patience)
+
+        def is_over() -> bool:
+            since = max(tracker.best.step if tracker.best else 0, self.scheduler.targets_met_after)
+            return self.scheduler.steps_done - since >= patience
+
+        if is_over():
+            self.keeper.settle()
+        return is_over()
+
+    def _log(self) -> None:
+        self._require_finite_losses()
+        self.keeper.settle()
+        done, latest = self.scheduler.steps_done, self.keeper.latest
+        figures = {"loss": self.losses.mean(), "sparsity": float(self.scheduler.masks.sparsity)}
+        if latest and latest.step > done - self.losses.count - self._scores_own_outputs:
+            figures[self.task.metric] = latest.metric
+        self.journal.record(
+            done, self.timeline.epoch(done), figures | {"lr": self.stepper.optimizer.param_groups[0]["lr"]}
+        )
+        self.losses = LossMeter()
+
+    def _require_finite_losses(self) -> None:
+        if since := self.losses.steps_since_failure():
+            raise self._diverged("loss", self.scheduler.steps_done - since + 1)
+
+    def _diverged(self, what: str, step: int) -> CompressError:
+        return CompressError(
+            f"the {what} turned NaN or infinite at step {step} (epoch {self.timeline.epoch(step)}) of {self.journal.stage}. "
+            "The last good checkpoint is kept. Lower the learning rate, or set train.clip_grad_norm."
+        )
+
+    def _save(self, save: Callable[[], None]) -> None:
+        self._require_finite_losses()
+        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+            raise self._diverged("weights", self.scheduler.steps_done)
+        self.progress["seconds"] = self.journal.seconds
+        save()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "stage": self.journal.stage,
+            "progress": dict(self.progress),
+            "scheduler": self.scheduler.state_dict(),
+            "stepper": self.stepper.state_dict(),
+            "tracker": self.keeper.state_dict(),
+            "random": random_state(self.task.device),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+        self.scheduler.load_state_dict(state["scheduler"])
+        self.model.load_state_dict(weights)
+        self.stepper.load_state_dict(state["stepper"])
+        self.keeper.load_state_dict(state["tracker"])
+        self.progress = dict(state["progress"])
+        set_random_state(state["random"], self.task.device)

@@ -1,0 +1,90 @@
+"""Muon (Jordan 2024) for the hidden matrices, and Adam for everything else."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+
+
+def orthogonalize(matrices: Tensor, iterations: int = 5) -> Tensor:
+    """Push the singular values of each matrix in a stack towards 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp_min(1e-20)
+    a, b, c = _NEWTON_SCHULZ
+    for _ in range(iterations):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+class Muon(torch.optim.Optimizer):
+    """Unlike torch's, it takes a whole model, works in float32, and steps all matrices of one shape at once.
+
+    Updates are scaled to the size of Adam's, so one learning rate serves both.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        lr: float = 1e-3,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.99),
+    ) -> None:
+        parameters = list(params)
+        hidden = {id(parameter) for parameter in [p for p in parameters if p.ndim > 1][1:-1]}
+        groups = [
+            {"params": [p for p in parameters if (id(p) in hidden) == is_hidden], "hidden": is_hidden}
+            for is_hidden in (False, True)
+        ]
+        super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "betas": betas})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                if group["weight_decay"]:
+                    torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+                (self._step_hidden if group["hidden"] else self._step_rest)(parameters, group)
+
+    def _states(self, parameters: list[Tensor], key: str) -> list[Tensor]:
+        for parameter in parameters:
+            if key not in self.state[parameter]:
+                self.state[parameter][key] = parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
+        return [self.state[parameter][key] for parameter in parameters]
+
+    def _step_hidden(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        gradients, momenta = [parameter.grad for parameter in parameters], self._states(parameters, "momentum")
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        ahead = torch._foreach_lerp(gradients, momenta, group["momentum"])  # Nesterov
+        for shape in dict.fromkeys(parameter.shape for parameter in parameters):
+            same = [index for index, parameter in enumerate(parameters) if parameter.shape == shape]
+            updates = orthogonalize(torch.stack([ahead[index] for index in same]).flatten(2))
+            size = 0.2 * max(updates.shape[1:]) ** 0.5
+            torch._foreach_add_(
+                [parameters[index] for index in same], updates.reshape(-1, *shape).unbind(), alpha=-group["lr"] * size
+            )
+
+    def _step_rest(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        means, squares, steps = (self._states(parameters, key) for key in ("exp_avg", "exp_avg_sq", "step"))
+        first, second = group["betas"]
+        gradients = [parameter.grad for parameter in parameters]
+        options: dict[str, Any] = {"amsgrad": False, "weight_decay": 0.0, "eps": 1e-12, "maximize": False}
+        adam(
+            parameters,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            fused=True,
+            beta1=first,
+            beta2=second,
+            lr=group["lr"],
+            **options,
+        )

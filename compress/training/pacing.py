@@ -1,0 +1,54 @@
+"""When to log, validate, save and stop."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from compress.config.times import Timeline, split_time
+
+_POINTS_PER_RUN = 200
+
+
+class Cadence:
+    """Due every so many steps or seconds."""
+
+    def __init__(self, interval: float | str | None, timeline: Timeline) -> None:
+        interval = -(-timeline.epochs // _POINTS_PER_RUN) or 1 if interval is None else interval
+        amount, unit = split_time(interval)
+        self.steps, self.seconds = (0, amount) if unit == "s" else (timeline.interval(interval), 0.0)
+        self._next = time.monotonic() + self.seconds
+
+    def due(self, steps_done: int) -> bool:
+        if self.steps:
+            return steps_done % self.steps == 0
+        if (now := time.monotonic()) < self._next:
+            return False
+        self._next = now + self.seconds
+        return True
+
+
+@dataclass
+class StopRequest:
+    pending: bool = False
+
+
+@contextmanager
+def deferred_signals() -> Iterator[StopRequest]:
+    """Let Ctrl-C and SIGTERM wait for the end of the step. A second one doesn't wait."""
+    request = StopRequest()
+
+    def handle(number: int, frame: object) -> None:
+        if request.pending and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.pending = True
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

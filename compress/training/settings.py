@@ -1,0 +1,133 @@
+"""The keys of a recipe's `train` and `track` blocks."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from compress.config.schema import Count, Globs, OneOrMany, Positive, PositiveCount, Settings, Share, Sparsity
+from compress.config.times import ClockInterval, Interval, Time
+from compress.errors import InputError
+
+
+class _Named(Settings):
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_name(cls, data: Any) -> Any:
+        return cls._check_names({"name": data}) if isinstance(data, str) else data  # type: ignore[operator]
+
+
+class OptimizerSettings(_Named):
+    """Further keys, such as `momentum`, `weight_decay` or `betas`, go to the optimizer."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: Literal[
+        "sgd",
+        "adam",
+        "adamw",
+        "muon",
+        "adadelta",
+        "adafactor",
+        "adagrad",
+        "adamax",
+        "asgd",
+        "nadam",
+        "radam",
+        "rmsprop",
+        "rprop",
+    ] = "adam"
+    """One of torch's. `muon` steps the hidden matrices with Muon and the rest with Adam."""
+    lr: Positive = 1e-3
+    """The learning rate, which `lr_schedule` multiplies."""
+
+
+_SCHEDULE_KEYS = {
+    "linear": ("final",),
+    "cosine": ("final",),
+    "step": ("step_size", "gamma"),
+    "multistep": ("milestones", "gamma"),
+    "exponential": ("gamma",),
+    "plateau": ("patience", "gamma"),
+}
+
+
+class LrScheduleSettings(_Named):
+    name: Literal["constant", "linear", "cosine", "one_cycle", "step", "multistep", "exponential", "plateau"] = (
+        "constant"
+    )
+    """The shape of the schedule."""
+    warmup: Time | None = None
+    """Rise linearly from zero for this long. Default: none, but 30% for `one_cycle`."""
+    final: Share = 0.0
+    """`linear`, `cosine`: the share of the rate that is left at the end."""
+    gamma: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The factor of each drop. Default: 0.1, but 0.9 an epoch for `exponential`."""
+    step_size: Interval | None = None
+    """`step`: the time between drops."""
+    milestones: Annotated[list[Time], OneOrMany] = []
+    """`multistep`: the times of the drops."""
+    patience: Interval | None = None
+    """`plateau`: drop after this long without a better validation metric."""
+
+    @model_validator(mode="after")
+    def _keys_of_this_shape(self) -> Self:
+        own = _SCHEDULE_KEYS.get(self.name, ())
+        self.refuse(f"for {self.name}", *sorted({key for keys in _SCHEDULE_KEYS.values() for key in keys} - set(own)))
+        for key in set(own) & {"step_size", "milestones", "patience"}:
+            if not getattr(self, key):
+                raise InputError(f"the {self.name} schedule needs this key.", (key,))
+        return self
+
+
+class EarlyStopping(Settings):
+    patience: Interval
+    """Stop after this long without a new best entry, once the schedule's targets are met. A bare number is epochs."""
+
+
+class TrainSettings(Settings):
+    epochs: Count = 1
+    """Passes over the training data. 0 for a post-training recipe."""
+    optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
+    lr_schedule: LrScheduleSettings = Field(default_factory=LrScheduleSettings)
+    log_every: ClockInterval | None = None
+    """A time, or seconds as `30 s`. Default: each epoch, but at most 200 times a run."""
+    validate_every: Interval | None = None
+    """Default: as for logging, or each epoch where a step already covers the whole image."""
+    checkpoint_every: ClockInterval = "30 s"
+    """A time, or seconds."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """Mixed precision. Weights stay in float32."""
+    accumulate: PositiveCount = 1
+    """Compute each batch in this many parts, to save memory."""
+    activation_checkpointing: PositiveCount | Globs | None = None
+    """Recompute activations in the backward pass: in this many segments, or in the modules that globs name."""
+    clip_grad_norm: Positive | None = None
+    """Scale gradients down to this total norm."""
+    ema: Annotated[Sparsity, Field(gt=0)] | None = None
+    """Validate and export a moving average of the weights, with this decay for each step."""
+    early_stopping: EarlyStopping | None = None
+    channels_last: bool = True
+    """The faster memory format for convolutions, wherever the model works in it."""
+    compile: bool = False
+    """Train through `torch.compile`."""
+    cuda_graph: bool = False
+    """On CUDA, capture the forward and backward pass, and replay it while shapes stay the same."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, in the run's folder."""
+
+    @model_validator(mode="after")
+    def _graph_needs_a_plain_step(self) -> Self:
+        if self.cuda_graph:
+            self.refuse(
+                "with cuda_graph, which replays one plain pass", "accumulate", "activation_checkpointing", "compile"
+            )
+        return self
+
+
+class TrackSettings(Settings):
+    keep: Annotated[PositiveCount, Field(le=1000)] = 5
+    """How many of the best entries are kept, with their weights."""
+    order: Literal["targets", "metric", "sparsity"] = "targets"
+    """What ranks first: meeting the schedule's targets and then the metric; the metric alone; or sparsity."""
+    floor: float | None = None
+    """Entries with a worse metric than this rank last."""

@@ -1,0 +1,157 @@
+"""One optimizer step: mixed precision, accumulation, clipping and averaging."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress.errors import InputError, first_line, under
+from compress.graph.rewritten import Rewritten
+from compress.policy import Batch, Cut
+from compress.scheduler import PolicyScheduler
+from compress.tasks.task import Task
+from compress.training.averaging import WeightAverage
+from compress.training.cuda_graph import CapturedPass
+from compress.training.layout import checkpoint_activations, use_channels_last
+from compress.training.optimizers import LearningRate, align_state, build_optimizer
+from compress.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Stepper:
+    def __init__(self, model: nn.Module, task: Task, scheduler: PolicyScheduler, settings: TrainSettings) -> None:
+        self.model, self.task, self.scheduler, self.settings = model, task, scheduler, settings
+        device = task.device.type
+        if settings.cuda_graph and (device != "cuda" or settings.precision == "fp16"):
+            raise InputError("needs a CUDA device, and a precision other than fp16.", ("cuda_graph",))
+        with under("optimizer"):
+            self.optimizer = scheduler.optimizer = build_optimizer(model, settings.optimizer)
+        with under("lr_schedule"):
+            self.learning_rate = LearningRate(settings.lr_schedule, settings.optimizer.lr, scheduler.context.timeline)
+        dtype = _DTYPES.get(settings.precision)
+        self.autocast: Any = partial(torch.autocast, device, dtype, cache_enabled=False) if dtype else nullcontext
+        self.scaler = torch.amp.GradScaler(device) if settings.precision == "fp16" else None
+        self.average = WeightAverage(model, settings.ema) if settings.ema else None
+        self.lap: Callable[[str], None] = lambda phase: None
+        """Called as each phase of a step ends, for a profiler to replace."""
+        self._arrange()
+        scheduler.listeners.append(self._restructured)
+
+    def _arrange(self) -> None:
+        model, example = self.model, self.scheduler.context.example_input()
+        if self.settings.channels_last and use_channels_last(model, example):
+            self.scheduler.layout_changed()
+        if self.settings.activation_checkpointing:
+            with under("activation_checkpointing"):
+                checkpoint_activations(model, example, self.settings.activation_checkpointing)
+        if rewritten := Rewritten.of(model):
+            rewritten.prepare()
+        align_state(self.optimizer)
+        if self.average:
+            self.average.restructured({})
+        self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        self.forward: Callable[[Tensor], Any] = self._compiled() if self.settings.compile else model
+        self._captured: tuple[list[Any], CapturedPass] | None = None
+
+    def _restructured(self, cuts: Mapping[str, Cut]) -> None:
+        if self.average:
+            self.average.restructured(cuts)
+        self._arrange()
+
+    def _compiled(self) -> Callable[[Tensor], Any]:
+        compiled = torch.compile(self.model, dynamic=False)
+
+        def first_call(inputs: Tensor) -> Any:
+            self.forward = compiled
+            try:
+                return compiled(inputs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                log.warning(f"Training without torch.compile, which failed: {first_line(error)}")
+                self.forward = self.model
+                return self.model(inputs)
+
+        return first_call
+
+    def _pass(self, batch: Batch, share: float) -> tuple[Tensor, Any]:
+        with self.autocast():
+            outputs = self.forward(batch.inputs)
+            loss = self.task.loss(outputs, batch.targets)
+            self.lap("forward")
+            loss = self.scheduler.adjust_loss(loss, batch, outputs)
+        self.lap("compression")
+        loss = loss if share == 1 else loss * share
+        (self.scaler.scale(loss) if self.scaler else loss).backward()
+        self.lap("backward")
+        return loss.detach(), outputs
+
+    def compute_gradients(self, parts: list[tuple[Batch, float]]) -> tuple[Tensor, Any]:
+        """Returns the batch's loss, and the outputs for its last part."""
+        if self.settings.cuda_graph:
+            return self._replay(parts[0][0])
+        loss, outputs = self._pass(*parts[0])
+        for batch, share in parts[1:]:
+            more, outputs = self._pass(batch, share)
+            loss = loss + more
+        return loss, outputs
+
+    def _replay(self, batch: Batch) -> tuple[Tensor, Any]:
+        if self._captured is None or self._captured[0] != self.scheduler.active:
+            self._captured = (self.scheduler.active, CapturedPass(self._pass, self.model, batch))
+        return self._captured[1].replay(batch) if self._captured[1].fits(batch) else self._pass(batch, 1.0)
+
+    def update_weights(self) -> None:
+        if self.learning_rate.varies:
+            rate = self.learning_rate.at(self.scheduler.steps_done)
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+        if self.settings.clip_grad_norm:
+            if self.scaler:
+                self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.trained, self.settings.clip_grad_norm)
+        if self.scaler:
+            self._step_unless_overflowed(self.scaler)
+        else:
+            self.optimizer.step()
+        for parameter in self.trained:
+            parameter.grad = None
+        self.lap("optimizer")
+        self.scheduler.end_step()
+        self.lap("compression")
+        if self.average:
+            self.average.update()
+            self.lap("optimizer")
+
+    def _step_unless_overflowed(self, scaler: torch.amp.GradScaler) -> None:
+        # Fused SGD leaves its momentum uninitialized if the scaler skips the very first step.
+        if (
+            isinstance(self.optimizer, torch.optim.SGD)
+            and self.optimizer.defaults["momentum"]
+            and not self.optimizer.state
+        ):
+            for parameter in self.trained:
+                self.optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        scaler.step(self.optimizer)
+        scaler.update()
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {
+            "optimizer": self.optimizer,
+            "learning_rate": self.learning_rate,
+            "scaler": self.scaler,
+            "average": self.average,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+        align_state(self.optimizer)

@@ -1,0 +1,69 @@
+"""The best entries of a run, and its sparsity/metric front. Both are bounded, however long the run is."""
+
+import heapq
+from bisect import bisect_left
+from typing import Any, NamedTuple
+
+from compress.training.settings import TrackSettings
+
+FRONT_SIZE = 64
+
+
+class Entry(NamedTuple):
+    step: int
+    sparsity: float
+    metric: float
+    meets_targets: bool
+
+
+class Tracker:
+    def __init__(self, settings: TrackSettings, higher_is_better: bool = True) -> None:
+        self.settings, self.sign = settings, 1 if higher_is_better else -1
+        self.best: Entry | None = None
+        self.front: list[Entry] = []
+        """By rising sparsity, and so by worsening metric."""
+        self._heap: list[tuple[tuple[Any, ...], Entry]] = []
+
+    def rank(self, sparsity: Any, metric: Any, meets_targets: bool) -> tuple[Any, ...]:
+        """Higher ranks are better. It is plain arithmetic, so it works on tensors as it does on numbers."""
+        merit, order, floor = self.sign * metric, self.settings.order, self.settings.floor
+        if floor is None:
+            return {"targets": (meets_targets, merit), "metric": (merit,), "sparsity": (sparsity, merit)}[order]
+        acceptable = merit >= self.sign * floor
+        # Short of the targets, the sparsest entry above the floor is the nearest thing to what was asked.
+        by_sparsity = order == "sparsity" or (order == "targets" and not meets_targets)
+        return acceptable, order == "targets" and meets_targets, acceptable * sparsity * by_sparsity, merit
+
+    def _key(self, entry: Entry) -> tuple[Any, ...]:
+        return *self.rank(entry.sparsity, entry.metric, entry.meets_targets), -entry.step
+
+    def push(self, entry: Entry) -> Entry | None:
+        """Returns the entry that this leaves out, which may be the new one."""
+        self._extend_front(entry)
+        item = (self._key(entry), entry)
+        if self.best is None or item[0] > self._key(self.best):
+            self.best = entry
+        if len(self._heap) < self.settings.keep:
+            heapq.heappush(self._heap, item)
+            return None
+        return heapq.heappushpop(self._heap, item)[1]
+
+    def ranked(self) -> list[Entry]:
+        return [entry for _, entry in sorted(self._heap, reverse=True)]
+
+    def _extend_front(self, entry: Entry) -> None:
+        front, merit = self.front, self.sign * entry.metric
+        start = end = bisect_left(front, entry.sparsity, key=lambda point: point.sparsity)
+        if end < len(front) and self.sign * front[end].metric >= merit:
+            return
+        end += end < len(front) and front[end].sparsity == entry.sparsity
+        while start and self.sign * front[start - 1].metric <= merit:
+            start -= 1
+        front[start:end] = [entry]
+        if len(front) > FRONT_SIZE:
+            # The inner point that adds the least area under the front goes.
+            areas = [
+                (point.sparsity - before.sparsity) * abs(point.metric - after.metric)
+                for before, point, after in zip(front, front[1:], front[2:], strict=False)
+            ]
+            del front[1 + areas.index(min(areas))]

@@ -1,0 +1,57 @@
+"""Users' own code, named as `file.py:name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from compress.errors import InputError, suggest
+
+
+def names_code(name: str) -> bool:
+    return re.fullmatch(r"(.+\.py|[\w.]+):[A-Za-z_]\w*", name) is not None
+
+
+def resolve(name: str) -> Callable[..., Any]:
+    source, _, attribute = name.rpartition(":")
+    module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import_module(source)
+    found: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(found):
+        public = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{source} defines no function or class '{attribute}'. {suggest(attribute, public)}")
+    return found
+
+
+def _import_module(name: str) -> ModuleType:
+    # `python -m compress` finds modules in the working folder, so the other entry points must too.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(f"there is no module '{name}'. Install it, or name a file as path/to/file.py:name.") from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. A path in a recipe is relative to that recipe.")
+    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that the file can import its neighbours
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

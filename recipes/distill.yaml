@@ -1,0 +1,16 @@
+# A small LeNet learns from a full-sized one. `control` also trains it alone, to show what the teacher added.
+task: classification
+seed: 0
+model:
+  name: lenet5
+  args: {widths: [8, 16, 48]}
+data: {name: fashion-mnist-sample, batch_size: 64}
+teacher:
+  model: {name: lenet5}
+  train: {epochs: 15}
+control: true
+train:
+  epochs: 30
+  optimizer: {name: adamw, lr: 0.004, weight_decay: 0.05}
+  lr_schedule: {name: one_cycle}
+schedule: ../schedules/distill.yaml

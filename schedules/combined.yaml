@@ -1,0 +1,18 @@
+# The whole chain, for LeNet-5: fewer filters for speed, then few and small weights for size.
+policies:
+  - prune: {pattern: filter, sparsity: 0.2, criterion: taylor, targets: [conv1]}
+  - prune: {pattern: filter, sparsity: 0.52, criterion: taylor, targets: [conv2], ramp: cubic}
+    end: 1
+    every: 0.1
+  - prune: {pattern: filter, sparsity: 0.872, criterion: taylor, targets: [fc1], ramp: cubic}
+    end: 1
+    every: 0.1
+  - thin: {}
+    start: 1
+  - prune: {sparsity: 0.85, ramp: cubic, scope: global}
+    start: 20%
+    end: 65%
+    every: 20 steps
+  - distill: {teacher: baseline, temperature: 2, weight: 0.5}
+  - quantize: {method: qat, weight_bits: 4, overrides: [{targets: [conv1], weight_bits: 8}]}
+    start: 75%

@@ -1,0 +1,3 @@
+# Learn from the recipe's teacher or, without one, from the baseline.
+policies:
+  - distill: {temperature: 4, weight: 0.7}

@@ -1,0 +1,3 @@
+# int8 without training.
+policies:
+  - quantize: {method: ptq}
