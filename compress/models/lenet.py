@@ -18,9 +18,9 @@ class LeNet5(nn.Module):
         rows, columns = (((size - 4) // 2 - 4) // 2 for size in input_size)
         if min(rows, columns) < 1:
             raise ValueError("it needs images of at least 16×16 pixels")
-        self.conv1, self.relu1, self.pool1 = nn.Conv2d(in_channels, first, 5), nn.ReLU(), nn.MaxPool2d(2)
-        self.conv2, self.relu2, self.pool2 = nn.Conv2d(first, second, 5), nn.ReLU(), nn.MaxPool2d(2)
-        self.fc1, self.relu3 = nn.Linear(second * rows * columns, hidden), nn.ReLU()
+        self.conv1, self.relu1, self.pool1 = nn.Conv2d(in_channels, first, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+        self.conv2, self.relu2, self.pool2 = nn.Conv2d(first, second, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+        self.fc1, self.relu3 = nn.Linear(second * rows * columns, hidden), nn.ReLU(inplace=True)
         self.fc2 = nn.Linear(hidden, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:
