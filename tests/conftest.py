@@ -1,0 +1,45 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+# The tests run two at a time, and so do the processes that they start.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CI"] = "true"  # turns off OpenVINO's telemetry
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NNCOMPRESS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+
+
+@pytest.fixture
+def shared():
+    folder = os.environ.get("NNCOMPRESS_SHARED")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("NNCOMPRESS_SHARED does not name the folder of shared data")
+    return Path(folder)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process, and gives (exit status, stdout, stderr)."""
+    from compress.cli import main
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
