@@ -9,7 +9,7 @@ import yaml
 from pydantic import AfterValidator, Field, model_validator
 
 from compress.config.document import Document
-from compress.config.schema import Count, Settings
+from compress.config.schema import AsWritten, Count, Settings
 from compress.data.settings import DataSettings
 from compress.errors import InputError, suggest, under
 from compress.exporting.settings import ExportSettings
@@ -109,6 +109,13 @@ class Recipe(Settings):
         if self.schedule:
             data["schedule"] = self.schedule.model_dump(exclude_none=True)
         return data
+
+    @classmethod
+    def json_schema(cls) -> dict[str, Any]:
+        """For editors. It describes a recipe as it is written, which allows more spellings than the fields' types."""
+        schema = cls.model_json_schema(schema_generator=AsWritten)
+        schema["properties"]["schedule"]["anyOf"].append({"type": "string"})
+        return schema
 
     def as_yaml(self) -> str:
         return yaml.dump(self.as_data(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)

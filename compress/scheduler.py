@@ -88,6 +88,13 @@ class PolicyScheduler:
                 if policy.window.updates_at(step):
                     policy.update(step)
 
+    def skip_to(self, step: int) -> None:
+        """Bring the model into the shape that it has at `step`, without training it."""
+        windows = [policy.window for policy in self._timed]
+        for self.steps_done in sorted({min(moment, step) for w in windows for moment in (w.start, w.last_update)}):
+            self.begin_step()
+        self.steps_done = step
+
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         # Distillation takes its share of the task's loss alone, so penalties come after it.
         for policy in sorted(self.active, key=lambda policy: not isinstance(policy, Distillation)):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
 from compress.errors import InputError, Key, suggest
@@ -78,6 +79,21 @@ class Settings(BaseModel):
         for name in names:
             if getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True):
                 raise InputError(f"has no meaning {reason}. Remove it.", (name,))
+
+
+class AsWritten(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> dict[str, Any]:
+        """Add the spellings that a validator turns into the field's type."""
+        plain = super().function_before_schema(schema)
+        converter = getattr(schema["function"]["function"], "__name__", "")
+        others = {
+            "_share": ["string"],
+            "_listed": ["string", "number"],
+            "_globs": ["string", "number"],
+            "_square": ["integer"],
+            "_bare_name": ["string"],
+        }
+        return {"anyOf": [plain, {"type": others[converter]}]} if converter in others else plain
 
 
 def _letters(name: str) -> str:

@@ -1,7 +1,7 @@
 """Where examples come from: tensors on the device, or a data set that is read batch by batch."""
 
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -45,6 +45,7 @@ class Streamed(Dataset[Any]):
     dataset: Any
     workers: int
     repeats_exactly: bool
+    lap: Callable[[str], None] = field(default_factory=lambda: _unwatched)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -73,11 +74,16 @@ class Streamed(Dataset[Any]):
         for batch in loader:
             if isinstance(batch, InputError):
                 raise batch
-            inputs, targets = batch
-            yield (
-                inputs.to(device, non_blocking=True),
-                targets.to(device, non_blocking=True) if isinstance(targets, Tensor) else targets,
+            self.lap("data")
+            inputs, targets = (
+                part.to(device, non_blocking=True) if isinstance(part, Tensor) else part for part in batch
             )
+            self.lap("transfer")
+            yield inputs, targets
+
+
+def _unwatched(phase: str) -> None:
+    pass
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

@@ -38,7 +38,8 @@ def check_faithful(model: nn.Module, graphs: Graphs, example: Tensor) -> None:
     try:
         with undisturbed(model), torch.no_grad():
             traced = tensors_in(fx.Interpreter(model, graph=graphs["eval"]).run(batch.clone()))
-        problem = "" if relative_error(traced, predict(model, batch)) < 1e-3 else "it gives other outputs"
+        traced, own = ([output.nan_to_num() for output in outputs] for outputs in (traced, predict(model, batch)))
+        problem = "" if relative_error(traced, own) < 1e-3 else "it gives other outputs"
     except RuntimeError as error:
         problem = first_line(error)
     if problem:
@@ -75,8 +76,7 @@ def _trace_around_obstacles(model: nn.Module, batch: Tensor) -> Graphs:
 
 def _trace_mode(model: nn.Module, batch: Tensor, mode: str, opaque: dict[str, str]) -> fx.Graph:
     with undisturbed(model, training=mode == "train"), torch.no_grad(), _constants_as_buffers(model):
-        graph = trace(model, batch, opaque)
-    return graph
+        return trace(model, batch, opaque)
 
 
 @contextmanager

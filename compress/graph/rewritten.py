@@ -45,6 +45,8 @@ class Rewritten:
             self.prepare()
         return self._functions[mode](self.model, x)
 
+    __code__ = __call__.__code__  # torch.export reads it from `forward`
+
     def prepare(self) -> None:
         """Generate the code now, which torch.compile and the exporter could not do while they trace."""
         for mode, graph in self.graphs.items():

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from compress.errors import InputError
 from compress.modules import undisturbed
@@ -54,10 +54,7 @@ class RangeObserver:
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
 
     def see_extremes(self, x: Tensor, _: Tensor) -> None:
-        extremes = torch.stack(x.aminmax())
-        if not extremes.isfinite().all():
-            raise non_finite(self.quantizer.name)
-        low, high = extremes.clamp(*self.quantizer.useful).tolist()
+        low, high = torch.stack(x.aminmax()).clamp(*self.quantizer.useful).tolist()
         self.low, self.high = min(self.low, low), max(self.high, high)
 
     def see_distribution(self, x: Tensor, _: Tensor) -> None:
@@ -70,19 +67,38 @@ class RangeObserver:
 
     def chosen_range(self, settings: QuantizeSettings) -> Tensor:
         extremes = torch.tensor([self.low, self.high], dtype=torch.float64)
-        if settings.calibration == "minmax" or not self.counts.any():
+        if settings.observer == "minmax" or not self.counts.any():
             return extremes
         edges = torch.linspace(self.low, self.high, _BINS + 1, dtype=torch.float64)
-        if settings.calibration == "mse":
+        if settings.observer == "mse":
             return _least_squares_range(self.quantizer.grid, (edges[1:] + edges[:-1]) / 2, self.counts, extremes)
         below, share = self.counts.cumsum(0) / self.counts.sum(), settings.percentile / 100
         first, last = torch.searchsorted(below, torch.tensor([1 - share, share])).clamp(max=_BINS - 1)
         return torch.stack([edges[first], edges[last + 1]])
 
 
-def non_finite(name: str) -> InputError:
-    where = "the calibration inputs have" if name == ":x" else f"the output of {name.lstrip(':')} has"
-    return InputError(f"{where} NaN or infinite values. Check the data, and that the float model runs on it.")
+class _FiniteCheck(fx.Interpreter):
+    def run_node(self, n: fx.Node) -> Any:
+        result = super().run_node(n)
+        # Attention masks are infinite on purpose, but they are not what layers give or take.
+        matters = n.op == "placeholder" or n.meta.get("is_layer") or any(user.meta.get("is_layer") for user in n.users)
+        if matters and isinstance(result, Tensor) and not result.sum().isfinite():
+            where = (
+                "the calibration inputs have"
+                if n.op == "placeholder"
+                else f"the output of {n.meta['key'].lstrip(':')} has"
+            )
+            raise InputError(f"{where} NaN or infinite values. Check the data and the float model's weights.")
+        return result
+
+
+def require_finite(model: nn.Module, graph: fx.Graph, samples: Samples) -> None:
+    """A pass of its own, so that bad data is found while the model is still unchanged."""
+    check = _FiniteCheck(model, graph=graph)
+    check.extra_traceback = False
+    with undisturbed(model), torch.no_grad():
+        for batch in samples():
+            check.run(batch.clone())
 
 
 def _least_squares_range(grid: Grid, centres: Tensor, counts: Tensor, extremes: Tensor) -> Tensor:
@@ -103,7 +119,7 @@ def calibrate_activations(model: nn.Module, samples: Samples, settings: Quantize
         return
     with quantizers.only():
         watch(model, samples(), {observer.quantizer: observer.see_extremes for observer in observers})
-        if settings.calibration != "minmax":
+        if settings.observer != "minmax":
             watch(model, samples(), {observer.quantizer: observer.see_distribution for observer in observers})
     for observer in observers:
         observer.quantizer.cover(*observer.chosen_range(settings).to(observer.quantizer.bounds))
@@ -113,8 +129,6 @@ def calibrate_activations(model: nn.Module, samples: Samples, settings: Quantize
 def calibrate_weights(layer: QuantizedLayer) -> None:
     """With few bits, clipping the largest weights can pay: take the range of least squared error."""
     rows = (layer.weight * layer.gain()).reshape(layer.log_scale.numel(), -1)
-    if not rows.isfinite().all():
-        raise InputError(f"{layer.name} has NaN or infinite weights, which can't be quantized.")
     low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
     levels = layer.grid.highest - layer.grid.lowest
     shrinks = torch.linspace(1, 0.2, 17, device=rows.device) if levels < 64 else rows.new_ones(1)

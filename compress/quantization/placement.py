@@ -127,7 +127,18 @@ class _ActivationPlacer:
 
     def _quantize(self, node: fx.Node, reader: str | None) -> str:
         key: str = node.meta["key"]
-        entry = {"grid": self.grid, "useful": list(self._useful_range(node)), "readers": None if reader is None else []}
+        lowest, highest, symmetric = self.grid
+        # A ReLU fuses only if its grid starts at zero, which also doubles the precision.
+        if (
+            operator_name(node, self.model) in ("relu", "relu6")
+            and not TARGETS[self.placement["target"]].symmetric_only
+        ):
+            symmetric = False
+        entry = {
+            "grid": [lowest, highest, symmetric],
+            "useful": list(self._useful_range(node)),
+            "readers": None if reader is None else [],
+        }
         entry = self.placement["activations"].setdefault(key, entry)
         if reader is not None:
             entry["readers"].append(reader)  # type: ignore[union-attr]

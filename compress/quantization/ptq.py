@@ -12,7 +12,7 @@ from compress.config.times import Window
 from compress.graph.capture import capture, check_faithful
 from compress.modules import layer_name, predict
 from compress.policy import Context, Plan, Policy
-from compress.quantization.calibration import calibrate_activations, calibrate_weights, sample_source
+from compress.quantization.calibration import calibrate_activations, calibrate_weights, require_finite, sample_source
 from compress.quantization.comparison import correct_biases, float_copy, measure_errors, worst_first
 from compress.quantization.equalization import equalize
 from compress.quantization.placement import left_in_float, place
@@ -42,6 +42,7 @@ class Quantization(Policy):
     def calibrate(self, model: nn.Module, in_float: Collection[str] = (), equalized: bool = False) -> None:
         graphs = capture(model, self.context.example_input())
         placement = place(model, graphs, self.settings, self.context.target, in_float)
+        require_finite(model, graphs["eval"], self.samples)
         if equalized:
             equalize(model, graphs, placement, self.samples)
         quantizers = insert_quantizers(model, graphs, placement)

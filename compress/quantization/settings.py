@@ -39,11 +39,11 @@ class QuantizeSettings(Settings):
     symmetric_weights: bool = True
     """Weights without a zero point, which integer kernels run fastest."""
     symmetric_activations: bool = False
-    """Activation ranges centred on zero. The `tensorrt` target always has them."""
-    calibration: Literal["mse", "minmax", "percentile"] = "mse"
+    """Activation ranges centred on zero, or starting there after a ReLU. `tensorrt` centres them all."""
+    observer: Literal["mse", "minmax", "percentile"] = "mse"
     """How activation ranges are chosen: least squared error, the extremes, or a percentile."""
     percentile: Annotated[float, Field(gt=50, le=100)] = 99.99
-    """The share of values, in percent, that `calibration: percentile` leaves unclipped at each end."""
+    """The share of values, in percent, that `observer: percentile` leaves unclipped at each end."""
     calibration_samples: PositiveCount = 1024
     """The most training inputs to calibrate on."""
     equalize: bool = True
@@ -77,8 +77,8 @@ class QuantizeSettings(Settings):
             )
         if self.ranges == "tracked":
             self.refuse("with tracked ranges", "range_lr")
-        if self.calibration != "percentile":
-            self.refuse("without calibration: percentile", "percentile")
+        if self.observer != "percentile":
+            self.refuse("without observer: percentile", "percentile")
         if self.weights_only:
-            self.refuse("with weights_only", "symmetric_activations", "calibration", "percentile")
+            self.refuse("with weights_only", "symmetric_activations", "observer", "percentile")
         return self

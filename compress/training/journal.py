@@ -60,6 +60,7 @@ class Journal:
         self.board_folder = folder / "tensorboard" if folder and tensorboard else None
         self._board: Any = None
         self._printed = 0
+        self.bar = tqdm(disable=True)
 
     def open(self, step: int, seconds: float) -> None:
         """Begin at `step`, dropping what an interrupted attempt wrote after it."""

@@ -1,0 +1,125 @@
+"""int8 ResNets beside ONNX Runtime's quantizer and NNCF: distance from the float model, and latency."""
+
+import argparse
+import logging
+import resource
+import time
+from pathlib import Path
+
+import timm
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import compress
+from benchmarks.common import WORK, kodak_images
+from compress.data.images import open_image, to_pixels
+from compress.exporting.runtime import OnnxModel, latencies_ms
+from compress.reporting.tables import table
+
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+
+
+def crops(paths: list[Path], count: int, seed: int) -> Tensor:
+    generator, pictures = torch.Generator().manual_seed(seed), [to_pixels(open_image(path)) for path in paths]
+    batch = torch.empty(count, 3, 224, 224)
+    for index in range(count):
+        picture = pictures[index % len(pictures)]
+        top, left = (int(torch.randint(side - 223, (), generator=generator)) for side in picture.shape[1:])
+        batch[index] = (picture[:, top : top + 224, left : left + 224] / 255 - MEAN) / STD
+    return batch
+
+
+def logits(path: Path, inputs: Tensor) -> Tensor:
+    model = OnnxModel(path)
+    return torch.cat([model.outputs(batch)[0] for batch in inputs.split(4)])
+
+
+def distance(quantized: Tensor, reference: Tensor) -> tuple[float, float]:
+    """KL from the float model's softmax to the quantized one's, and the percentage of equal answers."""
+    kl = F.kl_div(quantized.log_softmax(1), reference.log_softmax(1), log_target=True, reduction="batchmean")
+    return float(kl), 100 * float((quantized.argmax(1) == reference.argmax(1)).float().mean())
+
+
+def with_onnx_runtime(source: Path, target: Path, calibration: Tensor, **options: object) -> None:
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        feeds = iter([{"input": image[None].numpy()} for image in calibration])
+
+        def get_next(self) -> dict | None:
+            return next(self.feeds, None)
+
+    prepared = target.with_suffix(".prepared.onnx")
+    quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    quantization.quantize_static(prepared, target, Reader(), **options)
+
+
+def with_nncf(source: Path, target: Path, calibration: Tensor) -> None:
+    import nncf
+    import onnx
+
+    nncf.set_log_level(logging.ERROR)
+    data = nncf.Dataset([{"input": image[None].numpy()} for image in calibration])
+    onnx.save(nncf.quantize(onnx.load(source), data, subset_size=len(calibration)), target)
+
+
+def peer_files(folder: Path, calibration: Tensor) -> dict[str, Path]:
+    from onnxruntime.quantization import QuantType
+
+    unsigned = {"activation_type": QuantType.QUInt8, "per_channel": True}
+    peers = {
+        "quantize_static, defaults": (with_onnx_runtime, {}),
+        "quantize_static, uint8 and 7-bit weights": (with_onnx_runtime, unsigned | {"reduce_range": True}),
+        "quantize_static, uint8 and 8-bit weights": (with_onnx_runtime, unsigned),
+        "NNCF": (with_nncf, {}),
+    }
+    files = {name: folder / f"peer{index}.onnx" for index, name in enumerate(peers)}
+    for name, (quantize, options) in peers.items():
+        if not files[name].exists():
+            quantize(folder / "float.onnx", files[name], calibration, **options)
+    return files
+
+
+def compare(name: str, timed: bool) -> None:
+    images, folder = kodak_images(), WORK / name
+    calibration, held_out = crops(images[:6], 96, seed=0), crops(images[6:], 300, seed=1)
+    files = {"float": folder / "float.onnx", "nncompress": folder / "ours.onnx"}
+    if not files["nncompress"].exists():
+        model = timm.create_model(name, pretrained=True).eval()
+        compress.export(model, calibration[:2], files["float"], pack=False)
+        start = time.perf_counter()
+        compress.quantize(model, calibration.split(8))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(
+            f"calibration: {time.perf_counter() - start:.0f} s on {torch.get_num_threads()} threads, peak {peak:.1f} GB"
+        )
+        compress.export(model, calibration[:4], files["nncompress"])
+    files |= peer_files(folder, calibration)
+    if timed:
+        times = dict(zip(files, latencies_ms(list(files.values()), held_out[:1], seconds=15), strict=True))
+        fastest = min(time for label, time in times.items() if label not in ("float", "nncompress"))
+        print(
+            table(
+                [name, "ms", "speed-up", "× fastest peer"],
+                [[k, t, times["float"] / t, t / fastest] for k, t in times.items()],
+            )
+        )
+    else:
+        reference = logits(files.pop("float"), held_out)
+        print(
+            table(
+                [name, "KL", "agreement"],
+                [[k, *distance(logits(path, held_out), reference)] for k, path in files.items()],
+            )
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["resnet18.a1_in1k", "resnet50.a1_in1k"])
+    parser.add_argument("--only", choices=("accuracy", "latency"))
+    args = parser.parse_args()
+    for model_name in args.models:
+        for measure in [args.only] if args.only else ["accuracy", "latency"]:
+            compare(model_name, timed=measure == "latency")

@@ -1,0 +1,37 @@
+"""Profiling a recipe's main stage."""
+
+import os
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from compress.config.times import split_time
+from compress.errors import InputError
+from compress.pipeline.running import Run
+from compress.recipe import Source, load_recipe
+from compress.training.profiling import Profile, advice, peak_resident_bytes, profile, steps_needed
+
+
+def profile_recipe(
+    source: Source, overrides: list[tuple[str, Any]], steps: int, at: str | None, trace: Path | None
+) -> tuple[Profile, str]:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    import_module("torch._dynamo")  # the optimizer would import it later, and it would count as training's memory
+    after_imports, loaded = peak_resident_bytes(), load_recipe(source, overrides)
+    with loaded.document.locating():
+        run = Run(loaded.recipe, Path())
+        settings, per_epoch = run.recipe.train, run.experiment.task.steps_per_epoch()
+        if not settings.epochs:
+            raise InputError("there is no training to profile. Raise it.", ("train", "epochs"))
+        settings.epochs = max(settings.epochs, -(-steps_needed(steps) // per_epoch))
+        settings.validate_every, settings.early_stopping = "100%", None
+        trainer = run.rehearsal()
+    if at is not None:
+        try:
+            if split_time(at)[1] == "s":
+                raise ValueError("seconds are no place in a schedule.")
+        except ValueError as error:
+            raise InputError(str(error), place="--at") from None
+        trainer.scheduler.skip_to(trainer.timeline.steps(at))
+    result = profile(trainer, steps, after_imports, trace)
+    return result, advice(result, trainer)

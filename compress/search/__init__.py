@@ -1,0 +1,1 @@
+"""Measuring how sensitive each layer is, and spending a budget accordingly."""

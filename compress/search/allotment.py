@@ -1,0 +1,89 @@
+"""Spending a budget: always the step that saves the most for the harm that it does."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from compress.modules import layer_name
+from compress.search.landscape import Allocation, Landscape
+
+Cost = Callable[[Allocation], float]
+_SHRINK = 0.9
+_FEWEST_FILTERS = 2
+_FEWEST_WEIGHTS = 32
+
+
+def allot(landscape: Landscape, cost: Cost, budget: float, sparse: bool, start: Allocation | None = None) -> Allocation:
+    """The least harmful allocation within the budget or, if there is none, the smallest."""
+    allocation = start or landscape.untouched()
+    while (now := cost(allocation)) > budget:
+        best, best_price = None, np.inf
+        for option, harm in _steps(landscape, allocation, sparse):
+            # Saving more than is still needed is worth nothing.
+            if (saved := min(now - cost(option), now - budget)) > 0 and harm / saved < best_price:
+                best, best_price = option, harm / saved
+        if best is None:
+            break
+        allocation = best
+    return allocation
+
+
+def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterator[tuple[Allocation, float]]:
+    def changed(field: str, index: int, value: float) -> Allocation:
+        option = copy.copy(allocation)
+        setattr(
+            option,
+            field,
+            np.where(np.arange(len(getattr(allocation, field))) == index, value, getattr(allocation, field)),
+        )
+        return option
+
+    for group, (share, width) in enumerate(zip(allocation.filters, landscape.widths, strict=True)):
+        if (kept := int(round(width * (1 - share)) * _SHRINK)) >= _FEWEST_FILTERS:
+            harm = landscape.harm_of_group(group, 1 - kept / width) - landscape.harm_of_group(group, share)
+            yield changed("filters", group, 1 - kept / width), harm
+    remaining = landscape.sizes * landscape.kept(allocation)[1]
+    for layer, (sparsity, bits) in enumerate(zip(allocation.sparsity, allocation.bits, strict=True) if sparse else ()):
+        now = landscape.harm_of_layer(layer, sparsity, bits)
+        # Positions cost bytes too, so the first step must be a long one.
+        further = 1 - (1 - sparsity) * _SHRINK if sparsity else 0.5
+        if remaining[layer] * (1 - further) >= _FEWEST_WEIGHTS:
+            yield changed("sparsity", layer, further), landscape.harm_of_layer(layer, further, bits) - now
+        if bits > 4:
+            yield changed("bits", layer, 4), landscape.harm_of_layer(layer, sparsity, 4) - now
+
+
+def as_schedule(landscape: Landscape, allocation: Allocation, quantized: bool, trains: bool) -> dict[str, Any]:
+    """An ordinary schedule. Without training, everything happens at once."""
+
+    def pruning(
+        amounts: list[tuple[float, list[str]]], keys: dict[str, Any], timing: dict[str, str]
+    ) -> list[dict[str, Any]]:
+        targets: dict[float, list[str]] = {}
+        for amount, weights in amounts:
+            if amount > 0:
+                targets.setdefault(round(float(amount), 4), []).extend(map(layer_name, weights))
+        ramp, when = ({"ramp": "cubic"}, timing) if trains else ({}, {})
+        return [
+            {"prune": keys | {"sparsity": amount} | ramp | {"targets": names}} | when
+            for amount, names in sorted(targets.items())
+        ]
+
+    groups = [(share, part.weights) for share, part in zip(allocation.filters, landscape.groups, strict=True)]
+    policies = pruning(groups, {"pattern": "filter", "criterion": "l2"}, {"end": "20%"})
+    if policies:
+        policies.append({"thin": {}} | ({"start": "20%"} if trains else {}))
+    layers = [(share, [name]) for share, name in zip(allocation.sparsity, landscape.layers, strict=True)]
+    policies += pruning(layers, {}, {"start": "20%" if policies else "0%", "end": "65%"})
+    if trains:
+        policies.append({"distill": {"teacher": "baseline"}})
+    if quantized:
+        narrow = [layer_name(name) for name, bits in zip(landscape.layers, allocation.bits, strict=True) if bits < 8]
+        overrides = {"overrides": [{"targets": narrow, "weight_bits": 4}]} if narrow else {}
+        is_qat = trains and bool(narrow)  # with 8 bits, PTQ is as good and costs no training time
+        policies.append(
+            {"quantize": {"method": "qat" if is_qat else "ptq"} | overrides} | ({"start": "80%"} if is_qat else {})
+        )
+    return {"policies": policies}

@@ -1,0 +1,128 @@
+"""Where a training step's time and memory go."""
+
+import re
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+
+from compress.data.sources import Streamed
+from compress.devices import synchronize
+from compress.errors import InputError
+from compress.files import replacing
+from compress.training.loop import Trainer
+
+PHASES = ("data", "transfer", "forward", "backward", "optimizer", "compression", "communication")
+WARM_UP_STEPS = 3
+_TRACED_STEPS = 3
+
+
+@dataclass
+class Profile:
+    phases: dict[str, float]
+    """Seconds a step, with the device synchronized after each phase."""
+    step_seconds: float
+    """Without that synchronization, as training really runs."""
+    epoch_seconds: float
+    examples_per_second: float
+    peak_bytes: int
+    """Of the process, net of imports."""
+    device_peak_bytes: int | None
+    busy_share: float | None
+
+
+class _Stopwatch:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.totals: dict[str, float] = defaultdict(float)
+        self._last = time.perf_counter()
+
+    def lap(self, phase: str) -> None:
+        synchronize(self.device)
+        now = time.perf_counter()
+        self.totals[phase], self._last = self.totals[phase] + now - self._last, now
+
+
+def peak_resident_bytes() -> int:
+    if (status := Path("/proc/self/status")).exists() and (found := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
+        return 1024 * int(found[1])
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def steps_needed(steps: int) -> int:
+    return WARM_UP_STEPS + 2 * steps + _TRACED_STEPS + 1
+
+
+def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None = None) -> Profile:
+    device, task = trainer.task.device, trainer.task
+    if trainer.timeline.total - trainer.scheduler.steps_done < steps_needed(steps):
+        raise InputError("too little of the run is left to profile. Raise train.epochs, or lower --steps or --at.")
+    running = trainer.steps()
+
+    def advance(count: int) -> float:
+        start = time.perf_counter()
+        for _ in islice(running, count):
+            pass
+        synchronize(device)
+        return time.perf_counter() - start
+
+    advance(WARM_UP_STEPS)
+    step_seconds = advance(steps) / steps
+    stopwatch, idle = _Stopwatch(device), trainer.stepper.lap
+    source = task.data.splits["train"].source if hasattr(task, "data") else None
+    watched = [trainer.stepper, *([source] if isinstance(source, Streamed) else [])]
+    for part in watched:
+        part.lap = stopwatch.lap  # type: ignore[attr-defined]
+    advance(steps)
+    for part in watched:
+        part.lap = idle  # type: ignore[attr-defined]
+    peak, on_cuda, busy_share = peak_resident_bytes() - after_imports, device.type == "cuda", None
+    if trace or on_cuda:
+        with torch.profiler.profile() as profiler:
+            advance(_TRACED_STEPS)
+        busy_share = min(1.0, device_seconds(profiler) / (_TRACED_STEPS * step_seconds)) if on_cuda else None
+        if trace:
+            with replacing(trace) as scratch:
+                profiler.export_chrome_trace(str(scratch))
+    return Profile(
+        {phase: stopwatch.totals[phase] / steps for phase in PHASES},
+        step_seconds,
+        step_seconds * trainer.timeline.steps_per_epoch,
+        min(task.batch_size, task.size_of("train")) / step_seconds,
+        peak,
+        torch.cuda.max_memory_allocated(device) if on_cuda else None,
+        busy_share,
+    )
+
+
+def device_seconds(profiler: torch.profiler.profile) -> float:
+    kernels = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+    return float(sum(event.time_range.elapsed_us() for event in kernels if not event.is_user_annotation)) / 1e6
+
+
+def advice(result: Profile, trainer: Trainer) -> str:
+    """The bottleneck, and the setting that would help."""
+    phases = result.phases
+    costs = {**phases, "the model": phases["forward"] + phases["backward"], "forward": 0.0, "backward": 0.0}
+    worst, settings = max(costs, key=costs.__getitem__), trainer.settings
+    if result.busy_share is not None and result.busy_share < 0.6 and worst in ("the model", "optimizer"):
+        return "The GPU waits for kernel launches. Set train.cuda_graph or train.compile, or raise data.batch_size."
+    remedies = {
+        "data": "Raise data.memory_mb until the set fits, set data.cache, or raise data.workers.",
+        "transfer": "Raise data.memory_mb, so that the set lives on the device.",
+        "the model": "Try train.precision: bf16, if the hardware has it."
+        if settings.precision == "fp32"
+        else "Try train.compile, or thin the model earlier.",
+        "optimizer": "Use sgd, adam or adamw, which are fused, or raise data.batch_size.",
+        "compression": "Raise `every` in the schedule, or avoid augmentation so that a teacher's outputs are cached.",
+        "communication": "Set distributed.compression to dgc, or raise train.accumulate with data.batch_size.",
+    }
+    return f"The bottleneck is {worst}, at {costs[worst] / sum(phases.values()):.0%} of a step. {remedies[worst]}"
