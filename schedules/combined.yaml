@@ -9,7 +9,7 @@ policies:
     every: 0.1
   - thin: {}
     start: 1
-  - prune: {sparsity: 0.85, ramp: cubic, scope: global}
+  - prune: {sparsity: 0.8, ramp: cubic, scope: global}
     start: 20%
     end: 65%
     every: 20 steps

@@ -45,3 +45,9 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def no_page(monkeypatch):
+    """Spares a test the time that report.html's plots take."""
+    monkeypatch.setattr("compress.pipeline.results.write_page", lambda *_: None)

@@ -1,6 +1,9 @@
 """Small models and recipes that many tests use."""
 
 import copy
+import itertools
+from contextlib import contextmanager
+from unittest import mock
 from pathlib import Path
 
 import torch
@@ -128,3 +131,43 @@ def train_with(scheduler, model, optimizer, steps, inputs):
         scheduler.loss((outputs - 1).square().mean(), inputs, outputs).backward()
         optimizer.step()
         scheduler.step()
+
+
+class Killed(BaseException):
+    """Stands for kill -9: nothing gets the chance to save."""
+
+
+@contextmanager
+def _killed_when(condition):
+    from compress.training.stepper import Stepper
+
+    update = Stepper.update_weights
+
+    def guarded(stepper):
+        if condition(stepper.scheduler.steps_done):
+            raise Killed
+        update(stepper)
+
+    with mock.patch.object(Stepper, "update_weights", guarded):
+        yield
+
+
+def killed_at(step):
+    return _killed_when(lambda done: done == step)
+
+
+def killed_after(steps):
+    taken = itertools.count()
+    return _killed_when(lambda _: next(taken) == steps)
+
+
+def train_only(recipe, folder):
+    """Start or continue a run, but stop short of the export. Returns its last checkpoint."""
+    from compress import checkpoint
+    from compress.pipeline.results import Results
+    from compress.pipeline.running import Run
+    from compress.recipe import load_recipe
+
+    with mock.patch.object(Results, "conclude"):
+        Run(load_recipe(recipe).recipe, folder).execute()
+    return checkpoint.read(folder / "last.ckpt")

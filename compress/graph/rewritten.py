@@ -112,6 +112,9 @@ def _outline_recomputed(graph: fx.Graph, regions: list[list[fx.Node]], model: nn
         outputs = [node for node in region if not members.issuperset(node.users)]
         inner = fx.Graph()
         nodes = {source: inner.placeholder(f"input_{index}") for index, source in enumerate(inputs)}
+        for source in inputs:
+            if any(_overwrites_input(user, model) for user in members.intersection(source.users)):
+                nodes[source] = inner.call_method("clone", (nodes[source],))  # the second pass needs the original
         for node in region:
             nodes[node] = inner.node_copy(node, nodes.__getitem__)
         inner.output(tuple(nodes[node] for node in outputs))
@@ -122,6 +125,12 @@ def _outline_recomputed(graph: fx.Graph, regions: list[list[fx.Node]], model: nn
                 node.replace_all_uses_with(result, lambda user, members=members: user not in members)  # type: ignore[misc]
         for node in reversed(region):
             graph.erase_node(node)
+
+
+def _overwrites_input(node: fx.Node, model: nn.Module) -> bool:
+    if node.op == "call_module":
+        return bool(getattr(model.get_submodule(str(node.target)), "inplace", False))
+    return bool(node.kwargs.get("inplace")) or getattr(node.target, "__name__", str(node.target)).endswith("_")
 
 
 def _recomputing(function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+
+from compress.models.sine_stack import sine_stack
 
 _FREQUENCY_RATIO = 1.4
 
@@ -41,8 +42,7 @@ class Siren(nn.Module):
         linears = self._linears()
         if torch.is_grad_enabled() and _can_fuse(x, linears):
             tensors = [layer._parameters[name] for layer in linears for name in ("weight", "bias")]
-            fused: Tensor = _SineStack.apply(x, self.omega, *tensors)
-            return fused
+            return sine_stack(x, self.omega, tensors)
         for layer in self.layers:
             x = torch.sin(self.omega * layer(x))
         pixels: Tensor = self.output(x)
@@ -55,30 +55,3 @@ def _can_fuse(x: Any, linears: list[nn.Linear]) -> bool:
         return False
     watched = any(layer._forward_hooks or layer._forward_pre_hooks or type(layer) is not nn.Linear for layer in linears)
     return not watched and not torch.is_autocast_enabled(x.device.type)
-
-
-class _SineStack(torch.autograd.Function):
-    """All layers as one autograd node, with ω folded into the matrix products and one row for each feature."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, omega: float, *tensors: Tensor) -> Tensor:
-        weights, biases = tensors[::2], tensors[1::2]
-        features, angles = [x.t()], []
-        for weight, bias in zip(weights[:-1], biases, strict=False):
-            angles.append(torch.addmm(bias.unsqueeze(1), weight, features[-1], beta=omega, alpha=omega))
-            features.append(angles[-1].sin())
-        ctx.save_for_backward(*weights)
-        ctx.omega, ctx.features, ctx.angles = omega, features, angles
-        return torch.addmm(biases[-1], features[-1].t(), weights[-1].t())
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weights, gradient = ctx.saved_tensors, upstream.t()
-        gradients: list[Tensor] = []
-        for index in reversed(range(len(weights))):
-            gradients += [gradient.sum(1), gradient @ ctx.features[index].t()]
-            if index:
-                angle = ctx.angles[index - 1]
-                gradient = torch.addmm(angle, weights[index].t(), gradient, beta=0, alpha=ctx.omega).mul_(angle.cos())
-        return None, None, *reversed(gradients)

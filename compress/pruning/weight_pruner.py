@@ -17,11 +17,10 @@ from compress.policy import Context, Plan, Policy
 from compress.pruning import criteria
 from compress.pruning.patterns import Tiling, beyond_n_of_m
 from compress.pruning.ramps import ramp_value
-from compress.pruning.selection import keep_flags
+from compress.pruning.selection import SMALLEST_SCORE, keep_flags
 from compress.pruning.settings import PatternSettings, PruneSettings
 
 log = logging.getLogger(__name__)
-_ABOVE_ZERO = 1e-37
 
 
 class Pruner(Policy):
@@ -129,7 +128,7 @@ class WeightPruner(Pruner):
             scores = [criteria.WEIGHT_CRITERIA[criterion](self.tiling.rows(weight)) for weight in self.weights]
             torch._foreach_copy_(self.pieces, scores)
         # What is masked already ranks below everything else, even below weights that happen to be zero.
-        self.scores.clamp_(min=_ABOVE_ZERO)
+        self.scores.clamp_(min=SMALLEST_SCORE)
         if self.elementwise:
             torch._foreach_mul_(self.views, masks)
         else:

@@ -56,7 +56,7 @@ class Trainer:
                     self._save(save)  # so that there is a last good checkpoint whatever happens
                 for done in self.steps():
                     if self.logs.due(done):
-                        self._log()
+                        self.log()
                     if stop.pending or self.checkpoints.due(done):
                         self._save(save)
                     if stop.pending:
@@ -103,7 +103,7 @@ class Trainer:
         if not self.keeper.latest or self.keeper.latest.step != self.scheduler.steps_done:
             self._validate()
         if self.losses.count:
-            self._log()
+            self.log()
         self.scheduler.close()
         self.progress["finished"] = True
 
@@ -152,7 +152,7 @@ class Trainer:
             self.keeper.settle()
         return is_over()
 
-    def _log(self) -> None:
+    def log(self) -> None:
         self._require_finite_losses()
         self.keeper.settle()
         done, latest = self.scheduler.steps_done, self.keeper.latest

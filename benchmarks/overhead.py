@@ -1,0 +1,182 @@
+"""What a SIREN step costs with AGP and the tracker acting at every step, against plain PyTorch without either.
+
+Each loop lives in a process of its own, as this project tunes the allocator and the others don't. They take turns.
+"""
+
+import argparse
+import copy
+import json
+import multiprocessing
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from benchmarks.common import median_ratio
+from compress.devices import choose_device, synchronize
+from compress.reporting.tables import table
+
+NETS = {"10×28, 1,024 coordinates": (10, 28, 32, 100), "5×256, 4,096 coordinates": (5, 256, 64, 3)}
+"""Depth, width, the image's side, and the steps of one turn."""
+EPOCHS = 20_000
+Advance = Callable[[int], None]
+
+
+def recipe(depth: int, width: int, side: int, epochs: int, **train: Any) -> dict[str, Any]:
+    return {
+        "task": "siren",
+        "model": {"args": {"depth": depth, "width": width}},
+        "data": {"size": side},
+        "train": {"epochs": epochs, "optimizer": {"name": "adam", "lr": 1e-4}, "validate_every": 1, **train},
+        "schedule": {"policies": [{"prune": {"initial_sparsity": 0.05, "sparsity": 0.8, "ramp": "cubic"}, "every": 1}]},
+    }
+
+
+def ours(depth: int, width: int, side: int, **train: Any) -> Advance:
+    from compress.pipeline.running import Run
+    from compress.recipe import load_recipe
+
+    trainer = Run(load_recipe(recipe(depth, width, side, EPOCHS, **train)).recipe, Path()).rehearsal()
+    trainer.journal.open(0, 0)
+    steps = trainer.steps()
+
+    def advance(count: int) -> None:
+        for done in islice(steps, count):
+            if trainer.logs.due(done):
+                trainer.log()
+
+    return advance
+
+
+class Sine(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.sin(30 * x)
+
+
+def peer(depth: int, width: int, side: int, pruning: str = "") -> Advance:
+    import compress
+
+    device, siren = choose_device("auto"), compress.models.build("siren", depth=depth, width=width)
+    model = nn.Sequential(
+        *(part for layer in siren.layers for part in (copy.deepcopy(layer), Sine())), siren.output
+    ).to(device)
+    x, y = torch.rand(side * side, 2, device=device) * 2 - 1, torch.rand(side * side, 3, device=device)
+    linears, after = {name: m for name, m in model.named_children() if isinstance(m, nn.Linear)}, []
+    if pruning == "utils":
+        from torch.nn.utils import prune
+
+        for layer in linears.values():
+            prune.l1_unstructured(layer, "weight", 0.5)
+    elif pruning == "ao":
+        from torch.ao.pruning import CubicSL, WeightNormSparsifier
+
+        sparsifier = WeightNormSparsifier(0.8, (1, 1), 1)
+        sparsifier.prepare(model, [{"tensor_fqn": f"{name}.weight"} for name in linears])
+        after = [sparsifier.step, CubicSL(sparsifier, init_sl=0.05, delta_t=1, total_t=EPOCHS).step]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+
+    def advance(count: int) -> None:
+        for _ in range(count):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+            for call in after:
+                call()
+
+    return advance
+
+
+def serve(pipe: Any, build: Callable[..., Advance], sizes: tuple[int, ...], options: dict[str, Any]) -> None:
+    from compress.training.profiling import device_seconds
+
+    advance, device = build(*sizes, **options), choose_device("auto")
+    while count := pipe.recv():
+        advance(1)  # wakes the threads and warms the caches
+        synchronize(device)
+        start = time.perf_counter()
+        advance(count)
+        synchronize(device)
+        pipe.send((time.perf_counter() - start) / count)
+    if device.type == "cuda":
+        with torch.profiler.profile() as profiler:
+            advance(20)
+            synchronize(device)
+    pipe.send(device_seconds(profiler) / 20 if device.type == "cuda" else None)
+
+
+def compare(name: str, rounds: int, with_compile: bool) -> None:
+    *sizes, count = NETS[name]
+    loops = {
+        "plain PyTorch": (peer, {}),
+        "torch.nn.utils.prune, a fixed mask": (peer, {"pruning": "utils"}),
+        "torch.ao.pruning, cubic": (peer, {"pruning": "ao"}),
+        "nncompress": (ours, {}),
+    }
+    loops |= {"nncompress, compile": (ours, {"compile": True})} if with_compile else {}
+    loops |= {"nncompress, cuda_graph": (ours, {"cuda_graph": True})} if torch.cuda.is_available() else {}
+    context, pipes = multiprocessing.get_context("spawn"), {}
+    for label, (build, options) in loops.items():
+        pipes[label], far_end = context.Pipe()
+        context.Process(target=serve, args=(far_end, build, sizes, options), daemon=True).start()
+        far_end.close()
+    times: dict[str, list[float]] = {label: [] for label in loops}
+    for _ in range(rounds + 1):
+        for label, pipe in pipes.items():
+            pipe.send(count)
+            times[label].append(pipe.recv())
+            time.sleep(0.03)  # lets that process's threads stop spinning
+    rows = []
+    for label, pipe in pipes.items():
+        pipe.send(0)
+        step, busy = statistics.median(times[label][1:]), pipe.recv()
+        rows.append(
+            [label, 1000 * step, median_ratio(times[label][1:], times["plain PyTorch"][1:]), busy and busy / step]
+        )
+    print(table([name, "ms a step", "× plain", "GPU busy share"], rows), flush=True)
+
+
+def endurance(epochs: int) -> None:
+    """A real run: does it slow down, grow in memory, or fill the disk?"""
+    import logging
+
+    import compress
+
+    resident: list[int] = []
+
+    class Sampler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.getMessage().startswith("train epoch"):
+                resident.append(4096 * int(Path("/proc/self/statm").read_text().split()[1]))
+
+    logging.getLogger("compress").addHandler(Sampler())
+    logging.getLogger("compress").setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder:
+        compress.run(recipe(2, 8, 8, epochs), out=folder)
+        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+        size = sum(path.stat().st_size for path in Path(folder).iterdir())
+    seconds, tenth = [0, *(line["seconds"] for line in lines)], len(lines) // 10
+    tenths = [seconds[start + tenth] - seconds[start] for start in range(0, 10 * tenth, tenth)]
+    print("seconds for each tenth:", " ".join(f"{value:.1f}" for value in tenths))
+    print(
+        f"last / first: {tenths[-1] / tenths[0]:.2f}; memory grew {(resident[-1] - resident[0]) / 2**20:.1f} MB; folder {size / 2**20:.2f} MB"
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--compile", action="store_true", help="also time train.compile")
+    parser.add_argument(
+        "--endurance", type=int, metavar="EPOCHS", help="instead, one real run of this length on a tiny net"
+    )
+    args = parser.parse_args()
+    for net in [] if args.endurance else NETS:
+        compare(net, args.rounds, args.compile)
+    if args.endurance:
+        endurance(args.endurance)

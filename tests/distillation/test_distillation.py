@@ -1,0 +1,98 @@
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import compress
+from compress.distillation.policy import Distillation
+from tests.helpers import *
+
+
+def constant(*outputs):
+    layer = nn.Linear(1, len(outputs))
+    layer.weight.data.zero_()
+    layer.bias.data = torch.tensor(outputs)
+    return layer
+
+
+def distilled_loss(student, teacher, **keys):
+    scheduler = compress.Scheduler(
+        student, {"policies": [{"distill": keys}]}, epochs=1, steps_per_epoch=1, teacher=teacher
+    )
+    x = torch.zeros(3, 1)
+    return scheduler.loss(torch.tensor(1.0), x, student(x)).item()
+
+
+def test_the_loss_matches_a_hand_calculation():
+    # At T = 2 the teacher's probabilities are 3/4 and 1/4, and the student's are equal.
+    kl = 0.75 * math.log(0.75 / 0.5) + 0.25 * math.log(0.25 / 0.5)
+    loss = distilled_loss(constant(0.0, 0.0), constant(2 * math.log(3), 0.0), temperature=2, weight=0.25)
+    assert loss == pytest.approx(0.75 * 1 + 0.25 * 4 * kl)
+    assert distilled_loss(constant(0.0, 0.0), constant(1.0, 3.0), distance="mse") == pytest.approx(0.5 + 0.5 * 5)
+
+
+def test_regression_uses_a_distance_and_refuses_a_temperature():
+    assert trainer_for(tiny_recipe({"distill": {}}, task="siren", pretrain={})).scheduler.policies[0].distance == "mse"
+    with pytest.raises(compress.InputError, match="temperature: has no meaning"):
+        trainer_for(tiny_recipe({"distill": {"temperature": 3}}, task="siren", pretrain={}))
+
+
+def test_the_teacher_is_bit_identical_afterwards_and_adapters_stay_out_of_the_student():
+    student, teacher, x = small_cnn(), nn.Sequential(unit(3, 12, stride=2), unit(12, 16), head(16)).train(), images()
+    before, names = copy.deepcopy(teacher.state_dict()), list(student.state_dict())
+    optimizer = torch.optim.SGD(student.parameters(), 0.1, weight_decay=0.1)
+    schedule = {"policies": [{"distill": {"features": [{"student": "0"}]}}, {"prune": {"sparsity": 0.5}}]}
+    scheduler = compress.Scheduler(
+        student, schedule, optimizer, epochs=1, steps_per_epoch=4, example=x, teacher=teacher
+    )
+    adapter = scheduler._core.policies[0].features.adapters[0]
+    initial = adapter.detach().clone()
+    train_with(scheduler, student, optimizer, 4, x)
+    assert same_state(teacher.state_dict(), before) and all(
+        parameter.grad is None for parameter in teacher.parameters()
+    )
+    assert list(student.state_dict()) == names and not student[0]._forward_hooks and not torch.equal(adapter, initial)
+
+
+@pytest.mark.parametrize(("data", "calls"), [({}, 3), ({"crop": 2, "flip": True}, 12)])
+def test_the_cache_serves_only_inputs_that_repeat_exactly(data, calls, monkeypatch):
+    trainer, asked = trainer_for(tiny_recipe({"distill": {}}, data=data, pretrain={})), []
+    lesson, ask, targets = trainer.scheduler.policies[0], Distillation._ask_teachers, Distillation._targets
+
+    def checked(self, batch):
+        answers = targets(self, batch)
+        assert torch.allclose(answers, ask(self, batch.inputs), atol=1e-6)
+        return answers
+
+    monkeypatch.setattr(lesson, "_ask_teachers", lambda inputs: asked.append(1) or ask(lesson, inputs))
+    monkeypatch.setattr(Distillation, "_targets", checked)
+    trainer.fit(lambda: None)
+    assert len(asked) == calls
+
+
+def test_an_ensemble_averages_probabilities_in_each_teachers_own_normalization():
+    train_only(tiny_recipe(), Path("a"))
+    train_only(tiny_recipe(data={"mean": 0, "std": 1}, seed=1), Path("b"))
+    trainer = trainer_for(tiny_recipe({"distill": {"teacher": ["a/best.ckpt", "b/best.ckpt"], "temperature": 1}}))
+    x, settings = trainer.task.example(), trainer.task.settings
+    expected = (
+        compress.load("a")(x).softmax(1) + compress.load("b")(x * settings.std[0] + settings.mean[0]).softmax(1)
+    ) / 2
+    assert torch.allclose(trainer.scheduler.policies[0].teacher_outputs(x).exp(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("teacher", "keys", "message"),
+    [
+        ({"data": {"classes": 12}}, {}, "classes differ"),
+        ({"data": {"size": 32}}, {}, r"trained on inputs of shape \[1, 32, 32\]"),
+        ({}, {"features": [{"student": "conv2", "teacher": "conv3"}]}, "features.0.teacher: there is no layer 'conv3'"),
+    ],
+)
+def test_a_teacher_that_does_not_fit_is_an_error_before_training(teacher, keys, message):
+    train_only(tiny_recipe(**teacher, train={"epochs": 1}), Path("teacher"))
+    with pytest.raises(compress.InputError, match=message):
+        compress.run(tiny_recipe({"distill": {"teacher": "teacher/best.ckpt"} | keys}), out="run")
+    assert not Path("run").exists()

@@ -1,0 +1,101 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx import helper, numpy_helper
+from torch import nn
+
+import compress
+from compress.exporting import exporter
+from compress.exporting.packing import pack, shorten_names
+from compress.exporting.runtime import OnnxModel
+from compress.modules import predict
+from tests.helpers import *
+
+
+def constant_model(tensor, opset):
+    output = helper.make_tensor_value_info("output", helper.np_dtype_to_tensor_dtype(tensor.dtype), tensor.shape)
+    graph = helper.make_graph(
+        [helper.make_node("Identity", ["weight"], ["output"])],
+        "g",
+        [],
+        [output],
+        [numpy_helper.from_array(tensor, "weight")],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+@given(
+    st.lists(st.integers(1, 60), min_size=1, max_size=3),
+    st.sampled_from([0, 0.0002, 0.003, 0.05, 0.2, 0.6, 1]),
+    st.sampled_from([("float32", 100), ("int8", 127), ("int8", 7)]),
+    st.sampled_from([18, 21]),
+    st.integers(0, 99),
+)
+def test_packing_equals_the_plain_tensor_and_is_never_larger(shape, density, kind, opset, seed):
+    rng = np.random.default_rng(seed)
+    tensor = (rng.uniform(-kind[1], kind[1], shape) * (rng.random(shape) < density)).astype(kind[0])
+    plain, packed = constant_model(tensor, opset), constant_model(tensor, opset)
+    pack(packed)
+    shorten_names(packed.graph)
+    onnx.checker.check_model(packed, full_check=True)
+    assert np.array_equal(onnxruntime.InferenceSession(packed.SerializeToString()).run(None, {})[0], tensor)
+    assert packed.ByteSize() <= plain.ByteSize() + 40
+
+
+@pytest.mark.parametrize("gap", [15, 16, 255, 256, 510, 65535, 65536])
+def test_gaps_at_the_limits_of_their_types(gap):
+    tensor = np.zeros(3 * gap + 3000, np.int8)
+    tensor[[0, gap, 2 * gap, -1]] = 3
+    tensor[-2000::5] = -2
+    pack(model := constant_model(tensor, 21))
+    assert np.array_equal(onnxruntime.InferenceSession(model.SerializeToString()).run(None, {})[0], tensor)
+
+
+def test_a_pruned_model_is_one_small_standard_file_with_a_free_batch():
+    model, x = compress.prune(compress.models.build("lenet5"), sparsity=0.9), torch.randn(7, 1, 28, 28)
+    packed, plain = (
+        compress.export(model, x[:1], "packed.onnx"),
+        compress.export(model, x[:1], "plain.onnx", pack=False),
+    )
+    onnx.checker.check_model(packed, full_check=True)
+    assert plain.stat().st_size > 7 * packed.stat().st_size and {path.name for path in Path().iterdir()} == {
+        "packed.onnx",
+        "plain.onnx",
+    }
+    assert {node.domain for node in onnx.load(packed).graph.node} == {""} and str(
+        ROOT
+    ).encode() not in packed.read_bytes()
+    assert torch.equal(OnnxModel(packed)(x), OnnxModel(plain)(x))
+
+
+def test_export_thins_by_itself_and_leaves_the_model_alone():
+    model = Net(lambda m, x: m.fc(m.a(x).view(-1, 512)), a=unit(3, 8), fc=nn.Linear(512, 5))
+    compress.prune(enliven(model, images()), images(), pattern="filter", sparsity=0.5)
+    path, x = compress.export(model, images(), "model.onnx", batch=4), images(6)
+    assert [4, 3, 3, 3] in [list(tensor.dims) for tensor in onnx.load(path).graph.initializer] and model.a[
+        0
+    ].out_channels == 8
+    assert OnnxModel(path).fixed_batch == 4 and relative_error([OnnxModel(path)(x)], predict(model, x)) < 1e-4
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_mismatch_fails_and_leaves_no_model_file(quantized, monkeypatch):
+    def shuffle_filters(model):
+        weight = next(tensor for tensor in model.graph.initializer if len(tensor.dims) == 4)
+        weight.CopyFrom(numpy_helper.from_array(np.roll(numpy_helper.to_array(weight), 1, 0), weight.name))
+
+    model = enliven(small_cnn(), images())
+    monkeypatch.setattr(exporter, "pack", shuffle_filters)
+    with pytest.raises(compress.CheckError, match="matches torch"):
+        compress.export(compress.quantize(model, [images(64)]) if quantized else model, images(), "model.onnx")
+    assert [path.name for path in Path().iterdir()] == ["model.failed.onnx"]
+
+
+def test_a_batch_axis_that_the_code_freezes_is_an_error():
+    model = Net(lambda m, x: m.fc(x.reshape(int(x.shape[0]), 10)), fc=nn.Linear(10, 2))
+    with pytest.raises(compress.CompressError, match="batch"):
+        compress.export(model, torch.randn(1, 10), "model.onnx")

@@ -1,0 +1,146 @@
+"""Each policy and each pair of them, through train, kill, resume and export."""
+
+import contextlib
+import itertools
+import json
+
+import pytest
+
+import compress
+from compress import checkpoint
+from compress.exporting.runtime import OnnxModel
+from compress.modules import predict
+from compress.pipeline import launch
+from compress.training.journal import read_metrics
+from tests.helpers import *
+
+POLICIES = {
+    "filter": [{"prune": {"pattern": "filter", "sparsity": 0.25, "ramp": "linear", "criterion": "taylor"}, "end": 1}],
+    "thin": [{"prune": {"pattern": "channel", "sparsity": 0.5}, "start": 1}, {"thin": {}, "start": 1}],
+    "agp": [{"prune": {"sparsity": 0.6, "ramp": "cubic", "scope": "global"}, "start": 1, "end": 3}],
+    "regularize": [{"regularize": {"method": "group_lasso", "pattern": "filter"}}],
+    "distill": [{"distill": {}}],
+    "qat": [{"quantize": {"method": "qat", "weight_bits": 4}, "start": 2}],
+    "ptq": [{"quantize": {"method": "ptq"}}],
+}
+COMBINATIONS = [names for size in (1, 2) for names in itertools.combinations(POLICIES, size) if names != ("qat", "ptq")]
+COMBINATIONS += [(*list(POLICIES)[:5], quantizer) for quantizer in ("qat", "ptq")]
+
+
+@pytest.fixture(scope="module")
+def baselines(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("baselines")
+    for task in ("classification", "siren"):
+        train_only(tiny_recipe(task=task), folder / task)
+    return folder
+
+
+def check_resuming(recipe, steps, export=True):
+    whole = train_only(recipe, Path("whole"))
+    Path("run").mkdir()
+    for step in steps:
+        with pytest.raises(Killed), killed_at(step):
+            train_only(recipe, Path("run"))
+    report = launch.resume(Path("run")) if export else train_only(recipe, Path("run"))
+    resumed = checkpoint.read(Path("run/last.ckpt"))
+    assert same_state(resumed["state"], whole["state"])
+    entries = [[(e["step"], e["metric"]) for e in run["training"]["tracker"]["entries"]] for run in (resumed, whole)]
+    assert entries[0] == entries[1]
+    return report
+
+
+@pytest.mark.parametrize("task", ["classification", "siren"])
+@pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
+def test_policies_combine(names, task, baselines, no_page):
+    policies = [policy for name in names for policy in POLICIES[name]]
+    recipe = tiny_recipe(
+        *policies,
+        task=task,
+        model={"weights": str(baselines / task / "best.ckpt")},
+        train={"checkpoint_every": "1 steps"},
+    )
+    report = check_resuming(recipe, steps=[2, 8])
+    assert report["best"][0]["meets_targets"] and all(check["passed"] for check in report["checks"])
+    assert ("quantization" in report) == bool({"qat", "ptq"} & set(names))
+    assert (report["compressed"]["macs"] < report["baseline"]["macs"]) == bool({"filter", "thin"} & set(names))
+    assert "agp" not in names or report["compressed"]["sparsity"] > 0.595
+    example = checkpoint.example_for(checkpoint.read(Path("run/best.ckpt")))
+    assert (
+        relative_error([OnnxModel(Path("run/model.onnx"))(example)], predict(compress.load("run/best.ckpt"), example))
+        < 0.05
+    )
+
+
+EVERYTHING = [*POLICIES["thin"], *POLICIES["agp"], *POLICIES["regularize"], *POLICIES["qat"]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"precision": "bf16"},
+        {"precision": "fp16", "clip_grad_norm": 1.0},
+        {"accumulate": 3},
+        {"activation_checkpointing": 2},
+        {"activation_checkpointing": ["conv*", "relu2"]},
+        {"ema": 0.9},
+        {"channels_last": False, "lr_schedule": {"name": "plateau", "patience": 1}},
+        {"optimizer": {"name": "muon"}, "early_stopping": {"patience": 1}},
+        {"optimizer": {"name": "adafactor"}},
+    ],
+    ids=json.dumps,
+)
+def test_each_training_option_works_with_every_policy(options, baselines):
+    lesson = {"distill": {"features": [{"student": "relu2"}, {"student": "fc1"}]}}
+    weights = {"weights": str(baselines / "classification" / "best.ckpt")}
+    recipe = tiny_recipe(
+        *EVERYTHING,
+        lesson,
+        model=weights,
+        data={"crop": 2, "flip": True},
+        train=options | {"checkpoint_every": "1 steps"},
+    )
+    check_resuming(recipe, steps=[1, 4, 7], export=False)
+    assert (
+        sum(zeros(compress.load("run/best.ckpt")).values())
+        >= 0.6 * sum(w.numel() for w in layer_weights(compress.load("run")).values()) - 1
+    )
+
+
+def test_a_kill_at_any_step_of_any_stage_changes_nothing():
+    recipe = tiny_recipe(
+        *POLICIES["agp"],
+        {"distill": {"teacher": ["teacher", "baseline"]}},
+        train={"checkpoint_every": "1 steps"},
+        pretrain={"epochs": 2},
+        teacher={"model": {"args": {"widths": [4, 4, 8]}}, "train": {"epochs": 1}},
+        control=True,
+    )
+    whole = train_only(recipe, Path("whole"))
+    kills = 0
+    while (
+        not Path("run/best.ckpt").exists()
+        or not checkpoint.read(Path("run/last.ckpt"))["training"]["progress"]["finished"]
+    ):
+        with contextlib.suppress(Killed), killed_after(2):
+            train_only(recipe, Path("run"))
+        kills += 1
+    assert kills >= 16 and same_state(checkpoint.read(Path("run/last.ckpt"))["state"], whole["state"])
+    lines = [
+        [(line["stage"], line["step"]) for line in read_metrics(Path(run, "metrics.jsonl"))] for run in ("run", "whole")
+    ]
+    assert lines[0] == lines[1]
+
+
+@pytest.mark.parametrize(
+    ("policies", "message"),
+    [
+        ([{"thin": {}}], "nothing has been pruned by then"),
+        ([{"thin": {}}, *POLICIES["filter"]], "nothing has been pruned by then"),
+        ([*POLICIES["qat"], *POLICIES["ptq"]], "quantized once"),
+        ([{"quantize": {"method": "qat"}}, *POLICIES["thin"]], "once QAT has begun"),
+        ([{"distill": {}}], "no 'baseline' to learn from"),
+    ],
+)
+def test_orders_that_make_no_sense_are_refused(policies, message):
+    with pytest.raises(compress.InputError, match=message):
+        trainer_for(tiny_recipe(*policies))

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from compress.recipe import load_schedule
+from compress.tasks.task import Task
+from tests.cli.test_runs import recipe_file
+from tests.helpers import *
+
+
+@pytest.fixture
+def recipe(no_page):
+    return recipe_file(
+        tiny_recipe(
+            model={"args": {"widths": [8, 16, 64]}}, data={"limit": 256}, pretrain={"epochs": 3}, train={"epochs": 2}
+        )
+    )
+
+
+@pytest.mark.parametrize(("key", "limit"), [("bytes", 9000), ("macs", 100_000)])
+def test_the_exported_file_meets_the_budget_and_only_reports_see_the_test_split(key, limit, recipe, cli, monkeypatch):
+    evaluate, callers = Task.evaluate, set()
+
+    def spying(task, predict, split):
+        callers.add((split, Path(__import__("sys")._getframe(1).f_code.co_filename).name))
+        return evaluate(task, predict, split)
+
+    monkeypatch.setattr(Task, "evaluate", spying)
+    assert cli("search", "--recipe", recipe, f"--max-{key}", limit, "--out", "found")[0] == 0
+    assert 0.8 * limit < json.loads(Path("found/report.json").read_text())["compressed"][key] <= limit
+    assert any(entry.prune for entry in load_schedule("found/schedule.yaml")[0].policies)
+    assert {file for split, file in callers if split == "test"} == {"results.py"}
+
+
+def test_an_impossible_budget_exits_with_1_and_shows_the_closest(recipe, cli):
+    status, output, _ = cli("search", "--recipe", recipe, "--max-macs", 10, "--out", "found")
+    assert status == 1 and "the smallest allocation" in output and not Path("found/model.onnx").exists()
+
+
+def test_too_large_a_drop_exits_with_1(recipe, cli, monkeypatch):
+    monkeypatch.setattr("compress.search.budget._ATTEMPTS", 1)
+    status, output, _ = cli("search", "--recipe", recipe, "--max-macs", 100_000, "--max-drop", -99)
+    assert status == 1 and "attempt-1" in output
+
+
+def test_the_time_limit_ends_the_search(recipe, cli):
+    status, _, errors = cli("search", "--recipe", recipe, "--max-bytes", 9000, "--seconds", 0.001)
+    assert status == 1 and "time limit" in errors
+
+
+def test_it_needs_a_budget_and_a_baseline(recipe, cli):
+    assert cli("search", "--recipe", recipe)[0] == 2
+    assert "trained baseline" in cli("search", "--recipe", recipe, "--max-macs", 9, "--set", "pretrain=null")[2]
