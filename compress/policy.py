@@ -47,6 +47,8 @@ class Context:
     teachers: Mapping[str, nn.Module] = field(default_factory=dict)
     restructured: Callable[[Mapping[str, Cut]], None] = lambda cuts: None
     """To be called after the model's shapes or graph have changed."""
+    agree: Callable[[Tensor], Tensor] = lambda scores: scores
+    """Gives every worker the first one's version of something that was computed from data."""
     thin: Callable[[], None] = lambda: None
     """Removes the channels that are masked, for a policy that can't act before that."""
 
@@ -102,6 +104,10 @@ class Policy:
 
     def __init__(self, context: Context, window: Window) -> None:
         self.context, self.window = context, window
+
+    def own_parameters(self) -> list[nn.Parameter]:
+        """Those that it trains outside the model. Workers average their gradients."""
+        return []
 
     def update(self, step: int) -> None:
         """Act before the forward pass, at each of the window's updates."""

@@ -15,6 +15,7 @@ from compress.errors import InputError, suggest, under
 from compress.exporting.settings import ExportSettings
 from compress.models.settings import BUILT_IN, LIBRARIES, ModelSettings
 from compress.schedule import Entry, Schedule
+from compress.training.distributed.settings import DistributedSettings
 from compress.training.settings import TrackSettings, TrainSettings
 from compress.usercode import names_code
 
@@ -70,6 +71,7 @@ class Recipe(Settings):
     """A schedule's file or shipped name, or the same mapping inline."""
     track: TrackSettings = Field(default_factory=TrackSettings)
     export: ExportSettings = Field(default_factory=ExportSettings)
+    distributed: DistributedSettings = Field(default_factory=DistributedSettings)
 
     @model_validator(mode="before")
     @classmethod
@@ -89,6 +91,9 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
+        for stage in filter(None, (self.train, self.pretrain, self.teacher and self.teacher.train)):
+            with under("distributed"):
+                self.distributed.check_against(stage)
         lessons = [entry.distill for entry in self.policies if entry.distill]
         if self.teacher and not any(lesson.teacher is None or "teacher" in lesson.teacher for lesson in lessons):
             raise InputError("no distill policy learns from this teacher. Add one, or remove the block.", ("teacher",))

@@ -79,6 +79,13 @@ class PolicyScheduler:
     def targets_met(self) -> bool:
         return self._begun >= self.targets_met_after
 
+    @property
+    def updates_now(self) -> bool:
+        """Whether the coming `begin_step` will let a policy act."""
+        return self.steps_done > self._begun and any(
+            policy.window.updates_at(self.steps_done) for policy in self._timed
+        )
+
     def begin_step(self) -> None:
         step = self.steps_done
         self.active = [policy for policy in self._timed if policy.window.start <= step < policy.window.end]

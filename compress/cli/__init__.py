@@ -22,6 +22,8 @@ VERBS = {
     "search": "find and run a schedule that meets a budget",
     "profile": "show where a training step's time and memory go",
     "compare": "set several runs side by side",
+    "convert": "rewrite a Distiller schedule as one of ours",
+    "distiller": "run the flags of Distiller's compress_classifier.py as a recipe",
     "encode": "compress a picture into a .siren file",
     "decode": "turn a .siren file back into a picture",
 }

@@ -61,6 +61,9 @@ class Distillation(Policy):
             raise InputError(message)
         return teacher
 
+    def own_parameters(self) -> list[nn.Parameter]:
+        return self.features.adapters if self.features else []
+
     def update(self, step: int) -> None:
         if self.features:
             self.features.attach()

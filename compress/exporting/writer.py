@@ -12,7 +12,7 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
-from compress.errors import CompressError, first_line
+from compress.errors import CompressError, InputError, first_line
 from compress.exporting.qdq import use_onnx_operators
 from compress.graph.rewritten import Rewritten
 from compress.modules import predict, resize_batch
@@ -22,7 +22,11 @@ from compress.quantization.quantized import is_quantized
 def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) -> onnx.ModelProto:
     # A batch of one would be taken for a constant.
     example = resize_batch(example, batch or 2)
-    names = [f"output_{index}" if index else "output" for index in range(len(predict(model, example)))]
+    try:
+        names = [f"output_{index}" if index else "output" for index in range(len(predict(model, example)))]
+    except RuntimeError as error:
+        problem = f"the model can't take a batch of shape {list(example.shape)} ({first_line(error)})"
+        raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
     if is_quantized(model):
         model = copy.deepcopy(model)
         use_onnx_operators(model)

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from compress import devices
+
 _TOO_SMALL_FOR_THREADS = 1 << 16
 
 
 def sine_stack(x: Tensor, omega: float, tensors: Sequence[Tensor]) -> Tensor:
     """`tensors` has each layer's weight and bias in turn. The last layer is linear."""
-    is_small = x.is_cpu and x.dtype == torch.float32 and len(x) * len(tensors[0]) <= _TOO_SMALL_FOR_THREADS
+    on_host = devices.reads_are_free(x.device) and x.dtype == torch.float32
+    is_small = on_host and len(x) * len(tensors[0]) <= _TOO_SMALL_FOR_THREADS
     outputs: Tensor = (_InNumPy if is_small else _InTorch).apply(x, omega, *tensors)
     return outputs
 

@@ -99,6 +99,12 @@ def _check_runs(loaded: Loaded, example: Tensor) -> None:
 
 
 def load_teacher(source: ModelSource, task: Task) -> Loaded:
+    example = task.example()
+    if source.stored and source.stored["input"]["shape"] != list(example.shape[1:]):
+        shapes = f"{source.stored['input']['shape']}, but the student takes {list(example.shape[1:])}"
+        raise InputError(
+            f"the teacher was trained on inputs of shape {shapes}. Set data.size and data.channels to match."
+        )
     loaded = source.build(task)
     if loaded.has_new_head:
         raise InputError(
@@ -123,12 +129,7 @@ def named_teacher(name: str, task: Task) -> nn.Module:
 
 def adapted_teacher(teacher: nn.Module, source: ModelSource, task: Task) -> nn.Module:
     """The teacher sees the student's very image, in the normalization that it was trained with."""
-    example, expected, own = task.example(), source.expected_inputs(), task.settings
-    if source.stored and source.stored["input"]["shape"] != list(example.shape[1:]):
-        shapes = f"{source.stored['input']['shape']}, but the student takes {list(example.shape[1:])}"
-        raise InputError(
-            f"the teacher was trained on inputs of shape {shapes}. Set data.size and data.channels to match."
-        )
+    expected, own = source.expected_inputs(), task.settings
     if (
         own.mean
         and own.std

@@ -42,7 +42,7 @@ class ChannelScorer:
             # "Learning Efficient Convolutional Networks through Network Slimming" (Liu 2017)
             scores = self._mean([(slot.labels, _numpy(self._rows(slot).abs())[:, 0]) for slot in self._norm_scales()])
         elif criterion in criteria.ACTIVATION_CRITERIA:
-            scores = self._mean(self._activation_scores())
+            scores = _numpy(self.context.agree(torch.from_numpy(self._mean(self._activation_scores()))))
         else:
             score = criteria.WEIGHT_CRITERIA[criterion]
             slots = self.coupling.with_role(self.role)

@@ -47,7 +47,7 @@ def taylor(
     total, count = torch.zeros(()), 0
     for products in _weight_gradient_products(context, names, batches):
         total, count = total + group_sums(products).square(), count + 1
-    return total / count
+    return context.agree(total / count)
 
 
 def _weight_gradient_products(context: Context, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:

@@ -9,14 +9,16 @@ from compress.config.times import ClockInterval, Interval, Time
 from compress.errors import InputError
 
 
-class _Named(Settings):
+class Named(Settings):
+    """A block that may be written as its name alone."""
+
     @model_validator(mode="before")
     @classmethod
     def _bare_name(cls, data: Any) -> Any:
         return cls._check_names({"name": data}) if isinstance(data, str) else data  # type: ignore[operator]
 
 
-class OptimizerSettings(_Named):
+class OptimizerSettings(Named):
     """Further keys, such as `momentum`, `weight_decay` or `betas`, go to the optimizer."""
 
     model_config = ConfigDict(extra="allow")
@@ -51,7 +53,7 @@ _SCHEDULE_KEYS = {
 }
 
 
-class LrScheduleSettings(_Named):
+class LrScheduleSettings(Named):
     name: Literal["constant", "linear", "cosine", "one_cycle", "step", "multistep", "exponential", "plateau"] = (
         "constant"
     )

@@ -95,7 +95,9 @@ def test_a_mismatch_fails_and_leaves_no_model_file(quantized, monkeypatch):
     assert [path.name for path in Path().iterdir()] == ["model.failed.onnx"]
 
 
-def test_a_batch_axis_that_the_code_freezes_is_an_error():
-    model = Net(lambda m, x: m.fc(x.reshape(int(x.shape[0]), 10)), fc=nn.Linear(10, 2))
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_batch_axis_that_the_code_freezes_is_an_error(size):
+    model = Net(lambda m, x: m.fc(x.reshape(size, 10)), fc=nn.Linear(10, 2))
     with pytest.raises(compress.CompressError, match="batch"):
-        compress.export(model, torch.randn(1, 10), "model.onnx")
+        compress.export(model, torch.randn(size, 10), "model.onnx")
+    assert OnnxModel(compress.export(model, torch.randn(size, 10), "model.onnx", batch=size)).fixed_batch == size
