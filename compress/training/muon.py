@@ -25,7 +25,8 @@ def orthogonalize(matrices: Tensor, iterations: int = 5) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Unlike torch's, it takes a whole model, works in float32, and steps all matrices of one shape at once.
 
-    Updates are scaled to the size of Adam's, so one learning rate serves both.
+    Updates are scaled to the size of Adam's, so one learning rate serves both. `include_first` counts the first
+    matrix as hidden, which suits a model whose inputs are many features of one scale.
     """
 
     def __init__(
@@ -35,9 +36,11 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.95,
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.99),
+        include_first: bool = False,
     ) -> None:
         parameters = list(params)
-        hidden = {id(parameter) for parameter in [p for p in parameters if p.ndim > 1][1:-1]}
+        matrices = [parameter for parameter in parameters if parameter.ndim > 1]
+        hidden = {id(matrix) for matrix in matrices[0 if include_first else 1 : -1]}
         groups = [
             {"params": [p for p in parameters if (id(p) in hidden) == is_hidden], "hidden": is_hidden}
             for is_hidden in (False, True)
