@@ -1,0 +1,1 @@
+"""The image codec: a picture as the entropy-coded weights of a SIREN, in a `.siren` file."""

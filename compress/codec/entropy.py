@@ -1,0 +1,88 @@
+"""Range coding of weights. The tables come from integer arithmetic alone, so every machine builds the same ones."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from compress.codec.network import MAX_MAGNITUDE, Integers
+from compress.errors import import_extra
+
+TOTAL = 1 << 24
+"""The sum of a table's frequencies, which is the range coder's precision."""
+_SYMBOLS = 2 * MAX_MAGNITUDE + 1
+_SCALES = 64
+_SHAPES = ((1, 4), (1, 32), (2, 1), (2, 2), (2, 3), (2, 5), (2, 9), (2, 32))
+"""(e, p) of the density (1 + (k / scale)^e / p)^-p, which reaches from Cauchy's to nearly Laplace's and Gauss's."""
+
+
+class Prior(NamedTuple):
+    """Zero has a probability of its own, since pruning and L1 make it far more common than its neighbours."""
+
+    code: int
+    """From the top: 7 bits for the share of zeros, 3 for the shape of the rest, and 6 for its scale."""
+    bits: float
+    """What the matrix is expected to cost."""
+
+
+def _tail(code: int) -> tuple[int, int, int]:
+    """The density's e and p, and 32 times its scale."""
+    shape, scale = divmod(code, _SCALES)
+    return *_SHAPES[shape], (4 + scale % 4) << (scale // 4)
+
+
+@functools.lru_cache(maxsize=512)
+def frequencies(code: int) -> NDArray[np.int64]:
+    """For each value from -MAX_MAGNITUDE up, its share of TOTAL, which is at least 1."""
+    zeros, tail = divmod(code, len(_SHAPES) * _SCALES)
+    e, p, scale = _tail(tail)
+    inverses = [(p * scale**e + (32 * k) ** e) ** p for k in range(1, MAX_MAGNITUDE + 1)]
+    weights = [(inverses[0] << 32) // inverse for inverse in inverses]
+    one_side, total = (TOTAL - _SYMBOLS) * (255 - 2 * zeros) // 512, sum(weights)
+    side = [1 + one_side * weight // total for weight in weights]
+    return np.array([*reversed(side), TOTAL - 2 * sum(side), *side], np.int64)
+
+
+@functools.cache
+def _tail_bits() -> NDArray[np.float64]:
+    """The cost of each magnitude and its sign under each tail. Floats will do, as this only guides the encoder."""
+    e, p, scale = np.array([_tail(code) for code in range(len(_SHAPES) * _SCALES)], np.float64).T
+    density = (1 + (32 * np.arange(1, MAX_MAGNITUDE + 1)[:, None] / scale) ** e / p) ** -p
+    bits: NDArray[np.float64] = -np.log2(density / density.sum(0) / 2 + 1 / TOTAL)
+    return bits
+
+
+def best_prior(integers: Integers) -> Prior:
+    counts = np.bincount(np.abs(integers).ravel(), minlength=2).astype(np.float64)
+    zeros = min(int(128 * counts[0] / integers.size), 127)
+    share = (zeros + 0.5) / 128
+    # Unlike @, einsum wakes no BLAS threads, which would then compete with torch's.
+    tails = np.einsum("k,kt->t", counts[1:], _tail_bits()[: len(counts) - 1])
+    bits = tails.min() - counts[0] * np.log2(share) - (integers.size - counts[0]) * np.log2(1 - share)
+    return Prior(zeros * len(tails) + int(tails.argmin()), float(bits))
+
+
+def streams() -> Any:
+    return import_extra("constriction", "codec").stream
+
+
+def _model(code: int) -> Any:
+    # constriction gives each symbol 1 and shares out the rest in proportion. These sum to that rest: nothing rounds.
+    return streams().model.Categorical((frequencies(code) - 1).astype(np.float64), perfect=False)
+
+
+def encode_integers(matrices: Sequence[Integers], priors: Sequence[int]) -> bytes:
+    coder = streams().queue.RangeEncoder()
+    for integers, prior in zip(matrices, priors, strict=True):
+        coder.encode(integers.ravel() + MAX_MAGNITUDE, _model(prior))
+    return bytes(coder.get_compressed().astype("<u4").tobytes())
+
+
+def decode_integers(payload: bytes, shapes: Sequence[tuple[int, int]], priors: Sequence[int]) -> list[Integers]:
+    coder = streams().queue.RangeDecoder(np.frombuffer(payload, "<u4").astype(np.uint32))
+    return [
+        coder.decode(_model(prior), rows * columns).reshape(rows, columns) - MAX_MAGNITUDE
+        for (rows, columns), prior in zip(shapes, priors, strict=True)
+    ]

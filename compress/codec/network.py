@@ -1,0 +1,150 @@
+"""What a `.siren` file holds, and how large that may be. Nothing here needs torch, so a bad file is refused at once."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from compress.errors import InputError
+
+Integers = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+MAX_MAGNITUDE = 2047
+MAX_SIDE = 65_535
+MAX_PIXELS = 100_000_000
+MAX_LAYERS = 256
+MAX_UNITS = 4096
+MAX_FREQUENCIES = 128
+MAX_PARAMETERS = 20_000_000
+MAX_PRODUCTS = 30_000_000_000_000
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The encoder's inputs: sines and cosines of `count` frequencies, from ½ to `top` cycles along the longer side."""
+
+    count: int
+    top: int
+
+    @property
+    def inputs(self) -> int:
+        return 4 * self.count
+
+
+@dataclass(frozen=True)
+class Bands:
+    """The inputs of the `siren` model: each coordinate in -1..1, and its sines and cosines at these frequencies."""
+
+    values: tuple[float, ...]
+
+    @property
+    def count(self) -> int:
+        return len(self.values)
+
+    @property
+    def inputs(self) -> int:
+        return 2 + 4 * self.count
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The picture's size and the network's shape. `units` has the width of each sine layer."""
+
+    height: int
+    width: int
+    channels: int
+    encoding: Spectrum | Bands
+    units: tuple[int, ...]
+
+    @property
+    def pixels(self) -> int:
+        return self.height * self.width
+
+    @property
+    def shapes(self) -> list[tuple[int, int]]:
+        """Each layer's matrix, and then one row with the biases of all sine layers."""
+        sizes = [self.encoding.inputs, *self.units, self.channels]
+        return [*((outputs, inputs) for inputs, outputs in pairwise(sizes)), (1, sum(self.units))]
+
+    @property
+    def parameters(self) -> int:
+        return sum(rows * columns for rows, columns in self.shapes)
+
+    def check_limits(self) -> None:
+        require_within("pixels in height", self.height, MAX_SIDE)
+        require_within("pixels in width", self.width, MAX_SIDE)
+        require_within("pixels", self.pixels, MAX_PIXELS)
+        require_within("sine layers", len(self.units), MAX_LAYERS)
+        for units in self.units:
+            require_within("units in a layer", units, MAX_UNITS)
+        require_within("frequencies", self.encoding.count, MAX_FREQUENCIES, int(isinstance(self.encoding, Spectrum)))
+        require_within("parameters", self.parameters, MAX_PARAMETERS)
+        require_within("multiplications to decode", self.parameters * self.pixels, MAX_PRODUCTS)
+
+
+class LimitError(InputError):
+    """A size that the format does not allow. The caller knows where it came from, and so adds the fix."""
+
+
+def require_within(what: str, value: int, most: int, least: int = 1) -> None:
+    if not least <= value <= most:
+        raise LimitError(f"{value:,} {what}, and the format's limit is {least} to {most:,}")
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Whole numbers, times one step or a step for each row. The steps are values of `step_values`."""
+
+    integers: Integers
+    steps: Floats
+
+    @property
+    def values(self) -> Floats:
+        return self.integers.astype(np.float32) * self.steps[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """A layer is sin(Wx + b), with ω folded in. The last is linear, with `offset` as its bias, and gives 0..1."""
+
+    layout: Layout
+    matrices: list[Matrix]
+    offset: tuple[float, ...]
+
+
+def step_values(codes: ArrayLike) -> Floats:
+    """A step is an unsigned 16-bit float: five bits of exponent, and eleven of mantissa."""
+    exponent, mantissa = np.divmod(np.asarray(codes, np.int32), 2048)
+    steps: Floats = np.ldexp(2048.0 + mantissa, exponent - 37).astype(np.float32)
+    return steps
+
+
+def step_codes(steps: ArrayLike) -> Integers:
+    fraction, exponent = np.frexp(np.maximum(np.atleast_1d(steps).astype(np.float64), 2.0**-26))
+    codes: Integers = ((exponent + 24) * 2048 + np.rint(fraction * 4096)).clip(1, 65_535).astype(np.int32)
+    return codes
+
+
+def rounded(values: Floats, steps: ArrayLike, shrink: float = 0.0) -> Matrix:
+    """The nearest matrix that a file can hold, after moving each value `shrink` steps towards zero."""
+    stored = step_values(step_codes(steps))
+    magnitudes = np.rint(np.abs(values) / stored[:, None] - shrink).clip(0, MAX_MAGNITUDE)
+    return Matrix((magnitudes * np.sign(values)).astype(np.int32), stored)
+
+
+def byte_budget(bpp: float, pixels: int, minimum: int) -> int:
+    """The most bytes that keep to a rate, which must leave room for the `minimum`."""
+    if not 0 < bpp < math.inf:
+        raise InputError(f"the rate must be above 0 bits a pixel, but is {bpp}.")
+    budget = int(min(bpp * pixels / 8, 2**40))
+    if budget < minimum:
+        least = 8 * minimum / pixels
+        unit = 10.0 ** (math.floor(math.log10(least)) - 2)
+        raise InputError(
+            f"{bpp:g} bits a pixel leave {budget:,} bytes for this picture, and the minimum is {minimum:,} bytes. "
+            f"Use --bpp {math.ceil(least / unit + 1e-6) * unit:.3g} or more."
+        )
+    return budget

@@ -1,0 +1,108 @@
+"""Choosing a network for a number of bytes, and a precision and batch size for this machine and the time."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from compress.codec.container import pack
+from compress.codec.model import CodecSiren
+from compress.codec.network import MAX_PRODUCTS, Layout, Spectrum
+from compress.codec.rendering import TILE, evaluate
+
+_BITS_PER_WEIGHT = 3.95
+_FEWEST_WEIGHTS, _MOST_WEIGHTS = 16, 1_000_000
+_ALWAYS_AFFORDABLE = 4000
+_DRAWS_PER_WEIGHT = 150
+_RENDERING_SHARE = 0.2
+_COST_EXPONENT = 0.75
+"""Time grows more slowly than the weights, because a narrow network spends much of it on sines."""
+_HIGHEST_BF16_RATE = 1.0
+"""Bits a pixel. Above this, the picture is better served by float32's precision than by more steps."""
+_DEPTH_THRESHOLDS = (60, 200, 600, 2000, 4000, 6000)
+_PROBE = Layout(512, 768, 3, Spectrum(16, 60), (44,) * 7)
+
+
+@dataclass(frozen=True)
+class Effort:
+    layout: Layout
+    dtype: torch.dtype
+    batch_size: int
+    rendering_seconds: float
+
+
+def layout_for(shape: torch.Size, weights: float) -> Layout:
+    """Small networks get fewer layers and frequencies. The ratios are those that did best on Kodak pictures."""
+    channels, height, width = shape
+    longer, shorter = max(height, width), min(height, width)
+    weights = max(_FEWEST_WEIGHTS, min(weights, _MOST_WEIGHTS, 64 + shape.numel(), MAX_PRODUCTS / 2 / longer / shorter))
+    hidden = sum(weights >= threshold for threshold in _DEPTH_THRESHOLDS)
+    top = max(1, round(min(0.4 * math.sqrt(weights * longer / shorter), 0.4 * longer)))
+    spectrum = Spectrum(max(1, min(round(math.sqrt(weights) / 6), 16 if weights < 40_000 else 24)), top)
+    linear = spectrum.inputs + channels + hidden + 1
+    units = (math.sqrt(linear**2 + 4 * hidden * weights) - linear) / (2 * hidden) if hidden else weights / linear
+    multiple = 8 if units > 64 else 4 if units > 24 else 1  # for the sake of vector instructions
+    return Layout(height, width, channels, spectrum, (max(1, round(units / multiple)) * multiple,) * (hidden + 1))
+
+
+def _untrained(layout: Layout) -> CodecSiren:
+    return CodecSiren(layout, [0.0] * layout.channels, torch.Generator().manual_seed(0))
+
+
+def _empty_bytes(layout: Layout) -> int:
+    return len(pack(_untrained(layout).coded(torch.zeros(layout.parameters))))
+
+
+def minimum_bytes(shape: torch.Size) -> int:
+    return _empty_bytes(layout_for(shape, _FEWEST_WEIGHTS)) + math.ceil(_FEWEST_WEIGHTS * _BITS_PER_WEIGHT / 8)
+
+
+def _weights_for(shape: torch.Size, budget: int) -> float:
+    header = _empty_bytes(layout_for(shape, min(8 * budget / _BITS_PER_WEIGHT, _DEPTH_THRESHOLDS[-1])))
+    return 8 * (budget - header) / _BITS_PER_WEIGHT
+
+
+def _seconds(call: Callable[[], object]) -> float:
+    """The fastest of a few calls, but of just two where they are slow, as emulated bf16 is."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < 0.1):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _training_seconds(dtype: torch.dtype) -> float:
+    """For one pixel."""
+    model, features = _untrained(_PROBE), torch.ones(TILE, _PROBE.encoding.inputs, dtype=dtype)
+    return _seconds(lambda: model(features).sum().backward()) / TILE
+
+
+def _rendering_seconds(layout: Layout) -> float:
+    """For one pixel."""
+    model, features = _untrained(layout), torch.ones(TILE, layout.encoding.inputs)
+    tensors = model.split(model.weights().detach())
+    return _seconds(lambda: evaluate(tensors, features)) / TILE
+
+
+def plan_steps(shape: torch.Size, budget: int) -> Effort:
+    """Measures nothing, so that the result does not depend on the clock."""
+    layout = layout_for(shape, _weights_for(shape, budget))
+    return Effort(layout, torch.float32, min(TILE, 4 * layout.pixels), 0.0)
+
+
+def plan_seconds(shape: torch.Size, budget: int, seconds: float) -> Effort:
+    """A network that the time is too short to train, or to decode once, gives way to a smaller one."""
+    pixels, seconds = shape[1] * shape[2], max(seconds, 1e-3)
+    dtype, cost = torch.float32, _training_seconds(torch.float32)
+    if 8 * budget / pixels <= _HIGHEST_BF16_RATE and (halved := _training_seconds(torch.bfloat16)) < 0.85 * cost:
+        dtype, cost = torch.bfloat16, halved
+    trainable = (seconds / cost / _DRAWS_PER_WEIGHT / _PROBE.parameters) ** (1 / (1 + _COST_EXPONENT))
+    decodable = (_RENDERING_SHARE * seconds / pixels / _rendering_seconds(_PROBE)) ** (1 / _COST_EXPONENT)
+    affordable = max(_ALWAYS_AFFORDABLE, _PROBE.parameters * min(trainable, decodable))
+    layout = layout_for(shape, min(_weights_for(shape, budget), affordable))
+    draws = seconds / cost / (layout.parameters / _PROBE.parameters) ** _COST_EXPONENT
+    batch_size = 4096 if draws >= 4096 * 4000 else 2048  # below this, a step is mostly overhead
+    return Effort(layout, dtype, min(batch_size, 4 * pixels), pixels * _rendering_seconds(layout))

@@ -1,0 +1,104 @@
+"""The two policies that bring a network to a size in bytes: a steered L1 penalty, and gradual rounding."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.codec.container import boundary, estimate_bytes
+from compress.codec.model import CodecSiren
+from compress.config.times import Window
+from compress.policy import Batch, Context, Plan, Policy
+
+_FINEST, _COARSEST = 1 / 8, 8.0
+
+
+class _Occasional(Policy):
+    """Acts every 20 optimizer steps, and more often in a run so short that this would be too seldom."""
+
+    def __init__(self, model: CodecSiren, budget: int, context: Context, window: Window) -> None:
+        super().__init__(context, window)
+        self.model, self.budget = model, budget
+        self._waited, self._acted_at = 0, -math.inf
+
+    def update(self, step: int) -> None:
+        self._waited += 1
+        if self._waited >= 20 or step - self._acted_at >= 0.004 * self.context.timeline.total:
+            self.act(step)
+            self._waited, self._acted_at = 0, step
+
+    def act(self, step: int) -> None:
+        raise NotImplementedError
+
+
+class GradualRounding(_Occasional):
+    """Fixes a growing share of the weights on the grid, the nearest first, while the others make up for the error.
+
+    As in "Incremental Network Quantization" (Zhou 2017).
+    """
+
+    def __init__(self, model: CodecSiren, budget: int, context: Context, window: Window) -> None:
+        super().__init__(model, budget, context, window)
+        self.plan = Plan("round gradually", [name for name, _ in model.named_parameters()])
+        self.begun = False
+        self.fixed = torch.zeros(model.layout.parameters, dtype=torch.bool)
+        self._unrounded, self._rounded, self._steps = torch.zeros(3, len(self.fixed))
+
+    def unrounded(self) -> Tensor:
+        """The weights, with the fixed ones as they were before. They tell which were a close call."""
+        return torch.where(self.fixed, self._unrounded, self.model.weights().detach())
+
+    def _begin(self) -> None:
+        """Where the penalty could not reach the budget, from above or from below, the size of the steps does."""
+        model, weights = self.model, self.unrounded()
+        model.scale_steps(
+            boundary(lambda factor: estimate_bytes(model.coded(weights, factor)) <= self.budget, _COARSEST, _FINEST, 12)
+        )
+        self.begun, self._steps = True, model.spread(model.steps)
+        for tensor, fixed in zip(model.trained, self.fixed.split(model.sizes), strict=True):
+            tensor.register_hook(partial(torch.masked_fill, mask=fixed.view_as(tensor), value=0))
+
+    def act(self, step: int) -> None:
+        if not self.begun:
+            self._begin()
+        self._unrounded = self.unrounded()
+        exact = self._unrounded / self._steps
+        self._rounded = exact.round() * self._steps
+        distances = (exact - exact.round()).abs_().masked_fill_(self.fixed, -1)
+        share = math.sqrt(min(1, 1.03 * self.window.progress(step)))
+        self.fixed |= distances <= distances.kthvalue(max(1, round(share * len(distances)))).values
+        self.after_step(step)
+
+    def after_step(self, step: int) -> None:
+        self.model.assign(torch.where(self.fixed, self._rounded, self.model.weights().detach()))
+
+
+class RateControl(_Occasional):
+    """L1 in units of the step. A PI controller sets its strength, so that the file's size glides down to the budget."""
+
+    def __init__(self, rounding: GradualRounding, context: Context, window: Window) -> None:
+        super().__init__(rounding.model, rounding.budget, context, window)
+        self.plan = Plan(f"regularize (l1, to {self.budget:,} bytes)", rounding.plan.tensors)
+        self.rounding = rounding
+        self.bytes = 0.0
+        self._integral, self._progress = 0.0, 0.0
+        self._strengths = torch.zeros(self.model.layout.parameters)
+
+    def act(self, step: int) -> None:
+        weights, progress = self.model.weights().detach(), self.window.progress(step)
+        self.bytes = estimate_bytes(self.model.coded(weights))
+        excess = self.bytes / self.budget - 0.999 - 0.08 * max(0, 1 - progress / 0.55)
+        if progress > 0.1:
+            self._integral = min(3, max(-1.5, self._integral + 200 * excess * (progress - self._progress)))
+        self._progress = progress
+        # Ever fewer weights can still move once rounding has begun, so they are pushed harder.
+        push = min(3, max(-3, 150 * excess)) if self.rounding.begun else min(1.5, max(-1, 25 * excess))
+        steps = self.model.spread(self.model.steps)
+        # Under a Laplace prior, one step more costs 1 / mean magnitude nats.
+        magnitude = float((weights / steps).round().abs().mean()) + 0.1
+        self._strengths = 0.9 * math.exp(self._integral + push) / (8 * self.budget * math.log(2) * magnitude) / steps
+
+    def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
+        return loss + (self.model.weights().abs() * self._strengths).sum()
