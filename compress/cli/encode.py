@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _DEFAULT_SECONDS = 120.0
-_EXIT_SECONDS = 1.5
+_EXIT_SECONDS = 2.5
 _COMPARING_SECONDS_PER_PIXEL = 1.5e-6
 
 
