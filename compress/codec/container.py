@@ -102,7 +102,7 @@ class _Reader:
     def varint(self) -> int:
         number = 0
         for shift in range(0, 35, 7):
-            (byte,) = self.take("B")
+            byte: int = self.take("B")[0]
             number |= (byte & 127) << shift
             if byte < 128:
                 return number

@@ -39,6 +39,8 @@ def encode(picture: Tensor, bpp: float, seconds: float = 120.0, steps: int | Non
     keep_freed_memory()
     effort = plan_steps(picture.shape, budget) if steps else plan_seconds(picture.shape, budget, seconds)
     layout = effort.layout
+    if layout.parameters < plan_steps(picture.shape, budget).layout.parameters / 2:
+        log.warning("The time allows only a network too small to use this rate well. More --seconds would help.")
     log.info(
         f"Fitting {len(layout.units)} sine layers of {layout.units[0]} units into {budget:,} bytes, "
         f"with {effort.batch_size:,} pixels a step in {str(effort.dtype).removeprefix('torch.')}."

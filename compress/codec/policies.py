@@ -85,6 +85,7 @@ class RateControl(_Occasional):
         self.bytes = 0.0
         self._integral, self._progress = 0.0, 0.0
         self._strengths = torch.zeros(self.model.layout.parameters)
+        self._header = estimate_bytes(self.model.coded(torch.zeros(self.model.layout.parameters)))
 
     def act(self, step: int) -> None:
         weights, progress = self.model.weights().detach(), self.window.progress(step)
@@ -98,7 +99,10 @@ class RateControl(_Occasional):
         steps = self.model.spread(self.model.steps)
         # Under a Laplace prior, one step more costs 1 / mean magnitude nats.
         magnitude = float((weights / steps).round().abs().mean()) + 0.1
-        self._strengths = 0.9 * math.exp(self._integral + push) / (8 * self.budget * math.log(2) * magnitude) / steps
+        strength = 0.9 * math.exp(self._integral + push) / (8 * self.budget * math.log(2) * magnitude)
+        # Far below the budget the penalty fades, or it would wipe out a network that is slow to find anything to fit.
+        filled = max(0, self.bytes - self._header) / max(1, self.budget - self._header)
+        self._strengths = strength * min(1, filled / 0.7) ** 8 / steps
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         return loss + (self.model.weights().abs() * self._strengths).sum()

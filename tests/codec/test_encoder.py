@@ -47,6 +47,12 @@ def test_the_budget_is_used_and_more_of_it_is_better():
     assert picture_psnr(picture, render(unpack(large))) > picture_psnr(picture, render(unpack(small))) + 2
 
 
+def test_the_penalty_of_a_tiny_budget_does_not_wipe_out_the_network():
+    picture = cat(128, 192)
+    back = render(unpack(encode(picture, 0.03, steps=300)))
+    assert picture_psnr(picture, back) > picture_psnr(picture, mean_colour(picture)) + 0.5
+
+
 def test_steps_and_a_seed_decide_the_file():
     first, again, other = (encode(cat(8, 8), 20, steps=10, seed=seed) for seed in (0, 0, 1))
     assert first == again != other
