@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _DEFAULT_SECONDS = 120.0
 _EXIT_SECONDS = 2.5
+_MARGIN = 0.02
 _COMPARING_SECONDS_PER_PIXEL = 1.5e-6
 
 
@@ -74,7 +75,7 @@ def _fit(args: argparse.Namespace, deadline: float) -> tuple[bytes, "Tensor"]:
                 log.warning("A .siren file has no alpha channel, so what is transparent is laid on white.")
     left = deadline - time.monotonic()
     afterwards = min(_EXIT_SECONDS + _COMPARING_SECONDS_PER_PIXEL * picture[0].numel(), left / 3)
-    return encode(picture, args.bpp, left - afterwards, args.steps, args.seed), picture
+    return encode(picture, args.bpp, left * (1 - _MARGIN) - afterwards, args.steps, args.seed), picture
 
 
 def _code_trained(args: argparse.Namespace) -> tuple[bytes, "Tensor"]:
