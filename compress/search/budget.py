@@ -3,6 +3,7 @@
 import _thread
 import copy
 import logging
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -177,8 +178,8 @@ class Search:
 
 @contextmanager
 def _stopping_at(deadline: float) -> Iterator[None]:
-    """Stop the work inside as Ctrl-C would, so that a run in progress saves itself."""
-    timer = threading.Timer(deadline - time.monotonic(), _thread.interrupt_main)
+    """Stop the work inside as SIGTERM would, so that a run in progress saves itself."""
+    timer = threading.Timer(deadline - time.monotonic(), _thread.interrupt_main, [signal.SIGTERM])
     timer.start()
     try:
         yield
