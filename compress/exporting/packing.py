@@ -39,7 +39,7 @@ class _Unpacker:
 
     def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
         self.nodes.append(helper.make_node(operator, inputs, [f"{self.name}/n{len(self.nodes)}"], **attributes))
-        return self.nodes[-1].output[0]
+        return str(self.nodes[-1].output[0])
 
     def values(self, values: Array) -> str:
         if self.four_bits and values.dtype == np.int8 and values.min() >= -8 and values.max() <= 7:
@@ -91,7 +91,7 @@ def _bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
 
 
 def _smallest(name: str, tensor: Array, four_bits: bool) -> _Unpacker:
-    encodings = [_dense]
+    encodings: list[Callable[[_Unpacker, Array], None]] = [_dense]
     if 0 < np.count_nonzero(tensor) < 0.97 * tensor.size:
         encodings += [_bit_mask, _gaps(TensorProto.UINT8, 255), _gaps(TensorProto.UINT16, 65535)]
         encodings += [_gaps(TensorProto.UINT4, 15)] * four_bits

@@ -24,8 +24,8 @@ def verify(content: bytes, model: nn.Module, example: Tensor, batch: int | None)
     """At two batch sizes, neither of them the one that was traced, unless the batch is fixed."""
     try:
         exported = OnnxModel(content)
-    except InputError as error:
-        return [Check("ONNX Runtime loads the file", False, str(error))]
+    except InputError as refusal:
+        return [Check("ONNX Runtime loads the file", False, str(refusal))]
     if exported.fixed_batch != batch:
         detail = f"the model's code fixes it at {exported.fixed_batch}. Use x.size(0) there, or set export.batch."
         return [Check("the batch axis is free", False, detail)]

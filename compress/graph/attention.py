@@ -26,7 +26,7 @@ def spell_out(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def attention_weights(query: Tensor, key: Tensor, averaged: bool) -> Tensor:
-    weights = (query @ key.transpose(-1, -2) / query.shape[-1] ** 0.5).softmax(-1)
+    weights: Tensor = (query @ key.transpose(-1, -2) / query.shape[-1] ** 0.5).softmax(-1)
     return weights.mean(1) if averaged else weights
 
 

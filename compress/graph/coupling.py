@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -38,7 +39,7 @@ class Slot:
     def rows(self, tensor: Tensor) -> Tensor:
         """The tensor as a matrix with a row for each label."""
         if self.parts > 1:
-            return tensor.unflatten(0, (self.parts, -1)).transpose(1, 2).reshape(len(self.labels), -1)
+            return torch.unflatten(tensor, 0, (self.parts, -1)).transpose(1, 2).reshape(len(self.labels), -1)
         return tensor.movedim(self.dim, 0).reshape(len(self.labels), -1)
 
     def spread(self, values: Tensor, like: Tensor) -> Tensor:

@@ -22,36 +22,28 @@ def float_copy(model: nn.Module) -> nn.Module:
     return reference
 
 
-def _channel_means(layer: QuantizedLayer, y: Tensor) -> Tensor:
-    channels = 1 if layer.operation.stride else y.ndim - 1
-    return y.mean([dim for dim in range(y.ndim) if dim != channels], keepdim=True)
-
-
 def correct_biases(model: nn.Module, reference: nn.Module, samples: Samples) -> None:
-    """Empirical bias correction (Nagel 2019).
+    """Cancel the shift that rounding the weights gives each layer's mean output (Nagel 2019).
 
-    Each batch is corrected layer by layer as it passes, so that later layers don't correct an earlier shift again.
-    The corrections are averaged over the batches, which takes one pass, where one for each layer is usual.
+    Each layer is judged on the float model's input. Matching means through the quantized model instead spreads the
+    error of a few clipped outliers over every position, and on ResNet-50 that grows from layer to layer.
     """
-    layers, twins = quantizers_of(model).layers, quantizers_of(reference).layers
-    wanted: dict[QuantizedLayer, Tensor] = {}
+    layers = quantizers_of(model).layers
     totals = {layer: torch.zeros_like(layer.shift) for layer in layers}
+    counts = dict.fromkeys(layers, 0)
 
-    def note(layer: QuantizedLayer, _: Tensor, y: Tensor) -> None:
-        wanted[layer] = _channel_means(layer, y)
+    def compare(layer: QuantizedLayer, x: Tensor, y: Tensor) -> None:
+        # The layer is linear, so the mean input gives the mean output.
+        difference = y.mean(0) - layer(x.mean(0, keepdim=True))[0] if x.ndim > 1 else y - layer(x)
+        channels = 0 if layer.operation.stride else -1
+        totals[layer] += difference.movedim(channels, 0).reshape(len(layer.shift), -1).mean(1) * len(x)
+        counts[layer] += len(x)
 
-    def correct(layer: QuantizedLayer, size: int, _: Tensor, y: Tensor) -> Tensor:
-        correction = wanted[layer] - _channel_means(layer, y)
-        totals[layer] += correction.flatten() * size
-        return y.add_(correction)
-
-    seen = 0
-    for batch in samples():
-        watch(reference, iter([batch]), {twin: partial(note, layer) for layer, twin in zip(layers, twins, strict=True)})
-        watch(model, iter([batch]), {layer: partial(correct, layer, len(batch)) for layer in layers})
-        seen += len(batch)
+    twins = zip(layers, quantizers_of(reference).layers, strict=True)
+    with undisturbed(model):
+        watch(reference, samples(), {twin: partial(compare, layer) for layer, twin in twins})
     for layer in layers:
-        layer.shift += totals[layer] / seen
+        layer.shift += totals[layer] / counts[layer]
 
 
 def measure_errors(model: nn.Module, reference: nn.Module, samples: Samples) -> None:

@@ -17,8 +17,9 @@ from compress.modules import tensor_at, undisturbed
 from compress.quantization.calibration import Samples
 from compress.quantization.placement import Placement
 
-_STRENGTH = 0.5
-_LARGEST_FACTOR = 30.0
+# Gentle, because a channel that was quiet in calibration gets clipped when other inputs wake it.
+_STRENGTH = 0.25
+_LARGEST_FACTOR = 4.0
 
 
 @dataclass

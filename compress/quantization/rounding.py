@@ -66,12 +66,9 @@ def _round_layer(moments: _InputMoments) -> None:
     zero_point = layer.zero_point.flatten().expand(len(layer.weight)).reshape(*exact.shape[:2], 1)
     # A pruned weight has nowhere to go but zero.
     lowest, highest = ((end - zero_point) * exact.ne(0) for end in (layer.grid.lowest, layer.grid.highest))
-    parts = zip(
-        *(tensor.tensor_split(moments.slices, dim=2) for tensor in (exact, lowest, highest)),
-        moments.hessians,
-        strict=True,
-    )
-    rounded = torch.cat([_compensated(*part, moments.rows) for part in parts], dim=2)
+    slices = [tensor.tensor_split(moments.slices, dim=2) for tensor in (exact, lowest, highest)]
+    parts = zip(*slices, moments.hessians, strict=True)
+    rounded = torch.cat([_compensated(part, low, high, hessian, moments.rows) for part, low, high, hessian in parts], dim=2)
     layer.weight.copy_(rounded.reshape(layer.weight.shape) * step)
 
 

@@ -128,7 +128,8 @@ class Landscape:
 def _energy_curve(weight: Tensor) -> Vector:
     """The share of a tensor's energy in its smallest weights, at each thousandth of them."""
     energy = np.concatenate([[0], np.sort(weight.detach().cpu().double().flatten().square().numpy()).cumsum()])
-    return np.interp(np.linspace(0, 1, 1001), np.linspace(0, 1, len(energy)), energy / max(energy[-1], 1e-30))
+    curve: Vector = np.interp(np.linspace(0, 1, 1001), np.linspace(0, 1, len(energy)), energy / max(energy[-1], 1e-30))
+    return curve
 
 
 def _ratio(curve: Vector, sparsity: float) -> float:

@@ -104,7 +104,7 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
 
 
 def device_seconds(profiler: torch.profiler.profile) -> float:
-    kernels = [event for event in profiler.events() or () if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels = [event for event in profiler.events() or () if event.device_type.name == "CUDA"]
     return float(sum(event.time_range.elapsed_us() for event in kernels if not event.is_user_annotation)) / 1e6
 
 
