@@ -7,7 +7,7 @@ run: .venv/.installed
 	$(BIN)/python apps/compress.py --recipe recipes/agp.yaml
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -8,10 +8,11 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 
 from compress.errors import CompressError, InputError, first_line, suggest
+from compress.training.distributed.environment import is_follower, run_workers, worker_count
 
 VERBS = {
     "init": "write a starting recipe and schedule for your model and data",
@@ -35,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _dispatch(arguments)
         except CompressError as error:
-            print(error if error.exit_status == 130 else f"error: {error}", file=sys.stderr)
+            if not is_follower() or error.exit_status == 1:  # the first worker reports what all of them meet
+                print(error if error.exit_status == 130 else f"error: {error}", file=sys.stderr)
             return error.exit_status
         except KeyboardInterrupt:
             print("Stopped.", file=sys.stderr)
@@ -54,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    verb = arguments.pop(0) if arguments and not arguments[0].startswith("-") else None
+    verb = arguments[0] if arguments and not arguments[0].startswith("-") else None
     if verb is not None and verb not in VERBS:
         raise InputError(f"'{verb}' is not a verb. {suggest(verb, VERBS)} To run a recipe, write --recipe {verb}")
     module = import_module(f"compress.cli.{verb or 'run'}")
@@ -68,7 +70,15 @@ def _dispatch(arguments: list[str]) -> int:
         allow_abbrev=False,
     )
     module.configure(parser)
-    status: int | None = module.main(parser.parse_args(arguments))
+    args = parser.parse_args(arguments[1:] if verb else arguments)
+    if worker_count() > 1 and not hasattr(args, "workers"):
+        raise InputError(f"`{verb}` runs in one process. Start it without torchrun.")
+    if (workers := getattr(args, "workers", 1)) > 1 and worker_count() == 1:
+        return run_workers(workers, arguments)
+    if workers not in (1, worker_count()):
+        raise InputError(f"--workers is {workers}, but torchrun has started {worker_count()}. Leave it out.")
+    with redirect_stdout(io.StringIO()) if is_follower() else nullcontext():
+        status: int | None = module.main(args)
     return status or 0
 
 
@@ -83,7 +93,7 @@ def _terminal() -> Iterator[None]:
     """Progress goes to stderr, results to stdout, and SIGTERM means what Ctrl-C does."""
     logger, handler = logging.getLogger("compress"), _Messages()
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.ERROR if is_follower() else logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     is_main = threading.current_thread() is threading.main_thread()

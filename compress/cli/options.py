@@ -44,6 +44,12 @@ def add_sweep(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--workers", type=count, default=1, metavar="N", help="train in N local processes, as torchrun would"
+    )
+
+
 def add_trust(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust-code", action="store_true", help="allow a checkpoint to import the code that it names")
 

@@ -13,6 +13,7 @@ from compress.errors import InputError
 from compress.pipeline.sweep import Overrides, label, parse_sweep
 from compress.recipe import load_recipe
 from compress.reporting.tables import table
+from compress.training.distributed.environment import worker_count
 
 _USUAL_SWEEP: list[Overrides] = [
     [("train.precision", precision), ("train.accumulate", parts), ("train.activation_checkpointing", segments)]
@@ -28,6 +29,7 @@ _USUAL_SWEEP: list[Overrides] = [
 
 def configure(parser: argparse.ArgumentParser) -> None:
     options.add_recipe(parser, required=True)
+    options.add_workers(parser)
     parser.add_argument(
         "--steps", type=options.count, default=10, help="how many steps to time, after a warm-up (default: 10)"
     )
@@ -54,8 +56,8 @@ def main(args: argparse.Namespace) -> None:
     )
     for point in points or [[]]:
         load_recipe(args.recipe, [*overrides, *point])
-    if points and args.trace:
-        raise InputError("--trace records one arrangement. Leave out --sweep.")
+    if points and (args.trace or worker_count() > 1):
+        raise InputError("--trace and several workers profile one arrangement. Leave out --sweep.")
     if not points:
         _print_one(*_measure(args.recipe, overrides, args.steps, args.at, args.trace))
         return
@@ -91,4 +93,6 @@ def _print_one(result: Any, advice: str) -> None:
         print(
             f"The GPU is busy {result.busy_share:.0%} of the time, with a peak of {result.device_peak_bytes / 2**20:,.0f} MB."
         )
+    if result.bytes_sent is not None:
+        print(f"Each of the {worker_count()} workers sends {result.bytes_sent:,.0f} bytes a step.")
     print(advice)

@@ -12,6 +12,7 @@ from compress.pipeline import launch
 from compress.pipeline.sweep import Sweep, label, parse_sweep
 from compress.recipe import LoadedRecipe, load_recipe, shipped
 from compress.reporting.tables import report_text, table
+from compress.training.distributed.environment import worker_count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="check everything and print the plan, but train nothing")
     parser.add_argument("--resume", type=options.path, metavar="DIR", help="continue the run or sweep in this folder")
     options.add_sweep(parser)
+    options.add_workers(parser)
     parser.add_argument("--version", action="version", version=f"nncompress {_version()}")
 
 
@@ -33,6 +35,8 @@ def _version() -> str:
 
 
 def main(args: argparse.Namespace) -> int:
+    if worker_count() > 1 and (args.sweep or (args.resume and Sweep.manifest(args.resume).exists())):
+        raise InputError("a sweep runs in one process. For several workers, start each run by itself.")
     if args.resume:
         if extra := [name for name in ("recipe", "set", "sweep", "out", "dry_run") if getattr(args, name)]:
             raise InputError(
@@ -57,7 +61,8 @@ def main(args: argparse.Namespace) -> int:
         return 0
     else:
         folder, report = launch.start(load_recipe(args.recipe, options.overrides(args)), args.out)
-    print(f"\n{report_text(report)}\nThe model is {folder / 'model.onnx'}, and the report {folder / 'report.html'}")
+    if report:  # only the first worker has it
+        print(f"\n{report_text(report)}\nThe model is {folder / 'model.onnx'}, and the report {folder / 'report.html'}")
     return 0
 
 

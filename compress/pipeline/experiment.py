@@ -18,9 +18,11 @@ from compress.recipe import Recipe
 from compress.schedule import Schedule
 from compress.scheduler import PolicyScheduler, build_policies
 from compress.tasks.catalog import build_task
+from compress.training.distributed.environment import worker_count
 from compress.training.journal import Journal
 from compress.training.loop import Trainer
 from compress.training.settings import TrainSettings
+from compress.training.team import Team
 
 log = logging.getLogger(__name__)
 _SETTINGS_OF_STAGE = {"teacher": ("teacher", "train"), "pretrain": ("pretrain",)}
@@ -77,7 +79,7 @@ class Experiment:
             data=task.samples,
             loss=task.loss,
             validate=self.merit,
-            timeline=Timeline(settings.epochs, task.steps_per_epoch(settings.accumulate)),
+            timeline=Timeline(settings.epochs, task.steps_per_epoch()),
             seed=self.recipe.seed,
             target=self.recipe.export.target,
             classifies=task.classifies,
@@ -98,18 +100,24 @@ class Experiment:
         return PolicyScheduler(policies, context, None)
 
     def trainer(
-        self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, folder: Path | None = None
+        self,
+        stage: str,
+        scheduler: PolicyScheduler,
+        settings: TrainSettings,
+        folder: Path | None = None,
+        team: Team | None = None,
     ) -> Trainer:
         with under(*_SETTINGS_OF_STAGE.get(stage, ("train",))):
-            if settings.accumulate > min(self.task.batch_size, self.task.size_of("train")):
+            if (parts := settings.accumulate * worker_count()) > self.task.batch_size:
                 raise InputError(
-                    f"a batch of {self.task.batch_size} can't be cut into that many parts.", ("accumulate",)
+                    f"a batch of {self.task.batch_size} can't be cut into {parts} parts, over all workers.",
+                    ("accumulate",),
                 )
             if settings.tensorboard:
                 with under("tensorboard"):
                     import_extra("tensorboard", "tensorboard")
             journal = Journal(folder, stage, scheduler.context.timeline.total, settings.tensorboard)
-            return Trainer(scheduler.context.model, self.task, scheduler, settings, self.recipe.track, journal)
+            return Trainer(scheduler.context.model, self.task, scheduler, settings, self.recipe.track, journal, team)
 
     def warn_if_near_chance(self) -> None:
         labels = self.task.metadata()["labels"]

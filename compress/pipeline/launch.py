@@ -9,7 +9,8 @@ from typing import Any
 from compress.errors import InputError, Interrupted
 from compress.files import write_file
 from compress.pipeline.folder import discard_claim, finished_report, locked, new_folder, require_no_run
-from compress.recipe import LoadedRecipe, load_recipe
+from compress.recipe import LoadedRecipe, Recipe, load_recipe
+from compress.training.distributed.environment import is_follower, worker_count
 
 log = logging.getLogger(__name__)
 
@@ -18,15 +19,17 @@ def start(
     loaded: LoadedRecipe, out: Path | None, borrowed: dict[str, Path] | None = None
 ) -> tuple[Path, dict[str, Any]]:
     """`borrowed` has checkpoints of stages that another run has trained already."""
+    if is_follower():
+        return Path(), _follow()
     folder = out.expanduser() if out else new_folder(loaded.name)
     with locked(folder):
         require_no_run(folder)
         write_file(folder / "recipe.yaml", loaded.recipe.as_yaml())
-        with _explaining_stops(folder), loaded.document.locating():
+        with _explaining_stops(folder), loaded.document.locating(), assembled(loaded.recipe) as (recipe, team):
             from compress.pipeline.running import Run
 
             try:
-                run = Run(loaded.recipe, folder)
+                run = Run(recipe, folder, team)
             except Exception:
                 discard_claim(folder)
                 raise
@@ -36,16 +39,46 @@ def start(
 
 
 def resume(folder: Path) -> dict[str, Any]:
+    if is_follower():
+        return _follow()
     if not (folder / "recipe.yaml").is_file():
         raise InputError(f"{folder} holds no run: it has no recipe.yaml. Start one with --recipe and --out {folder}.")
     if report := finished_report(folder):
         log.info(f"{folder} is finished already.")
-        return report
+        with assembled(None):  # the other workers are waiting to hear that
+            return report
     loaded = load_recipe(folder / "recipe.yaml")
-    with locked(folder), _explaining_stops(folder), loaded.document.locating():
+    with (
+        locked(folder),
+        _explaining_stops(folder),
+        loaded.document.locating(),
+        assembled(loaded.recipe) as (recipe, team),
+    ):
         from compress.pipeline.running import Run
 
-        return Run(loaded.recipe, folder).execute()
+        return Run(recipe, folder, team).execute()
+
+
+def _follow() -> dict[str, Any]:
+    """Workers but the first get their recipe and checkpoints from it, so they need no shared disk."""
+    from compress.pipeline.running import Run
+
+    with assembled(None) as (recipe, team):
+        return Run(recipe, Path(), team).execute() if recipe else {}
+
+
+@contextmanager
+def assembled(recipe: Recipe | None) -> Iterator[tuple[Any, Any]]:
+    """The first worker's recipe, and the team that will run it. One process has no team."""
+    if worker_count() == 1:
+        yield recipe, None
+        return
+    from compress.training.distributed.group import Group, explaining_lost_workers, from_leader
+
+    with explaining_lost_workers():
+        data = from_leader(recipe and recipe.as_data())
+        recipe = data and Recipe.parse(data)
+        yield recipe, recipe and Group(recipe.distributed, recipe.device)
 
 
 @contextmanager

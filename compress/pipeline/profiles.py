@@ -7,6 +7,7 @@ from typing import Any
 
 from compress.config.times import split_time
 from compress.errors import InputError
+from compress.pipeline.launch import assembled
 from compress.pipeline.running import Run
 from compress.recipe import Source, load_recipe
 from compress.training.profiling import Profile, advice, peak_resident_bytes, profile, steps_needed
@@ -18,20 +19,24 @@ def profile_recipe(
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     import_module("torch._dynamo")  # the optimizer would import it later, and it would count as training's memory
     after_imports, loaded = peak_resident_bytes(), load_recipe(source, overrides)
-    with loaded.document.locating():
-        run = Run(loaded.recipe, Path())
+    with loaded.document.locating(), assembled(loaded.recipe) as (recipe, team):
+        run = Run(recipe, Path())
         settings, per_epoch = run.recipe.train, run.experiment.task.steps_per_epoch()
         if not settings.epochs:
             raise InputError("there is no training to profile. Raise it.", ("train", "epochs"))
         settings.epochs = max(settings.epochs, -(-steps_needed(steps) // per_epoch))
         settings.validate_every, settings.early_stopping = "100%", None
-        trainer = run.rehearsal()
-    if at is not None:
-        try:
-            if split_time(at)[1] == "s":
-                raise ValueError("seconds are no place in a schedule.")
-        except ValueError as error:
-            raise InputError(str(error), place="--at") from None
-        trainer.scheduler.skip_to(trainer.timeline.steps(at))
-    result = profile(trainer, steps, after_imports, trace)
+        trainer = run.rehearsal(team)
+        if at is not None:
+            trainer.scheduler.skip_to(trainer.timeline.steps(_checked_time(at)))
+        result = profile(trainer, steps, after_imports, None if trainer.team.rank else trace)
     return result, advice(result, trainer)
+
+
+def _checked_time(at: str) -> str:
+    try:
+        if split_time(at)[1] == "s":
+            raise ValueError("seconds are no place in a schedule.")
+    except ValueError as error:
+        raise InputError(str(error), place="--at") from None
+    return at

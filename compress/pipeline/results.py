@@ -110,6 +110,8 @@ class Results:
             return entry._asdict() | {"epoch": trainer.timeline.epoch(entry.step), "sparsity": round(entry.sparsity, 7)}
 
         epochs, seconds = trainer.timeline.epoch(trainer.scheduler.steps_done), max(trainer.progress["seconds"], 1e-9)
+        if traffic := trainer.stepper.replica.traffic():
+            traffic["compute_seconds"] = seconds - traffic["compression_seconds"] - traffic["communication_seconds"]
         waiting = trainer.progress["data_seconds"] / seconds
         if waiting > 0.5 and seconds > 2:
             self.notes.append(
@@ -139,6 +141,8 @@ class Results:
                 "seconds": seconds,
                 "images_per_second": epochs * self.task.size_of("train") / seconds,
                 "data_wait_share": waiting,
+                "workers": trainer.team.size,
+                **traffic,
             },
         }
 

@@ -18,7 +18,9 @@ from compress.recipe import Recipe
 from compress.reporting.tables import plan_text
 from compress.schedule import Schedule
 from compress.scheduler import PolicyScheduler
+from compress.training.distributed.settings import DistributedSettings
 from compress.training.loop import Trainer
+from compress.training.team import Team
 from compress.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -27,21 +29,26 @@ log = logging.getLogger(__name__)
 class Run:
     """Constructing it checks the recipe against the real model and data, and trains nothing."""
 
-    def __init__(self, recipe: Recipe, folder: Path) -> None:
-        self.folder, self.experiment = folder, Experiment(recipe)
+    def __init__(self, recipe: Recipe, folder: Path, team: Team | None = None) -> None:
+        self.folder, self.team, self.experiment = folder, team or Team(), Experiment(recipe)
         self.recipe, self.student = self.experiment.recipe, self.experiment.initial
         self.teacher = self._build_teacher()
         self.named_teachers = self._named_teachers()
         self.plan = self._rehearse()
 
     def execute(self) -> dict[str, Any]:
+        """Only the first worker touches the folder, and only it gets the report."""
         recipe = self.recipe
-        write_file(self.folder / "recipe.yaml", recipe.as_yaml())
+        self.team.share(lambda: write_file(self.folder / "recipe.yaml", recipe.as_yaml()))
+        if self.team.size == 1 and recipe.distributed != DistributedSettings():
+            log.warning("The `distributed` block acts only under torchrun or --workers, and this is one process.")
         log.info(f"Running in {self.folder}, on {self.experiment.task.device}.\n{self.plan}")
         self.train_teacher()
         baseline = self.train_baseline()
         control = self._train_control(baseline) if recipe.control else None
         trainer = self._fit("train", self._scheduler(baseline, recipe.schedule), recipe.train, self.student)
+        if self.team.rank:
+            return {}
         compressed, scheduler = self._finish(trainer, baseline, recipe.schedule)
         entry = trainer.keeper.tracker.ranked()[0]
         checkpoint.write(
@@ -63,43 +70,49 @@ class Run:
 
     def _train_once(self, stage: str, file: str, start: Loaded, settings: TrainSettings) -> nn.Module:
         """The best model of a stage without a schedule, trained now or in an earlier attempt."""
-        if not (self.folder / file).exists():
-            scheduler = self.experiment.scheduler(copy.deepcopy(start.model), settings, None)
-            checkpoint.write(
-                self.folder / file,
-                self.experiment.header(start) | self._fit(stage, scheduler, settings, start).keeper.best(),
+        if (saved := self._read(file)) is None:
+            trainer = self._fit(
+                stage, self.experiment.scheduler(copy.deepcopy(start.model), settings, None), settings, start
             )
-        return checkpoint.rebuild(checkpoint.read(self.folder / file), copy.deepcopy(start.model))
+            saved = self._write(file, self.experiment.header(start) | trainer.keeper.best())
+        return checkpoint.rebuild(saved, copy.deepcopy(start.model))
 
     def _train_control(self, baseline: nn.Module) -> nn.Module:
-        schedule, path = (
-            Schedule(policies=[entry for entry in self.recipe.policies if not entry.distill]),
-            self.folder / "control.ckpt",
-        )
-        if not path.exists():
+        schedule = Schedule(policies=[entry for entry in self.recipe.policies if not entry.distill])
+        if (saved := self._read("control.ckpt")) is None:
             trainer = self._fit("control", self._scheduler(baseline, schedule), self.recipe.train, self.student)
-            checkpoint.write(
-                path, self.experiment.header() | checkpoint.snapshot_of(self._finish(trainer, baseline, schedule)[0])
+            model = self._finish(trainer, baseline, schedule)[0]
+            saved = self._write("control.ckpt", self.experiment.header() | checkpoint.snapshot_of(model))
+        return checkpoint.rebuild(saved, copy.deepcopy(baseline))
+
+    def _read(self, file: str) -> checkpoint.Checkpoint | None:
+        try:
+            return self.team.share(
+                lambda: checkpoint.read(self.folder / file) if (self.folder / file).exists() else None
             )
-        return checkpoint.rebuild(checkpoint.read(path), copy.deepcopy(baseline))
+        except InputError as error:
+            raise InputError(f"{error.message} Or remove it, and --resume trains that stage again.") from None
+
+    def _write(self, file: str, content: checkpoint.Checkpoint) -> checkpoint.Checkpoint:
+        self.team.share(lambda: checkpoint.write(self.folder / file, content))
+        return content
 
     def _scheduler(self, baseline: nn.Module, schedule: Schedule | None) -> PolicyScheduler:
         return self.experiment.scheduler(copy.deepcopy(baseline), self.recipe.train, schedule, self._teachers(baseline))
 
     def _fit(self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, loaded: Loaded) -> Trainer:
-        trainer = self.experiment.trainer(stage, scheduler, settings, self.folder)
-        header, last = self.experiment.header(loaded), self.folder / "last.ckpt"
-        seed_everything(derive_seed(self.recipe.seed, "training"))
-        if last.exists() and (saved := _read_last(last))["training"]["stage"] == stage:
-            trainer.load_state_dict(saved["training"], saved["state"])
+        team, header, saved_best = self.team, self.experiment.header(loaded), None
+        trainer = self.experiment.trainer(stage, scheduler, settings, None if team.rank else self.folder, team)
+        seed_everything(derive_seed(self.recipe.seed, "training") + team.rank)
+        if (saved := self._read("last.ckpt")) and saved["training"]["stage"] == stage:
+            trainer.resume_from(saved)
             log.info(f"Resuming {stage} at epoch {trainer.timeline.epoch(scheduler.steps_done)}.")
-        saved_best = None
 
         def save() -> None:
             nonlocal saved_best
-            checkpoint.write(last, header | checkpoint.snapshot_of(trainer.model) | {"training": trainer.state_dict()})
+            self._write("last.ckpt", header | trainer.checkpoint_content())
             if stage == "train" and (best := trainer.keeper.tracker.best) not in (None, saved_best):
-                checkpoint.write(self.folder / "best.ckpt", header | trainer.keeper.best())
+                self._write("best.ckpt", header | trainer.keeper.best())
                 saved_best = best
 
         trainer.fit(save)
@@ -143,10 +156,10 @@ class Run:
         teachers = self.named_teachers | ({"baseline": baseline} if self.experiment.has_baseline else {})
         return teachers | ({"teacher": self.teacher.model} if self.teacher else {})
 
-    def rehearsal(self) -> Trainer:
+    def rehearsal(self, team: Team | None = None) -> Trainer:
         """A trainer of the main stage for the model as it was loaded, which writes nothing."""
         return self.experiment.trainer(
-            "train", self._scheduler(self.student.model, self.recipe.schedule), self.recipe.train
+            "train", self._scheduler(self.student.model, self.recipe.schedule), self.recipe.train, team=team
         )
 
     def _rehearse(self) -> str:
@@ -162,10 +175,3 @@ class Run:
                     stage, self.experiment.scheduler(copy.deepcopy(loaded.model), settings, None), settings
                 )
         return plan_text(trainer.scheduler.policies, trainer.timeline)
-
-
-def _read_last(path: Path) -> checkpoint.Checkpoint:
-    try:
-        return checkpoint.read(path)
-    except InputError as error:
-        raise InputError(f"{error.message} Or remove it, and --resume starts the unfinished stage again.") from None

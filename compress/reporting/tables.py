@@ -108,6 +108,13 @@ def findings(report: Mapping[str, Any]) -> list[str]:
     ]
     if training["epochs"]:
         lines.append(f"Trained on {training['device']} at {training['images_per_second']:,.0f} examples a second.")
+    if training.get("steps"):
+        split = ", ".join(
+            f"{part} {training[f'{part}_seconds']:.1f} s" for part in ("compute", "compression", "communication")
+        )
+        lines.append(
+            f"{training['workers']} workers: {split}. Each sent {training['bytes_sent'] / training['steps']:,.0f} bytes a step."
+        )
     if figures := report.get("distillation"):
         names = {"teacher": "teacher", "student": "distilled student", "control": "student trained alone"}
         lines.append(

@@ -88,10 +88,10 @@ class Task:
                 prepared = self.prepare(inputs, targets)
             yield Batch(*prepared)
 
-    def steps_per_epoch(self, parts: int = 1) -> int:
-        """A remainder too small to give each part two examples joins the batch before it, for batch norm's sake."""
+    def steps_per_epoch(self) -> int:
+        """A single example that is left over joins the batch before it, for batch norm's sake."""
         whole, rest = divmod(self.size_of("train"), self.batch_size)
-        return max(1, whole + (rest >= 2 * parts))
+        return max(1, whole + (rest > 1))
 
     def steps(
         self, first: int, stop: int, parts: int = 1, mine: range = range(1)
@@ -104,13 +104,15 @@ class Task:
             yield [(next(batches), len(pieces[part]) / total) for part in mine]
 
     def _positions(self, first: int, stop: int, parts: int) -> Iterator[tuple[tuple[Tensor, ...], int]]:
-        per_epoch, order = self.steps_per_epoch(parts), None
+        per_epoch, order = self.steps_per_epoch(), None
         for step in range(first, stop):
             epoch, index = divmod(step, per_epoch)
             if order is None or index == 0:
                 order = torch.randperm(self.size_of("train"), generator=seeded(self.seed, "order", epoch))
             end = None if index == per_epoch - 1 else (index + 1) * self.batch_size
-            yield order[index * self.batch_size : end].tensor_split(parts), epoch
+            batch = order[index * self.batch_size : end]
+            # A last batch too small for its parts is repeated whole, which leaves its mean as it is.
+            yield batch.repeat(-(-min(2 * parts, self.batch_size) // len(batch))).tensor_split(parts), epoch
 
     def samples(self) -> Iterator[Batch]:
         """Training batches in a fixed random order and without augmentation, for scoring and calibration."""
@@ -126,14 +128,24 @@ class Task:
         return self._evaluation_batch
 
     @torch.no_grad()
-    def sums(self, predict: Predictor, split: str, shard: slice = slice(None)) -> dict[str, Tensor]:
-        """Each measure summed over a shard of the split's batches, without leaving the device."""
-        pieces = torch.arange(self.size_of(split)).split(self.evaluation_batch_size())[shard]
-        totals: dict[str, Tensor] = {}
-        for batch in self.load(split, ((piece, None) for piece in pieces)):
+    def evaluate(
+        self,
+        predict: Predictor,
+        split: str,
+        worker: int = 0,
+        workers: int = 1,
+        total: Callable[[Tensor], Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """The metrics, which stay on the device. Workers each take some batches, and `total` adds up their sums."""
+        pieces = torch.arange(self.size_of(split)).split(self.evaluation_batch_size())
+        sums: dict[str, Tensor] = {}
+        # A worker without a batch of its own still has to learn the measures' names.
+        for batch in self.load(split, ((piece, None) for piece in pieces[worker::workers] or pieces[:1])):
             for name, values in self.measure(predict(batch.inputs), batch.targets).items():
-                totals[name] = totals.get(name, 0) + values.float().mean() * len(batch.inputs)
-        return totals
-
-    def evaluate(self, predict: Predictor, split: str) -> dict[str, Tensor]:
-        return self.summarize({name: total / self.size_of(split) for name, total in self.sums(predict, split).items()})
+                sums[name] = sums.get(name, 0) + values.float().mean() * (
+                    len(batch.inputs) if worker < len(pieces) else 0
+                )
+        stacked = torch.stack(list(sums.values()))
+        return self.summarize(
+            dict(zip(sums, (total(stacked) if total else stacked) / self.size_of(split), strict=True))
+        )

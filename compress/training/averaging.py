@@ -15,6 +15,9 @@ from compress.quantization.quantized import is_quantized, quantizers_of
 
 @contextmanager
 def swapped_in(live: list[Tensor], values: list[Tensor]) -> Iterator[None]:
+    if not live:
+        yield
+        return
     saved = [tensor.clone() for tensor in live]
     torch._foreach_copy_(live, values)
     try:

@@ -33,7 +33,9 @@ def use_channels_last(model: nn.Module, example: Tensor) -> bool:
 def _set_format(model: nn.Module, memory_format: torch.memory_format) -> None:
     for parameter in model.parameters():
         if parameter.ndim == 4:
-            parameter.data = torch.empty_like(parameter, memory_format=memory_format).copy_(parameter.data)
+            strides = torch.empty_like(parameter, device="meta", memory_format=memory_format).stride()
+            if strides != parameter.stride():
+                parameter.data = torch.empty_like(parameter, memory_format=memory_format).copy_(parameter.data)
 
 
 class _Recomputed:

@@ -1,5 +1,6 @@
 """The one training loop, for every task and policy."""
 
+import copy
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -8,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.checkpoint import snapshot_of
 from compress.devices import random_state, set_random_state
 from compress.errors import CompressError, Interrupted
-from compress.modules import in_mode, predict, relative_error
+from compress.modules import in_mode, predict, relative_error, stored_tensors
 from compress.quantization.quantized import is_quantized
 from compress.scheduler import PolicyScheduler
 from compress.tasks.task import Task
@@ -19,6 +21,7 @@ from compress.training.keeper import Keeper
 from compress.training.pacing import Cadence, deferred_signals
 from compress.training.settings import TrackSettings, TrainSettings
 from compress.training.stepper import Stepper
+from compress.training.team import Team
 from compress.training.tracker import Tracker
 
 
@@ -31,10 +34,13 @@ class Trainer:
         settings: TrainSettings,
         track: TrackSettings,
         journal: Journal,
+        team: Team | None = None,
     ) -> None:
         self.model, self.task, self.scheduler, self.settings, self.journal = model, task, scheduler, settings, journal
         self.timeline = scheduler.context.timeline
-        self.stepper = Stepper(model.train(), task, scheduler, settings)
+        self.team = team or Team()
+        scheduler.context.agree = self.team.from_first
+        self.stepper = Stepper(model.train(), task, scheduler, settings, self.team)
         self._scores_own_outputs = self._can_score_own_outputs()
         self.logs = Cadence(settings.log_every, self.timeline)
         self.validations = Cadence(settings.validate_every or (1 if self._scores_own_outputs else None), self.timeline)
@@ -55,28 +61,36 @@ class Trainer:
                 if self.scheduler.steps_done == 0 and self.timeline.total:
                     self._save(save)  # so that there is a last good checkpoint whatever happens
                 for done in self.steps():
-                    if self.logs.due(done):
+                    # Clocks and signals differ between workers, so they have to agree on them.
+                    logs, saves, stops = self.team.anyone(
+                        [self.logs.elapsed(), self.checkpoints.elapsed(), stop.pending]
+                    )
+                    if logs or self.logs.due(done):
                         self.log()
-                    if stop.pending or self.checkpoints.due(done):
+                    if stops or saves or self.checkpoints.due(done):
                         self._save(save)
-                    if stop.pending:
+                    if stops:
                         raise Interrupted(
                             f"Stopped at epoch {self.timeline.epoch(done)} of {self.journal.stage}, and saved."
                         )
                 self._conclude()
                 self._save(save)
-                if stop.pending:
+                if self.team.total(torch.tensor(float(stop.pending))):
                     raise Interrupted(f"Stopped at the end of {self.journal.stage}, and saved.")
         finally:
             self.journal.close()
 
     def steps(self) -> Iterator[int]:
         """Take each remaining step, and yield how many are done, up to but not for the last."""
-        scheduler, stepper, parts = self.scheduler, self.stepper, self.settings.accumulate
-        asked = time.perf_counter()
-        for batches in self.task.steps(scheduler.steps_done, self.timeline.total, parts, range(parts)):
+        scheduler, stepper, team = self.scheduler, self.stepper, self.team
+        parts, asked = self.settings.accumulate * team.size, time.perf_counter()
+        for batches in self.task.steps(
+            scheduler.steps_done, self.timeline.total, parts, range(team.rank, parts, team.size)
+        ):
             self.progress["data_seconds"] += time.perf_counter() - asked
             stepper.lap("data")
+            if team.size > 1 and scheduler.updates_now:
+                stepper.replica.unite()
             scheduler.begin_step()
             stepper.lap("compression")
             loss, outputs = stepper.compute_gradients(batches)
@@ -97,6 +111,7 @@ class Trainer:
             asked = time.perf_counter()
 
     def _conclude(self) -> None:
+        self.stepper.replica.unite()
         if self.timeline.total == 0:
             self.scheduler.begin_step()  # one-shot policies act even in a run without training
         self.keeper.settle()
@@ -111,7 +126,7 @@ class Trainer:
         settings, example = self.settings, self.scheduler.context.example_input()
         plain = (
             settings.precision == "fp32"
-            and settings.accumulate == 1
+            and settings.accumulate * self.team.size == 1
             and not settings.ema
             and not is_quantized(self.model)
         )
@@ -125,9 +140,13 @@ class Trainer:
 
     def _validate(self) -> None:
         average = self.stepper.average
-        with average.in_place() if average else nullcontext(), in_mode(self.model, training=False):
+        with (
+            average.in_place() if average else nullcontext(),
+            self.stepper.replica.consensus(),
+            in_mode(self.model, False),
+        ):
             self.scheduler.masks.apply()
-            self._record(self.task.evaluate(self.model, "validation"))
+            self._record(self.task.evaluate(self.model, "validation", self.team.rank, self.team.size, self.team.total))
 
     def _record(self, metrics: Mapping[str, Tensor]) -> None:
         if self.task.metric not in metrics:
@@ -156,7 +175,10 @@ class Trainer:
         self._require_finite_losses()
         self.keeper.settle()
         done, latest = self.scheduler.steps_done, self.keeper.latest
-        figures = {"loss": self.losses.mean(), "sparsity": float(self.scheduler.masks.sparsity)}
+        figures = {
+            "loss": float(self.team.total(torch.tensor(self.losses.mean()))) / self.team.size,
+            "sparsity": float(self.scheduler.masks.sparsity),
+        }
         if latest and latest.step > done - self.losses.count - self._scores_own_outputs:
             figures[self.task.metric] = latest.metric
         self.journal.record(
@@ -165,7 +187,10 @@ class Trainer:
         self.losses = LossMeter()
 
     def _require_finite_losses(self) -> None:
-        if since := self.losses.steps_since_failure():
+        own = torch.zeros(self.team.size).index_fill_(
+            0, torch.tensor(self.team.rank), self.losses.steps_since_failure()
+        )
+        if since := int(self.team.total(own).max()):
             raise self._diverged("loss", self.scheduler.steps_done - since + 1)
 
     def _diverged(self, what: str, step: int) -> CompressError:
@@ -176,25 +201,44 @@ class Trainer:
 
     def _save(self, save: Callable[[], None]) -> None:
         self._require_finite_losses()
-        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+        if self.team.total(torch.tensor(float(any(not p.isfinite().all() for p in self.model.parameters())))):
             raise self._diverged("weights", self.scheduler.steps_done)
         self.progress["seconds"] = self.journal.seconds
         save()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {
+    def checkpoint_content(self) -> dict[str, Any]:
+        """The model, and under `training` all that is needed to go on. It is whole on the first worker."""
+        training = {
             "stage": self.journal.stage,
             "progress": dict(self.progress),
             "scheduler": self.scheduler.state_dict(),
             "stepper": self.stepper.state_dict(),
             "tracker": self.keeper.state_dict(),
-            "random": random_state(self.task.device),
         }
+        own: dict[str, Any] = {"random": random_state(self.task.device), "replica": self.stepper.replica.state_dict()}
+        if self.team.size > 1:
+            apart = self.stepper.replica.trains_apart
+            differing = {
+                name: t for name, t in stored_tensors(self.model).items() if apart or not isinstance(t, nn.Parameter)
+            }
+            own |= {"state": {name: tensor.detach().cpu().clone() for name, tensor in differing.items()}}
+            own |= {"policies": training["scheduler"]["policies"], "stepper": training["stepper"] if apart else None}
+        training["workers"] = self.team.gather(own)
+        with self.stepper.replica.consensus():
+            return copy.deepcopy(snapshot_of(self.model)) | {"training": training}
 
-    def load_state_dict(self, state: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-        self.scheduler.load_state_dict(state["scheduler"])
-        self.model.load_state_dict(weights)
-        self.stepper.load_state_dict(state["stepper"])
+    def resume_from(self, saved: Mapping[str, Any]) -> None:
+        """With another number of workers, all of them start from the model that the earlier ones agreed on."""
+        state, workers = saved["training"], saved["training"]["workers"]
+        own = workers[self.team.rank] if len(workers) == self.team.size else {}
+        self.scheduler.load_state_dict(
+            state["scheduler"] | ({"policies": own["policies"]} if "policies" in own else {})
+        )
+        self.scheduler.context.restructured({})  # policies have just decided which parameters learn
+        self.model.load_state_dict(saved["state"] | own.get("state", {}))
+        self.stepper.load_state_dict(own.get("stepper") or state["stepper"])
+        self.stepper.replica.load_state_dict([worker["replica"] for worker in workers])
         self.keeper.load_state_dict(state["tracker"])
         self.progress = dict(state["progress"])
-        set_random_state(state["random"], self.task.device)
+        if own:
+            set_random_state(own["random"], self.task.device)

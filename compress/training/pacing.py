@@ -22,9 +22,10 @@ class Cadence:
         self._next = time.monotonic() + self.seconds
 
     def due(self, steps_done: int) -> bool:
-        if self.steps:
-            return steps_done % self.steps == 0
-        if (now := time.monotonic()) < self._next:
+        return self.steps > 0 and steps_done % self.steps == 0
+
+    def elapsed(self) -> bool:
+        if self.steps or (now := time.monotonic()) < self._next:
             return False
         self._next = now + self.seconds
         return True

@@ -33,6 +33,8 @@ class Profile:
     """Of the process, net of imports."""
     device_peak_bytes: int | None
     busy_share: float | None
+    bytes_sent: float | None
+    """By each worker, a step."""
 
 
 class _Stopwatch:
@@ -81,11 +83,18 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
     watched = [trainer.stepper, *([source] if isinstance(source, Streamed) else [])]
     for part in watched:
         part.lap = stopwatch.lap  # type: ignore[attr-defined]
+    before = trainer.stepper.replica.traffic()
     advance(steps)
+    traffic = {key: value - before[key] for key, value in trainer.stepper.replica.traffic().items()}
+    # Gradients are coded and sent inside the backward pass, and weights after the policies have acted.
+    within = "compression" if trainer.stepper.replica.trains_apart else "backward"
+    for phase in ("compression", "communication") if traffic else ():
+        stopwatch.totals[within] -= traffic[f"{phase}_seconds"]
+        stopwatch.totals[phase] += traffic[f"{phase}_seconds"]
     for part in watched:
         part.lap = idle  # type: ignore[attr-defined]
     peak, on_cuda, busy_share = peak_resident_bytes() - after_imports, device.type == "cuda", None
-    if trace or on_cuda:
+    if trace or on_cuda or trainer.team.size > 1:  # workers must take the same steps
         with torch.profiler.profile() as profiler:
             advance(_TRACED_STEPS)
         busy_share = min(1.0, device_seconds(profiler) / (_TRACED_STEPS * step_seconds)) if on_cuda else None
@@ -100,6 +109,7 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
         peak,
         torch.cuda.max_memory_allocated(device) if on_cuda else None,
         busy_share,
+        traffic["bytes_sent"] / steps if traffic else None,
     )
 
 

@@ -19,15 +19,18 @@ from compress.training.cuda_graph import CapturedPass
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.optimizers import LearningRate, align_state, build_optimizer
 from compress.training.settings import TrainSettings
+from compress.training.team import Team
 
 log = logging.getLogger(__name__)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stepper:
-    def __init__(self, model: nn.Module, task: Task, scheduler: PolicyScheduler, settings: TrainSettings) -> None:
+    def __init__(
+        self, model: nn.Module, task: Task, scheduler: PolicyScheduler, settings: TrainSettings, team: Team
+    ) -> None:
         self.model, self.task, self.scheduler, self.settings = model, task, scheduler, settings
-        device = task.device.type
+        self.workers, device = team.size, task.device.type
         if settings.cuda_graph and (device != "cuda" or settings.precision == "fp16"):
             raise InputError("needs a CUDA device, and a precision other than fp16.", ("cuda_graph",))
         with under("optimizer"):
@@ -40,13 +43,17 @@ class Stepper:
         self.average = WeightAverage(model, settings.ema) if settings.ema else None
         self.lap: Callable[[str], None] = lambda phase: None
         """Called as each phase of a step ends, for a profiler to replace."""
+        self.replica = team.replica(self)
         self._arrange()
         scheduler.listeners.append(self._restructured)
 
     def _arrange(self) -> None:
         model, example = self.model, self.scheduler.context.example_input()
-        if self.settings.channels_last and use_channels_last(model, example):
+        if self.settings.channels_last:
+            use_channels_last(model, example)
             self.scheduler.layout_changed()
+            for policy in self.scheduler.policies:
+                policy.restructured()  # it may hold views of the parameters' old memory
         if self.settings.activation_checkpointing:
             with under("activation_checkpointing"):
                 checkpoint_activations(model, example, self.settings.activation_checkpointing)
@@ -56,16 +63,19 @@ class Stepper:
         if self.average:
             self.average.restructured({})
         self.trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        self.forward: Callable[[Tensor], Any] = self._compiled() if self.settings.compile else model
+        self.forward: Callable[[Tensor], Any] = model  # lets go of an earlier wrapper
+        wrapped = self.replica.wrap(model)
+        self.forward = self._compiled(wrapped) if self.settings.compile else wrapped
         self._captured: tuple[list[Any], CapturedPass] | None = None
 
     def _restructured(self, cuts: Mapping[str, Cut]) -> None:
         if self.average:
             self.average.restructured(cuts)
+        self.replica.cut(cuts)
         self._arrange()
 
-    def _compiled(self) -> Callable[[Tensor], Any]:
-        compiled = torch.compile(self.model, dynamic=False)
+    def _compiled(self, model: nn.Module) -> Callable[[Tensor], Any]:
+        compiled = torch.compile(model, dynamic=False)
 
         def first_call(inputs: Tensor) -> Any:
             self.forward = compiled
@@ -73,8 +83,8 @@ class Stepper:
                 return compiled(inputs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 log.warning(f"Training without torch.compile, which failed: {first_line(error)}")
-                self.forward = self.model
-                return self.model(inputs)
+                self.forward = model
+                return model(inputs)
 
         return first_call
 
@@ -85,7 +95,8 @@ class Stepper:
             self.lap("forward")
             loss = self.scheduler.adjust_loss(loss, batch, outputs)
         self.lap("compression")
-        loss = loss if share == 1 else loss * share
+        weight = share * self.workers  # workers' gradients are averaged
+        loss = loss if weight == 1 else loss * weight
         (self.scaler.scale(loss) if self.scaler else loss).backward()
         self.lap("backward")
         return loss.detach(), outputs
@@ -94,11 +105,13 @@ class Stepper:
         """Returns the batch's loss, and the outputs for its last part."""
         if self.settings.cuda_graph:
             return self._replay(parts[0][0])
-        loss, outputs = self._pass(*parts[0])
-        for batch, share in parts[1:]:
-            more, outputs = self._pass(batch, share)
-            loss = loss + more
-        return loss, outputs
+        earlier = []
+        for batch, share in parts[:-1]:
+            with self.replica.accumulating():
+                earlier.append(self._pass(batch, share)[0])
+        loss, outputs = self._pass(*parts[-1])
+        self.replica.after_backward()
+        return sum(earlier, loss), outputs
 
     def _replay(self, batch: Batch) -> tuple[Tensor, Any]:
         if self._captured is None or self._captured[0] != self.scheduler.active:
@@ -122,6 +135,7 @@ class Stepper:
             parameter.grad = None
         self.lap("optimizer")
         self.scheduler.end_step()
+        self.replica.after_step()
         self.lap("compression")
         if self.average:
             self.average.update()
@@ -131,7 +145,7 @@ class Stepper:
         # Fused SGD leaves its momentum uninitialized if the scaler skips the very first step.
         if (
             isinstance(self.optimizer, torch.optim.SGD)
-            and self.optimizer.defaults["momentum"]
+            and self.optimizer.param_groups[0]["momentum"]
             and not self.optimizer.state
         ):
             for parameter in self.trained:
@@ -152,6 +166,13 @@ class Stepper:
         return {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # DGC changes these, and whether it runs depends on the number of workers.
+        own = [
+            {key: group[key] for key in ("momentum", "weight_decay") if key in group}
+            for group in self.optimizer.param_groups
+        ]
         for name, part in self._parts().items():
             part.load_state_dict(state[name])
+        for group, values in zip(self.optimizer.param_groups, own, strict=True):
+            group.update(values)
         align_state(self.optimizer)

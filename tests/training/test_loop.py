@@ -226,3 +226,11 @@ def test_the_whole_chain_runs_on_cuda(precision):
         tiny_recipe(*policies, train={"precision": precision}, pretrain={}) | {"device": "cuda"}, out="run"
     )
     assert report["compressed"]["sparsity"] > 0.8
+
+
+def test_the_memory_format_changes_no_mask():
+    def pruned(channels_last):
+        policy = {"prune": {"sparsity": 0.5, "targets": ["conv2", "fc2"]}, "start": 3}
+        return fit(tiny_recipe(policy, train={"channels_last": channels_last})).model.conv2.weight == 0
+
+    assert (pruned(True) != pruned(False)).sum() <= 2

@@ -1,0 +1,101 @@
+"""A team of processes: gloo on CPUs, NCCL on GPUs."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from compress.errors import CompressError, InputError, first_line
+from compress.training.distributed.replicas import AveragingReplica, PeriodicReplica
+from compress.training.distributed.settings import DistributedSettings
+from compress.training.stepper import Stepper
+from compress.training.team import Replica, T, Team
+
+_RENDEZVOUS = timedelta(minutes=5)
+
+
+def from_leader(value: T) -> T:
+    """Meet the other processes, and give them all the first one's value."""
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=_RENDEZVOUS)
+    box = [value]
+    dist.broadcast_object_list(box, 0)
+    return box[0]
+
+
+@contextmanager
+def explaining_lost_workers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and not any(name in str(error).lower() for name in ("gloo", "nccl")):
+            raise
+        raise CompressError(
+            f"worker {os.environ['RANK']} lost another, which died or did not answer within distributed.timeout "
+            f"({first_line(error).rpartition('] ')[2][:100]}). The last checkpoint is intact: continue with --resume."
+        ) from None
+
+
+class Group(Team):
+    def __init__(self, settings: DistributedSettings, device: str) -> None:
+        self.settings, self.rank, self.size = settings, dist.get_rank(), dist.get_world_size()
+        on_cuda = device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
+        if on_cuda:
+            local = int(os.environ.get("LOCAL_RANK", 0))
+            if ":" in device or local >= torch.cuda.device_count():
+                raise InputError(
+                    "each worker needs a GPU of its own. Use fewer workers, and auto or cpu here.", ("device",)
+                )
+            torch.cuda.set_device(local)
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_cuda else torch.device("cpu")
+        timeout = timedelta(seconds=settings.timeout)
+        self.tensors: Any = dist.new_group(timeout=timeout, backend="nccl" if on_cuda else "gloo")
+        self.control: Any = dist.new_group(timeout=timeout, backend="gloo")
+        self._poll: tuple[Any, Tensor] | None = None
+
+    def share(self, work: Callable[[], T]) -> T:
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except CompressError as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, 0, self.control)
+        if outcome[1]:
+            raise outcome[1]
+        result: T = outcome[0]
+        return result
+
+    def gather(self, value: T) -> list[T]:
+        """Only the first worker gets the list."""
+        values: list[Any] = [None] * self.size
+        dist.gather_object(value, values if self.rank == 0 else None, 0, self.control)
+        return values
+
+    def total(self, values: Tensor) -> Tensor:
+        summed = values.to(self.device, copy=True)
+        dist.all_reduce(summed, group=self.tensors)
+        return summed.to(values.device)
+
+    def from_first(self, values: Tensor) -> Tensor:
+        first = values.to(self.device, copy=True).contiguous()
+        dist.broadcast(first, 0, self.tensors)
+        return first.to(values.device)
+
+    def anyone(self, flags: Sequence[bool]) -> Sequence[bool]:
+        """The answer is to the last step's question, which has travelled while this step was computed."""
+        earlier, votes = self._poll, torch.tensor(flags, dtype=torch.uint8)
+        self._poll = (dist.all_reduce(votes, dist.ReduceOp.MAX, self.control, async_op=True), votes)
+        if earlier is None:
+            return [False] * len(flags)
+        earlier[0].wait()
+        return earlier[1].bool().tolist()
+
+    def replica(self, stepper: Stepper) -> Replica:
+        kind = AveragingReplica if self.settings.sync.name == "average" else PeriodicReplica
+        return kind(self, self.tensors, self.settings, stepper)

@@ -1,0 +1,151 @@
+"""DDP communication hooks. Each bucket is on its way while the backward pass computes the next."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.futures import Future
+
+from compress.policy import Cut
+from compress.training.distributed.compressors import BLOCK, Compressor
+
+
+class Exchange:
+    """One of torch's own hooks. It counts the bytes that this worker sends, and the time that it spends coding."""
+
+    def __init__(self, group: Any, hook: Any = default_hooks.allreduce_hook, bytes_per_value: int = 4) -> None:
+        self.group, self.hook, self.bytes_per_value = group, hook, bytes_per_value
+        self.workers = dist.get_world_size(group)
+        self.step = 0
+        self.bytes_sent = self.coding_seconds = 0.0
+
+    def _count_all_reduce(self, size: float) -> None:
+        self.bytes_sent += 2 * (self.workers - 1) / self.workers * size  # as a ring sends it
+
+    def send(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        self._count_all_reduce(len(bucket.buffer()) * self.bytes_per_value)
+        future: Future[Tensor] = self.hook(self.group, bucket)
+        return future
+
+    def cut(self, cuts: Mapping[str, Cut]) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
+        pass
+
+
+class PowerSgd(Exchange):
+    _SAVED = ("error_dict", "p_memory_dict", "q_memory_dict")
+
+    def __init__(self, group: Any, rank: int, device: torch.device) -> None:
+        super().__init__(group)
+        self.rank, self.device = rank, device
+        self.cut({})
+
+    def cut(self, cuts: Mapping[str, Cut]) -> None:
+        """torch keeps its memory by bucket, so after a structural edit it starts again."""
+        self.state = powerSGD_hook.PowerSGDState(self.group, self.rank, start_powerSGD_iter=2)
+
+    def send(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        before, is_plain = self.state.total_numel_after_compression, self.state.iter < self.state.start_powerSGD_iter
+        future = powerSGD_hook.powerSGD_hook(self.state, bucket)
+        if self.device.type == "cpu":
+            future.wait()  # gloo's callbacks would otherwise start two buckets' collectives in any order
+        self._count_all_reduce(
+            4 * (len(bucket.buffer()) if is_plain else self.state.total_numel_after_compression - before)
+        )
+        return future
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"iter": self.state.iter} | {
+            key: {i: t.cpu() for i, t in getattr(self.state, key).items()} for key in self._SAVED
+        }
+
+    def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
+        if len(states) == self.workers:
+            own = states[dist.get_rank(self.group)]
+            self.state.iter = own["iter"]
+            for key in self._SAVED:
+                setattr(self.state, key, {index: tensor.to(self.device) for index, tensor in own[key].items()})
+
+
+class Compressed(Exchange):
+    """Residuals lie flat, as their bucket does, but are known by parameter: buckets change, and so do shapes."""
+
+    def __init__(
+        self, group: Any, compressor: Compressor, model: nn.Module, loss_scale: Callable[[], Tensor] | None
+    ) -> None:
+        super().__init__(group)
+        self.compressor, self.model, self.loss_scale = compressor, model, loss_scale
+        self.residuals: dict[str, list[Tensor]] = {}
+        self._flat: dict[int, tuple[list[int], list[Tensor]]] = {}
+
+    def _residuals_of(self, bucket: dist.GradBucket) -> list[Tensor]:
+        parameters = bucket.parameters()
+        layout = list(map(id, parameters))
+        if self._flat.get(bucket.index(), (None,))[0] != layout:
+            names, buffer = {id(p): name for name, p in self.model.named_parameters()}, bucket.buffer()
+            flats = [
+                buffer.new_zeros(len(buffer) + -len(buffer) % BLOCK) for _ in range(self.compressor.residual_count)
+            ]
+            start = 0
+            for parameter in parameters:
+                views = [flat.as_strided(parameter.shape, parameter.stride(), start) for flat in flats]
+                for view, earlier in zip(views, self.residuals.get(names[id(parameter)], ()), strict=False):
+                    view.copy_(earlier)
+                self.residuals[names[id(parameter)]], start = views, start + parameter.numel()
+            self._flat = {index: entry for index, entry in self._flat.items() if not set(entry[0]) & set(layout)}
+            self._flat[bucket.index()] = (layout, flats)
+        return self._flat[bucket.index()][1]
+
+    def send(self, bucket: dist.GradBucket) -> Future[Tensor]:
+        started, gradient, step = time.perf_counter(), bucket.buffer(), self.step
+        scale = self.loss_scale() if self.loss_scale else None
+        if scale is not None:
+            # Residuals are kept unscaled and finite. An overflow travels as a NaN, so that all workers skip the step.
+            is_finite = gradient.isfinite().all()
+            gradient.div_(scale).masked_fill_(~is_finite, 0)
+        message = self.compressor.encode(gradient, self._residuals_of(bucket), step)
+        if scale is not None:
+            message = torch.cat([message, torch.where(is_finite, 0.0, torch.nan)[None].view(message.dtype)])
+        messages = message.new_empty(self.workers, len(message))
+        work = dist.all_gather(list(messages), message, self.group, async_op=True)
+        self.bytes_sent += (self.workers - 1) * message.nbytes
+        self.coding_seconds += time.perf_counter() - started
+
+        def decode(done: Future[Any]) -> Tensor:
+            done.value()  # raises if the exchange failed
+            started, payload = time.perf_counter(), len(message) - (0 if scale is None else 4 // message.itemsize)
+            self.compressor.decode(messages[:, :payload], gradient, step)
+            if scale is not None:
+                gradient.mul_(scale + messages[:, payload:].contiguous().view(torch.float32).sum())
+            self.coding_seconds += time.perf_counter() - started
+            return gradient
+
+        assert work
+        future: Future[Tensor] = work.get_future().then(decode)
+        return future
+
+    def cut(self, cuts: Mapping[str, Cut]) -> None:
+        for name in self.residuals.keys() & cuts.keys():
+            self.residuals[name] = [cuts[name].take(residual) for residual in self.residuals[name]]
+        self._flat = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: [residual.to("cpu", copy=True) for residual in kept] for name, kept in self.residuals.items()}
+
+    def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """With another number of workers each gets the mean, which leaves what they owe together unchanged."""
+        own = [states[dist.get_rank(self.group)]] if len(states) == self.workers else states
+        self.residuals = {
+            name: [torch.stack(parts).mean(0) for parts in zip(*(state[name] for state in own), strict=True)]
+            for name in own[0]
+        }
+        self._flat = {}

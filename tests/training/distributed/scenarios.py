@@ -1,0 +1,139 @@
+"""Run by each of two workers. One start of them serves every scenario, as importing torch is what takes the time."""
+
+import contextlib
+import sys
+import traceback
+
+import torch
+
+from compress import checkpoint
+from compress.pipeline.launch import assembled
+from compress.pipeline.running import Run
+from compress.recipe import load_recipe
+from compress.training.distributed.replicas import exchange_weights
+from compress.training.distributed.settings import SyncSettings
+from tests.helpers import *
+
+CHAIN = [
+    {"prune": {"pattern": "filter", "sparsity": 0.5, "criterion": "taylor"}, "start": 1},
+    {"thin": {}, "start": 1},
+    {"prune": {"sparsity": 0.5, "ramp": "cubic", "scope": "global"}, "start": 1, "end": 3},
+    {"regularize": {}},
+]
+METHODS = {
+    name: {"compression": name} for name in ("dgc", "topk", "randomk", "sign", "qsgd", "fp16", "bf16", "powersgd")
+}
+METHODS |= {name: {"sync": {"name": name, "period": "2 steps"}} for name in ("local", "easgd", "downpour")} | {
+    "average": {}
+}
+UNEVEN = {"limit": 99, "batch_size": 32, "crop": 2}
+PLAIN = {
+    "classification": tiny_recipe(*CHAIN, data=UNEVEN, train={"checkpoint_every": "1 steps"}),
+    "siren": tiny_recipe(*CHAIN, task="siren", train={"checkpoint_every": "1 steps"}),
+}
+
+
+@contextlib.contextmanager
+def running(recipe, folder):
+    with assembled(load_recipe(recipe).recipe) as (agreed, team):
+        yield Run(agreed, Path(folder), team)
+
+
+def trained(recipe, folder, kills=()):
+    """This worker's own final state, and what it has sent."""
+    for step in (*kills, None):
+        with running(recipe, folder) as run, contextlib.suppress(Killed), killed_at(step):
+            baseline = run.train_baseline()
+            trainer = run._fit("train", run._scheduler(baseline, run.recipe.schedule), run.recipe.train, run.student)
+    entries = [tuple(entry) for entry in trainer.keeper.tracker.ranked()]
+    return checkpoint.snapshot_of(trainer.model) | {"entries": entries, "traffic": trainer.stepper.replica.traffic()}
+
+
+def method(name):
+    qat = {
+        "quantize": {"method": "qat", "ranges": "tracked" if name in ("average", "local") else "learned"},
+        "start": 2,
+    }
+    lesson = {"distill": {"features": [{"student": "relu"}]}}
+    recipe = tiny_recipe(
+        *CHAIN, lesson, qat, distributed=METHODS[name], data={"limit": 24, "batch_size": 8, "size": 12}
+    )
+    recipe["train"] |= {"checkpoint_every": "7 steps", "accumulate": 2}
+    recipe["model"] = {"name": f"{__file__}:with_batch_norm", "weights": "start.pt"}
+    return trained(recipe, f"{name}-whole"), trained(recipe, f"{name}-resumed", kills=[8])
+
+
+def with_batch_norm():
+    layers = {
+        "first": unit(1, 8),
+        "second": conv(8, 16),
+        "relu": nn.ReLU(),
+        "out": head(16, 10),
+        "unused": nn.Linear(1, 3),
+    }
+    return Net(lambda m, x: m.out(m.relu(m.second(m.first(x)))), **layers)
+
+
+def one_step(name):
+    """The averaged gradient of one step, beside this worker's own."""
+    compression = {"name": name} | ({"ratio": 0.1, "warmup": 0} if name == "dgc" else {})
+    with running(tiny_recipe(distributed={"compression": compression}), "none") as run:
+        results = []
+        for team in (None, run.team):
+            trainer = run.rehearsal(team)
+            trainer.stepper.compute_gradients(next(trainer.task.steps(0, 1, 2, range(run.team.rank, 2, 2))))
+            results.append(torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()]))
+    return 2 * results[0], results[1], trainer.stepper.optimizer.param_groups[0]["momentum"]
+
+
+def overflow():
+    with running(tiny_recipe(distributed={"compression": "dgc"}, train={"precision": "fp16"}), "none") as run:
+        stepper = run.rehearsal(run.team).stepper
+        before, parts = (
+            copy.deepcopy(stepper.model.state_dict()),
+            next(stepper.task.steps(0, 1, 2, range(run.team.rank, 2, 2))),
+        )
+        parts[0][0].inputs.mul_(torch.inf if run.team.rank else 1)
+        stepper.compute_gradients(parts)
+        stepper.update_weights()
+    finite = all(residual.isfinite().all() for kept in stepper.replica.exchange.residuals.values() for residual in kept)
+    return same_state(stepper.model.state_dict(), before), stepper.scaler.get_scale(), finite
+
+
+def rules():
+    with assembled(load_recipe(tiny_recipe()).recipe) as (_, team):
+        results = []
+        for keys in (
+            {"name": "local"},
+            {"name": "easgd", "elasticity": 0.5},
+            {"name": "downpour"},
+            {"name": "downpour", "averaged": False},
+        ):
+            weights, centre = torch.tensor([3.0 + 4 * team.rank]), torch.tensor([1.0])
+            exchange_weights(SyncSettings.parse(keys), weights, centre, team)
+            results.append((weights.item(), centre.item()))
+    return results
+
+
+def interrupted():
+    with (
+        running(PLAIN["classification"] | {"distributed": {"sync": "average"}}, "to-resume") as run,
+        contextlib.suppress(Killed),
+        killed_at(7),
+    ):
+        run.execute()
+
+
+SCENARIOS = {f"plain {task}": lambda task=task: trained(PLAIN[task], task) for task in PLAIN}
+SCENARIOS |= {f"method {name}": lambda name=name: method(name) for name in METHODS}
+SCENARIOS |= {f"step {name}": lambda name=name: one_step(name) for name in ("dgc", "fp16", "bf16")}
+SCENARIOS |= {"overflow": overflow, "rules": rules, "interrupted": interrupted}
+
+if __name__ == "__main__":
+    outcomes = {}
+    for label, scenario in SCENARIOS.items():
+        try:
+            outcomes[label] = scenario()
+        except Exception:
+            outcomes[label] = traceback.format_exc()
+    torch.save(outcomes, f"{sys.argv[1]}.pt")

@@ -1,0 +1,114 @@
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from compress import checkpoint
+from compress.training.journal import read_metrics
+from tests.cli.test_runs import recipe_file
+from tests.helpers import *
+from tests.training.distributed import scenarios
+
+pytestmark = pytest.mark.xdist_group("workers")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    torch.save(scenarios.with_batch_norm().state_dict(), folder / "start.pt")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(probe.getsockname()[1]),
+            "WORLD_SIZE": "2",
+            "PYTHONPATH": str(ROOT),
+        }
+    workers = [
+        subprocess.Popen(
+            [sys.executable, scenarios.__file__, rank], cwd=folder, env=os.environ | shared | {"RANK": rank}
+        )
+        for rank in "01"
+    ]
+    assert [worker.wait() for worker in workers] == [0, 0]
+    return folder
+
+
+def outcomes(folder, label):
+    both = [torch.load(folder / f"{rank}.pt")[label] for rank in "01"]
+    assert not [outcome for outcome in both if isinstance(outcome, str)]
+    return both
+
+
+def close(first, second):
+    return all(torch.allclose(first[name], second[name], atol=2e-5) for name in first)
+
+
+@pytest.mark.parametrize("task", scenarios.PLAIN)
+def test_two_processes_equal_one_with_the_whole_batch(task, folder):
+    alone, together = train_only(scenarios.PLAIN[task], Path("run")), outcomes(folder, f"plain {task}")[0]
+    assert close(together["state"], alone["state"])
+    expected = [entry["metric"] for entry in alone["training"]["tracker"]["entries"]]
+    assert [entry[2] for entry in together["entries"]] == pytest.approx(expected, abs=0.01)
+
+
+@pytest.mark.parametrize("name", scenarios.METHODS)
+def test_all_workers_end_with_one_model_and_resume_exactly(name, folder):
+    (whole, resumed), (other, _) = outcomes(folder, f"method {name}")
+    assert same_state(whole["state"], other["state"]) and same_state(whole["masks"]["masks"], other["masks"]["masks"])
+    assert same_state(resumed["state"], whole["state"]) and resumed["entries"] == whole["entries"]
+    assert whole["state"]["second.weight"].shape[:2] == (8, 4) and whole["structure"]["quantization"]
+    plain = outcomes(folder, "method average")[0][0]["traffic"]["bytes_sent"]
+    assert name == "average" or 0 < whole["traffic"]["bytes_sent"] < plain
+
+
+def test_hooks_give_what_a_plain_reference_does(folder):
+    for name, tolerance in (("fp16", 2e-3), ("bf16", 2e-2)):
+        (first, mean, momentum), (second, _, _) = outcomes(folder, f"step {name}")
+        assert 0 < relative_error([mean], [(first + second) / 2]) < tolerance and momentum == 0.9
+    (first, mean, momentum), (second, _, _) = outcomes(folder, "step dgc")
+    sent = [own * (own.abs() >= own.abs().topk(-(-len(own) // 10)).values[-1]) for own in (first, second)]
+    assert torch.allclose(mean, sum(sent) / 2, atol=1e-6) and momentum == 0
+
+
+def test_sync_rules_match_their_formulas(folder):
+    # The workers hold 3 and 7, and the centre 1.
+    assert outcomes(folder, "rules") == [[(5, 1), (2.5, 3), (5, 5), (9, 9)], [(5, 1), (5.5, 3), (5, 5), (9, 9)]]
+
+
+def test_an_overflow_on_one_worker_makes_all_skip_and_enters_no_residual(folder):
+    assert outcomes(folder, "overflow") == [(True, 2**15, True)] * 2
+
+
+def test_one_process_resumes_what_two_began(folder):
+    outcomes(folder, "interrupted")
+    recipe = scenarios.PLAIN["classification"]
+    assert len(checkpoint.read(folder / "to-resume/last.ckpt")["training"]["workers"]) == 2
+    assert close(train_only(recipe, folder / "to-resume")["state"], train_only(recipe, Path("whole"))["state"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+def test_a_hung_worker_ends_the_job_and_the_run_resumes():
+    recipe = tiny_recipe(train={"epochs": 40, "checkpoint_every": 1}, distributed={"compression": "dgc", "timeout": 10})
+    command = [sys.executable, ROOT / "apps/compress.py", "--workers", "2"]
+    with subprocess.Popen(
+        [*command, "--recipe", recipe_file(recipe), "--out", "run"], stderr=subprocess.PIPE, text=True
+    ) as job:
+        while job.poll() is None and len(read_metrics(Path("run/metrics.jsonl"))) < 3:
+            time.sleep(0.005)
+        os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[1]), signal.SIGSTOP)
+        errors = job.communicate()[1]
+    assert job.returncode == 1 and "did not answer" in errors and "Traceback" not in errors
+    assert checkpoint.read(Path("run/last.ckpt"))["training"]["scheduler"]["steps_done"] >= 6
+    Path("run/recipe.yaml").write_text(Path("run/recipe.yaml").read_text().replace("timeout: 10", "timeout: 300"))
+    resumed = subprocess.run([*command, "--resume", "run"], capture_output=True, text=True)
+    assert resumed.returncode == 0 and resumed.stdout.count("2 workers") == 1 and "Warning" not in resumed.stderr, (
+        resumed.stderr
+    )
+    assert json.loads(Path("run/report.json").read_text())["training"]["steps"] == 120
