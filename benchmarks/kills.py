@@ -9,12 +9,24 @@ from pathlib import Path
 
 import torch
 
-SETTINGS = ["data.name=fashion-mnist-sample", "data.limit=512", "pretrain.epochs=2", "train.epochs=8", "train.checkpoint_every=3 steps"]
+SETTINGS = [
+    "data.name=fashion-mnist-sample",
+    "data.limit=512",
+    "pretrain.epochs=2",
+    "train.epochs=8",
+    "train.checkpoint_every=3 steps",
+]
 COMMAND = [sys.executable, "-m", "compress"]
 
 
 def start(folder: Path) -> subprocess.Popen:
-    arguments = ["--recipe", "combined", "--out", str(folder), *(part for setting in SETTINGS for part in ("--set", setting))]
+    arguments = [
+        "--recipe",
+        "combined",
+        "--out",
+        str(folder),
+        *(part for setting in SETTINGS for part in ("--set", setting)),
+    ]
     process = subprocess.Popen([*COMMAND, *arguments], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while not (folder / "recipe.yaml").exists():  # until then there is no run to resume
         time.sleep(0.01)
@@ -39,6 +51,9 @@ if __name__ == "__main__":
             killed = process.wait() < 0
             subprocess.run([*COMMAND, "--resume", str(folder)], check=True, capture_output=True)
             identical += (same := result(folder) == result(Path(scratch, "whole")))
-            print(f"{'killed' if killed else 'finished before the kill'} at {delay:.1f} of {duration:.1f} s: {'identical' if same else 'DIFFERENT'}", flush=True)
+            print(
+                f"{'killed' if killed else 'finished before the kill'} at {delay:.1f} of {duration:.1f} s: {'identical' if same else 'DIFFERENT'}",
+                flush=True,
+            )
     print(f"{identical} of {trials} identical")
     raise SystemExit(identical < trials)

@@ -45,7 +45,10 @@ def one_epoch(folder: str) -> tuple[float, float]:
     from compress.pipeline.running import Run
     from compress.recipe import load_recipe
 
-    recipe = {"model": {"args": {"widths": [4, 4, 8]}}, "data": {"name": "folder", "path": folder, "memory_mb": 0, "workers": 0, "batch_size": 32}}
+    recipe = {
+        "model": {"args": {"widths": [4, 4, 8]}},
+        "data": {"name": "folder", "path": folder, "memory_mb": 0, "workers": 0, "batch_size": 32},
+    }
     torch.optim.SGD([nn.Parameter(torch.zeros(1))]).step()  # the last of torch's imports
     start = time.perf_counter()
     Run(load_recipe(recipe).recipe, Path()).rehearsal().fit(lambda: None)
@@ -55,10 +58,15 @@ def one_epoch(folder: str) -> tuple[float, float]:
 def streaming() -> None:
     rng, rows = np.random.default_rng(0), []
     for count in (1000, 10_000):
-        with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        ):
             for index in range(count):
                 Path(folder, str(index % 10)).mkdir(exist_ok=True)
-                Image.fromarray(rng.integers(0, 256, (96, 96, 3), np.uint8)).save(Path(folder, str(index % 10), f"{index}.jpg"))
+                Image.fromarray(rng.integers(0, 256, (96, 96, 3), np.uint8)).save(
+                    Path(folder, str(index % 10), f"{index}.jpg")
+                )
             rows.append([count, *pool.submit(one_epoch, folder).result()])
     print(table(["96-pixel images", "seconds to scan and train an epoch", "peak MB"], rows))
 

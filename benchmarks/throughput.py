@@ -33,7 +33,12 @@ def ours(model: str, precision: str) -> Iterator[Any]:
     recipe = {
         "model": {"name": model},
         "data": {"name": "fashion-mnist", "batch_size": BATCH, "crop": 4, "flip": True},
-        "train": {"epochs": 6, "optimizer": {"name": "sgd", "lr": 0.01, "momentum": 0.9}, "precision": precision, "validate_every": "100%"},
+        "train": {
+            "epochs": 6,
+            "optimizer": {"name": "sgd", "lr": 0.01, "momentum": 0.9},
+            "precision": precision,
+            "validate_every": "100%",
+        },
         "schedule": "agp",
     }
     return Run(load_recipe(recipe).recipe, Path()).rehearsal().steps()
@@ -46,7 +51,9 @@ class Pictures(torch.utils.data.Dataset):
         from torchvision import transforms as T
 
         self.source = idx_data(DataSettings(name="fashion-mnist")).splits["train"]
-        self.transform = T.Compose([T.RandomCrop(28, 4), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.286, 0.353)])
+        self.transform = T.Compose(
+            [T.RandomCrop(28, 4), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(0.286, 0.353)]
+        )
 
     def __len__(self) -> int:
         return len(self.source)
@@ -60,7 +67,9 @@ def stock(name: str, workers: int) -> Iterator[Any]:
     model = compress.models.build(name, in_channels=1).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     options = {"multiprocessing_context": "fork"} if workers else {}
-    loader = torch.utils.data.DataLoader(Pictures(), BATCH, shuffle=True, num_workers=workers, pin_memory=device.type == "cuda", **options)
+    loader = torch.utils.data.DataLoader(
+        Pictures(), BATCH, shuffle=True, num_workers=workers, pin_memory=device.type == "cuda", **options
+    )
     while True:
         for images, labels in loader:
             optimizer.zero_grad()

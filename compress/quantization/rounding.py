@@ -68,7 +68,9 @@ def _round_layer(moments: _InputMoments) -> None:
     lowest, highest = ((end - zero_point) * exact.ne(0) for end in (layer.grid.lowest, layer.grid.highest))
     slices = [tensor.tensor_split(moments.slices, dim=2) for tensor in (exact, lowest, highest)]
     parts = zip(*slices, moments.hessians, strict=True)
-    rounded = torch.cat([_compensated(part, low, high, hessian, moments.rows) for part, low, high, hessian in parts], dim=2)
+    rounded = torch.cat(
+        [_compensated(part, low, high, hessian, moments.rows) for part, low, high, hessian in parts], dim=2
+    )
     layer.weight.copy_(rounded.reshape(layer.weight.shape) * step)
 
 

@@ -1,5 +1,6 @@
 """Keeping the workers' copies of a model together: by gradients at every step, or by weights now and then."""
 
+import inspect
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from compress.errors import InputError
-from compress.modules import stored_tensors, tensors_in, undisturbed
+from compress.modules import stored_tensors, undisturbed
 from compress.policy import Cut
 from compress.quantization.quantized import is_quantized, quantizers_of
 from compress.training.averaging import swapped_in
@@ -23,6 +24,10 @@ from compress.training.distributed.hooks import Compressed, Exchange, PowerSgd
 from compress.training.distributed.settings import CompressionSettings, DistributedSettings, SyncSettings
 from compress.training.stepper import Stepper
 from compress.training.team import Replica, Team
+
+# Buffers are averaged when they are needed, not broadcast at each step. torch has renamed the argument for that.
+_IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_LEAVE_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _IS_RENAMED else "broadcast_buffers": False}
 
 
 def _flatten(tensors: Sequence[Tensor]) -> Tensor:
@@ -38,6 +43,7 @@ class _Distributed(Replica):
         if stepper.settings.cuda_graph:
             raise InputError("can't be used with several workers.", ("cuda_graph",))
         self.team, self.group, self.settings, self.stepper, self.model = team, group, settings, stepper, stepper.model
+        self.outside_ddp: list[nn.Parameter] = []
         self.figures = {"steps": 0.0, "bytes_sent": 0.0, "compression_seconds": 0.0, "communication_seconds": 0.0}
 
     def _mean(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -75,7 +81,7 @@ class _Distributed(Replica):
 
     def after_backward(self) -> None:
         own = [parameter for policy in self.stepper.scheduler.active for parameter in policy.own_parameters()]
-        if gradients := [parameter.grad for parameter in own if parameter.grad is not None]:
+        if gradients := [parameter.grad for parameter in (*own, *self.outside_ddp) if parameter.grad is not None]:
             torch._foreach_copy_(gradients, self._mean(gradients))
 
     def traffic(self) -> dict[str, float]:
@@ -119,22 +125,29 @@ class AveragingReplica(_Distributed):
         self.unite()
         if self.ddp:
             self.ddp._remove_autograd_hooks()  # they would otherwise last until the garbage collector finds the wrapper
-        unused = self._rehearse(model)
-        self.ddp = DistributedDataParallel(
-            model, process_group=self.group, broadcast_buffers=False, find_unused_parameters=unused
-        )
+        # DDP waits for every parameter that it knows, so it is not told of those that the task's loss doesn't reach.
+        # Nor of single numbers, such as a quantizer's scale, on which torch's PowerSGD fails.
+        scalars = [parameter for parameter in model.parameters() if parameter.requires_grad and not parameter.ndim]
+        self.outside_ddp = [*scalars, *(parameter for parameter in self._rehearse(model) if parameter.ndim)]
+        for parameter in self.outside_ddp:
+            parameter.requires_grad_(False)
+        self.ddp = DistributedDataParallel(model, process_group=self.group, **_LEAVE_BUFFERS)
+        for parameter in self.outside_ddp:
+            parameter.requires_grad_(True)
         self.ddp.register_comm_hook(self, _send)
         # DDP rebuilds its buckets after its first pass. Taking that now makes a resumed run select as an unbroken one.
         self._rehearse(self.ddp)
         return self.ddp
 
-    def _rehearse(self, model: nn.Module) -> bool:
-        """A pass that changes and sends nothing. Returns whether any parameter went without a gradient."""
-        self._rehearsing = True
+    def _rehearse(self, model: nn.Module) -> list[nn.Parameter]:
+        """A pass that changes and sends nothing. Returns the parameters that got no gradient."""
+        self._rehearsing, task = True, self.stepper.task
         with undisturbed(self.model, training=True):
-            outputs = tensors_in(model(self.stepper.scheduler.context.example_input().clone()))
-            torch.stack([output.sum() for output in outputs]).sum().backward()
-        unused = any(parameter.requires_grad and parameter.grad is None for parameter in self.model.parameters())
+            batch = next(task.load("train", [(torch.arange(2) % task.size_of("train"), None)]))
+            task.loss(model(batch.inputs), batch.targets).backward()
+        unused = [
+            parameter for parameter in self.model.parameters() if parameter.requires_grad and parameter.grad is None
+        ]
         self.model.zero_grad()
         self._rehearsing = False
         return unused

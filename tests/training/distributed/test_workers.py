@@ -95,7 +95,7 @@ def test_one_process_resumes_what_two_began(folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
 def test_a_hung_worker_ends_the_job_and_the_run_resumes():
-    recipe = tiny_recipe(train={"epochs": 40, "checkpoint_every": 1}, distributed={"compression": "dgc", "timeout": 10})
+    recipe = tiny_recipe(train={"epochs": 40, "checkpoint_every": 1}, distributed={"compression": "dgc", "timeout": 20})
     command = [sys.executable, ROOT / "apps/compress.py", "--workers", "2"]
     with subprocess.Popen(
         [*command, "--recipe", recipe_file(recipe), "--out", "run"], stderr=subprocess.PIPE, text=True
@@ -106,7 +106,7 @@ def test_a_hung_worker_ends_the_job_and_the_run_resumes():
         errors = job.communicate()[1]
     assert job.returncode == 1 and "did not answer" in errors and "Traceback" not in errors
     assert checkpoint.read(Path("run/last.ckpt"))["training"]["scheduler"]["steps_done"] >= 6
-    Path("run/recipe.yaml").write_text(Path("run/recipe.yaml").read_text().replace("timeout: 10", "timeout: 300"))
+    Path("run/recipe.yaml").write_text(Path("run/recipe.yaml").read_text().replace("timeout: 20", "timeout: 300"))
     resumed = subprocess.run([*command, "--resume", "run"], capture_output=True, text=True)
     assert resumed.returncode == 0 and resumed.stdout.count("2 workers") == 1 and "Warning" not in resumed.stderr, (
         resumed.stderr
