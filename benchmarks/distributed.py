@@ -116,7 +116,8 @@ def throughput(name: str, workers: int) -> None:
     if not trainer.team.rank:
         label = name if workers > 1 else "one worker"
         print(
-            f"{label:12}{rate:6.2f} images a second {sent:13,.0f} bytes a step, {(_wire_bytes() - wire) / count:13,.0f} on the wire",
+            f"{label:12}{rate:6.2f} images a second {sent:13,.0f} bytes a step, "
+            f"{(_wire_bytes() - wire) / count:13,.0f} on the wire",
             flush=True,
         )
 

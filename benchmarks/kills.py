@@ -52,7 +52,8 @@ if __name__ == "__main__":
             subprocess.run([*COMMAND, "--resume", str(folder)], check=True, capture_output=True)
             identical += (same := result(folder) == result(Path(scratch, "whole")))
             print(
-                f"{'killed' if killed else 'finished before the kill'} at {delay:.1f} of {duration:.1f} s: {'identical' if same else 'DIFFERENT'}",
+                f"{'killed' if killed else 'finished before the kill'} at {delay:.1f} of "
+                f"{duration:.1f} s: {'identical' if same else 'DIFFERENT'}",
                 flush=True,
             )
     print(f"{identical} of {trials} identical")

@@ -164,7 +164,8 @@ def endurance(epochs: int) -> None:
     tenths = [seconds[start + tenth] - seconds[start] for start in range(0, 10 * tenth, tenth)]
     print("seconds for each tenth:", " ".join(f"{value:.1f}" for value in tenths))
     print(
-        f"last / first: {tenths[-1] / tenths[0]:.2f}; memory grew {(resident[-1] - resident[0]) / 2**20:.1f} MB; folder {size / 2**20:.2f} MB"
+        f"last / first: {tenths[-1] / tenths[0]:.2f}; "
+        f"memory grew {(resident[-1] - resident[0]) / 2**20:.1f} MB; folder {size / 2**20:.2f} MB"
     )
 
 

@@ -32,7 +32,7 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_failure(path: Path, error: OSError) -> CompressError:
     return CompressError(
         f"cannot write {path}: {error.strerror or error}. Earlier files are intact. "
-        "Free some space or fix the permissions, then try again; a run continues with --resume."
+        "Free some space or fix the permissions, then try again; a recipe's run continues with --resume."
     )
 
 

@@ -25,7 +25,7 @@ def parts_of(annotation: Any) -> Iterator[Any]:
 def sections(kind: type[Settings], title: str, seen: dict[type, str]) -> Iterator[str]:
     seen[kind], rows, nested = title, [], []
     for name, field in kind.model_fields.items():
-        parts, meaning = list(parts_of(field.annotation)), field.description or ""
+        parts, meaning = list(parts_of(field.annotation)), " ".join((field.description or "").split())
         if choices := [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]:
             meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
         for inner in (

@@ -3,8 +3,8 @@
 import copy
 import itertools
 from contextlib import contextmanager
-from unittest import mock
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn

@@ -5,15 +5,17 @@ import re
 import runpy
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
 import compress
+from compress.modules import relative_error
 from compress.recipe import load_recipe
 from tests.data.test_data import class_folders
-from tests.helpers import *
+from tests.helpers import ROOT, train_only, trainer_for
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -50,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 s in str(error) for s in ("out of memory", "can't allocate memory")
             ):
                 raise
-            fixes = "Raise train.accumulate, set train.activation_checkpointing, or use train.precision: bf16."
+            fixes = (
+                "In a recipe, raise train.accumulate, set train.activation_checkpointing, or use train.precision: bf16."
+            )
             print(f"error: out of memory ({first_line(error)[:160]}). {fixes}", file=sys.stderr)
             return 1
 

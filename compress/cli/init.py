@@ -93,7 +93,8 @@ def main(args: argparse.Namespace) -> None:
     write_file(args.out / "recipe.schema.json", json.dumps(Recipe.json_schema(), indent=1))
     write_file(args.out / "recipe.yaml", _RECIPE.format(**_quoted(names, args.out), **amounts))
     print(
-        f"Wrote {args.out / 'recipe.yaml'} and {args.out / 'schedule.yaml'}. Run them with: nncompress --recipe {shlex.quote(str(args.out / 'recipe.yaml'))}"
+        f"Wrote {args.out / 'recipe.yaml'} and {args.out / 'schedule.yaml'}. Run them with: "
+        f"nncompress --recipe {shlex.quote(str(args.out / 'recipe.yaml'))}"
     )
 
 

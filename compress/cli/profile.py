@@ -91,7 +91,8 @@ def _print_one(result: Any, advice: str) -> None:
     print(f"Peak memory: {result.peak_bytes / 2**20:,.0f} MB, net of imports.")
     if result.busy_share is not None:
         print(
-            f"The GPU is busy {result.busy_share:.0%} of the time, with a peak of {result.device_peak_bytes / 2**20:,.0f} MB."
+            f"The GPU is busy {result.busy_share:.0%} of the time, with a peak of "
+            f"{result.device_peak_bytes / 2**20:,.0f} MB."
         )
     if result.bytes_sent is not None:
         print(f"Each of the {worker_count()} workers sends {result.bytes_sent:,.0f} bytes a step.")

@@ -36,9 +36,20 @@ def factory_data(settings: DataSettings) -> Collection:
     if "train" not in made:
         raise InputError(f"{settings.name} returns no 'train' split.", ("name",))
     datasets = {_SPLITS[key]: value.dataset if isinstance(value, DataLoader) else value for key, value in made.items()}
-    names = getattr(datasets["train"], "classes", None)
     splits = {split: _source(dataset, settings) for split, dataset in datasets.items()}
-    return Collection(splits, None if names is None else [str(name) for name in names])
+    return Collection(splits, _class_names(datasets["train"]))
+
+
+def _class_names(dataset: Any) -> list[str] | None:
+    """Its `classes`, or else numbers up to its highest target, where that is known without reading every example."""
+    if (names := getattr(dataset, "classes", None)) is not None:
+        return [str(name) for name in names]
+    targets = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else getattr(dataset, "targets", None)
+    if isinstance(targets, list) and all(isinstance(target, int) for target in targets):
+        targets = torch.tensor(targets)
+    if isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point():
+        return [str(number) for number in range(int(targets.max()) + 1)]
+    return None
 
 
 def _source(dataset: Any, settings: DataSettings) -> Source:

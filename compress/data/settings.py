@@ -36,7 +36,8 @@ def _square(size: Any) -> Any:
 
 class DataSettings(Settings):
     name: Annotated[str, AfterValidator(_known)] | None = None
-    """`fashion-mnist-sample`, `fashion-mnist`, `mnist`, `cifar10`, `cifar100`, `tiny-imagenet`, `folder`, `image`, `random` or `file.py:factory`. Default: the sample, or `image` for SIREN."""  # noqa: E501
+    """`fashion-mnist-sample`, `fashion-mnist`, `mnist`, `cifar10`, `cifar100`, `tiny-imagenet`, `folder`, `image`,
+    `random` or `file.py:factory`. Default: the sample, or `image` for SIREN."""
     path: str | None = None
     """The data's folder, or the picture. Default: a cache, or the shipped sample."""
     args: dict[str, Any] = {}
@@ -50,7 +51,8 @@ class DataSettings(Settings):
     channels: Annotated[int, Field(ge=1)] | None = None
     """1 for grey, 3 for colour. Default: the model's, else the data's own."""
     mean: Annotated[list[float] | None, OneOrMany] = None
-    """Subtracted from pixels in 0..1, per channel. Default: the pretrained model's, else measured on training images."""
+    """Subtracted from pixels in 0..1, per channel. Default: the pretrained model's, else measured on training
+    images."""
     std: Annotated[list[Positive] | None, OneOrMany] = None
     """Divides the pixels after that, with the same default."""
     classes: PositiveCount | Globs | None = None
@@ -60,7 +62,8 @@ class DataSettings(Settings):
     interpolation: Literal["bilinear", "bicubic"] | None = None
     """How images are resized. Default: the pretrained model's, else `bilinear`."""
     crop: Count | None = None
-    """Augmentation: crop at random after padding by this many pixels. Default: 4 for CIFAR and Tiny ImageNet, else 0."""
+    """Augmentation: crop at random after padding by this many pixels. Default: 4 for CIFAR and Tiny ImageNet, else
+    0."""
     flip: bool | None = None
     """Augmentation: mirror half of the images. Default: on for CIFAR and Tiny ImageNet."""
     holdout: Annotated[Sparsity, Field(gt=0)] = 0.1

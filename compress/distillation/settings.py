@@ -18,7 +18,8 @@ class FeatureMatch(Settings):
 
 class DistillSettings(Settings):
     teacher: Annotated[list[str], Field(min_length=1), OneOrMany] | None = None
-    """`baseline`, `teacher` (the recipe's block), a checkpoint or a pretrained model's name; a list is an ensemble. Default: the recipe's `teacher` if it has one, else `baseline`."""  # noqa: E501
+    """`baseline`, `teacher` (the recipe's block), a checkpoint or a pretrained model's name; a list is an ensemble.
+    Default: the recipe's `teacher` if it has one, else `baseline`."""
     temperature: Positive | None = None
     """Softens both sets of logits. Classification only. Default: 2."""
     weight: Share = 0.5

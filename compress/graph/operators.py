@@ -41,7 +41,8 @@ _ROWS: list[tuple[Operator, str]] = [
     (Operator("pointwise", keeps_zero=False, integer=True), "sigmoid"),
     (
         Operator("pointwise"),
-        "relu6 gelu silu mish hardswish elu selu celu tanh sin abs neg square sqrt erf sign softsign float to type typeas",
+        "relu6 gelu silu mish hardswish elu selu celu tanh sin abs neg square sqrt erf sign softsign "
+        "float to type typeas",
     ),
     (
         Operator("pointwise", keeps_zero=False),

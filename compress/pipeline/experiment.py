@@ -130,6 +130,7 @@ class Experiment:
             chance = 100 / len(labels)
             if (top1 := self.merit(self.initial.model)) < min(1.5 * chance, chance + 10):
                 log.warning(
-                    f"The loaded weights score {top1:.1f}% on the validation split, and chance is {chance:.1f}%. Check the "
+                    f"The loaded weights score {top1:.1f}% on the validation split, and chance is "
+                    f"{chance:.1f}%. Check the "
                     "preprocessing (data.size, data.mean, data.std) and the class order (data.classes)."
                 )

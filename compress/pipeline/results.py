@@ -115,7 +115,8 @@ class Results:
         waiting = trainer.progress["data_seconds"] / seconds
         if waiting > 0.5 and seconds > 2:
             self.notes.append(
-                f"Training waited for data {waiting:.0%} of the time. Raise data.workers or data.memory_mb, or set data.cache."
+                f"Training waited for data {waiting:.0%} of the time. "
+                "Raise data.workers or data.memory_mb, or set data.cache."
             )
         if not tracker.ranked()[0].meets_targets:
             self.notes.append(
@@ -155,7 +156,8 @@ class Results:
                 else "converting between types costs what integers save"
             )
             self.notes.append(
-                f"int8 is not faster here: {times[1]:.3g} ms against {times[0]:.3g} ms, as {why}. The file is still smaller."
+                f"int8 is not faster here: {times[1]:.3g} ms against {times[0]:.3g} ms, as {why}. "
+                "The file is still smaller."
             )
         return {
             "target": quantizers_of(model).placement["target"],

@@ -20,8 +20,8 @@ from compress.schedule import Schedule
 from compress.scheduler import PolicyScheduler
 from compress.training.distributed.settings import DistributedSettings
 from compress.training.loop import Trainer
-from compress.training.team import Team
 from compress.training.settings import TrainSettings
+from compress.training.team import Team
 
 log = logging.getLogger(__name__)
 

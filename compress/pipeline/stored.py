@@ -83,8 +83,7 @@ def experiment_for(path: Path, recipe: str | None, overrides: Overrides, trust_c
             name=name, args=(stored["model"] or dict(loaded.recipe.model))["args"], weights=str(path)
         )
     with loaded.document.locating():
-        experiment = Experiment(loaded.recipe)
-    return experiment
+        return Experiment(loaded.recipe)
 
 
 def evaluate_onnx(

@@ -63,7 +63,10 @@ def _when(policy: "Policy", timeline: Timeline) -> str:
         return "once, after training"
     if policy.idle_between_updates and window.last_update == window.start:
         return f"once, at epoch {timeline.epoch(window.start)} (step {window.start:,})"
-    span = f"from epoch {timeline.epoch(window.start)} to {timeline.epoch(window.end)} (steps {window.start:,} to {window.end:,})"
+    span = (
+        f"from epoch {timeline.epoch(window.start)} to {timeline.epoch(window.end)} (steps "
+        f"{window.start:,} to {window.end:,})"
+    )
     return (
         span
         if window.last_update == window.start
@@ -113,7 +116,8 @@ def findings(report: Mapping[str, Any]) -> list[str]:
             f"{part} {training[f'{part}_seconds']:.1f} s" for part in ("compute", "compression", "communication")
         )
         lines.append(
-            f"{training['workers']} workers: {split}. Each sent {training['bytes_sent'] / training['steps']:,.0f} bytes a step."
+            f"{training['workers']} workers: {split}. "
+            f"Each sent {training['bytes_sent'] / training['steps']:,.0f} bytes a step."
         )
     if figures := report.get("distillation"):
         names = {"teacher": "teacher", "student": "distilled student", "control": "student trained alone"}

@@ -195,7 +195,8 @@ class Trainer:
 
     def _diverged(self, what: str, step: int) -> CompressError:
         return CompressError(
-            f"the {what} turned NaN or infinite at step {step} (epoch {self.timeline.epoch(step)}) of {self.journal.stage}. "
+            f"the {what} turned NaN or infinite at step {step} (epoch {self.timeline.epoch(step)}) of "
+            f"{self.journal.stage}. "
             "The last good checkpoint is kept. Lower the learning rate, or set train.clip_grad_norm."
         )
 

@@ -44,7 +44,8 @@ class Shortlist:
         return contending.int().argmax(0, keepdim=True)
 
     def drain(self) -> Iterator[tuple[int, float, float, bool, list[Tensor] | None]]:
-        """Each offer as (step, sparsity, metric, meets targets, weights if they are still here). This reads the device."""
+        """Each offer as (step, sparsity, metric, meets targets, weights if they are still here). This reads the
+        device."""
         if self.ranks is None or not self.offers:
             return
         offers, figures, self.offers, self.figures = self.offers, torch.stack(self.figures).tolist(), [], []

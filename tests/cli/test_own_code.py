@@ -1,12 +1,15 @@
 import json
 import runpy
+from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import compress
 from tests.cli.test_runs import recipe_file, sets
 from tests.data.test_data import class_folders, picture
-from tests.helpers import *
+from tests.helpers import ROOT, Killed, killed_at, same_state, tiny_recipe, train_only
 
 CODE = """
 from pathlib import Path

@@ -1,11 +1,13 @@
 import csv
 import errno
+import itertools
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +20,7 @@ from compress.exporting.runtime import OnnxModel
 from compress.recipe import shipped
 from compress.training.journal import read_metrics
 from tests.data.test_data import class_folders, picture
-from tests.helpers import *
+from tests.helpers import ROOT, Killed, killed_after, same_state, tiny_recipe, train_only
 
 AGP = {"prune": {"sparsity": 0.8, "ramp": "cubic", "scope": "global"}, "end": 2}
 

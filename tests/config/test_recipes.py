@@ -64,7 +64,8 @@ def write(recipe=RECIPE, schedule=SCHEDULE, folder=Path(), encoding="utf-8"):
         (
             "0.9",
             "90",
-            "schedule.yaml:3: schedule.policies.0.prune.sparsity: 90 is not between 0 and 1. For a percentage write 90%",
+            "schedule.yaml:3: schedule.policies.0.prune.sparsity: 90 is not between 0 and 1. "
+            "For a percentage write 90%",
         ),
         (
             "cubic",
@@ -160,5 +161,8 @@ def test_times_in_epochs_steps_and_shares():
     "arguments", [["--help"], ["--recipe", "agp", "--set", "trian.epochs=1"], ["search", "--help"]]
 )
 def test_help_and_typos_do_not_wait_for_torch(arguments):
-    code = f"import sys, atexit; from compress.cli import main; atexit.register(lambda: print('torch' in sys.modules)); main({arguments})"
+    code = (
+        "import sys, atexit; from compress.cli import main; atexit.register(lambda: "
+        f"print('torch' in sys.modules)); main({arguments})"
+    )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("False\n")

@@ -1,5 +1,6 @@
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from torch import nn
 
 import compress
 from compress.distillation.policy import Distillation
-from tests.helpers import *
+from tests.helpers import head, images, same_state, small_cnn, tiny_recipe, train_only, train_with, trainer_for, unit
 
 
 def constant(*outputs):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -12,8 +14,8 @@ import compress
 from compress.exporting import exporter
 from compress.exporting.packing import pack, shorten_names
 from compress.exporting.runtime import OnnxModel
-from compress.modules import predict
-from tests.helpers import *
+from compress.modules import predict, relative_error
+from tests.helpers import ROOT, Net, enliven, images, small_cnn, unit
 
 
 def constant_model(tensor, opset):

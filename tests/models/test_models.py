@@ -1,10 +1,13 @@
+import sys
+from pathlib import Path
+
 import pytest
 import safetensors.torch
 import torch
 
 import compress
 from compress.models.catalog import expected_inputs
-from tests.helpers import *
+from tests.helpers import fit, mlp, parameter_count, same_state, tiny_recipe, train_only, trainer_for, zeros
 
 SMALL = {"widths": [4, 8, 16]}
 
@@ -100,6 +103,6 @@ def test_pretrained_models_bring_their_preprocessing():
 
 
 def test_a_missing_extra_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(__import__("sys").modules, "timm", None)
+    monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(compress.InputError, match="pip install timm"):
         compress.models.build("timm/resnet18")

@@ -3,16 +3,17 @@
 import contextlib
 import itertools
 import json
+from pathlib import Path
 
 import pytest
 
 import compress
 from compress import checkpoint
 from compress.exporting.runtime import OnnxModel
-from compress.modules import predict
+from compress.modules import layer_weights, predict, relative_error
 from compress.pipeline import launch
 from compress.training.journal import read_metrics
-from tests.helpers import *
+from tests.helpers import Killed, killed_after, killed_at, same_state, tiny_recipe, train_only, trainer_for, zeros
 
 POLICIES = {
     "filter": [{"prune": {"pattern": "filter", "sparsity": 0.25, "ramp": "linear", "criterion": "taylor"}, "end": 1}],

@@ -11,7 +11,7 @@ import compress
 from compress import devices
 from compress.pruning.ramps import ramp_value
 from compress.pruning.selection import keep_flags
-from tests.helpers import *
+from tests.helpers import fit, head, images, mlp, same_state, tiny_recipe, train_with, unit, zeros
 
 X = torch.randn(16, 10)
 
@@ -105,7 +105,7 @@ def test_wrappers_never_change_names(wrap):
     model = compress.models.build("lenet5")
     compress.prune(wrap(model), sparsity=0.5, targets=["conv*"], exclude="conv1.weight")
     assert zeros(model) == {"conv1.weight": 0, "conv2.weight": 12500, "fc1.weight": 0, "fc2.weight": 0}
-    with pytest.raises(compress.InputError, match="'conv22' matches no weight. Did you mean 'conv2'"):
+    with pytest.raises(compress.InputError, match=r"'conv22' matches no weight\. Did you mean 'conv2'"):
         compress.prune(wrap(model), sparsity=0.5, targets=["conv1", "conv22"])
 
 

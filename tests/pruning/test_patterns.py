@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import compress
-from tests.helpers import *
+from tests.helpers import check_thinning, enliven, head, images, mlp, small_cnn, train_with, unit, zeros
 
 CRITERIA = ["l1", "l2", "geometric_median", "bn_scale", "activation", "apoz", "taylor", "random"]
 

@@ -10,7 +10,20 @@ from torch.nn import functional as F
 import compress
 from compress.graph.rewritten import Rewritten
 from compress.pruning import thinning
-from tests.helpers import *
+from tests.helpers import (
+    Net,
+    check_thinning,
+    conv,
+    difference,
+    enliven,
+    head,
+    images,
+    same_state,
+    small_cnn,
+    train_with,
+    unit,
+    zeros,
+)
 
 
 def plan_of(model, example, **keys):

@@ -1,5 +1,6 @@
 import copy
 import weakref
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,10 +12,10 @@ from torch.nn import functional as F
 
 import compress
 from compress.exporting.runtime import OnnxModel, operator_counts
-from compress.modules import predict
+from compress.modules import layer_weights, predict, relative_error
 from compress.quantization.grid import Grid
 from compress.quantization.quantized import quantizers_of
-from tests.helpers import *
+from tests.helpers import Net, conv, difference, enliven, head, images, same_state, small_cnn, train_with, unit, zeros
 
 CALIBRATION = [torch.randn(16, 3, 8, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(4)]
 X = CALIBRATION[0]

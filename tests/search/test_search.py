@@ -1,11 +1,13 @@
+import inspect
 import json
+from pathlib import Path
 
 import pytest
 
 from compress.recipe import load_schedule
 from compress.tasks.task import Task
 from tests.cli.test_runs import recipe_file
-from tests.helpers import *
+from tests.helpers import tiny_recipe
 
 
 @pytest.fixture
@@ -22,7 +24,7 @@ def test_the_exported_file_meets_the_budget_and_only_reports_see_the_test_split(
     evaluate, callers = Task.evaluate, set()
 
     def spying(task, predict, split):
-        callers.add((split, Path(__import__("sys")._getframe(1).f_code.co_filename).name))
+        callers.add((split, Path(inspect.stack(0)[1].filename).name))
         return evaluate(task, predict, split)
 
     monkeypatch.setattr(Task, "evaluate", spying)

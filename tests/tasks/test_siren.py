@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,9 +8,10 @@ from PIL import Image
 
 import compress
 from compress.exporting.runtime import OnnxModel
+from compress.modules import relative_error
 from compress.tasks.fidelity import ssim
 from compress.tasks.siren import coordinates, render, to_levels
-from tests.helpers import *
+from tests.helpers import tiny_recipe
 
 
 @pytest.mark.parametrize("shape", [(1, 9, 3), (7, 4)])

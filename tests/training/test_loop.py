@@ -1,6 +1,7 @@
 import copy
 import shutil
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +16,19 @@ from compress.modules import tensors_in
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.optimizers import LearningRate
 from compress.training.settings import LrScheduleSettings
-from tests.helpers import *
+from tests.helpers import (
+    Net,
+    conv,
+    difference,
+    fit,
+    images,
+    same_state,
+    small_cnn,
+    tiny_recipe,
+    train_only,
+    trainer_for,
+    zeros,
+)
 
 AGP = {"prune": {"sparsity": 0.8, "ramp": "cubic"}, "every": "1 steps"}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -58,7 +58,7 @@ class TopK(Sparse):
         return message
 
     def _accumulate(self, gradient: Tensor, residuals: list[Tensor]) -> Tensor:
-        """Also clears the gradient and finds each block's largest magnitude. A CPU does it all while a piece is in its cache."""
+        """Also clears the gradient and finds each block's peak. A CPU does it all while a piece is in its cache."""
         waiting = residuals[0]
         size = _CACHED_VALUES if devices.reads_are_free(gradient.device) else len(waiting)
         peaks, magnitudes = waiting.new_empty(len(waiting) // BLOCK), waiting.new_empty(min(size, len(waiting)))

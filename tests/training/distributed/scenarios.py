@@ -1,10 +1,13 @@
 """Run by each of two workers. One start of them serves every scenario, as importing torch is what takes the time."""
 
 import contextlib
+import copy
 import sys
 import traceback
+from pathlib import Path
 
 import torch
+from torch import nn
 
 from compress import checkpoint
 from compress.pipeline.launch import assembled
@@ -12,7 +15,7 @@ from compress.pipeline.running import Run
 from compress.recipe import load_recipe
 from compress.training.distributed.replicas import exchange_weights
 from compress.training.distributed.settings import SyncSettings
-from tests.helpers import *
+from tests.helpers import Killed, Net, conv, head, killed_at, same_state, tiny_recipe, unit
 
 CHAIN = [
     {"prune": {"pattern": "filter", "sparsity": 0.5, "criterion": "taylor"}, "start": 1},

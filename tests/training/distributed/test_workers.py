@@ -5,14 +5,16 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from compress import checkpoint
+from compress.modules import relative_error
 from compress.training.journal import read_metrics
 from tests.cli.test_runs import recipe_file
-from tests.helpers import *
+from tests.helpers import ROOT, same_state, tiny_recipe, train_only
 from tests.training.distributed import scenarios
 
 pytestmark = pytest.mark.xdist_group("workers")
