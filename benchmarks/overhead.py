@@ -5,7 +5,6 @@ Each loop lives in a process of its own, as this project tunes the allocator and
 
 import argparse
 import copy
-import json
 import multiprocessing
 import statistics
 import tempfile
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -142,31 +142,33 @@ def compare(name: str, rounds: int, with_compile: bool) -> None:
 
 
 def endurance(epochs: int) -> None:
-    """A real run: does it slow down, grow in memory, or fill the disk?"""
-    import logging
+    """A real run: does it slow down, grow in memory, or fill the disk?
 
+    A machine's speed drifts over minutes, so at each log point a plain loop takes a turn, as the yardstick.
+    """
     import compress
+    from compress.training.journal import Journal
 
-    resident: list[int] = []
+    torch.set_num_threads(1)
+    yardstick, record, ratios, resident = peer(2, 8, 8), Journal.record, [], []
+    yardstick(100)
+    marks = [time.process_time()]
 
-    class Sampler(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.getMessage().startswith("train epoch"):
-                resident.append(4096 * int(Path("/proc/self/statm").read_text().split()[1]))
+    def recording(*args: Any) -> None:
+        record(*args)
+        ended = time.process_time()
+        yardstick(100)
+        marks.append(time.process_time())
+        ratios.append((ended - marks[-2]) / (marks[-1] - ended))
+        resident.append(4096 * int(Path("/proc/self/statm").read_text().split()[1]))
 
-    logging.getLogger("compress").addHandler(Sampler())
-    logging.getLogger("compress").setLevel(logging.INFO)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Journal, "record", recording):
         compress.run(recipe(2, 8, 8, epochs), out=folder)
-        lines = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
-    seconds, tenth = [0, *(line["seconds"] for line in lines)], len(lines) // 10
-    tenths = [seconds[start + tenth] - seconds[start] for start in range(0, 10 * tenth, tenth)]
-    print("seconds for each tenth:", " ".join(f"{value:.1f}" for value in tenths))
-    print(
-        f"last / first: {tenths[-1] / tenths[0]:.2f}; "
-        f"memory grew {(resident[-1] - resident[0]) / 2**20:.1f} MB; folder {size / 2**20:.2f} MB"
-    )
+    tenth = len(ratios) // 10
+    tenths = [statistics.median(ratios[start : start + tenth]) for start in range(0, 10 * tenth, tenth)]
+    print("each tenth against the first:", " ".join(f"{value / tenths[0]:.2f}" for value in tenths))
+    print(f"memory grew {(resident[-1] - resident[0]) / 2**20:.1f} MB; the folder has {size / 2**20:.2f} MB")
 
 
 if __name__ == "__main__":
