@@ -1,5 +1,7 @@
 """Looking at an nn.Module without changing it: its tensors, their names, and its outputs."""
 
+import copy
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
@@ -7,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from compress.devices import random_state, set_random_state
 from compress.errors import InputError, suggest
@@ -23,6 +26,19 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrap(inner)
+
+
+def copy_model(model: nn.Module) -> nn.Module:
+    """A deep copy, also of a model that keeps results of its last forward pass as attributes."""
+    computed = [t for module in model.modules() for t in tensors_in(vars(module)) if t.grad_fn is not None]
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+
+
+def load_state(model: nn.Module, state: Mapping[str, Any]) -> None:
+    """Some modules insist on the version numbers that a plain dict doesn't carry."""
+    versioned = OrderedDict(state)
+    vars(versioned).update(vars(model.state_dict()))
+    model.load_state_dict(versioned)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -48,10 +64,13 @@ def layer_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """The weights of convolutions and linear layers. A tied one appears once."""
     layers = [module for module in model.modules() if isinstance(module, _LAYERS)]
     held = {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}
+    for layer in layers:
+        if parametrize.is_parametrized(layer, "weight"):  # under weight or spectral norm, the tensor behind the weight
+            held.add(id(max(layer.get_submodule("parametrizations.weight").parameters(), key=Tensor.numel)))
     return {
         name: parameter
         for name, parameter in model.named_parameters()
-        if id(parameter) in held and parameter.ndim > 1 and "bias" not in name.rpartition(".")[2]
+        if id(parameter) in held and parameter.ndim > 1 and not name.endswith(("bias_k", "bias_v", "weight_g"))
     }
 
 

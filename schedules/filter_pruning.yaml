@@ -1,7 +1,4 @@
-# Mask half of each layer's filters bit by bit, remove them, and fine-tune the smaller network.
+# Remove half of each layer's filters, let the rest stand in for them, and fine-tune the smaller network.
 policies:
-  - prune: {pattern: filter, sparsity: 0.5, ramp: cubic, criterion: taylor, score_batches: 4}
-    end: 20%
-    every: 2%
+  - prune: {pattern: filter, sparsity: 0.5, criterion: l2, refit: true}
   - thin: {}
-    start: 20%

@@ -38,15 +38,13 @@ export:
 _POLICIES = {
     "filters": """\
   # Removing filters makes the model faster. Widths in multiples of 8 suit the int8 kernels.
-  - prune: {pattern: filter, sparsity: 0.25, criterion: l2, ramp: cubic, round_to: 8}
-    end: 30%
+  - prune: {pattern: filter, sparsity: 0.25, criterion: l2, refit: true, round_to: 8}
   - thin: {}
-    start: 30%
 """,
     "elements": """\
   # Removing single weights makes the file smaller.
   - prune: {sparsity: 0.5, ramp: cubic, scope: global}
-    start: 30%
+    start: 20%
     end: 60%
 """,
     "int8": """\

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from compress import usercode
-from compress.data.images import as_shown, fit_image, to_pixels
+from compress.data.images import as_shown, fit_image, to_pixels, usual_format
 from compress.data.settings import DataSettings
 from compress.data.sources import Collection, InMemory, Source, Streamed
 from compress.errors import InputError, suggest
 
 _SPLITS = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
+_SAMPLED = 32
 _BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "test")}
 
 
@@ -36,12 +37,18 @@ def factory_data(settings: DataSettings) -> Collection:
     if "train" not in made:
         raise InputError(f"{settings.name} returns no 'train' split.", ("name",))
     datasets = {_SPLITS[key]: value.dataset if isinstance(value, DataLoader) else value for key, value in made.items()}
+    for dataset in datasets.values():
+        _require_dataset(dataset, settings)
+    settings = _with_image_format(settings, datasets["train"])
     splits = {split: _source(dataset, settings) for split, dataset in datasets.items()}
     return Collection(splits, _class_names(datasets["train"]))
 
 
 def _class_names(dataset: Any) -> list[str] | None:
     """Its `classes`, or else numbers up to its highest target, where that is known without reading every example."""
+    if isinstance(dataset, Subset | ConcatDataset):
+        parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        return max((_class_names(part) or [] for part in parts), key=len) or None
     if (names := getattr(dataset, "classes", None)) is not None:
         return [str(name) for name in names]
     targets = dataset.tensors[-1] if isinstance(dataset, TensorDataset) else getattr(dataset, "targets", None)
@@ -52,12 +59,25 @@ def _class_names(dataset: Any) -> list[str] | None:
     return None
 
 
-def _source(dataset: Any, settings: DataSettings) -> Source:
+def _require_dataset(dataset: Any, settings: DataSettings) -> None:
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
         expected = "a data set of (input, target) pairs that has a length, or a dict of them by split"
         raise InputError(
             f"{settings.name} must return {expected}, not an empty or other {type(dataset).__name__}.", ("name",)
         )
+
+
+def _with_image_format(settings: DataSettings, dataset: Any) -> DataSettings:
+    """PIL images may differ in size and mode, so a sample of them settles both."""
+    items = [dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _SAMPLED))]
+    pictures = [item[0] if isinstance(item, tuple | list) else item for item in items]
+    if not isinstance(pictures[0], Image.Image):
+        return settings
+    size, channels = usual_format([picture.size for picture in pictures], [picture.mode for picture in pictures])
+    return settings.model_copy(update={"size": settings.size or size, "channels": settings.channels or channels})
+
+
+def _source(dataset: Any, settings: DataSettings) -> Source:
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         return InMemory(*dataset.tensors)
     return Streamed(_AsTensors(dataset, settings), settings.workers or 0, repeats_exactly=False)

@@ -1,5 +1,6 @@
 """A data set ready for a task: three splits, settled preprocessing, and batches that depend on the step alone."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from itertools import tee
 from typing import Any
@@ -14,6 +15,7 @@ from compress.data.transforms import conform, crop_and_flip
 from compress.devices import derive_seed, seeded
 from compress.errors import InputError
 
+log = logging.getLogger(__name__)
 _LOADERS: dict[str, Callable[[DataSettings], Collection]] = {
     "fashion-mnist-sample": standard.fashion_sample,
     "fashion-mnist": standard.idx_data,
@@ -47,6 +49,12 @@ class Data:
             self._settle_preprocessing(first)
         else:
             self.settings.refuse("for inputs that are not uint8 images", "crop", "flip")
+            if unused := [key for key in ("size", "mean", "std") if getattr(settings, key) is not None]:
+                log.warning(
+                    "The data's tensors are passed on as they are: "
+                    f"data.{', data.'.join(unused)} must describe what it "
+                    "has done already. To have that done here, let it give PIL or uint8 images."
+                )
         self.augments = bool(self.settings.crop or self.settings.flip)
 
     def _raw(self, count: int) -> Tensor:

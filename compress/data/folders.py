@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from compress.data.images import GREY_MODES, fit_image, open_image, to_pixels, unreadable
+from compress.data.images import fit_image, open_image, to_pixels, unreadable, usual_format
 from compress.data.settings import DataSettings
 from compress.data.sources import Collection, InMemory, Source, Streamed
 from compress.data.standard import AUGMENTED
@@ -47,7 +47,6 @@ _SPLIT_FOLDERS = {
     "test": "test",
     "testing": "test",
 }
-_LARGEST_DEFAULT_SIDE = 224
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -109,10 +108,8 @@ def _collect(listings: dict[str, Listing], settings: DataSettings, defaults: dic
     labels = _labels(listings, settings)
     paths = [path for listing in listings.values() for path, _ in listing]
     sizes, modes = zip(*map(_header, paths), strict=True)
-    usual_side = min(_LARGEST_DEFAULT_SIDE, int(np.median([min(size) for size in sizes])))
-    uniform = len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT_SIDE
-    size = settings.size or ([sizes[0][1], sizes[0][0]] if uniform else [usual_side] * 2)
-    channels = settings.channels or (1 if set(modes) <= set(GREY_MODES) else 3)
+    usual_size, usual_channels = usual_format(sizes, modes)
+    size, channels = settings.size or usual_size, settings.channels or usual_channels
     fits = len(paths) * channels * size[0] * size[1] <= settings.memory_mb * 2**20
     number_of = {label: number for number, label in enumerate(labels)}
     splits = {}

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from compress.errors import InputError, first_line
 from compress.files import write_file
 
 GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
+_LARGEST_DEFAULT_SIDE = 224
 
 
 def unreadable(path: Path, error: Exception) -> InputError:
@@ -64,6 +66,13 @@ def to_pixels(image: Image.Image, channels: int | None = None) -> Tensor:
 
 def to_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
+
+
+def usual_format(sizes: Sequence[tuple[int, int]], modes: Sequence[str]) -> tuple[list[int], int]:
+    """The [height, width] and channels that suit a set of images with these (width, height) and modes."""
+    side = min(_LARGEST_DEFAULT_SIDE, int(np.median([min(size) for size in sizes])))
+    is_uniform = len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT_SIDE
+    return [sizes[0][1], sizes[0][0]] if is_uniform else [side, side], 1 if set(modes) <= set(GREY_MODES) else 3
 
 
 def fit_image(image: Image.Image, size: list[int], center_crop: float, interpolation: str) -> Image.Image:

@@ -1,6 +1,5 @@
 """Export from end to end: thin, write, pack, verify, and only then save."""
 
-import copy
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,6 +16,7 @@ from compress.exporting.verification import Check, verify
 from compress.exporting.writer import to_onnx
 from compress.files import write_file
 from compress.masks import Masks
+from compress.modules import copy_model
 from compress.pruning.thinning import thin_model
 from compress.quantization.quantized import is_quantized, placement_of
 from compress.targets import TARGETS
@@ -26,7 +26,7 @@ _KEEPS_ITS_NAMES_ABOVE = 200_000
 
 def deployable(model: nn.Module, example: Tensor) -> nn.Module:
     """A float32 copy on the CPU in evaluation mode, without the channels that have been masked."""
-    model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
+    model = copy_model(model).to("cpu", torch.float32).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if Masks.of(model).awaits_thinning and not is_quantized(model):
@@ -36,6 +36,11 @@ def deployable(model: nn.Module, example: Tensor) -> nn.Module:
 
 def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
     placement = placement_of(model)
+    if parts := [path for path, module in model.named_modules() if path and is_quantized(module)]:
+        raise InputError(
+            f"{parts[0]} was quantized by itself, and would be exported in float. "
+            "Quantize the whole model, with targets."
+        )
     if placement and placement["target"] != settings.target:
         raise InputError(
             f"the model was quantized for the {placement['target']} target, whose types and ranges differ from "

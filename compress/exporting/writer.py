@@ -1,6 +1,5 @@
 """From a torch model to a tidy ONNX graph."""
 
-import copy
 import io
 import logging
 import warnings
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from compress.errors import CompressError, InputError, first_line
 from compress.exporting.qdq import use_onnx_operators
 from compress.graph.rewritten import Rewritten
-from compress.modules import predict, resize_batch
+from compress.modules import copy_model, predict, resize_batch
 from compress.quantization.quantized import is_quantized
 
 
@@ -28,7 +27,7 @@ def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) ->
         problem = f"the model can't take a batch of shape {list(example.shape)} ({first_line(error)})"
         raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
     if is_quantized(model):
-        model = copy.deepcopy(model)
+        model = copy_model(model)
         use_onnx_operators(model)
     if rewritten := Rewritten.of(model):
         rewritten.prepare()
@@ -51,6 +50,20 @@ def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) ->
     _restore_global_pools(proto.graph)
     _strip(proto)
     return proto
+
+
+def require_exportable(model: nn.Module, example: Tensor) -> None:
+    """The exporter's first step alone, which is the one that fails on a model's code."""
+    if rewritten := Rewritten.of(model):
+        rewritten.prepare()
+    try:
+        with _quiet():
+            torch.export.export(model, (example,))
+    except Exception as error:  # it has many errors, with no common base
+        fix = "Replace branches on a tensor's values with torch.where or torch.cond."
+        raise InputError(
+            f"torch.export fails on this model, so no ONNX file could be written: {first_line(error)[:200]} {fix}"
+        ) from None
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from compress.graph.tracer import Untraceable, trace
 from compress.modules import predict, relative_error, resize_batch, tensors_in, undisturbed
 
 _WITHOUT_A_GRAPH = (
-    "Element, kernel, block and N:M pruning, distillation and float export need no graph and still work. "
+    "Element, kernel, block and N:M pruning and distillation need no graph and still work. "
     "To get one, move that code into a submodule of its own, which is then treated as opaque."
 )
 
@@ -38,6 +38,8 @@ def check_faithful(model: nn.Module, graphs: Graphs, example: Tensor) -> None:
     try:
         with undisturbed(model), torch.no_grad():
             traced = tensors_in(fx.Interpreter(model, graph=graphs["eval"]).run(batch.clone()))
+        with undisturbed(model, training=True), torch.no_grad():
+            fx.Interpreter(model, graph=graphs["train"]).run(batch.clone())
         traced, own = ([output.nan_to_num() for output in outputs] for outputs in (traced, predict(model, batch)))
         problem = "" if relative_error(traced, own) < 1e-3 else "it gives other outputs"
     except RuntimeError as error:
@@ -83,9 +85,12 @@ def _trace_mode(model: nn.Module, batch: Tensor, mode: str, opaque: dict[str, st
 def _constants_as_buffers(model: nn.Module) -> Iterator[None]:
     """torch.fx leaves constant tensors on the model. As unsaved buffers they follow it to other devices."""
     before = set(vars(model))
+    attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         yield
     finally:
+        for now, earlier in attributes:  # a forward pass that stores its results has stored stand-ins
+            now.update({name: earlier.get(name) for name, value in now.items() if isinstance(value, fx.Proxy)})
         for name in set(vars(model)) - before:
             if isinstance(constant := getattr(model, name), Tensor) and name.startswith("_tensor_constant"):
                 delattr(model, name)

@@ -22,6 +22,12 @@ def is_identity(node: fx.Node, model: nn.Module) -> bool:
 
 def weight_uses(graph: fx.Graph, model: nn.Module) -> Counter[int]:
     names = [(tensor_names(node, model) or {}).get("weight") for node in graph.nodes]
+    # A weight may also be read directly, as a tied decoder reads the encoder's.
+    names += [
+        str(node.target)
+        for node in graph.nodes
+        if node.op == "get_attr" and any(tensor_names(user, model) is None for user in readers(node, model))
+    ]
     return Counter(id(tensor_at(model, name)) for name in names if name)
 
 

@@ -4,6 +4,7 @@ The model keeps its identity, class and parameter names, so optimizers, masks an
 """
 
 import copy
+import inspect
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from compress.errors import InputError
 from compress.graph.recompute import Regions, recompute, regions_of
 
 Graphs = dict[str, fx.Graph]
@@ -39,13 +41,18 @@ class Rewritten:
     def recompute_in(self, regions: Regions) -> None:
         self._recomputed, self._functions = regions, {}
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Any, *more: Any, **options: Any) -> Any:
+        if more or options:
+            raise InputError(
+                "this model now runs a graph that was traced with its first argument alone. Pass only that."
+            )
         mode = "train" if self.model.training else "eval"
         if mode not in self._functions:
             self.prepare()
         return self._functions[mode](self.model, x)
 
-    __code__ = __call__.__code__  # torch.export reads it from `forward`
+    # torch.export reads these from `forward`.
+    __code__, __signature__ = __call__.__code__, inspect.signature(lambda x: x)
 
     def prepare(self) -> None:
         """Generate the code now, which torch.compile and the exporter could not do while they trace."""

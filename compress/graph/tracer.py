@@ -1,12 +1,14 @@
 """Tracing with torch.fx, made to get past branches on shapes and modules that can't be traced."""
 
 import inspect
+import random
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -93,6 +95,7 @@ class _Tracer(fx.Tracer):
             return m.forward(*args, **kwargs)
         self.paths.append(path)
         try:
+            before = _random_marks()
             if path not in self.opaque and (equivalent := spell_out(m, args, kwargs)):
                 result = equivalent()
             elif self.is_leaf_module(m, path):
@@ -101,6 +104,7 @@ class _Tracer(fx.Tracer):
                 return result
             else:
                 result = type(m).forward(m, *args, **kwargs)
+            self.require_no_draws(before, path)
         except Untraceable:
             raise
         except Exception as error:
@@ -111,15 +115,20 @@ class _Tracer(fx.Tracer):
             result.node.meta.setdefault("ends", []).append(path)
         return result
 
+    def require_no_draws(self, before: object, path: str) -> None:
+        if _random_marks() != before:
+            raise Untraceable(path, "it draws random numbers in Python, which a graph would freeze")
+
     def value_of(self, wanted: fx.Node) -> Any:
         """Run what has been traced so far on the example."""
         runner = fx.Interpreter(self.root, garbage_collect_values=False, graph=self.graph)
         runner.env, runner.args_iter = self.values, iter([self.example.clone()])
         self.evaluating = True
         try:
-            for node in self.graph.nodes:
-                if node not in self.values:
-                    self.values[node] = runner.run_node(node)
+            with torch.random.fork_rng([]):
+                for node in self.graph.nodes:
+                    if node not in self.values:
+                        self.values[node] = runner.run_node(node)
         finally:
             self.evaluating = False
         return self.values[wanted]
@@ -128,7 +137,9 @@ class _Tracer(fx.Tracer):
 def trace(model: nn.Module, example: Tensor, opaque: Mapping[str, str]) -> fx.Graph:
     """The graph of the model's present mode. Each node gets a `key` that is the same in every trace."""
     try:
-        graph = _Tracer(example, opaque).trace(model)
+        tracer, before = _Tracer(example, opaque), _random_marks()
+        graph = tracer.trace(model)
+        tracer.require_no_draws(before, "")
     except Untraceable:
         raise
     except Exception as error:
@@ -145,6 +156,11 @@ def trace(model: nn.Module, example: Tensor, opaque: Mapping[str, str]) -> fx.Gr
         node.meta["is_layer"] = operator_of(node, model).kind in ("conv", "linear")
         seen[key] += 1
     return graph
+
+
+def _random_marks() -> tuple[object, ...]:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[2], torch.get_rng_state().numpy().tobytes()
 
 
 def _blame(error: Exception) -> str:

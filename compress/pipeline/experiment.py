@@ -49,7 +49,7 @@ class Experiment:
             "data": self.task.settings.model_copy(update={"batch_size": self.task.batch_size}),
         }
         self.recipe = recipe.model_copy(update=filled_in)
-        self.has_baseline = bool(recipe.pretrain or recipe.model.weights)
+        self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
 
     def header(self, loaded: Loaded | None = None) -> dict[str, Any]:
         """What makes a checkpoint of this experiment self-describing."""

@@ -1,6 +1,5 @@
 """A run from top to bottom: check everything, train each stage, then export and report."""
 
-import copy
 import logging
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,10 @@ from torch import nn
 from compress import checkpoint
 from compress.devices import derive_seed, seed_everything
 from compress.errors import CompressError, InputError, under
+from compress.exporting.exporter import deployable
+from compress.exporting.writer import require_exportable
 from compress.files import write_file
+from compress.modules import copy_model
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.loading import Loaded, ModelSource, adapted_teacher, load_teacher, named_teacher
 from compress.pipeline.results import Results
@@ -22,6 +24,7 @@ from compress.training.distributed.settings import DistributedSettings
 from compress.training.loop import Trainer
 from compress.training.settings import TrainSettings
 from compress.training.team import Team
+from compress.usercode import names_code
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +75,10 @@ class Run:
         """The best model of a stage without a schedule, trained now or in an earlier attempt."""
         if (saved := self._read(file)) is None:
             trainer = self._fit(
-                stage, self.experiment.scheduler(copy.deepcopy(start.model), settings, None), settings, start
+                stage, self.experiment.scheduler(copy_model(start.model), settings, None), settings, start
             )
             saved = self._write(file, self.experiment.header(start) | trainer.keeper.best())
-        return checkpoint.rebuild(saved, copy.deepcopy(start.model))
+        return checkpoint.rebuild(saved, copy_model(start.model))
 
     def _train_control(self, baseline: nn.Module) -> nn.Module:
         schedule = Schedule(policies=[entry for entry in self.recipe.policies if not entry.distill])
@@ -83,7 +86,7 @@ class Run:
             trainer = self._fit("control", self._scheduler(baseline, schedule), self.recipe.train, self.student)
             model = self._finish(trainer, baseline, schedule)[0]
             saved = self._write("control.ckpt", self.experiment.header() | checkpoint.snapshot_of(model))
-        return checkpoint.rebuild(saved, copy.deepcopy(baseline))
+        return checkpoint.rebuild(saved, copy_model(baseline))
 
     def _read(self, file: str) -> checkpoint.Checkpoint | None:
         try:
@@ -98,7 +101,7 @@ class Run:
         return content
 
     def _scheduler(self, baseline: nn.Module, schedule: Schedule | None) -> PolicyScheduler:
-        return self.experiment.scheduler(copy.deepcopy(baseline), self.recipe.train, schedule, self._teachers(baseline))
+        return self.experiment.scheduler(copy_model(baseline), self.recipe.train, schedule, self._teachers(baseline))
 
     def _fit(self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, loaded: Loaded) -> Trainer:
         team, header, saved_best = self.team, self.experiment.header(loaded), None
@@ -165,6 +168,11 @@ class Run:
     def _rehearse(self) -> str:
         """Set up every stage on a copy, so that a mistake in the last one shows before the first one trains."""
         trainer = self.rehearsal()
+        if names_code(self.student.name):
+            with under("model"):
+                require_exportable(
+                    deployable(self.student.model, self.experiment.example), self.experiment.example.cpu()
+                )
         earlier = [
             ("pretrain", self.student, self.recipe.pretrain),
             ("teacher", self.teacher, self.recipe.teacher and self.recipe.teacher.train),
@@ -172,6 +180,6 @@ class Run:
         for stage, loaded, settings in earlier:
             if loaded and settings:
                 self.experiment.trainer(
-                    stage, self.experiment.scheduler(copy.deepcopy(loaded.model), settings, None), settings
+                    stage, self.experiment.scheduler(copy_model(loaded.model), settings, None), settings
                 )
         return plan_text(trainer.scheduler.policies, trainer.timeline)

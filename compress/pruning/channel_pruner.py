@@ -16,6 +16,7 @@ from compress.modules import layer_name, layer_weights, match_parameters, select
 from compress.policy import Context, Plan, Policy
 from compress.pruning.channel_scores import ChannelScorer
 from compress.pruning.quotas import Quota, unit_flags, weakest
+from compress.pruning.refitting import refit_readers
 from compress.pruning.settings import PruneSettings, ThinSettings
 from compress.pruning.thinning import removed_summary, silence, thin_model
 from compress.pruning.trial import unsafe_layers
@@ -28,6 +29,8 @@ class ChannelPruner(Pruner):
     def __init__(self, settings: PruneSettings, context: Context, window: Window) -> None:
         super().__init__(settings, context, window)
         model = context.model
+        if settings.refit:
+            next(context.batches(1))
         self.targets = select_parameters(model, settings.targets, settings.exclude)
         self.excluded = match_parameters(model, settings.exclude, "exclude")
         self.unsafe: dict[str, str] = {}
@@ -109,7 +112,10 @@ class ChannelPruner(Pruner):
         if not self.slots or limits == self._last_quotas or max(limits) <= 0:
             return
         self._last_quotas = limits
-        silence(self.context.model, self.coupling, self._choose(self._scores(step), quotas))
+        removed = self._choose(self._scores(step), quotas)
+        if self.settings.refit:
+            refit_readers(self.context, self.scorer.graphs["eval"], self.coupling, removed, self.settings.score_batches)
+        silence(self.context.model, self.coupling, removed)
 
     def _scores(self, step: int) -> Scores:
         scores = np.where(self._masked(), -1.0, self.scorer.scores(step))

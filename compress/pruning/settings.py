@@ -69,8 +69,10 @@ class PruneSettings(PatternSettings):
     """Under global scope, rank channels by importance per multiply-accumulate."""
     round_to: PositiveCount = 1
     """Round kept widths to a multiple of this."""
+    refit: bool = False
+    """Refit the layers that read removed channels by least squares, so that the kept ones stand in for them."""
     score_batches: PositiveCount = 8
-    """The training batches that `taylor`, `activation` and `apoz` are averaged over."""
+    """The training batches that `taylor`, `activation`, `apoz` and `refit` look at."""
 
     @property
     def surviving_share(self) -> float:
@@ -101,10 +103,10 @@ class PruneSettings(PatternSettings):
             self.refuse("without a linear or cubic ramp", "initial_sparsity")
         if self.scope != "global":
             self.refuse("without scope: global", "min_keep", "weigh_macs")
-        if self.criterion not in ("taylor", "activation", "apoz"):
+        if self.criterion not in ("taylor", "activation", "apoz") and not self.refit:
             self.refuse(f"with criterion {self.criterion}, which needs no data", "score_batches")
         if not self.removes_channels:
-            self.refuse("without pattern: filter or channel", "weigh_macs", "round_to")
+            self.refuse("without pattern: filter or channel", "weigh_macs", "round_to", "refit")
             if self.criterion in CHANNEL_CRITERIA:
                 message = f"{self.criterion} scores whole channels. Use pattern filter or channel, or l1, l2 or taylor."
                 raise InputError(message, ("criterion",))

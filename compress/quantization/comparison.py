@@ -1,13 +1,12 @@
 """Comparing a quantized model with its float self, layer by layer, and cancelling the shift between them."""
 
-import copy
 from functools import partial
 from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
-from compress.modules import predict, undisturbed
+from compress.modules import copy_model, predict, undisturbed
 from compress.quantization.calibration import Samples, watch
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
@@ -16,7 +15,7 @@ _BATCHES_FOR_RANKING = 2
 
 
 def float_copy(model: nn.Module) -> nn.Module:
-    reference = copy.deepcopy(model)
+    reference = copy_model(model)
     for quantizer in quantizers_of(reference):
         quantizer.enabled = False
     return reference

@@ -1,7 +1,7 @@
 """Spending a budget: always the step that saves the most for the harm that it does."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -58,25 +58,19 @@ def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterat
 def as_schedule(landscape: Landscape, allocation: Allocation, quantized: bool, trains: bool) -> dict[str, Any]:
     """An ordinary schedule. Without training, everything happens at once."""
 
-    def pruning(
-        amounts: list[tuple[float, list[str]]], keys: dict[str, Any], timing: dict[str, str]
-    ) -> list[dict[str, Any]]:
+    def pruning(amounts: Iterable[tuple[float, list[str]]], **keys: Any) -> list[dict[str, Any]]:
         targets: dict[float, list[str]] = {}
         for amount, weights in amounts:
             if amount > 0:
                 targets.setdefault(round(float(amount), 4), []).extend(map(layer_name, weights))
-        ramp, when = ({"ramp": "cubic"}, timing) if trains else ({}, {})
-        return [
-            {"prune": keys | {"sparsity": amount} | ramp | {"targets": names}} | when
-            for amount, names in sorted(targets.items())
-        ]
+        return [{"prune": keys | {"sparsity": amount, "targets": names}} for amount, names in targets.items()]
 
-    groups = [(share, part.weights) for share, part in zip(allocation.filters, landscape.groups, strict=True)]
-    policies = pruning(groups, {"pattern": "filter", "criterion": "l2"}, {"end": "20%"})
+    groups = zip(allocation.filters, (part.weights for part in landscape.groups), strict=True)
+    policies = pruning(groups, pattern="filter", criterion="l2", refit=True, score_batches=4)
     if policies:
-        policies.append({"thin": {}} | ({"start": "20%"} if trains else {}))
-    layers = [(share, [name]) for share, name in zip(allocation.sparsity, landscape.layers, strict=True)]
-    policies += pruning(layers, {}, {"start": "20%" if policies else "0%", "end": "65%"})
+        policies.append({"thin": {}})
+    layers = zip(allocation.sparsity, ([name] for name in landscape.layers), strict=True)
+    policies += [policy | {"end": "60%"} for policy in pruning(layers, ramp="cubic")] if trains else pruning(layers)
     if trains:
         policies.append({"distill": {"teacher": "baseline"}})
     if quantized:

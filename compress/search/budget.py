@@ -1,7 +1,6 @@
 """The search itself: allot, check the size on an untrained export, train, and check the real file."""
 
 import _thread
-import copy
 import logging
 import signal
 import threading
@@ -21,6 +20,7 @@ from compress.exporting.exporter import deployable, serialize
 from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.files import write_file
 from compress.graph.costs import total_costs
+from compress.modules import copy_model
 from compress.pipeline import launch
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.results import latency_inputs
@@ -114,11 +114,14 @@ class Search:
     def measure(self, allocation: Allocation) -> dict[str, float]:
         """Size and speed don't depend on training, so they are measured before any is spent."""
         experiment, plan = self.experiment, as_schedule(self.landscape, allocation, self.quantized, trains=False)
-        for policy in plan["policies"]:
+        for policy in plan["policies"]:  # what only serves accuracy is left out
+            policy["prune"] = policy.get("prune") and {
+                k: v for k, v in policy["prune"].items() if k not in ("refit", "score_batches")
+            }
             policy.get("quantize", {}).update(
                 calibration_samples=16, observer="minmax", rounding="nearest", equalize=False, bias_correction=False
             )
-        model, no_training = copy.deepcopy(self.baseline), experiment.recipe.train.model_copy(update={"epochs": 0})
+        model, no_training = copy_model(self.baseline), experiment.recipe.train.model_copy(update={"epochs": 0})
         scheduler = experiment.scheduler(model, no_training, Schedule.parse(plan))
         scheduler.begin_step()
         scheduler.finish()
@@ -143,7 +146,7 @@ class Search:
             }
         )
         trainer = self.experiment.trainer(
-            "train", self.experiment.scheduler(copy.deepcopy(self.baseline), settings, None), settings
+            "train", self.experiment.scheduler(copy_model(self.baseline), settings, None), settings
         )
         stamps = [time.monotonic() for _ in islice(trainer.steps(), 6)]
         per_epoch = (stamps[-1] - stamps[1]) / 4 * trainer.timeline.steps_per_epoch

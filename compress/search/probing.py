@@ -10,7 +10,7 @@ import numpy as np
 
 from compress.config.times import Window
 from compress.graph.coupling import Flags
-from compress.modules import layer_name
+from compress.modules import copy_model, layer_name, load_state
 from compress.policy import Context
 from compress.pruning.channel_pruner import ChannelPruner
 from compress.pruning.quotas import unit_flags, weakest
@@ -34,7 +34,7 @@ class Prober:
     """Works on a copy of the model. `keys` are those of the `prune` policy, without an amount."""
 
     def __init__(self, context: Context, **keys: Any) -> None:
-        self.model = copy.deepcopy(context.model).eval()
+        self.model = copy_model(context.model).eval()
         self.context, self.keys = replace(context, model=self.model), keys
         self._intact = copy.deepcopy(self.model.state_dict())
         settings = PruneSettings.parse(keys | {"sparsity": 0.5})
@@ -66,4 +66,4 @@ class Prober:
             yield
         finally:
             self.context.masks.replace({})
-            self.model.load_state_dict(self._intact)
+            load_state(self.model, self._intact)

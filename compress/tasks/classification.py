@@ -41,6 +41,11 @@ class Classification(Task):
                 f"the model gives outputs of shape {list(shape)}, but this data needs {wanted}.", ("model",)
             )
         if labels is None:
+            if self.data.labelled and (highest := int(next(self.samples()).targets.max())) >= shape[1]:
+                raise InputError(
+                    f"the data has a class {highest}, but the model {shape[1]} outputs. Give their number.",
+                    ("data", "classes"),
+                )
             self.data.labels = [str(number) for number in range(shape[1])]
 
 

@@ -37,7 +37,9 @@ class WeightAverage:
         skipped = (
             set(map(id, stored_tensors(quantizers_of(self.model)).values())) if is_quantized(self.model) else set()
         )
-        tensors = {**dict(self.model.named_parameters()), **dict(self.model.named_buffers())}
+        tensors = dict(self.model.named_parameters()) | {
+            name: t for name, t in self.model.named_buffers() if ".running_" in f".{name}"
+        }
         self.live = {name: t.detach() for name, t in tensors.items() if t.is_floating_point() and id(t) not in skipped}
         earlier = {name: cuts[name].take(value) if name in cuts else value for name, value in self.averages.items()}
         self.averages = {

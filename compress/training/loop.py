@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from compress.checkpoint import snapshot_of
 from compress.devices import random_state, set_random_state
 from compress.errors import CompressError, Interrupted
-from compress.modules import in_mode, predict, relative_error, stored_tensors
+from compress.modules import in_mode, load_state, predict, relative_error, stored_tensors
 from compress.quantization.quantized import is_quantized
 from compress.scheduler import PolicyScheduler
 from compress.tasks.task import Task
@@ -236,7 +236,7 @@ class Trainer:
             state["scheduler"] | ({"policies": own["policies"]} if "policies" in own else {})
         )
         self.scheduler.context.restructured({})  # policies have just decided which parameters learn
-        self.model.load_state_dict(saved["state"] | own.get("state", {}))
+        load_state(self.model, saved["state"] | own.get("state", {}))
         self.stepper.load_state_dict(own.get("stepper") or state["stepper"])
         self.stepper.replica.load_state_dict([worker["replica"] for worker in workers])
         self.keeper.load_state_dict(state["tracker"])

@@ -4,7 +4,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import compress
-from tests.helpers import check_thinning, enliven, head, images, mlp, small_cnn, train_with, unit, zeros
+from tests.helpers import check_thinning, difference, enliven, head, images, mlp, small_cnn, train_with, unit, zeros
 
 CRITERIA = ["l1", "l2", "geometric_median", "bn_scale", "activation", "apoz", "taylor", "random"]
 
@@ -154,3 +154,16 @@ def test_penalties_match_their_formulas_and_are_smooth_at_zero(keys, expected):
     loss = compress.Scheduler(model, schedule, epochs=1, steps_per_epoch=1).loss(torch.tensor(2.0))
     assert loss.item() == pytest.approx(2 + 0.1 * expected(weight, scale).item())
     assert torch.autograd.grad(loss, scale if keys.get("method") == "bn_scale" else weight)[0].isfinite().all()
+
+
+def test_refitting_lets_a_kept_channel_stand_in_for_its_twin():
+    x, rows = torch.randn(64, 2), [[3.0, 1], [0.3, 0.1], [-2, 2], [1, -4]]
+    errors = [
+        difference(
+            compress.prune(four_units(rows), x, pattern="filter", sparsity=0.25, refit=refit, data=[x]),
+            four_units(rows),
+            x,
+        )
+        for refit in (True, False)
+    ]
+    assert errors[0] < 1e-3 < 0.02 < errors[1]
