@@ -3,7 +3,9 @@
 import argparse
 import logging
 import resource
+import statistics
 import time
+from functools import partial
 from pathlib import Path
 
 import timm
@@ -12,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import compress
-from benchmarks.common import WORK, kodak_images
+from benchmarks.common import WORK, interleaved, kodak_images, median_ratio
 from compress.data.images import open_image, to_pixels
 from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.reporting.tables import table
@@ -97,14 +99,18 @@ def compare(name: str, timed: bool) -> None:
         compress.export(model, calibration[:4], files["nncompress"])
     files |= peer_files(folder, calibration)
     if timed:
-        times = dict(zip(files, latencies_ms(list(files.values()), held_out[:1], seconds=15), strict=True))
-        fastest = min(time for label, time in times.items() if label not in ("float", "nncompress"))
-        print(
-            table(
-                [name, "ms", "speed-up", "× fastest peer"],
-                [[k, t, times["float"] / t, t / fastest] for k, t in times.items()],
-            )
-        )
+        # A few percent apart, the files need many turns, so the two slow ones are timed by themselves.
+        slow = [files.pop(label) for label in ("float", "quantize_static, defaults")]
+        in_float, defaults, ours = latencies_ms([*slow, files["nncompress"]], held_out[:1], seconds=2)
+        print(f"speed-up over float: {in_float / ours:.2f}; with quantize_static's defaults: {in_float / defaults:.2f}")
+        feed = {"input": held_out[:1].numpy()}
+        runs = {label: partial(OnnxModel(path, threads=1).session.run, None, feed) for label, path in files.items()}
+        times = interleaved(runs, 150)
+        rows = [
+            [label, 1000 * statistics.median(own), median_ratio(times["nncompress"], own)]
+            for label, own in times.items()
+        ]
+        print(table([name, "ms", "nncompress takes × this"], rows))
     else:
         reference = logits(files.pop("float"), held_out)
         print(

@@ -5,9 +5,9 @@ model:
   name: siren
   args: {width: 96, depth: 4, omega: 30, frequencies: 8}
 data: {name: image, batch_size: 2048}
-pretrain: {epochs: 150}
+pretrain: {epochs: 60}
 train:
-  epochs: 300
+  epochs: 120
   optimizer: {name: muon, lr: 1e-3}
   lr_schedule: {name: linear, warmup: 3%}
 schedule:

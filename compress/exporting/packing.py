@@ -49,14 +49,10 @@ class _Unpacker:
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> str:
         zero = numpy_helper.from_array(np.zeros(1, dtype))
-        return self.node("ConstantOfShape", self.constant(np.array(shape, np.int64)), value=zero)
+        return self.node("ConstantOfShape", self.sizes(*shape), value=zero)
 
-    def scatter(self, tensor: Array, positions: str, values: Array) -> None:
-        blank = self.zeros((*values.shape[:-1], tensor.size), tensor.dtype)
-        flat = self.node(
-            "ScatterElements", blank, positions, self.values(values), **{"axis": 1} if values.ndim > 1 else {}
-        )
-        self.node("Reshape", flat, self.constant(np.array(tensor.shape, np.int64)))
+    def sizes(self, *sizes: int) -> str:
+        return self.constant(np.array(sizes, np.int64))
 
 
 def _dense(unpacker: _Unpacker, tensor: Array) -> None:
@@ -76,18 +72,31 @@ def _gaps(stored_as: int, longest: int) -> Callable[[_Unpacker, Array], None]:
         stored = unpacker.constant(steps.astype(np.uint16).astype(helper.tensor_dtype_to_np_dtype(stored_as)))
         widened = unpacker.node("Cast", stored, to=TensorProto.INT32)
         positions = unpacker.node("CumSum", widened, unpacker.constant(np.array(0, np.int32)))
-        unpacker.scatter(tensor, positions, tensor.ravel()[np.cumsum(steps)])
+        blank, values = unpacker.zeros((tensor.size,), tensor.dtype), unpacker.values(tensor.ravel()[np.cumsum(steps)])
+        unpacker.node(
+            "Reshape", unpacker.node("ScatterElements", blank, positions, values), unpacker.sizes(*tensor.shape)
+        )
 
     return encode
 
 
 def _bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
-    """One bit for each weight, which is smaller than gaps at low sparsity."""
+    """One bit for each weight, which is smaller than gaps at low sparsity.
+
+    A running count of the bits indexes the values. NonZero would be shorter, but ONNX Runtime doesn't fold it.
+    """
     flat = tensor.ravel()
     octets = unpacker.constant(np.packbits(flat != 0, bitorder="little")[:, None])
     bits = unpacker.node("BitwiseAnd", octets, unpacker.constant(2 ** np.arange(8, dtype=np.uint8)))
-    positions = unpacker.node("NonZero", unpacker.node("Reshape", bits, unpacker.constant(np.array([-1], np.int64))))
-    unpacker.scatter(tensor, positions, flat[flat != 0][None])
+    flags = unpacker.node("Cast", unpacker.node("Cast", bits, to=TensorProto.BOOL), to=TensorProto.INT32)
+    flags = unpacker.node("Reshape", flags, unpacker.sizes(-1))
+    if flat.size % 8:
+        flags = unpacker.node("Slice", flags, unpacker.sizes(0), unpacker.sizes(flat.size))
+    counts = unpacker.node("CumSum", flags, unpacker.constant(np.array(0, np.int32)))
+    values = unpacker.values(np.insert(flat[flat != 0], 0, 0))
+    unpacker.node(
+        "Reshape", unpacker.node("Gather", values, unpacker.node("Mul", counts, flags)), unpacker.sizes(*tensor.shape)
+    )
 
 
 def _smallest(name: str, tensor: Array, four_bits: bool) -> _Unpacker:

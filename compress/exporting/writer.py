@@ -44,6 +44,8 @@ def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) ->
             )
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
+        if "user-specified ranges" in cause:
+            cause = "its code fixes the batch size. Use x.size(0) there, or give the export a `batch`."
         raise CompressError(f"torch cannot export {type(model).__name__} to ONNX: {cause}") from error
     assert program is not None
     proto = program.model_proto

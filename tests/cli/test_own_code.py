@@ -9,7 +9,7 @@ from torch import nn
 import compress
 from tests.cli.test_runs import recipe_file, sets
 from tests.data.test_data import class_folders, picture
-from tests.helpers import ROOT, Killed, killed_at, same_state, tiny_recipe, train_only
+from tests.helpers import ROOT, Killed, fit, killed_at, same_state, tiny_recipe, train_only
 
 CODE = """
 from pathlib import Path
@@ -130,3 +130,24 @@ def test_profile_splits_a_step_and_compares_arrangements(cli):
     assert any("FakeQuantize" in event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"])
     status, output, _ = cli("profile", "--recipe", recipe, "--steps", 2, "--sweep", "train.accumulate=1,2")
     assert status == 0 and "accumulate=2" in output and "peak MB" in output
+
+
+def test_a_model_that_cannot_be_exported_is_refused_before_training():
+    recipe = own_recipe(model={"name": "mine.py:Moody"})
+    moody = "class Moody(nn.Linear):\n  def __init__(self): super().__init__(4, 2)\n"
+    Path("mine.py").write_text(
+        f"{CODE}{moody}  def forward(self, x): return super().forward(x if x.max() > 1 else -x)\n"
+    )
+    with pytest.raises(compress.InputError, match="no ONNX file could be written"):
+        compress.run(recipe)
+
+
+def test_a_factorys_split_image_folder_of_mixed_sizes():
+    class_folders(classes="abcdefghijkl", count=2)
+    picture("images/a/wide.png", size=(40, 20))
+    imports = "import torch, torchvision\ndef data(path):\n"
+    Path("mine.py").write_text(
+        f"{imports}  return torch.utils.data.random_split(torchvision.datasets.ImageFolder(path), [0.8, 0.2])[0]"
+    )
+    blocks = {"model": {"name": "resnet20_cifar"}, "data": {"name": "mine.py:data", "path": "images"}}
+    assert fit(tiny_recipe(train={"epochs": 1}) | blocks).model.fc.out_features == 12

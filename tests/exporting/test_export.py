@@ -46,6 +46,10 @@ def test_packing_equals_the_plain_tensor_and_is_never_larger(shape, density, kin
     onnx.checker.check_model(packed, full_check=True)
     assert np.array_equal(onnxruntime.InferenceSession(packed.SerializeToString()).run(None, {})[0], tensor)
     assert packed.ByteSize() <= plain.ByteSize() + 40
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "folded.onnx", 4
+    onnxruntime.InferenceSession(packed.SerializeToString(), options)
+    assert {node.op_type for node in onnx.load("folded.onnx").graph.node} <= {"Identity"}, "unpacking must cost nothing"
 
 
 @pytest.mark.parametrize("gap", [15, 16, 255, 256, 510, 65535, 65536])

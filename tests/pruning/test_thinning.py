@@ -330,3 +330,21 @@ def test_random_graphs_thin_to_the_masked_model(names, sparsity, pattern, scope)
     thinned = check_thinning(model, images(), sparsity=sparsity, pattern=pattern, scope=scope, criterion="random")
     thinned.train()(images()).sum().backward()
     assert all(parameter.grad is not None for parameter in thinned.parameters())
+
+
+def test_a_module_that_draws_in_python_is_opaque():
+    skipping = Net(lambda m, x: x if m.training and torch.rand(1).item() < 0.5 else x + m.a(x), a=conv(8, 8))
+    assert "draws random numbers in Python" in plan_of(
+        nn.Sequential(unit(3, 8), skipping, unit(8, 8), head(8)), images()
+    )
+
+
+def test_a_model_that_keeps_its_activations_thins_and_exports():
+    def forward(m, x):
+        m.features = m.a(x)
+        return m.out(m.features)
+
+    model = Net(forward, a=unit(3, 8), out=head(8))
+    model(images())
+    compress.export(compress.prune(model, images(), pattern="filter", sparsity=0.5), images(), "model.onnx")
+    assert isinstance(model.features, torch.Tensor)

@@ -79,7 +79,7 @@ def test_targets_set_types_ranges_and_symmetry(target):
     zero_points = [tensors[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
     assert {point.dtype.name for point in zero_points} == {"uint8" if target == "vnni" else "int8"}
     assert max(int(layer.integer_form().weight.abs().max()) for layer in quantizers_of(model).layers) == 127
-    assert any(node.op_type == "ScatterElements" for node in graph.node) == (target != "tensorrt")
+    assert any(node.op_type == "CumSum" for node in graph.node) == (target != "tensorrt")
     if target == "tensorrt":
         assert not any(point.any() for point in zero_points) and not any(t.dtype == np.int32 for t in tensors.values())
     assert compress.export(model, X, "model.onnx").exists()
@@ -319,3 +319,16 @@ def test_a_quantized_model_loads_into_a_new_instance():
     model = quantized(compress.prune(residual_cnn(), X, pattern="filter", sparsity=0.5))
     compress.save(model, X, "model.ckpt")
     assert model.a[0].out_channels == 8 and difference(compress.load("model.ckpt", model=residual_cnn()), model, X) == 0
+
+
+def test_equalization_leaves_a_weight_alone_that_is_also_read_directly():
+    model = Net(lambda m, x: F.linear(m.b(m.a(x).relu()).relu(), m.a.weight.t()), a=nn.Linear(6, 8), b=nn.Linear(8, 8))
+    x = torch.randn(64, 6)
+    assert difference(compress.quantize(copy.deepcopy(model), [x]), model, x) < 0.05
+
+
+def test_a_part_that_was_quantized_alone_is_not_exported_as_float():
+    model = small_cnn().eval()
+    compress.quantize(model[0], CALIBRATION)
+    with pytest.raises(compress.InputError, match="quantized by itself"):
+        compress.export(model, X, "model.onnx")
