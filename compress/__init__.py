@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from compress.errors import CheckError, CompressError, InputError
 
 if TYPE_CHECKING:
-    from compress import models
+    from compress import distiller, models
     from compress.api import export, load, prune, quantize, run, save, thin
     from compress.own_loop import Scheduler
     from compress.tasks.task import Task
@@ -17,6 +17,7 @@ __all__ = [
     "InputError",
     "Scheduler",
     "Task",
+    "distiller",
     "export",
     "load",
     "models",
@@ -31,7 +32,7 @@ _HOMES = {"Task": "tasks.task", "Scheduler": "own_loop"}
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that --help and recipe errors don't wait for torch.
-    if name == "models":
+    if name in ("models", "distiller"):
         return import_module(f"compress.{name}")
     if name in __all__:
         return getattr(import_module(f"compress.{_HOMES.get(name, 'api')}"), name)

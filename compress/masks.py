@@ -72,6 +72,17 @@ class Masks:
         self._sparsity = None
         self.apply()
 
+    def assign(self, masks: Mapping[str, Tensor]) -> None:
+        """Put these in the place of the tensors' masks, so pruned weights may return. Nothing is applied yet."""
+        self.reserve(masks)
+        for name, mask in masks.items():
+            self._masks[name].copy_(mask)
+        self._sparsity = None
+
+    def release(self, names: Iterable[str]) -> None:
+        if gone := self._masks.keys() & set(names):
+            self.replace({name: mask for name, mask in self._masks.items() if name not in gone})
+
     def apply(self) -> None:
         if self._views:
             if self._views[0].device != self._parameters[0].device:

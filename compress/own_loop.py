@@ -67,7 +67,7 @@ class Scheduler:
         self._needs_loss = [
             policy
             for policy, entry in zip(self._core.policies, parsed.policies, strict=True)
-            if entry.distill or entry.regularize
+            if entry.distill or entry.regularize or entry.penalize
         ]
         self._saw_loss = False
         self._core.begin_step()
@@ -88,6 +88,10 @@ class Scheduler:
         core.begin_step()
         if core.steps_done == core.context.timeline.total:
             core.finish()
+
+    def observe(self, loss: float | None = None, metric: float | None = None) -> None:
+        """Report an epoch's validation. Only a learning rate that drops on plateaus needs it."""
+        self._core.observe(loss, metric)
 
     @property
     def sparsity(self) -> float:
@@ -126,11 +130,15 @@ def _check_supported(schedule: Schedule, has_optimizer: bool, is_distributed: bo
     masks_channels = any(entry.prune and entry.prune.removes_channels for entry in schedule.policies)
     for index, entry in enumerate(schedule.policies):
         trains_quantized = entry.quantize and not entry.is_ptq
-        if (entry.thin or (trains_quantized and masks_channels)) and not has_optimizer:
+        if (
+            entry.learning_rate or entry.fake_quantize or (entry.mask and entry.mask.needs_gradients)
+        ) and not has_optimizer:
+            raise InputError("this acts on the optimizer, so the scheduler needs yours.", ("policies", index))
+        if (entry.thin or entry.shrink or (trains_quantized and masks_channels)) and not has_optimizer:
             raise InputError(
                 "thinning replaces parameters, so the scheduler needs your optimizer.", ("policies", index)
             )
-        if (entry.thin or trains_quantized) and is_distributed:
+        if (entry.thin or entry.shrink or entry.fake_quantize or trains_quantized) and is_distributed:
             raise InputError(
                 "this changes the parameters, which your DDP wrapper can't follow. Use a recipe.", ("policies", index)
             )

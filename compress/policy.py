@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from compress.config.times import Timeline, Window
+from compress.config.times import EpochWindow, Timeline, Window
 from compress.errors import InputError
 from compress.masks import Masks
 from compress.modules import device_of
@@ -51,6 +51,8 @@ class Context:
     """Gives every worker the first one's version of something that was computed from data."""
     thin: Callable[[], None] = lambda: None
     """Removes the channels that are masked, for a policy that can't act before that."""
+    shared: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """What policies of the same name remember together."""
 
     @property
     def masks(self) -> Masks:
@@ -101,6 +103,7 @@ class Policy:
     plan: Plan
     after_training = False
     idle_between_updates = False
+    needs_gradients = False
 
     def __init__(self, context: Context, window: Window) -> None:
         self.context, self.window = context, window
@@ -109,12 +112,24 @@ class Policy:
         """Those that it trains outside the model. Workers average their gradients."""
         return []
 
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """Meet the optimizer, before its first step."""
+
     def update(self, step: int) -> None:
         """Act before the forward pass, at each of the window's updates."""
+
+    def before_step(self, step: int) -> None:
+        """Act before the forward pass and after all policies' updates, at every step of the window."""
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         """Change the loss, at every step of the window."""
         return loss
+
+    def before_optimizer(self) -> None:
+        """Act between the backward pass and the optimizer. Called only where `needs_gradients` is set."""
+
+    def observe(self, steps_done: int, figures: Mapping[str, Any]) -> None:
+        """Hear of a validation's `loss` and `metric`."""
 
     def after_step(self, step: int) -> None:
         """Act after the optimizer, at every step of the window."""
@@ -124,6 +139,9 @@ class Policy:
 
     def finish(self) -> None:
         """Act on the model that was chosen after training."""
+
+    def cut(self, cuts: Mapping[str, Cut]) -> None:
+        """Cut what it holds in the shape of the tensors that thinning has replaced."""
 
     def restructured(self) -> None:
         """Drop whatever depends on the model's shapes or graph."""
@@ -137,6 +155,39 @@ class Policy:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         pass
+
+
+class EpochPolicy(Policy):
+    """A policy that counts in epochs, so a loop can drive it without knowing their number or length beforehand."""
+
+    window: EpochWindow
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Act at the start of each of the window's epochs."""
+
+    def begin_batch(self, epoch: int, index: int, count: int) -> None:
+        """Act before the forward pass of step `index` of the epoch's `count`."""
+
+    def end_batch(self, epoch: int) -> None:
+        """Act after the optimizer."""
+
+    def end_epoch(self, epoch: int) -> None:
+        """Act at the end of each of the window's epochs."""
+
+    def update(self, step: int) -> None:
+        self.begin_epoch(step // self.window.length)
+
+    def before_step(self, step: int) -> None:
+        self.begin_batch(*divmod(step, self.window.length), self.window.length)
+
+    def after_step(self, step: int) -> None:
+        epoch, index = divmod(step, self.window.length)
+        self.end_batch(epoch)
+        if index + 1 == self.window.length:
+            self.end_epoch(epoch)
+
+    def last_update_in_run(self) -> int:
+        return self.window.last_update if self.window.start < self.window.end else -1
 
 
 class SideOptimizer:

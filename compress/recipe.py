@@ -8,10 +8,11 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import AfterValidator, Field, model_validator
 
-from compress.config.document import Document
+from compress.config.document import Document, Origin
 from compress.config.schema import AsWritten, Count, Settings
 from compress.data.settings import DataSettings
-from compress.errors import InputError, suggest, under
+from compress.distiller.translation import is_distiller, translate
+from compress.errors import InputError, Key, suggest, under
 from compress.exporting.settings import ExportSettings
 from compress.models.settings import BUILT_IN, LIBRARIES, ModelSettings
 from compress.schedule import Entry, Schedule
@@ -25,6 +26,7 @@ _MAY_BE_PATHS = {
     "data.path": (),
     "model.weights": ("pretrained",),
     "teacher.model.weights": ("pretrained",),
+    "schedule.policies.*.quantize.statistics": (),
     "schedule.policies.*.distill.teacher": ("baseline", "teacher", *BUILT_IN),
     "schedule.policies.*.distill.teacher.*": ("baseline", "teacher", *BUILT_IN),
 }
@@ -94,6 +96,10 @@ class Recipe(Settings):
         for stage in filter(None, (self.train, self.pretrain, self.teacher and self.teacher.train)):
             with under("distributed"):
                 self.distributed.check_against(stage)
+        shape = self.train.lr_schedule
+        if any(entry.learning_rate for entry in self.policies) and (shape.name != "constant" or shape.warmup):
+            message = "the schedule sets the learning rate too. Make this constant, or remove that policy."
+            raise InputError(message, ("train", "lr_schedule"))
         lessons = [entry.distill for entry in self.policies if entry.distill]
         if self.teacher and not any(lesson.teacher is None or "teacher" in lesson.teacher for lesson in lessons):
             raise InputError("no distill policy learns from this teacher. Add one, or remove the block.", ("teacher",))
@@ -123,7 +129,11 @@ class Recipe(Settings):
         return schema
 
     def as_yaml(self) -> str:
-        return yaml.dump(self.as_data(), Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
+        return to_yaml(self.as_data())
+
+
+def to_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -159,7 +169,7 @@ def _read(source: Source, kind: str, folder: Path) -> Document:
         return Document.read(source)
     path = folder / Path(source).expanduser()
     if path.is_file():
-        return Document.read(path.resolve() if folder != Path() else path)
+        return Document.read(path.resolve() if folder != Path() else path, is_distiller)
     if str(source) in shipped(kind):
         return Document.read(shipped(kind)[str(source)])
     problem = "is a folder, not a file" if path.is_dir() else "does not exist"
@@ -181,6 +191,7 @@ def load_recipe(source: Source, overrides: Iterable[tuple[str, Any]] = ()) -> Lo
                 _inline_schedule(document)
             document.override(address, value)
         _inline_schedule(document)
+        _translate_schedule(document)
         _resolve_paths(document)
         return LoadedRecipe(
             Recipe.parse(document.data), document, "run" if isinstance(source, Mapping) else Path(source).stem
@@ -191,6 +202,8 @@ def load_schedule(source: Source) -> tuple[Schedule, Document]:
     """The document has the schedule under the key `schedule`, as a recipe does."""
     document = Document.read({"schedule": None})
     document.graft(("schedule",), _read(source, "schedules", Path()))
+    with document.locating():
+        _translate_schedule(document)
     _resolve_paths(document)
     with document.locating(), under("schedule"):
         return Schedule.parse(document.data["schedule"]), document
@@ -200,6 +213,17 @@ def _inline_schedule(document: Document) -> None:
     if isinstance(source := document.get(("schedule",)), str):
         with under("schedule"):
             document.graft(("schedule",), _read(source, "schedules", document.origin(("schedule",)).folder))
+
+
+def _translate_schedule(document: Document) -> None:
+    """After the overrides, which address a Distiller schedule by its own keys."""
+    if not is_distiller(written := document.get(("schedule",))):
+        return
+    with under("schedule"):
+        entries = translate(written, document.origin(("schedule",)).folder)
+    origins: dict[Key, Origin] = {(): document.origin(("schedule",))}
+    origins |= {("policies", index): document.origin(("schedule", *key)) for index, (_, key) in enumerate(entries)}
+    document.graft(("schedule",), Document({"policies": [entry for entry, _ in entries]}, origins))
 
 
 def _resolve_paths(document: Document) -> None:

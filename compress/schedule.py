@@ -2,19 +2,25 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
+from weakref import WeakValueDictionary
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from compress.config.schema import Settings
-from compress.config.times import Interval, Time, Timeline, Window
+from compress.config.schema import Count, Settings
+from compress.config.times import EpochWindow, Interval, Time, Timeline, Window
 from compress.distillation.settings import DistillSettings
 from compress.errors import InputError, under
+from compress.learning_rate.settings import RateSettings
+from compress.pruning.mask_settings import MaskSettings, PenalizeSettings, ShrinkSettings
 from compress.pruning.settings import PruneSettings, RegularizeSettings, ThinSettings
-from compress.quantization.settings import QuantizeSettings
+from compress.quantization.settings import FakeQuantizeSettings, QuantizeSettings
 
 log = logging.getLogger(__name__)
-_TIMING = ("start", "end", "every")
+_TIMING = ("start", "end", "every", "epochs")
+_BY_EPOCH = ("mask", "penalize", "shrink", "fake_quantize", "learning_rate")
+_warned: "WeakValueDictionary[int, Schedule]" = WeakValueDictionary()
+"""A run sets its schedule up several times, and one warning is enough."""
 
 
 class Entry(Settings):
@@ -28,12 +34,24 @@ class Entry(Settings):
     """Learn from a teacher."""
     quantize: QuantizeSettings | None = None
     """Turn weights and activations into integers."""
+    mask: MaskSettings | None = None
+    """Mask the named tensors afresh each epoch, each on its own. Unlike `prune`, it lets weights return."""
+    penalize: PenalizeSettings | None = None
+    """Add a penalty with a strength for each tensor, and zero the groups that it has made small."""
+    shrink: ShrinkSettings | None = None
+    """Physically remove the channels whose filters, or whose readers, are zero."""
+    fake_quantize: FakeQuantizeSettings | None = None
+    """Train with weights and ReLU outputs of few bits: DoReFa, PACT, WRPN or linear."""
+    learning_rate: RateSettings | None = None
+    """Set the optimizer's rate at the end of each epoch."""
     start: Time = 0
     """When the policy begins: epochs (`2.5`), steps (`200 steps`) or a share of the run (`70%`)."""
     end: Time | None = None
     """When it ends, exclusive. Default: with the run. Masks stay in force afterwards."""
     every: Interval | None = None
     """The time between updates. Default: about 100 a window for a ramp, and a single one otherwise."""
+    epochs: Annotated[list[Count], Field(min_length=1)] | None = None
+    """Instead of those three: the epochs to act in. For `mask`, `penalize`, `shrink`, `fake_quantize` and `learning_rate`, which count in whole epochs and are clipped to the run."""  # noqa: E501
 
     @model_validator(mode="before")
     @classmethod
@@ -53,7 +71,36 @@ class Entry(Settings):
             raise InputError(f"a policy is exactly one of {choices}. Start each with its own dash.")
         if self.distill or self.regularize or self.quantize:
             self.refuse(f"for {self.kind}, which has no repeated updates", "every")
+        if self.counts_epochs:
+            self._check_whole_epochs()
+        else:
+            self.refuse(f"for {self.kind}, which takes start and end", "epochs")
         return self
+
+    def _check_whole_epochs(self) -> None:
+        for key in ("start", "end", "every"):
+            if not isinstance(getattr(self, key), int | None):
+                raise InputError(f"{self.kind} counts in whole epochs. Write a whole number.", (key,))
+        if self.end is not None and int(self.end) <= int(self.start):
+            raise InputError(f"{self.end} must come after start, {self.start}.", ("end",))
+        if self.epochs:
+            self.refuse("beside a list of epochs", "start", "end", "every")
+            if self.mask and self.mask.ramps:
+                raise InputError("a ramp needs a start, an end and an interval, not a list of epochs.", ("epochs",))
+
+    def _epoch_window(self, timeline: Timeline) -> EpochWindow:
+        if self.epochs:
+            return timeline.whole_epochs(sorted(set(self.epochs)), max(self.epochs) + 1)
+        stop = max(timeline.epochs, int(self.start) + 1) if self.end is None else int(self.end)
+        return timeline.whole_epochs(range(int(self.start), stop, int(self.every or 1)), stop)
+
+    @property
+    def counts_epochs(self) -> bool:
+        return self.kind in _BY_EPOCH
+
+    @property
+    def changes_widths(self) -> bool:
+        return bool(self.thin or self.shrink or (self.prune and self.prune.removes_channels))
 
     def _kinds(self) -> list[str]:
         return [name for name in type(self).model_fields if name not in _TIMING and getattr(self, name) is not None]
@@ -71,6 +118,8 @@ class Entry(Settings):
         return self.quantize is not None and self.quantize.method == "ptq"
 
     def window(self, timeline: Timeline) -> Window:
+        if self.counts_epochs:
+            return self._epoch_window(timeline)
         if self.is_ptq:
             if (self.start, self.end) != (0, None):
                 log.warning("PTQ acts once, after training, so its start and end have no effect.")
@@ -94,22 +143,42 @@ class Schedule(Settings):
             with under("policies", index):
                 windows.append(entry.window(timeline))
         _check_order(self.policies, windows, starts_pruned)
+        self._warn_of_clipping(windows, timeline)
         return windows
+
+    def _warn_of_clipping(self, windows: Sequence[Window], timeline: Timeline) -> None:
+        clipped = [
+            f"policy {index} ({entry.kind}) "
+            + ("never starts" if window.end <= window.start else f"would go on to epoch {window.epochs[-1]}")
+            for index, (entry, window) in enumerate(zip(self.policies, windows, strict=True))
+            if isinstance(window, EpochWindow) and window.epochs[-1] >= max(timeline.epochs, 1)
+        ]
+        if clipped and id(self) not in _warned:
+            _warned[id(self)] = self
+            log.warning(
+                f"The schedule goes past the run's {timeline.epochs} epochs and is clipped: {'; '.join(clipped)}. "
+                "Ramps keep their span, so they stop short of their targets."
+            )
 
 
 def _check_order(entries: Sequence[Entry], windows: Sequence[Window], starts_pruned: bool) -> None:
     first = [(window.start, index) for index, window in enumerate(windows)]
     last = [(window.last_update, index) for index, window in enumerate(windows)]
-    quantizers = [index for index, entry in enumerate(entries) if entry.quantize]
+    quantizers = [index for index, entry in enumerate(entries) if entry.quantize or entry.fake_quantize]
     if len(quantizers) > 1:
         message = "a model is quantized once. Merge the two; `overrides` gives layers their own settings."
-        raise InputError(message, ("policies", quantizers[1], "quantize"))
+        raise InputError(message, ("policies", quantizers[1], entries[quantizers[1]].kind))
     for index, entry in enumerate(entries):
-        changes_widths = entry.thin or (entry.prune and entry.prune.removes_channels)
-        if changes_widths and quantizers and not entries[quantizers[0]].is_ptq and last[index] > first[quantizers[0]]:
+        quantizer = entries[quantizers[0]] if quantizers and entry.changes_widths else None
+        if quantizer and quantizer.fake_quantize:
+            message = "channels can't be removed from a fake-quantized model. Remove them in an earlier run."
+            raise InputError(message, ("policies", index, entry.kind))
+        if quantizer and not quantizer.is_ptq and last[index] > first[quantizers[0]]:
             message = f"channels can't be removed once QAT has begun. End this before policy {quantizers[0]} starts."
             raise InputError(message, ("policies", index, entry.kind))
-        pruned = any(other.prune and first[earlier] < last[index] for earlier, other in enumerate(entries))
+        pruned = any(
+            (other.prune or other.mask) and first[earlier] < last[index] for earlier, other in enumerate(entries)
+        )
         if entry.thin and not pruned and not starts_pruned:
             message = "nothing has been pruned by then, so there is nothing to remove. Put it after a prune policy."
             raise InputError(message, ("policies", index, "thin"))

@@ -10,13 +10,18 @@ from compress import structure
 from compress.config.times import Window
 from compress.distillation.policy import Distillation
 from compress.errors import InputError, under
+from compress.learning_rate.policy import RatePolicy
 from compress.modules import tensor_at
 from compress.policy import Batch, Context, Cut, Policy
 from compress.pruning.channel_pruner import ChannelPruner, Thinner
+from compress.pruning.masker import Masker
+from compress.pruning.penalties import Penalty
 from compress.pruning.regularizer import Regularizer
 from compress.pruning.settings import PruneSettings
+from compress.pruning.shrinker import Shrinker
 from compress.pruning.thinning import thin_model
 from compress.pruning.weight_pruner import WeightPruner
+from compress.quantization.low_bit import FakeQuantization
 from compress.quantization.ptq import PostTrainingQuantization
 from compress.quantization.qat import QuantizationAwareTraining
 from compress.quantization.quantized import is_quantized
@@ -42,6 +47,11 @@ POLICIES: dict[str, Callable[[Any, Context, Window], Policy]] = {
     "regularize": Regularizer,
     "distill": Distillation,
     "quantize": _quantizer,
+    "mask": Masker,
+    "penalize": Penalty,
+    "shrink": Shrinker,
+    "fake_quantize": FakeQuantization,
+    "learning_rate": RatePolicy,
 }
 
 
@@ -55,7 +65,7 @@ def build_policies(schedule: Schedule, context: Context, starts_pruned: bool = T
 
 
 def build_policy(entry: Entry, context: Context, window: Window) -> Policy:
-    if is_quantized(context.model) and (entry.thin or entry.quantize or (entry.prune and entry.prune.removes_channels)):
+    if is_quantized(context.model) and (entry.quantize or entry.changes_widths):
         raise InputError("the model is quantized already. Start from its float version, and quantize last.")
     return POLICIES[entry.kind](entry.settings, context, window)
 
@@ -64,7 +74,10 @@ class PolicyScheduler:
     """Call `begin_step`, `adjust_loss` and `end_step` around each optimizer step, and `finish` after the last."""
 
     def __init__(self, policies: Sequence[Policy], context: Context, optimizer: torch.optim.Optimizer | None) -> None:
-        self.policies, self.context, self.optimizer = list(policies), context, optimizer
+        self.policies, self.context = list(policies), context
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._hooked: torch.optim.Optimizer | None = None
+        self.optimizer = optimizer
         self.masks = context.masks
         self.steps_done = 0
         self.listeners: list[Callable[[Mapping[str, Cut]], None]] = []
@@ -74,6 +87,31 @@ class PolicyScheduler:
         self.targets_met_after = max((policy.reached_after() for policy in self._timed), default=-1)
         self._begun = -1
         context.restructured, context.thin = self._restructured, self.thin
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
+        if optimizer is not None and optimizer is not self._optimizer:
+            for policy in self.policies:
+                policy.adopt(optimizer)
+        self._optimizer = optimizer
+        self._hook_optimizer()
+
+    def _hook_optimizer(self) -> None:
+        if self._optimizer not in (None, self._hooked) and any(policy.needs_gradients for policy in self.policies):
+            assert self._optimizer
+            self._optimizer.register_step_pre_hook(lambda *_: self.before_optimizer())
+            self._hooked = self._optimizer
+
+    def add(self, policy: Policy) -> None:
+        """For a caller that decides itself when each policy acts."""
+        self.policies.append(policy)
+        if self._optimizer:
+            policy.adopt(self._optimizer)
+        self._hook_optimizer()
 
     @property
     def targets_met(self) -> bool:
@@ -88,12 +126,14 @@ class PolicyScheduler:
 
     def begin_step(self) -> None:
         step = self.steps_done
-        self.active = [policy for policy in self._timed if policy.window.start <= step < policy.window.end]
+        self.active = [policy for policy in self._timed if policy.window.covers(step)]
         if step > self._begun:
             self._begun = step
             for policy in self.active:
                 if policy.window.updates_at(step):
                     policy.update(step)
+            for policy in self.active:
+                policy.before_step(step)
 
     def skip_to(self, step: int) -> None:
         """Bring the model into the shape that it has at `step`, without training it."""
@@ -107,6 +147,17 @@ class PolicyScheduler:
         for policy in sorted(self.active, key=lambda policy: not isinstance(policy, Distillation)):
             loss = policy.adjust_loss(loss, batch, outputs)
         return loss
+
+    def before_optimizer(self) -> None:
+        """The optimizer calls this itself as its step begins. A second call in one step changes nothing."""
+        for policy in self.active:
+            if policy.needs_gradients:
+                policy.before_optimizer()
+
+    def observe(self, loss: Tensor | float | None, metric: Tensor | float | None) -> None:
+        """To be called after each validation, for policies that follow its results."""
+        for policy in self.policies:
+            policy.observe(self.steps_done, {"loss": loss, "metric": metric})
 
     def end_step(self) -> None:
         self.masks.apply()
@@ -140,6 +191,7 @@ class PolicyScheduler:
         if self.optimizer:
             _cut_optimizer(self.optimizer, cuts)
         for policy in self.policies:
+            policy.cut(cuts)
             policy.restructured()
         for listener in self.listeners:
             listener(cuts)

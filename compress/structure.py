@@ -11,6 +11,7 @@ from compress.graph.patches import apply_patches
 from compress.graph.rewritten import Rewritten
 from compress.graph.widths import in_place_of, replace_tensors
 from compress.modules import stored_tensors
+from compress.quantization.low_bit import insert_rounders
 from compress.quantization.quantized import insert_quantizers, placement_of
 
 
@@ -34,7 +35,10 @@ def restore(model: nn.Module, structure: Mapping[str, Any], example: Callable[[]
         apply_patches(graphs, structure["patches"])
         Rewritten.install(model, graphs, structure["patches"])
     if structure["quantization"] and not placement_of(model):
-        insert_quantizers(model, capture(model, example()), structure["quantization"])
+        if "method" in structure["quantization"]:
+            insert_rounders(model, structure["quantization"])
+        else:
+            insert_quantizers(model, capture(model, example()), structure["quantization"])
 
 
 def fit_widths(model: nn.Module, shapes: Mapping[str, list[int]]) -> None:

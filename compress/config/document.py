@@ -1,7 +1,8 @@
 """Settings together with where each of them came from."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -9,6 +10,8 @@ from typing import Any, Self
 
 from compress.config.reader import Parsed, parse_file
 from compress.errors import InputError, Key, dotted
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,16 @@ class Document:
     origins: dict[Key, Origin]
 
     @classmethod
-    def read(cls, source: str | Path | Mapping[str, Any]) -> Self:
+    def read(cls, source: str | Path | Mapping[str, Any], may_repeat: Callable[[Any], bool] = lambda _: False) -> Self:
+        """In a file whose content `may_repeat` accepts, the last of a repeated key wins."""
         if isinstance(source, Mapping):
             return cls(_plain(source), {(): Origin("")})
         path = Path(source).expanduser()
         parsed = parse_file(path)
-        if parsed.repeated:
+        if parsed.repeated and not may_repeat(parsed.data):
             raise parsed.repeated[0]
+        for repeat in parsed.repeated:
+            log.warning(f"{repeat} The last one is used.")
         if not isinstance(parsed.data, dict):
             raise InputError("expected `key: value` lines, but the file has none.", place=str(path))
         folder = path.resolve().parent

@@ -2,6 +2,8 @@
 
 import math
 import re
+from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -52,6 +54,9 @@ class Window:
     def last_update(self) -> int:
         return self.start + (self.end - 1 - self.start) // self.every * self.every
 
+    def covers(self, step: int) -> bool:
+        return self.start <= step < self.end
+
     def updates_at(self, step: int) -> bool:
         return self.start <= step < self.end and (step - self.start) % self.every == 0
 
@@ -59,6 +64,28 @@ class Window:
         """0 at the first update and exactly 1 at the last."""
         span = self.last_update - self.start
         return min(1.0, (step - self.start) / span) if span else 1.0
+
+
+@dataclass(frozen=True)
+class EpochWindow(Window):
+    """Whole epochs, with nothing in between. Its steps stop with the run, while `epochs` and `stop` may go on."""
+
+    epochs: Sequence[int] = (0,)
+    stop: int = 1
+    """The epoch before which it ends as written."""
+    length: int = 1
+    """The steps of an epoch."""
+
+    @property
+    def last_update(self) -> int:
+        reached = bisect_left(self.epochs, self.end / self.length)
+        return self.epochs[max(reached - 1, 0)] * self.length
+
+    def covers(self, step: int) -> bool:
+        return self.start <= step < self.end and step // self.length in self.epochs
+
+    def updates_at(self, step: int) -> bool:
+        return step % self.length == 0 and self.covers(step)
 
 
 @dataclass(frozen=True)
@@ -80,6 +107,12 @@ class Timeline:
     def epoch(self, step: int) -> float:
         whole, rest = divmod(step, self.steps_per_epoch)
         return round(step / self.steps_per_epoch, 4) if rest else whole
+
+    def whole_epochs(self, epochs: Sequence[int], stop: int) -> EpochWindow:
+        length = self.steps_per_epoch
+        end = min(stop * length, max(self.total, 1))
+        every = epochs.step if isinstance(epochs, range) else 1
+        return EpochWindow(epochs[0] * length, end, every * length, epochs, stop, length)
 
     def window(self, start: float | str, end: float | str | None, every: float | str | None) -> Window:
         first, stop = self.steps(start), self.total if end is None else self.steps(end)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer
+from compress.quantization.rounders import WeightRounder
 
 
 def _onnx(operator: str, inputs: list[Tensor], dtype: torch.dtype) -> Tensor:
@@ -19,11 +20,14 @@ class _Activation(nn.Module):
     def __init__(self, quantizer: ActivationQuantizer) -> None:
         super().__init__()
         self.register_buffer("scale", quantizer.scale.detach())
-        self.register_buffer(
-            "zero_point", quantizer.zero_point.to(torch.int8 if quantizer.grid.lowest else torch.uint8)
-        )
+        grid = quantizer.grid
+        self.register_buffer("zero_point", quantizer.zero_point.to(torch.int8 if grid.lowest < 0 else torch.uint8))
+        # QuantizeLinear saturates at the ends of a byte only.
+        ends = [float((end - quantizer.zero_point) * self.scale) for end in (grid.lowest, grid.highest)]
+        self.clip = ends if grid.highest - grid.lowest < 255 else None
 
     def forward(self, x: Tensor, again: bool = False) -> Tensor:
+        x = x.clamp(*self.clip) if self.clip and not again else x
         integers = _onnx("QuantizeLinear", [x, self.scale, self.zero_point], self.zero_point.dtype)
         return _onnx("DequantizeLinear", [integers, self.scale, self.zero_point], torch.float32)
 
@@ -61,10 +65,39 @@ class _Layer(nn.Module):
         )
 
 
+class _RoundedWeight(nn.Module):
+    """Bytes where the steps fit into them, and otherwise the rounded floats."""
+
+    values: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+    def __init__(self, rounder: WeightRounder) -> None:
+        super().__init__()
+        steps, unit = rounder.steps()
+        rows = steps.reshape(unit.numel(), -1)
+        low, high = rows.amin(1).clamp(max=0), rows.amax(1).clamp(min=0)
+        zero_point = (-128 - low).clamp(min=0) + (127 - high).clamp(max=0)
+        self.fits, shape = bool((high - low).max() <= 255), (-1,) if unit.numel() > 1 else ()
+        values = (rows + zero_point[:, None]).view_as(steps).to(torch.int8) if self.fits else steps * unit
+        self.register_buffer("values", values.contiguous())
+        self.register_buffer("scale", unit.reshape(shape).clone())
+        self.register_buffer("zero_point", zero_point.reshape(shape).to(torch.int8))
+
+    def forward(self) -> Tensor:
+        if not self.fits:
+            return self.values
+        return _onnx("DequantizeLinear", [self.values, self.scale, self.zero_point], torch.float32)
+
+
 @torch.no_grad()
 def use_onnx_operators(model: nn.Module) -> None:
     """In place. The stand-ins compute nothing outside the exporter, so give this a copy."""
     quantizers = quantizers_of(model)
+    if "method" in quantizers.placement:
+        for rounder in quantizers.layers:
+            rounder.stand_in = _RoundedWeight(rounder) if rounder.grid.bits < 32 else None
+        return
     activations = {quantizer: _Activation(quantizer) for quantizer in quantizers.activations}
     quantizers.layers = nn.ModuleList(_Layer(layer, activations.get(layer.source)) for layer in quantizers.layers)
     quantizers.activations = nn.ModuleList(activations.values())

@@ -6,30 +6,35 @@ from torch import Tensor, nn
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, width: int, stride: int) -> None:
+    def __init__(self, inputs: int, width: int, stride: int, shortcut: bool = True) -> None:
         super().__init__()
+        self.shortcut = shortcut
         self.conv1 = nn.Conv2d(inputs, width, 3, stride, 1, bias=False)
         self.bn1, self.relu1 = nn.BatchNorm2d(width), nn.ReLU(inplace=True)
         self.conv2 = nn.Conv2d(width, width, 3, 1, 1, bias=False)
         self.bn2, self.relu2 = nn.BatchNorm2d(width), nn.ReLU(inplace=True)
         self.downsample = None
-        if stride > 1:
+        if stride > 1 and shortcut:
             self.downsample = nn.Sequential(nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn2(self.conv2(self.relu1(self.bn1(self.conv1(x)))))
-        y += x if self.downsample is None else self.downsample(x)
+        if self.shortcut:
+            y += x if self.downsample is None else self.downsample(x)
         output: Tensor = self.relu2(y)
         return output
 
 
 class CifarResNet(nn.Module):
-    def __init__(self, blocks: int, num_classes: int = 10, in_channels: int = 3, width: int = 16) -> None:
+    def __init__(
+        self, blocks: int, num_classes: int = 10, in_channels: int = 3, width: int = 16, shortcuts: bool = True
+    ) -> None:
         super().__init__()
 
         def stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
             return nn.Sequential(
-                Block(inputs, outputs, stride), *(Block(outputs, outputs, 1) for _ in range(blocks - 1))
+                Block(inputs, outputs, stride, shortcuts),
+                *(Block(outputs, outputs, 1, shortcuts) for _ in range(blocks - 1)),
             )
 
         self.conv1 = nn.Conv2d(in_channels, width, 3, 1, 1, bias=False)
@@ -50,4 +55,7 @@ class CifarResNet(nn.Module):
 
 
 resnet20 = partial(CifarResNet, 3)
+resnet32 = partial(CifarResNet, 5)
+resnet44 = partial(CifarResNet, 7)
 resnet56 = partial(CifarResNet, 9)
+plain20 = partial(CifarResNet, 3, shortcuts=False)

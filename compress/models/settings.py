@@ -12,6 +12,16 @@ BUILT_IN = {
     "lenet5": "lenet:LeNet5",
     "resnet20_cifar": "resnet:resnet20",
     "resnet56_cifar": "resnet:resnet56",
+    "resnet32_cifar": "resnet:resnet32",
+    "resnet44_cifar": "resnet:resnet44",
+    "plain20_cifar": "resnet:plain20",
+    "preact_resnet20_cifar": "preact_resnet:preact_resnet20",
+    "preact_resnet20_cifar_conv_ds": "preact_resnet:preact_resnet20_conv_ds",
+    "vgg16_cifar": "classics:CifarVgg16",
+    "simplenet_mnist": "lenet:LeNet5",
+    "simplenet_cifar": "classics:CifarSimpleNet",
+    "mobilenet": "classics:MobileNet",
+    "alexnet_bn": "classics:AlexNetBN",
     "mobilenet_v3_tiny": "mobilenet_v3:TinyMobileNetV3",
     "siren": "siren:Siren",
 }
@@ -34,4 +44,4 @@ class ModelSettings(Settings):
     args: dict[str, Any] = {}
     """Keyword arguments for the model. The class count, channels and image size are filled in from the data."""
     weights: str | None = None
-    """`pretrained`, a state dict (`.pt`, `.safetensors`) or a checkpoint."""
+    """`pretrained`, a state dict (`.pt`, `.safetensors`) or a checkpoint, ours or Distiller's."""

@@ -1,6 +1,8 @@
 """Loading state dicts as people save them."""
 
 import logging
+import pickle
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,15 +19,41 @@ _NESTINGS = ("state_dict", "model_state_dict", "model", "net", "weights")
 _WRAPPERS = ("module", "_orig_mod")
 
 
-def read_tensors(path: Path) -> Any:
-    """The content of a `.safetensors` or torch file. Pickled code is never run."""
+class Inert:
+    """Takes the place of a pickled class or function, and drops whatever it is given."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def _load_torch(path: Path, inert: tuple[str, ...]) -> Any:
+    # Files of torch's older format can't be asked for their globals, so each attempt reveals one.
+    names: list[str] = []
+    while True:
+        try:
+            with path.open("rb") as file, torch.serialization.safe_globals([(Inert, name) for name in names]):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            found = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
+            if not found or not found[1].startswith(inert) or found[1] in names:
+                raise
+            names.append(found[1])
+
+
+def read_tensors(path: Path, inert: tuple[str, ...] = ()) -> Any:
+    """The content of a `.safetensors` or torch file. Pickled code is never run.
+
+    Objects from the packages in `inert` become placeholders, where they would otherwise be refused.
+    """
     if not path.is_file():
         raise InputError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}.")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with path.open("rb") as file:
-            return torch.load(file, map_location="cpu", weights_only=True)
+        return _load_torch(path, inert)
     except Exception as error:  # a damaged file can fail in many ways
         if "Unsupported global" in str(error):
             reason = "it holds pickled objects, which could run code. Save model.state_dict() alone"

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from compress import checkpoint
 from compress.data.settings import DataSettings
+from compress.distiller import architectures, checkpoints
 from compress.errors import InputError, first_line, under
 from compress.models.catalog import build_model, expected_inputs, fitted_arguments, pretrained_state
 from compress.models.settings import BUILT_IN, LIBRARIES, ModelSettings
@@ -33,7 +34,9 @@ class ModelSource:
         self.settings = settings
         with under("weights"):
             self.content = (
-                None if settings.weights in (None, "pretrained") else read_tensors(Path(str(settings.weights)))
+                None
+                if settings.weights in (None, "pretrained")
+                else read_tensors(Path(str(settings.weights)), checkpoints.PICKLED_PACKAGES)
             )
             self.stored = (
                 checkpoint.validated(self.content, Path(str(settings.weights)))
@@ -41,6 +44,9 @@ class ModelSource:
                 else None
             )
             self.name, self.args = settings.name or default_name, settings.args
+            self.from_distiller = checkpoints.is_checkpoint(self.content)
+            if self.from_distiller and settings.name is None and "arch" in self.content:
+                self.name = architectures.model_name(str(self.content["arch"]))
             if (named := self.stored and self.stored["model"]) and settings.name in (None, named["name"]):
                 if settings.name is None and names_code(named["name"]):
                     raise InputError(
@@ -53,6 +59,9 @@ class ModelSource:
         if self.stored and self.stored["recipe"] and len(self.stored["input"]["shape"]) == 3:
             trained_on = self.stored["recipe"]["data"]
             return {key: trained_on[key] for key in ("channels", "size", "mean", "std", "center_crop", "interpolation")}
+        if self.from_distiller and (self.content.get("dataset") or "arch" in self.content):
+            dataset = self.content.get("dataset") or architectures.dataset_of(str(self.content["arch"]))
+            return dict(architectures.PREPROCESSING.get(str(dataset), {}))
         return expected_inputs(self.name, self.settings.weights == "pretrained")
 
     def complete(self, data: DataSettings) -> DataSettings:
@@ -74,6 +83,8 @@ class ModelSource:
         with under("weights"):
             if self.stored:
                 loaded.has_new_head = checkpoint.restore_as_start(loaded.model, self.stored)
+            elif self.from_distiller:
+                loaded.has_new_head = checkpoints.load(loaded.model, self.content)
             elif self.settings.weights:
                 loaded.has_new_head = load_weights(
                     loaded.model, pretrained_state(self.name) if self.content is None else self.content

@@ -45,12 +45,12 @@ def taylor(
 ) -> Tensor:
     """From "Importance Estimation for Neural Network Pruning" (Molchanov 2019): (Σ w·∂L/∂w)², averaged over batches."""
     total, count = torch.zeros(()), 0
-    for products in _weight_gradient_products(context, names, batches):
+    for products in weight_gradient_products(context, names, batches):
         total, count = total + group_sums(products).square(), count + 1
     return context.agree(total / count)
 
 
-def _weight_gradient_products(context: Context, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:
+def weight_gradient_products(context: Context, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:
     assert context.loss
     weights = [tensor_at(context.model, name) for name in names]
     frozen = [weight for weight in weights if not weight.requires_grad]

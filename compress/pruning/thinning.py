@@ -35,8 +35,11 @@ def silence(model: nn.Module, coupling: Coupling, removed: Flags) -> None:
         masks.awaits_thinning = True
 
 
-def dead_channels(model: nn.Module, coupling: Coupling) -> Flags:
-    """The labels that no layer reads, or that are zero wherever they are read. The weights decide, not the masks."""
+def dead_channels(model: nn.Module, coupling: Coupling, side: str | None = None) -> Flags:
+    """The labels that no layer reads, or that are zero wherever they are read. The weights decide, not the masks.
+
+    `side` asks for one kind alone: "filters" that write zeros, or input "channels" that nothing reads.
+    """
 
     def used(slots: list[Slot], blank_counts: bool) -> Flags:
         members = []
@@ -47,16 +50,21 @@ def dead_channels(model: nn.Module, coupling: Coupling) -> Flags:
         return unit_flags(coupling, members)
 
     filters = coupling.with_role("filter")
-    written = used(filters, True) | used(coupling.with_role("affine"), False) | unit_flags(coupling, coupling.noisy)
+    # A depthwise convolution, which has no input slot, only passes on the zeros that it is given.
+    sources = [slot for slot in filters if side is None or (slot.tensor, 1 - slot.dim) in coupling.slots]
+    written = used(sources, True) | used(coupling.with_role("affine"), False) | unit_flags(coupling, coupling.noisy)
     read = used(coupling.with_role("input"), True)
-    return unit_flags(coupling, [slot.labels for slot in filters]) & ~(written & read)
+    return (
+        unit_flags(coupling, [slot.labels for slot in filters])
+        & ~{None: written & read, "filters": written, "channels": read}[side]
+    )
 
 
-def thin_model(model: nn.Module, example: Tensor) -> dict[str, Cut]:
+def thin_model(model: nn.Module, example: Tensor, side: str | None = None) -> dict[str, Cut]:
     """Thin in place, and check the result. If the check fails, the model is left as it was."""
     graphs = capture(model, example)
     coupling = find_coupling(model, graphs)
-    removed = weakest(coupling, np.where(dead_channels(model, coupling), 0.0, np.inf))
+    removed = weakest(coupling, np.where(dead_channels(model, coupling, side), 0.0, np.inf))
     cuts = remove_channels(model, example, graphs, coupling, removed)
     masks = Masks.of(model)
     masks.replace({name: cuts[name].take(mask) if name in cuts else mask for name, mask in masks.items()})

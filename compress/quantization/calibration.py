@@ -126,12 +126,12 @@ def calibrate_activations(model: nn.Module, samples: Samples, settings: Quantize
 
 
 @torch.no_grad()
-def calibrate_weights(layer: QuantizedLayer) -> None:
+def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True) -> None:
     """With few bits, clipping the largest weights can pay: take the range of least squared error."""
     rows = (layer.weight * layer.gain()).reshape(layer.log_scale.numel(), -1)
     low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
     levels = layer.grid.highest - layer.grid.lowest
-    shrinks = torch.linspace(1, 0.2, 17, device=rows.device) if levels < 64 else rows.new_ones(1)
+    shrinks = torch.linspace(1, 0.2, 17, device=rows.device) if levels < 64 and may_clip else rows.new_ones(1)
     errors = []
     for shrink in shrinks:
         errors.append((layer.grid.round(rows, *layer.grid.fit(low * shrink, high * shrink)) - rows).square().sum(1))

@@ -11,7 +11,8 @@ from compress.graph.folding import by_key, foldable_norms, is_identity, readers,
 from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs
 from compress.modules import layer_name, match_parameters, select_parameters, tensor_at
-from compress.quantization.settings import QuantizeSettings
+from compress.quantization.rules import GraphRules
+from compress.quantization.settings import ActivationRule, QuantizeSettings
 from compress.targets import TARGETS
 
 Placement = dict[str, Any]
@@ -32,13 +33,14 @@ def place(
     """The placement has, by node key: `layers`; `activations`, each for all readers or for those listed; and
     `repeats`, the values that stay on an earlier quantizer's grid.
     """
-    layers = _layers(model, graphs, settings, target, in_float)
+    by_rule = GraphRules(model, graphs["eval"], settings.rules) if settings.rules else None
+    layers = _layers(model, graphs, settings, target, in_float, by_rule)
     placement: Placement = {"target": target, "layers": layers, "activations": {}, "repeats": {}}
     if not settings.weights_only:
         rules = TARGETS[target]
         lowest = -128 if rules.signed_activations else 0
         grid = [lowest, lowest + 255, settings.symmetric_activations or rules.symmetric_only]
-        _ActivationPlacer(model, graphs["eval"], placement, grid).run()
+        _ActivationPlacer(model, graphs["eval"], placement, grid, by_rule).run()
     return placement
 
 
@@ -46,11 +48,17 @@ def left_in_float(model: nn.Module, placement: Placement, settings: QuantizeSett
     done = {id(tensor_at(model, layer["weight"])) for layer in placement["layers"].values()}
     names = select_parameters(model, settings.targets, settings.exclude)
     reason = "the graph has no convolution or linear operator that reads this weight directly"
+    reason = f"its rule says so, or {reason}" if settings.rules else reason
     return {layer_name(name): reason for name in names if id(tensor_at(model, name)) not in done}
 
 
 def _layers(
-    model: nn.Module, graphs: Graphs, settings: QuantizeSettings, target: str, in_float: Collection[str]
+    model: nn.Module,
+    graphs: Graphs,
+    settings: QuantizeSettings,
+    target: str,
+    in_float: Collection[str],
+    by_rule: GraphRules | None,
 ) -> dict[str, Any]:
     options = {
         id(tensor_at(model, name)): settings.model_dump(include={"weight_bits", "per_channel", "symmetric_weights"})
@@ -67,10 +75,12 @@ def _layers(
     for key, node in by_key(graphs["eval"]).items():
         names = tensor_names(node, model) if operator_of(node, model).kind in ("conv", "linear") else None
         if names and names["weight"] not in in_float and (chosen := options.get(id(tensor_at(model, names["weight"])))):
+            if by_rule and not (chosen := by_rule.weight_options(node)):
+                continue
             if TARGETS[target].symmetric_only and not chosen["symmetric_weights"]:
                 raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
             half, limit = 2 ** (chosen["weight_bits"] - 1), TARGETS[target].weight_limit
-            grid = [max(-half, -limit), min(half - 1, limit), chosen["symmetric_weights"]]
+            grid = [max(-half + chosen.get("restricted", 0), -limit), min(half - 1, limit), chosen["symmetric_weights"]]
             layers[key] = {"weight": names["weight"], "norm": norms.get(key), "grid": grid, "source": None}
             layers[key]["per_channel"] = chosen["per_channel"]
     if not layers:
@@ -81,8 +91,10 @@ def _layers(
 class _ActivationPlacer:
     """Integers flow on from each convolution for as long as operators can take them."""
 
-    def __init__(self, model: nn.Module, graph: fx.Graph, placement: Placement, grid: list[Any]) -> None:
-        self.model, self.placement, self.grid = model, placement, grid
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph, placement: Placement, grid: list[Any], by_rule: GraphRules | None
+    ) -> None:
+        self.model, self.placement, self.grid, self.by_rule = model, placement, grid, by_rule
         self.nodes = by_key(graph)
         self.on_grid: dict[fx.Node, str] = {}
         # What comes after the last layer stays in float, which keeps the logits exact.
@@ -122,12 +134,24 @@ class _ActivationPlacer:
         if node not in self.leads_to_layer:
             return None
         result = through_relu(node, self.model)
-        self.on_grid[result] = self._quantize(result, None)
-        return self.on_grid[result]
+        if key := self._quantize(result, None):
+            self.on_grid[result] = key
+        return key
 
-    def _quantize(self, node: fx.Node, reader: str | None) -> str:
+    def _grid_of(self, rule: ActivationRule) -> list[Any]:
+        target = TARGETS[self.placement["target"]]
+        lowest = -(2 ** (rule.bits - 1)) if target.signed_activations else 0
+        symmetric = rule.grid != "asymmetric" or target.symmetric_only
+        return [lowest + (rule.grid == "restricted"), lowest + 2**rule.bits - 1, symmetric]
+
+    def _quantize(self, node: fx.Node, reader: str | None) -> str | None:
         key: str = node.meta["key"]
-        lowest, highest, symmetric = self.grid
+        rule = None
+        if self.by_rule:
+            rule = self.by_rule.of_output(node) if reader is None else self.by_rule.of_input(self.nodes[reader])
+            if rule is None:
+                return None
+        lowest, highest, symmetric = self._grid_of(rule) if rule else self.grid
         # A ReLU fuses only if its grid starts at zero, which also doubles the precision.
         if (
             operator_name(node, self.model) in ("relu", "relu6")
@@ -138,6 +162,7 @@ class _ActivationPlacer:
             "grid": [lowest, highest, symmetric],
             "useful": list(self._useful_range(node)),
             "readers": None if reader is None else [],
+            **({"rule": rule.model_dump()} if rule else {}),
         }
         entry = self.placement["activations"].setdefault(key, entry)
         if reader is not None:

@@ -4,21 +4,24 @@ import copy
 import logging
 from bisect import bisect_left
 from collections.abc import Collection
+from pathlib import Path
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from compress.config.times import Window
+from compress.errors import under
 from compress.graph.capture import capture, check_faithful
 from compress.modules import layer_name, predict
 from compress.policy import Context, Plan, Policy
 from compress.quantization.calibration import calibrate_activations, calibrate_weights, require_finite, sample_source
 from compress.quantization.comparison import correct_biases, float_copy, measure_errors, worst_first
 from compress.quantization.equalization import equalize
-from compress.quantization.placement import left_in_float, place
+from compress.quantization.placement import Placement, left_in_float, place
 from compress.quantization.quantized import insert_quantizers
 from compress.quantization.rounding import round_weights
 from compress.quantization.settings import QuantizeSettings
+from compress.quantization.statistics import measure, ranges_of, read_records
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +38,10 @@ class Quantization(Policy):
         check_faithful(context.model, graphs, context.example_input())
         placement = place(context.model, graphs, settings, context.target)
         what = f"{settings.weight_bits}-bit weights" + ("" if settings.weights_only else " and 8-bit activations")
+        what = "the bits that its rules give" if settings.rules else what
+        if settings.statistics:
+            with under("statistics"):
+                read_records(Path(settings.statistics), context.model, graphs["eval"], placement)
         weights = list(dict.fromkeys(layer["weight"] for layer in placement["layers"].values()))
         self.plan = Plan(f"quantize to {what} ({settings.method}, {context.target} target)", weights)
         self.plan.pinned = left_in_float(context.model, placement, settings)
@@ -45,10 +52,25 @@ class Quantization(Policy):
         require_finite(model, graphs["eval"], self.samples)
         if equalized:
             equalize(model, graphs, placement, self.samples)
+        # Rules go by the float model's statistics, so these are taken before the graph changes.
+        ranges = self._ranges_by_rule(model, graphs["eval"], placement) if self.settings.rules else None
         quantizers = insert_quantizers(model, graphs, placement)
         for layer in quantizers.layers:
-            calibrate_weights(layer)
-        calibrate_activations(model, self.samples, self.settings)
+            calibrate_weights(layer, may_clip=ranges is None)
+        if ranges is None:
+            calibrate_activations(model, self.samples, self.settings)
+        else:
+            for quantizer in quantizers.activations:
+                quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
+
+    def _ranges_by_rule(
+        self, model: nn.Module, graph: fx.Graph, placement: Placement
+    ) -> dict[str, tuple[float, float]]:
+        if self.settings.statistics:
+            records = read_records(Path(self.settings.statistics), model, graph, placement)
+        else:
+            records = measure(model, graph, placement, self.samples)
+        return ranges_of(records, model, graph, placement)
 
 
 class PostTrainingQuantization(Quantization):

@@ -30,6 +30,10 @@ class Quantizers(nn.Module):
     def __iter__(self) -> Iterator[Quantizer]:
         return iter([*self.activations, *self.layers])
 
+    def forward(self, x: Any) -> Any:
+        """A model that is an nn.Sequential runs this child too."""
+        return x
+
     @contextmanager
     def only(self, *enabled: Quantizer | None) -> Iterator[None]:
         """Run everything else in float."""
@@ -56,6 +60,10 @@ def placement_of(model: nn.Module) -> Placement | None:
     return quantizers_of(model).placement if is_quantized(model) else None
 
 
+def attach_quantizers(model: nn.Module, quantizers: Quantizers) -> None:
+    model.add_module(_ATTRIBUTE, quantizers.train(model.training))
+
+
 def insert_quantizers(model: nn.Module, graphs: Graphs, placement: Placement) -> Quantizers:
     nodes, quantizers = by_key(graphs["eval"]), Quantizers(placement)
     if missing := [key for key in (*placement["layers"], *placement["activations"]) if key not in nodes]:
@@ -78,7 +86,7 @@ def insert_quantizers(model: nn.Module, graphs: Graphs, placement: Placement) ->
                 TARGETS[placement["target"]].integer_bias,
             )
         )
-    model.add_module(_ATTRIBUTE, quantizers.to(device_of(model)).train(model.training))
+    attach_quantizers(model, quantizers.to(device_of(model)))
     for graph in graphs.values():
         _rewrite(graph, placement)
     Rewritten.install(model, graphs)

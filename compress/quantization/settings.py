@@ -1,13 +1,63 @@
-"""The keys of the `quantize` policy."""
+"""The keys of the `quantize` and `fake_quantize` policies."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from compress.config.schema import Globs, NonNegative, Positive, PositiveCount, Settings
+from compress.config.schema import Globs, NonNegative, Positive, PositiveCount, Settings, Sparsity
 from compress.config.times import Time
+from compress.errors import InputError
 
 Bits = Annotated[int, Field(ge=2, le=8)]
+AnyBits = Annotated[int, Field(ge=1, le=32)]
+GridKind = Literal["symmetric", "restricted", "asymmetric"]
+Clip = Literal["minmax", "average", "std", "gauss", "laplace"]
+
+
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"'{pattern}' is not a regular expression: {error}.") from None
+    return pattern
+
+
+class Rule(Settings):
+    match: Annotated[str, AfterValidator(_regex)]
+    """A regular expression for a whole module name. One that equals the name wins, and otherwise the first."""
+
+
+class ActivationRule(Settings):
+    bits: Bits
+    """From 2 to 8. Fewer than 8 are still stored as a byte."""
+    grid: GridKind = "asymmetric"
+    """`restricted` is symmetric without the lowest value."""
+    clip: Clip = "minmax"
+    """The range: the extremes, their average over samples, the mean ± `n_stds`, or ACIQ for either distribution."""
+    n_stds: Positive | None = None
+    """For `clip: std`."""
+    half_range: bool = False
+    """`gauss`, `laplace`: the values are known not to be negative."""
+
+    @model_validator(mode="after")
+    def _std_needs_a_count(self) -> Self:
+        if self.clip == "std" and self.n_stds is None:
+            raise InputError("clipping by standard deviations needs their number.", ("n_stds",))
+        return self
+
+
+class LayerRule(Rule):
+    weight_bits: Bits | None = None
+    """None keeps the layer in float."""
+    weight_grid: GridKind = "symmetric"
+    """`restricted` is symmetric without the lowest value."""
+    per_channel: bool = False
+    """A weight scale for each output channel."""
+    output: ActivationRule | None = None
+    """How its result is quantized, after any batch norm and ReLU that it absorbs. None: not at all."""
+    input: ActivationRule | None = None
+    """How an input that is still in float is quantized. Default: as the output."""
 
 
 class LayerOverride(Settings):
@@ -30,6 +80,10 @@ class QuantizeSettings(Settings):
     """Globs of the layers to keep in float."""
     overrides: list[LayerOverride] = []
     """Other settings for some layers."""
+    rules: list[LayerRule] = []
+    """Instead of the keys on targets, bits, symmetry and observers: all of that, module by module. End with `.*`."""
+    statistics: str | None = None
+    """With `rules`: a YAML file of activation statistics by module, in the place of measuring them."""
     weight_bits: Bits = 8
     """From 2 to 8. With 4 or fewer, a weight takes half a byte in the file."""
     weights_only: bool = False
@@ -75,10 +129,63 @@ class QuantizeSettings(Settings):
                 "rounding",
                 "bias_correction",
             )
+        if self.rules:
+            self.refuse("with rules", "targets", "exclude", "overrides", "weight_bits", "weights_only", "per_channel")
+            self.refuse("with rules", "symmetric_weights", "symmetric_activations", "observer")
+            if self.equalize and self.method == "ptq":
+                raise InputError("would change the ranges that `rules` go by. Set it to false.", ("equalize",))
+        else:
+            self.refuse("without rules", "statistics")
         if self.ranges == "tracked":
             self.refuse("with tracked ranges", "range_lr")
         if self.observer != "percentile":
             self.refuse("without observer: percentile", "percentile")
         if self.weights_only:
             self.refuse("with weights_only", "symmetric_activations", "observer", "percentile")
+        return self
+
+
+class BitsRule(Rule):
+    weight_bits: AnyBits | None = None
+    """As in the policy, from which a rule inherits nothing."""
+    activation_bits: AnyBits | None = None
+    """As in the policy."""
+    bias_bits: AnyBits | None = None
+    """As in the policy."""
+
+
+class FakeQuantizeSettings(Settings):
+    method: Literal["dorefa", "pact", "wrpn", "linear"]
+    """The model is rewritten at once, whatever `start` is, and batch norms are not folded."""
+    weight_bits: AnyBits | None = None
+    """For convolutions, linear layers and embeddings. None keeps them in float."""
+    activation_bits: AnyBits | None = None
+    """For the outputs of ReLU modules."""
+    bias_bits: AnyBits | None = None
+    """For the biases of those layers."""
+    rules: list[BitsRule] = []
+    """Other widths for some modules."""
+    clip_init: Positive = 8.0
+    """`pact`: where each learned clip starts."""
+    clip_decay: NonNegative | None = None
+    """`pact`: the clips' weight decay. Default: the optimizer's."""
+    input_bits: AnyBits | None = None
+    """`linear`: for the model's input."""
+    weight_grid: GridKind = "symmetric"
+    """`linear`: `restricted` is symmetric without the lowest value."""
+    activation_grid: GridKind = "symmetric"
+    """`linear`: the same for activations."""
+    per_channel: bool = False
+    """`linear`: a weight range for each output channel."""
+    ema_decay: Sparsity = 0.999
+    """`linear`: the decay of the moving average of activation ranges."""
+
+    @model_validator(mode="after")
+    def _meaningful(self) -> Self:
+        if self.method != "pact":
+            self.refuse("without method: pact", "clip_init", "clip_decay")
+        if self.method != "linear":
+            self.refuse(
+                "without method: linear", "input_bits", "weight_grid", "activation_grid", "per_channel", "ema_decay"
+            )
         return self

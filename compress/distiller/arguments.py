@@ -1,0 +1,96 @@
+"""Reading an instance's arguments so that none goes unnoticed, and the names of its tensors."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from compress.errors import InputError, suggest
+
+log = logging.getLogger(__name__)
+Keys = dict[str, Any]
+Value = TypeVar("Value")
+NUMBER = (int, float)
+_REQUIRED: Any = object()
+_KINDS = {
+    dict: "a mapping",
+    list: "a list",
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+}
+_MOVED_IN_TORCHVISION = (
+    (r"(fpn\.(?:inner|layer)_blocks\.\d)(?=\.(weight|bias)$)", r"\1.0"),
+    (r"(rpn\.head\.conv)(?=\.(weight|bias)$)", r"\1.0.0"),
+    (r"(?<=mask_head\.)mask_fcn(\d)\b", lambda found: f"{int(found[1]) - 1}.0"),
+)
+
+
+def without_module(name: str) -> str:
+    """DataParallel put `module` before the whole model or, in AlexNet and VGG, inside `features`."""
+    return f".{name}".replace(".module.", ".", 1)[1:]
+
+
+def tensor_name(name: Any) -> str:
+    plain = without_module(str(name))
+    for old, new in _MOVED_IN_TORCHVISION:
+        plain = re.sub(old, new, plain)  # type: ignore[call-overload]
+    return plain
+
+
+class Arguments:
+    def __init__(self, given: Any) -> None:
+        if not isinstance(given, dict):
+            raise InputError(f"should be a mapping of keys to values, but is {given!r:.80}.")
+        self.given, self.asked = {str(key): value for key, value in given.items()}, list[str]()
+
+    def take(self, key: str, kind: type | tuple[type, ...] = object, default: Any = _REQUIRED) -> Any:
+        """A value of null counts as left out."""
+        self.asked.append(key)
+        if (value := self.given.get(key)) is None:
+            if default is _REQUIRED:
+                others = [name for name in self.given if name not in self.asked]
+                raise InputError(
+                    "this key is required." + f" Given instead: {', '.join(others)}." * bool(others), (key,)
+                )
+            return default
+        if not isinstance(value, kind):
+            wanted = _KINDS[kind[-1] if isinstance(kind, tuple) else kind]
+            raise InputError(f"should be {wanted}, but is {value!r:.80}.", (key,))
+        return value
+
+    def bits(self, key: str, default: int | None) -> int | None:
+        """Here null means float, and only a missing key takes the default."""
+        bits: int | None = self.take(key, int, None if key in self.given else default)
+        return bits
+
+    def choice(self, key: str, table: Mapping[str, Value], default: Any = _REQUIRED) -> Value:
+        return choose(self.take(key, str, default), table, key)
+
+    def weights(self) -> list[str]:
+        names = self.take("weights", (str, list))
+        return [tensor_name(name) for name in ([names] if isinstance(names, str) else names)]
+
+    def by_tensor(self, key: str) -> Keys:
+        return {tensor_name(name): value for name, value in self.take(key, dict).items()}
+
+    def refuse(self, key: str, harmless: Any, fix: str) -> None:
+        if self.take(key, object, harmless) != harmless:
+            raise InputError(f"this is not supported. {fix}", (key,))
+
+    @property
+    def unknown(self) -> list[str]:
+        return [key for key in self.given if key not in self.asked]
+
+    def finish(self) -> None:
+        for key in self.unknown:
+            raise InputError(f"unknown argument. {suggest(key, dict.fromkeys(self.asked))}", (key,))
+
+
+def choose(value: Any, table: Mapping[str, Value], *key: str) -> Value:
+    if not isinstance(value, str) or value not in table:
+        spelled = {name.lower(): name for name in table}
+        hint = re.sub(r"\w+", lambda word: spelled.get(word[0], word[0]), suggest(value, spelled))
+        raise InputError(f"'{value}' is not a choice. {hint}", key)
+    return table[value]

@@ -1,0 +1,1 @@
+"""The learning rate as a policy, for schedules that carry their own."""

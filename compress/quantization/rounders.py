@@ -1,0 +1,152 @@
+"""Rounding weights and ReLU outputs to few bits, with straight-through gradients."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compress.masks import Masks
+
+Steps = tuple[Tensor, Tensor]
+"""Whole numbers, and the value of one of them."""
+
+
+class Width(NamedTuple):
+    bits: int
+
+
+def _through(exact: Tensor, rounded: Tensor) -> Tensor:
+    """The second's value with the first's gradient."""
+    return rounded.detach() + (exact - exact.detach()) if exact.requires_grad else rounded
+
+
+def _round(x: Tensor) -> Tensor:
+    return _through(x, x.detach().round())
+
+
+def dorefa(weight: Tensor, bits: int) -> Steps:
+    """From "DoReFa-Net" (Zhou 2016): 2·Q(tanh w / (2·max|tanh w|) + ½) - 1, and with one bit sign(w)·mean|w|."""
+    if bits == 1:
+        unit = weight.detach().abs().mean().clamp_min(1e-30)
+        return _through(weight / unit, torch.where(weight < 0, -1.0, 1.0)), unit
+    levels, squashed = 2.0**bits - 1, weight.tanh()
+    share = squashed / (2 * squashed.abs().max().clamp_min(1e-30)) + 0.5
+    return 2 * _round(levels * share) - levels, weight.new_full((), 1 / levels)
+
+
+def wrpn(weight: Tensor, bits: int) -> Steps:
+    """From "Wide Reduced-Precision Networks" (Mishra 2018)."""
+    half = (2.0**bits - 1) / 2
+    return _round(weight.clamp(-1, 1) * half), weight.new_full((), 1 / half)
+
+
+def linear(values: Tensor, bits: int, grid: str, low: Tensor, high: Tensor) -> Steps:
+    levels, half = 2.0**bits - 1, 2.0 ** (bits - 1)
+    if grid == "asymmetric":
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        scale = torch.where(high > low, levels / (high - low), 1.0)
+        offset = (scale * low).round()
+        steps = (scale * values.detach() - offset).round().clamp(0, levels) + offset
+    else:
+        restricted, reach = grid == "restricted", torch.maximum(low.abs(), high.abs())
+        scale = torch.where(reach > 0, (max(half - 1, 1) if restricted else levels / 2) / reach, 1.0)
+        steps = (scale * values.detach()).round().clamp(-half + restricted, half - 1)
+    return _through(scale * values, steps), 1 / scale
+
+
+class WeightRounder(nn.Module):
+    """Runs a layer with rounded copies of its tensors, which stay in float under their own names."""
+
+    def __init__(self, model: nn.Module, name: str, entry: Mapping[str, Any], method: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.name, self.entry, self.method = name, entry, method
+        self.grid, self.enabled = Width(entry["bits"] or 32), True
+        self._held: tuple[nn.Module, Any] = (model, model.get_submodule(name))  # in a tuple, so they are no submodules
+        self.stand_in: nn.Module | None = None
+        """Gives the weight during export."""
+
+    def _steps(self, values: Tensor, bits: int, per_channel: bool) -> Steps:
+        if self.method["method"] != "linear":
+            return (wrpn if self.method["method"] == "wrpn" else dorefa)(values, bits)
+        axes = tuple(range(per_channel, values.ndim))
+        low, high = values.detach().amin(axes, keepdim=True), values.detach().amax(axes, keepdim=True)
+        return linear(values, bits, self.method["weight_grid"], low, high)
+
+    def steps(self) -> Steps:
+        model, layer = self._held
+        steps, unit = self._steps(layer.weight, self.entry["bits"], self.method["per_channel"])
+        # DoReFa's grid has no zero, but what is pruned must stay so.
+        return steps * (layer.weight != 0) if self.entry["weight"] in Masks.of(model) else steps, unit
+
+    def rounded_weight(self) -> Tensor:
+        weight: Tensor = self._held[1].weight
+        if self.stand_in is not None:
+            return self.stand_in()  # type: ignore[no-any-return]
+        if not (self.entry["bits"] and self.enabled):
+            return weight
+        rounded = torch.mul(*self.steps())
+        if not torch.compiler.is_compiling():
+            rounded.stands_for = weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
+        return rounded
+
+    @property
+    def error_db(self) -> Tensor:
+        """The rounding error's power, relative to the weights'."""
+        weight: Tensor = self._held[1].weight.detach()
+        error = (self.rounded_weight().detach() - weight).square().sum() / weight.square().sum().clamp_min(1e-30)
+        return 10 * error.clamp_min(1e-12).log10()
+
+    def run(self, x: Tensor) -> Tensor:
+        layer, weight = self._held[1], self.rounded_weight()
+        if isinstance(layer, nn.Embedding):
+            return F.embedding(x, weight, layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq)
+        bias = layer.bias
+        if bias is not None and self.entry["bias_bits"] and self.enabled:
+            bias = torch.mul(*self._steps(bias, self.entry["bias_bits"], False))
+        output: Tensor = (
+            F.linear(x, weight, bias) if isinstance(layer, nn.Linear) else layer._conv_forward(x, weight, bias)
+        )
+        return output
+
+
+class ActivationRounder(nn.Module):
+    tracked: Tensor
+    coverage: Tensor
+
+    def __init__(self, name: str, bits: int, method: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.name, self.bits, self.method, self.enabled = name, bits, method, True
+        if method["method"] == "pact":
+            self.clip_val = nn.Parameter(torch.tensor([method["clip_init"]]))
+        if method["method"] == "linear":
+            self.register_buffer("tracked", torch.zeros(2))
+            self.register_buffer("coverage", torch.zeros(()))  # 1 - decay^steps
+
+    def after(self, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return self.forward(output)
+
+    def before(self, module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return tuple(self.forward(x) if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Switched off, it still clips, since the network has learned to rely on that."""
+        if self.method["method"] == "linear":
+            return self._on_tracked_range(x.float())
+        # "PACT" (Choi 2018): the clip learns only from the values that reach it.
+        top = self.clip_val.clamp_min(1e-6) if self.method["method"] == "pact" else x.new_ones((), dtype=torch.float32)
+        clipped = torch.where(x >= top, top, x.float()) if torch.is_grad_enabled() and self.training else x.minimum(top)
+        unit = top.detach() / (2.0**self.bits - 1)
+        return _through(clipped, (clipped.detach() / unit).round() * unit) if self.enabled else clipped
+
+    def _on_tracked_range(self, x: Tensor) -> Tensor:
+        if self.training:
+            seen, rate = torch.stack(x.detach().aminmax()), 1 - self.method["ema_decay"]
+            # An overflow under mixed precision must not poison the range.
+            self.tracked.lerp_(torch.where(seen.isfinite().all(), seen, self.tracked), rate)
+            self.coverage.lerp_(torch.ones_like(self.coverage), rate)
+        low, high = (self.tracked / self.coverage.clamp_min(1e-30)).unbind()
+        y = x.clamp(low, high)
+        y = torch.mul(*linear(y, self.bits, self.method["activation_grid"], low, high)) if self.enabled else y
+        return torch.where(self.coverage > 0, y, x)  # before any training there is no range

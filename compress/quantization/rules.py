@@ -1,0 +1,74 @@
+"""Settings chosen by regular expressions over module names."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+from torch import fx, nn
+
+from compress.errors import InputError, suggest
+from compress.graph.folding import by_key, is_identity
+from compress.graph.operators import operator_name, operator_of, source_of
+from compress.quantization.settings import ActivationRule, LayerRule, Rule
+
+AnyRule = TypeVar("AnyRule", bound=Rule)
+_USUAL_NAMES = {"iadd": ("add", "residual_eltwiseadd"), "add": ("add", "residual_eltwiseadd"), "imul": ("mul",)}
+
+
+def rule_for(rules: Sequence[AnyRule], names: Sequence[str]) -> AnyRule | None:
+    exact = (rule for rule in rules if rule.match in names)
+    matching = (rule for rule in rules if any(re.fullmatch(rule.match, name) for name in names))
+    return next(exact, None) or next(matching, None)
+
+
+def require_matches(rules: Sequence[Rule], names: Iterable[str]) -> None:
+    known = list(names)
+    for index, rule in enumerate(rules):
+        if rule_for([rule], known) is None:
+            raise InputError(f"'{rule.match}' matches no module. {suggest(rule.match, known)}", ("rules", index))
+
+
+def node_names(graph: fx.Graph) -> dict[fx.Node, list[str]]:
+    """What each operator would be called if it were a module of its own, the most specific name first.
+
+    A `relu` that a block runs twice is also `relu1` and `relu2`, and the block's sum is `add`.
+    """
+    nodes, names = by_key(graph), {}
+    for key, node in nodes.items():
+        base, _, repeat = key.partition("#")
+        scope, colon, operator = base.partition(":")
+        plain = [f"{scope}.{name}".lstrip(".") for name in _USUAL_NAMES.get(operator, (operator,))] if colon else [base]
+        names[node] = [f"{name}{int(repeat or 0) + 1}" for name in plain if f"{base}#1" in nodes] + plain
+    return names
+
+
+def is_relu(node: fx.Node, model: nn.Module) -> bool:
+    return operator_of(node, model).kind == "pointwise" and operator_name(node, model) in ("relu", "relu6")
+
+
+class GraphRules:
+    def __init__(self, model: nn.Module, graph: fx.Graph, rules: Sequence[LayerRule]) -> None:
+        self.model, self.rules, self.names = model, rules, node_names(graph)
+        require_matches(
+            rules, [*(name for names in self.names.values() for name in names), *dict(model.named_modules())]
+        )
+
+    def weight_options(self, layer: fx.Node) -> dict[str, Any]:
+        """Empty for a layer that stays in float."""
+        rule = rule_for(self.rules, self.names[layer])
+        if rule is None or rule.weight_bits is None:
+            return {}
+        grid = {"symmetric_weights": rule.weight_grid != "asymmetric", "restricted": rule.weight_grid == "restricted"}
+        return grid | {"weight_bits": rule.weight_bits, "per_channel": rule.per_channel}
+
+    def of_output(self, node: fx.Node) -> ActivationRule | None:
+        """The rule of the operator that has absorbed this batch norm or ReLU."""
+        model = self.model
+        while is_relu(node, model) or is_identity(node, model) or operator_of(node, model).kind == "batch_norm":
+            node = source_of(node)
+        rule = rule_for(self.rules, self.names[node])
+        return rule.output if rule else None
+
+    def of_input(self, layer: fx.Node) -> ActivationRule | None:
+        rule = rule_for(self.rules, self.names[layer])
+        return rule.input or rule.output if rule else None
