@@ -175,13 +175,13 @@ class EpochPolicy(Policy):
         """Act at the end of each of the window's epochs."""
 
     def update(self, step: int) -> None:
-        self.begin_epoch(step // self.window.length)
+        self.begin_epoch(self.window.epoch_of(step))
 
     def before_step(self, step: int) -> None:
-        self.begin_batch(*divmod(step, self.window.length), self.window.length)
+        self.begin_batch(self.window.epoch_of(step), step % self.window.length, self.window.length)
 
     def after_step(self, step: int) -> None:
-        epoch, index = divmod(step, self.window.length)
+        epoch, index = self.window.epoch_of(step), step % self.window.length
         self.end_batch(epoch)
         if index + 1 == self.window.length:
             self.end_epoch(epoch)

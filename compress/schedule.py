@@ -88,11 +88,11 @@ class Entry(Settings):
             if self.mask and self.mask.ramps:
                 raise InputError("a ramp needs a start, an end and an interval, not a list of epochs.", ("epochs",))
 
-    def _epoch_window(self, timeline: Timeline) -> EpochWindow:
+    def _epoch_window(self, timeline: Timeline, offset: int) -> EpochWindow:
         if self.epochs:
-            return timeline.whole_epochs(sorted(set(self.epochs)), max(self.epochs) + 1)
-        stop = max(timeline.epochs, int(self.start) + 1) if self.end is None else int(self.end)
-        return timeline.whole_epochs(range(int(self.start), stop, int(self.every or 1)), stop)
+            return timeline.whole_epochs(sorted(set(self.epochs)), max(self.epochs) + 1, offset)
+        stop = max(timeline.epochs + offset, int(self.start) + 1) if self.end is None else int(self.end)
+        return timeline.whole_epochs(range(int(self.start), stop, int(self.every or 1)), stop, offset)
 
     @property
     def counts_epochs(self) -> bool:
@@ -117,9 +117,9 @@ class Entry(Settings):
     def is_ptq(self) -> bool:
         return self.quantize is not None and self.quantize.method == "ptq"
 
-    def window(self, timeline: Timeline) -> Window:
+    def window(self, timeline: Timeline, first_epoch: int = 0) -> Window:
         if self.counts_epochs:
-            return self._epoch_window(timeline)
+            return self._epoch_window(timeline, first_epoch)
         if self.is_ptq:
             if (self.start, self.end) != (0, None):
                 log.warning("PTQ acts once, after training, so its start and end have no effect.")
@@ -136,12 +136,14 @@ class Entry(Settings):
 class Schedule(Settings):
     policies: list[Entry]
     """The policies. Those that act at the same step do so in this order."""
+    first_epoch: Count | None = None
+    """The number of the run's first epoch, to the policies that count in whole epochs. It continues an earlier run."""
 
     def windows(self, timeline: Timeline, starts_pruned: bool = False) -> list[Window]:
         windows = []
         for index, entry in enumerate(self.policies):
             with under("policies", index):
-                windows.append(entry.window(timeline))
+                windows.append(entry.window(timeline, self.first_epoch or 0))
         _check_order(self.policies, windows, starts_pruned)
         self._warn_of_clipping(windows, timeline)
         return windows
@@ -151,7 +153,7 @@ class Schedule(Settings):
             f"policy {index} ({entry.kind}) "
             + ("never starts" if window.end <= window.start else f"would go on to epoch {window.epochs[-1]}")
             for index, (entry, window) in enumerate(zip(self.policies, windows, strict=True))
-            if isinstance(window, EpochWindow) and window.epochs[-1] >= max(timeline.epochs, 1)
+            if isinstance(window, EpochWindow) and window.epochs[-1] - window.offset >= max(timeline.epochs, 1)
         ]
         if clipped and id(self) not in _warned:
             _warned[id(self)] = self

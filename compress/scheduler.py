@@ -207,7 +207,7 @@ class PolicyScheduler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """This also gives the model the shapes that it had then, so load the model's and optimizer's states after it."""
+        """This also gives the model the shapes that it had then, so load its and the optimizer's states after it."""
         if state["version"] > STATE_VERSION:
             raise InputError("this scheduler state was saved by a newer nncompress. Upgrade to load it.")
         if len(state["policies"]) != len(self.policies):

@@ -75,14 +75,19 @@ class EpochWindow(Window):
     """The epoch before which it ends as written."""
     length: int = 1
     """The steps of an epoch."""
+    offset: int = 0
+    """The number of the run's first epoch."""
+
+    def epoch_of(self, step: int) -> int:
+        return step // self.length + self.offset
 
     @property
     def last_update(self) -> int:
-        reached = bisect_left(self.epochs, self.end / self.length)
-        return self.epochs[max(reached - 1, 0)] * self.length
+        reached = bisect_left(self.epochs, self.end / self.length + self.offset)
+        return max(self.start, (self.epochs[max(reached - 1, 0)] - self.offset) * self.length)
 
     def covers(self, step: int) -> bool:
-        return self.start <= step < self.end and step // self.length in self.epochs
+        return self.start <= step < self.end and self.epoch_of(step) in self.epochs
 
     def updates_at(self, step: int) -> bool:
         return step % self.length == 0 and self.covers(step)
@@ -108,11 +113,12 @@ class Timeline:
         whole, rest = divmod(step, self.steps_per_epoch)
         return round(step / self.steps_per_epoch, 4) if rest else whole
 
-    def whole_epochs(self, epochs: Sequence[int], stop: int) -> EpochWindow:
-        length = self.steps_per_epoch
-        end = min(stop * length, max(self.total, 1))
+    def whole_epochs(self, epochs: Sequence[int], stop: int, offset: int = 0) -> EpochWindow:
+        length, past = self.steps_per_epoch, bisect_left(epochs, offset)
+        first = epochs[past] if past < len(epochs) else max(stop, offset)
+        end = min(max(stop - offset, 0) * length, max(self.total, 1))
         every = epochs.step if isinstance(epochs, range) else 1
-        return EpochWindow(epochs[0] * length, end, every * length, epochs, stop, length)
+        return EpochWindow((first - offset) * length, end, every * length, epochs, stop, length, offset)
 
     def window(self, start: float | str, end: float | str | None, every: float | str | None) -> Window:
         first, stop = self.steps(start), self.total if end is None else self.steps(end)

@@ -138,6 +138,8 @@ class CompressionScheduler:
             if policy.needs_gradients and self._core.optimizer is None:
                 raise InputError("double copies and masked gradients need your optimizer. Pass it to file_config.")
             policy.begin_batch(epoch, minibatch_id, int(minibatches_per_epoch))
+        if any(isinstance(policy, Masker) for policy in self._core.active):
+            self._core.masks.apply()  # the loop may have changed the weights since its last step
         if Rewritten.of(self._context.model) and not Rewritten.of(unwrap(self.model)):
             raise InputError(
                 "thinning had to rewrite `forward`, which DataParallel inside the model prevents. Remove it."
@@ -185,11 +187,8 @@ class CompressionScheduler:
         return [policy for policy in self._core.policies if isinstance(policy, kind)]
 
     def _resume_rates(self, epoch: int) -> None:
-        """Set the rate that the last scheduler to act up to `epoch` left."""
-        rates = [policy for policy in self._of_kind(RatePolicy) if policy.plateau is None]
-        acted = [(past, policy) for past in range(epoch + 1) for policy in rates if past in policy.window.epochs]
-        for past, policy in acted[-1:]:
-            policy.end_epoch(past)
+        for policy in self._of_kind(RatePolicy):
+            policy.catch_up(epoch + 1)
 
     def mask_all_weights(self) -> None:
         self._core.masks.apply()

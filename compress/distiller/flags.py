@@ -8,7 +8,7 @@ from typing import Any
 from compress.distiller.architectures import PREPROCESSING, dataset_of, model_name
 from compress.distiller.arguments import Keys
 from compress.distiller.quantizers import POST_TRAINING
-from compress.errors import InputError
+from compress.errors import InputError, under
 from compress.recipe import load_schedule
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,36 @@ def recipe_for(args: argparse.Namespace) -> Keys:
         policies.append(lesson)
     else:
         _require_unset(args, "kd_", "--kd-teacher")
-    return recipe | {"schedule": {"policies": policies} if policies else None}
+    recipe["schedule"] = {"policies": policies} if policies else None
+    if args.resume_from and not (args.reset_optimizer or args.evaluate or args.summary or args.sense):
+        _continue(recipe, args.resume_from)
+    return recipe
+
+
+def _continue(recipe: Keys, path: Path) -> None:
+    """Train the epochs after the checkpoint's, with its optimizer's settings."""
+    from compress.distiller import checkpoints
+    from compress.models.weights import read_tensors
+
+    with under("--resume-from"):
+        content = read_tensors(path, checkpoints.PICKLED_PACKAGES)
+        if not checkpoints.is_checkpoint(content) or not isinstance(content.get("epoch"), int):
+            raise InputError(
+                f"{path} has no epoch of Distiller's to go on from. Add --reset-optimizer to start from its weights. "
+                "One of our own runs continues with: nncompress --resume DIR"
+            )
+        first, train = content["epoch"] + 1, recipe["train"]
+        if first >= train["epochs"]:
+            raise InputError(f"{path} has done {first} epochs already. Raise --epochs, or add --reset-optimizer.")
+    train["epochs"] -= first
+    for group in (content.get("optimizer_state_dict") or {}).get("param_groups", [])[:1]:
+        saved = group | {"lr": group.get("initial_lr", group["lr"])}
+        train["optimizer"] |= {key: saved[key] for key in ("lr", "momentum", "weight_decay") if key in saved}
+    if schedule := recipe["schedule"]:
+        schedule["first_epoch"] = first
+        if "teacher" in recipe:
+            schedule["policies"][-1]["start"] = max(schedule["policies"][-1]["start"] - first, 0)
+    log.warning(f"Going on from epoch {first} with the checkpoint's optimizer settings, but without its momentum.")
 
 
 def _require_unset(args: argparse.Namespace, prefix: str, needed: str) -> None:
@@ -72,11 +101,6 @@ def _weights(args: argparse.Namespace) -> str | None:
     files = [path for path in (args.resume_from, args.resume, args.exp_load_weights_from) if path]
     if len(files) > 1:
         raise InputError("give only one of --resume-from, --resume and --exp-load-weights-from.")
-    if args.resume_from and not (args.reset_optimizer or args.evaluate or args.summary or args.sense):
-        raise InputError(
-            "--resume-from can't continue Distiller's optimizer and epoch. Add --reset-optimizer to start at epoch 0 "
-            "from these weights and masks. One of our own runs continues with: nncompress --resume DIR"
-        )
     if args.reset_optimizer and not files:
         raise InputError("--reset-optimizer has no effect without --resume-from. Add that, or remove this.")
     return str(files[0]) if files else "pretrained" if args.pretrained else None

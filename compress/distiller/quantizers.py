@@ -102,11 +102,13 @@ def _override(defaults: Keys, args: Arguments) -> Keys:
         with under("input_overrides", index):
             inner = Arguments(settings)
             if not inner.take("from_output", bool, False):
-                if str(index) != "0":
-                    raise InputError(
-                        "only a layer's first input takes settings. Give them to the module that makes it."
+                own = _activation(inner, keys["output"])
+                if str(index) == "0":
+                    keys["input"] = own
+                else:
+                    log.warning(
+                        f"The override of input {index} has no effect: it is as the module before it leaves it."
                     )
-                keys["input"] = _activation(inner, keys["output"])
             inner.finish()
     return keys
 

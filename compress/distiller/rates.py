@@ -1,10 +1,12 @@
 """Distiller's learning-rate schedulers, as the keys of `learning_rate`."""
 
+import logging
 from functools import partial
 
 from compress.distiller.arguments import NUMBER, Arguments, Keys
 from compress.distiller.pruners import Translator
 
+log = logging.getLogger(__name__)
 _FROM_TORCH = (
     "ReduceLROnPlateau",
     "CosineAnnealingLR",
@@ -28,7 +30,10 @@ def _multistep(args: Arguments) -> list[Keys]:
 
 
 def _multigamma(args: Arguments) -> list[Keys]:
-    return [{"curve": "multistep", "milestones": args.take("milestones", list), "gammas": args.take("gammas", list)}]
+    milestones, gammas = args.take("milestones", list), args.take("gammas", list)
+    if len(gammas) > len(milestones):
+        log.warning(f"There are {len(gammas)} gammas for {len(milestones)} milestones, so the last have no effect.")
+    return [{"curve": "multistep", "milestones": milestones, "gammas": gammas[: len(milestones)]}]
 
 
 def _polynomial(args: Arguments) -> list[Keys]:

@@ -3,6 +3,7 @@
 import logging
 import math
 import warnings
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,6 +54,12 @@ class RatePolicy(EpochPolicy):
         self.optimizer = optimizer
         if self.settings.scheduler == "ReduceLROnPlateau":
             self.plateau = self._torch_scheduler(optimizer)
+        self.catch_up(self.window.offset)
+
+    def catch_up(self, epoch: int) -> None:
+        """Set the rate that the epochs before this one would have left."""
+        if self.plateau is None and (past := bisect_left(self.window.epochs, epoch)):
+            self.end_epoch(self.window.epochs[past - 1])
 
     def rate(self, initial: float, epoch: int) -> float:
         if self.settings.curve in _CURVES:

@@ -93,10 +93,10 @@ class WeightRounder(nn.Module):
 
     @property
     def error_db(self) -> Tensor:
-        """The rounding error's power, relative to the weights'."""
+        """The weights' power over that of their rounding error."""
         weight: Tensor = self._held[1].weight.detach()
         error = (self.rounded_weight().detach() - weight).square().sum() / weight.square().sum().clamp_min(1e-30)
-        return 10 * error.clamp_min(1e-12).log10()
+        return -10 * error.clamp_min(1e-12).log10()
 
     def run(self, x: Tensor) -> Tensor:
         layer, weight = self._held[1], self.rounded_weight()
@@ -147,6 +147,6 @@ class ActivationRounder(nn.Module):
             self.tracked.lerp_(torch.where(seen.isfinite().all(), seen, self.tracked), rate)
             self.coverage.lerp_(torch.ones_like(self.coverage), rate)
         low, high = (self.tracked / self.coverage.clamp_min(1e-30)).unbind()
-        y = x.clamp(low, high)
+        y = x.maximum(low).minimum(high)
         y = torch.mul(*linear(y, self.bits, self.method["activation_grid"], low, high)) if self.enabled else y
         return torch.where(self.coverage > 0, y, x)  # before any training there is no range
