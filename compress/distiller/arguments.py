@@ -35,7 +35,7 @@ def without_module(name: str) -> str:
 def tensor_name(name: Any) -> str:
     plain = without_module(str(name))
     for old, new in _MOVED_IN_TORCHVISION:
-        plain = re.sub(old, new, plain)  # type: ignore[call-overload]
+        plain = re.sub(old, new, plain)
     return plain
 
 

@@ -33,7 +33,7 @@ class ModelSource:
     def __init__(self, settings: ModelSettings, default_name: str) -> None:
         self.settings = settings
         with under("weights"):
-            self.content = (
+            self.content: Any = (
                 None
                 if settings.weights in (None, "pretrained")
                 else read_tensors(Path(str(settings.weights)), checkpoints.PICKLED_PACKAGES)

@@ -59,7 +59,8 @@ class Masker(EpochPolicy):
     @torch.no_grad()
     def _make_lasting(self, masks: Mapping[str, Tensor]) -> None:
         """A filter's bias and batch norm are masked with it, so that removing it later changes no output."""
-        store, shifts = self.context.masks, {}
+        store = self.context.masks
+        shifts: dict[str, Tensor] = {}
         if self.settings.group == "filter" and self.rule.companions:
             for name, mask in masks.items():
                 shifts |= dict.fromkeys(self.rule.companions.shifts(name), mask.flatten(1).any(1))

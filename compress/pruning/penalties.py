@@ -58,9 +58,10 @@ class Penalty(EpochPolicy):
         if self.settings.zero_by is None:
             return
         masks = {}
+        groups: list[str] = [*self.settings.groups] or ["element"]
         for name, limit in self.strengths.items():
             weight = tensor_at(self.context.model, name)
-            groupings = [Grouping(weight, group) for group in self.settings.groups or ["element"]]
+            groupings = [Grouping(weight, group) for group in groups]
             flags = [grouping.spread(grouping.scores(weight, self.settings.zero_by) > limit) for grouping in groupings]
             masks[name] = torch.stack(flags).all(0)
             if self.companions:

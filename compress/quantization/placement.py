@@ -166,7 +166,7 @@ class _ActivationPlacer:
         }
         entry = self.placement["activations"].setdefault(key, entry)
         if reader is not None:
-            entry["readers"].append(reader)  # type: ignore[union-attr]
+            entry["readers"].append(reader)
         return key
 
     def _useful_range(self, node: fx.Node) -> tuple[float, float]:

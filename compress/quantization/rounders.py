@@ -39,16 +39,16 @@ def dorefa(weight: Tensor, bits: int) -> Steps:
 def wrpn(weight: Tensor, bits: int) -> Steps:
     """From "Wide Reduced-Precision Networks" (Mishra 2018)."""
     half = (2.0**bits - 1) / 2
-    return _round(weight.clamp(-1, 1) * half), weight.new_full((), 1 / half)
+    return _round(weight.clamp(-1.0, 1.0) * half), weight.new_full((), 1 / half)
 
 
 def linear(values: Tensor, bits: int, grid: str, low: Tensor, high: Tensor) -> Steps:
     levels, half = 2.0**bits - 1, 2.0 ** (bits - 1)
     if grid == "asymmetric":
-        low, high = low.clamp(max=0), high.clamp(min=0)
+        low, high = low.clamp(max=0.0), high.clamp(min=0.0)
         scale = torch.where(high > low, levels / (high - low), 1.0)
         offset = (scale * low).round()
-        steps = (scale * values.detach() - offset).round().clamp(0, levels) + offset
+        steps = (scale * values.detach() - offset).round().clamp(0.0, levels) + offset
     else:
         restricted, reach = grid == "restricted", torch.maximum(low.abs(), high.abs())
         scale = torch.where(reach > 0, (max(half - 1, 1) if restricted else levels / 2) / reach, 1.0)

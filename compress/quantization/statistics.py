@@ -113,7 +113,8 @@ def read_records(path: Path, model: nn.Module, graph: fx.Graph, placement: Place
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no statistics. Expected `inputs` and `output` under each module's name.")
     modules = {f".{name}".replace(".module.", ".", 1)[1:]: entry for name, entry in content.items()}
-    names, records = node_names(graph), {}
+    names = node_names(graph)
+    records: dict[str, Record] = {}
     for key, node in _described(model, graph, placement).items():
         found = [_lookup(modules, name, "output") for name in names[node]] + [
             _lookup(modules, name, "inputs", str(user.all_input_nodes.index(node)))

@@ -217,6 +217,17 @@ def test_rates_go_by_the_absolute_epoch(instance, rates):
     assert [loop.epoch(epoch, metrics={"min": -epoch, "max": -epoch}).lr for epoch in range(4)] == pytest.approx(rates)
 
 
+def test_a_plateau_in_our_own_loop():
+    layer = ruler()
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+    source = schedule("lr_scheduler", {"class": "ReduceLROnPlateau", "patience": 0})
+    scheduler = compress.Scheduler(layer, source, optimizer, epochs=4, steps_per_epoch=1)
+    for loss in (2, 1, 3):
+        scheduler.step()
+        scheduler.observe(loss)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
+
+
 def test_distillation():
     student, teacher = cnn(), cnn()
     untouched, scheduler = copy.deepcopy(teacher).eval(), compress.distiller.CompressionScheduler(student)

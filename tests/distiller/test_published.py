@@ -61,7 +61,8 @@ def test_rates_and_zero_counts(shared, file):
         else:
             loop.scheduler.on_epoch_end(epoch)
         for name, count in expected.get("zeros", {}).get(str(epoch), {}).items():
-            assert 0 <= count - loop.zeros(name) <= 2, (epoch, name)
+            # Distiller's counts include the ties of its random weights.
+            assert 0 <= count - loop.zeros(name) <= max(2, count * 1e-6), (epoch, name)
     if thinning and any(entry.mask for entry in entries):
         assert sum(parameter.numel() for parameter in loop.model.parameters()) < sizes
 
