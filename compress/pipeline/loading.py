@@ -27,17 +27,19 @@ class Loaded:
     has_new_head: bool = False
 
 
+def _read_weights(weights: str | None) -> Any:
+    if weights is None or weights == "pretrained":
+        return None
+    return read_tensors(Path(weights), checkpoints.PICKLED_PACKAGES)
+
+
 class ModelSource:
     """Read before the data, whose preprocessing may depend on it, and built after, to fit the data."""
 
     def __init__(self, settings: ModelSettings, default_name: str) -> None:
         self.settings = settings
         with under("weights"):
-            self.content: Any = (
-                None
-                if settings.weights in (None, "pretrained")
-                else read_tensors(Path(str(settings.weights)), checkpoints.PICKLED_PACKAGES)
-            )
+            self.content = _read_weights(settings.weights)
             self.stored = (
                 checkpoint.validated(self.content, Path(str(settings.weights)))
                 if checkpoint.is_checkpoint(self.content)
