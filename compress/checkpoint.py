@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from compress import structure
 from compress.errors import InputError, first_line
@@ -14,7 +15,7 @@ from compress.files import write_file
 from compress.masks import Masks
 from compress.models.catalog import build_model
 from compress.models.weights import load_weights, read_tensors
-from compress.modules import device_of, layer_weights, owner_of
+from compress.modules import device_of, layer_weights, load_state, owner_of, predict
 from compress.usercode import names_code
 
 FORMAT = "nncompress-checkpoint"
@@ -80,6 +81,8 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None = None, trust_code: 
         require_trust([checkpoint["model"]["name"]], trust_code)
         with torch.random.fork_rng([]):
             model = build_model(checkpoint["model"]["name"], checkpoint["model"]["args"])
+    if any(map(is_lazy, model.parameters())):
+        predict(model, example_for(checkpoint))
     restore(model, checkpoint)
     return model.eval()
 
@@ -88,7 +91,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Give a model of the right architecture the checkpoint's widths, quantizers, weights and masks."""
     structure.restore(model, checkpoint["structure"], lambda: example_for(checkpoint).to(device_of(model)))
     try:
-        model.load_state_dict(checkpoint["state"])
+        load_state(model, checkpoint["state"])
     except RuntimeError as error:
         details = first_line(RuntimeError(str(error).partition("\n")[2]))[:300]
         raise InputError(f"the checkpoint does not fit {type(model).__name__}. {details}") from None
@@ -96,7 +99,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def restore_as_start(model: nn.Module, checkpoint: Checkpoint) -> bool:
-    """As `restore`, but a model for other classes keeps a new head. Returns whether it did."""
+    """As `restore`, for a model with other classes, which keeps a new head. Returns whether it had to."""
     head, weight = list(layer_weights(model).items())[-1]
     saved = checkpoint["structure"]["shapes"].get(head, weight.shape)
     if saved[0] == len(weight):

@@ -1,7 +1,7 @@
 """A schedule inside a user's own training loop."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from compress import checkpoint
 from compress.config.times import Timeline
 from compress.errors import InputError, under
 from compress.exporting.settings import ExportSettings
-from compress.modules import unwrap
+from compress.modules import copy_model, load_state, unwrap
 from compress.policy import Batch, Context
 from compress.recipe import Source, load_schedule
 from compress.reporting.tables import plan_text
@@ -60,6 +60,9 @@ class Scheduler:
             seed,
         )
         context.target = ExportSettings.parse({"target": target}).target
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            context.agree = partial(_from_first_rank, model)
+        self._copied_teacher = teacher is None
         context.teachers = _teachers(parsed, self.model, teacher)
         with document.locating(), under("schedule"):
             _check_supported(parsed, optimizer is not None, self._wrapped)
@@ -69,8 +72,10 @@ class Scheduler:
             for policy, entry in zip(self._core.policies, parsed.policies, strict=True)
             if entry.distill or entry.regularize or entry.penalize
         ]
-        self._saw_loss = False
+        self._saw_loss = self._finished = False
         self._core.begin_step()
+        if epochs == 0:
+            self.finish()
 
     def loss(self, loss: Tensor, inputs: Tensor | None = None, outputs: Any = None) -> Tensor:
         """The loss to call `backward` on. Distillation needs the batch's inputs and the model's outputs."""
@@ -87,7 +92,14 @@ class Scheduler:
         core.end_step()
         core.begin_step()
         if core.steps_done == core.context.timeline.total:
-            core.finish()
+            self.finish()
+
+    def finish(self) -> None:
+        """Run what acts after training, such as PTQ. The last step does this, so only a loop that stops early must."""
+        if not self._finished:
+            self._finished = True
+            self._core.close()
+            self._core.finish()
 
     def observe(self, loss: float | None = None, metric: float | None = None) -> None:
         """Report an epoch's validation. Only a learning rate that drops on plateaus needs it."""
@@ -102,12 +114,21 @@ class Scheduler:
         return plan_text(self._core.policies, self._core.context.timeline)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._core.state_dict()
+        baseline = self._core.context.teachers.get("baseline") if self._copied_teacher else None
+        return self._core.state_dict() | ({} if baseline is None else {"baseline": baseline.state_dict()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load this first: it gives the model the shapes that the model's and the optimizer's states have."""
+        if "baseline" in state:
+            load_state(self._core.context.teachers["baseline"], state["baseline"])
         self._core.load_state_dict(state)
         self._core.begin_step()
+
+
+def _from_first_rank(model: nn.parallel.DistributedDataParallel, scores: Tensor) -> Tensor:
+    shared = scores.to(model.device, copy=True)
+    torch.distributed.broadcast(shared, group=model.process_group, group_src=0)
+    return shared.to(scores.device)
 
 
 def _teachers(schedule: Schedule, model: nn.Module, teacher: nn.Module | None) -> dict[str, nn.Module]:
@@ -123,7 +144,7 @@ def _teachers(schedule: Schedule, model: nn.Module, teacher: nn.Module | None) -
     teachers = {name: checkpoint.rebuild(checkpoint.read(Path(name))) for name in wanted - {"teacher", "baseline"}}
     if teacher is not None:
         return teachers | dict.fromkeys(("teacher", "baseline"), unwrap(teacher))
-    return teachers | ({"baseline": copy.deepcopy(model)} if "baseline" in wanted else {})
+    return teachers | ({"baseline": copy_model(model)} if "baseline" in wanted else {})
 
 
 def _check_supported(schedule: Schedule, has_optimizer: bool, is_distributed: bool) -> None:

@@ -51,7 +51,8 @@ class Entry(Settings):
     every: Interval | None = None
     """The time between updates. Default: about 100 a window for a ramp, and a single one otherwise."""
     epochs: Annotated[list[Count], Field(min_length=1)] | None = None
-    """Instead of those three: the epochs to act in. For `mask`, `penalize`, `shrink`, `fake_quantize` and `learning_rate`, which count in whole epochs and are clipped to the run."""  # noqa: E501
+    """Instead of those three: the epochs to act in. For `mask`, `penalize`, `shrink`, `fake_quantize` and
+    `learning_rate`, which count in whole epochs and are clipped to the run."""
 
     @model_validator(mode="before")
     @classmethod

@@ -214,7 +214,8 @@ class PolicyScheduler:
             raise InputError("this state was saved under another schedule. Resume with the one that it started with.")
         model = self.context.model
         before = dict(model.named_parameters())
-        structure.restore(model, state["structure"], self.context.example_input)
+        # An update at step 0 may have thinned this model already, and to other widths.
+        structure.restore(model, state["structure"], self.context.example_input, may_widen=True)
         self.masks.load_state_dict(state["masks"])
         after = {name: tensor_at(model, name) for name in before}
         self._restructured(

@@ -24,13 +24,15 @@ def describe(model: nn.Module) -> dict[str, Any]:
     }
 
 
-def restore(model: nn.Module, structure: Mapping[str, Any], example: Callable[[], Tensor]) -> None:
+def restore(
+    model: nn.Module, structure: Mapping[str, Any], example: Callable[[], Tensor], may_widen: bool = False
+) -> None:
     """Edit the model, in place, until a state dict that was saved with `structure` fits it."""
     if describe(model) == structure:
         return
     # The graph is traced first, while the model's own code still fits its widths.
     graphs = None if structure["patches"] is None else capture(model, example())
-    fit_widths(model, structure["shapes"])
+    fit_widths(model, structure["shapes"], may_widen)
     if graphs:
         apply_patches(graphs, structure["patches"])
         Rewritten.install(model, graphs, structure["patches"])
@@ -41,13 +43,15 @@ def restore(model: nn.Module, structure: Mapping[str, Any], example: Callable[[]
             insert_quantizers(model, capture(model, example()), structure["quantization"])
 
 
-def fit_widths(model: nn.Module, shapes: Mapping[str, list[int]]) -> None:
+def fit_widths(model: nn.Module, shapes: Mapping[str, list[int]], may_widen: bool = False) -> None:
     """Narrow tensors to these shapes. Their values are for a state dict to fill."""
     narrowed = {}
     for name, tensor in stored_tensors(model).items():
         shape = shapes.get(name, tensor.shape)
         if list(shape) != list(tensor.shape):
-            if len(shape) != tensor.ndim or any(new > old for new, old in zip(shape, tensor.shape, strict=True)):
+            if len(shape) != tensor.ndim or any(
+                new > old and not may_widen for new, old in zip(shape, tensor.shape, strict=True)
+            ):
                 raise InputError(f"{name} was saved with shape {list(shape)}, which does not fit {list(tensor.shape)}.")
             narrowed[name] = in_place_of(tensor, tensor.new_zeros(shape))
     replace_tensors(model, narrowed)

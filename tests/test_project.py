@@ -26,10 +26,7 @@ def blocks(page, language):
 
 
 def test_imports_point_down_the_documented_layout():
-    layers = [
-        line[:36].split() if "  " in line else line.split()
-        for line in blocks(DOCS / "architecture.md", "text")[0].splitlines()
-    ]
+    layers = [line.partition("  ")[0].split() for line in blocks(DOCS / "architecture.md", "text")[0].splitlines()]
     depth = {name: index for index, names in enumerate(layers) for name in names}
     for path in (ROOT / "compress").rglob("*.py"):
         own = path.relative_to(ROOT / "compress").parts[0].removesuffix(".py")

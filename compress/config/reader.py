@@ -134,5 +134,6 @@ def _decode(content: bytes) -> str:
         text = content.decode(encoding)
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")  # what older Windows editors save
-    # Indentation pasted from a web page often has no-break spaces.
+    # Text pasted from a web page often has no-break spaces, as indentation and after a key.
+    text = text.replace(":\u00a0", ": ")
     return re.sub(r"(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), text)

@@ -74,6 +74,8 @@ class Distillation(Policy):
         student, target = tensors_in(outputs)[0].float(), self._targets(batch)
         if self.distance:
             imitation = (F.mse_loss if self.distance == "mse" else F.l1_loss)(student, target)
+        elif student.shape[1:2] < (2,):
+            raise InputError("a single output has no softmax to imitate. Give the distill policy `distance: mse`.")
         else:
             imitation = soft_target_loss(student, target, self.temperature)
         loss = torch.lerp(loss.float(), imitation, self.settings.weight)

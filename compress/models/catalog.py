@@ -12,6 +12,11 @@ from compress import usercode
 from compress.errors import InputError, first_line, import_extra, suggest
 from compress.models.settings import BUILT_IN, known_model
 
+PRETRAINED_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "torchvision/googlenet": {"transform_input": True, "aux_logits": False},
+    "torchvision/inception_v3": {"transform_input": True},
+}
+"""What torchvision changes about these models when it loads their weights."""
 _LOADING_ARGUMENTS = ("weights", "pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay")
 
 
@@ -107,7 +112,9 @@ def pretrained_state(name: str) -> dict[str, Tensor]:
         raise InputError(f"{name} has no published weights. Give a file, or train it with a pretrain block.")
     try:
         if library == "torchvision":
-            return dict(_torchvision_weights(inner).get_state_dict(progress=False))
+            return dict(
+                import_module("torchvision.models").get_model(inner, weights="DEFAULT", progress=False).state_dict()
+            )
         return dict(import_extra("timm", "timm").create_model(inner, pretrained=True).state_dict())
     except InputError:
         raise

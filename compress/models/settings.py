@@ -40,7 +40,8 @@ def known_model(name: str) -> str:
 
 class ModelSettings(Settings):
     name: Annotated[str, AfterValidator(known_model)] | None = None
-    """Built in, `torchvision/NAME`, `timm/NAME`, `file.py:factory` or `package.module:factory`. Default: the model of the checkpoint in `weights`, else `lenet5`, or `siren` for that task."""  # noqa: E501
+    """Built in, `torchvision/NAME`, `timm/NAME`, `file.py:factory` or `package.module:factory`. Default: the model
+    of the checkpoint in `weights`, else `lenet5`, or `siren` for that task."""
     args: dict[str, Any] = {}
     """Keyword arguments for the model. The class count, channels and image size are filled in from the data."""
     weights: str | None = None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.errors import InputError, first_line
-from compress.modules import layer_name, layer_weights
+from compress.modules import layer_name, layer_weights, load_state
 
 log = logging.getLogger(__name__)
 _NESTINGS = ("state_dict", "model_state_dict", "model", "net", "weights")
@@ -110,7 +110,7 @@ def load_weights(model: nn.Module, content: Any) -> bool:
     if head:
         before, after = len(state[head[0]]), len(wanted[head[0]])
         log.warning(f"The weights have {before} classes and the model {after}, so {layer_name(head[0])} is a new head.")
-    model.load_state_dict(dict(wanted) | {name: value for name, value in state.items() if name not in head})
+    load_state(model, dict(wanted) | {name: value for name, value in state.items() if name not in head})
     return bool(head)
 
 

@@ -11,7 +11,13 @@ from compress import checkpoint
 from compress.data.settings import DataSettings
 from compress.distiller import architectures, checkpoints
 from compress.errors import InputError, first_line, under
-from compress.models.catalog import build_model, expected_inputs, fitted_arguments, pretrained_state
+from compress.models.catalog import (
+    PRETRAINED_ARGUMENTS,
+    build_model,
+    expected_inputs,
+    fitted_arguments,
+    pretrained_state,
+)
 from compress.models.settings import BUILT_IN, LIBRARIES, ModelSettings
 from compress.models.weights import load_weights, read_tensors
 from compress.modules import predict
@@ -81,9 +87,15 @@ class ModelSource:
         if self.stored and self.stored["model"] and "num_classes" in self.stored["model"]["args"]:
             facts.setdefault("num_classes", self.stored["model"]["args"]["num_classes"])
         args = fitted_arguments(self.name, self.args, facts)
+        if self.settings.weights == "pretrained":
+            args = PRETRAINED_ARGUMENTS.get(self.name, {}) | args
         loaded = Loaded(build_model(self.name, args), self.name, args)
         with under("weights"):
-            if self.stored:
+            if self.stored and (self.stored["model"] or {"args": args})["args"].get("num_classes") == args.get(
+                "num_classes"
+            ):
+                checkpoint.restore(loaded.model, self.stored)
+            elif self.stored:
                 loaded.has_new_head = checkpoint.restore_as_start(loaded.model, self.stored)
             elif self.from_distiller:
                 loaded.has_new_head = checkpoints.load(loaded.model, self.content)

@@ -21,7 +21,8 @@ class MaskSettings(Settings):
     tensors: Amounts
     """Parameter names, each with its amount. `"*"` stands for every other parameter."""
     method: Literal["level", "threshold", "deviation", "splice", "two_slope"] = "level"
-    """What the amount is: a share of the tensor as it is then; a magnitude; a multiple of the first standard deviation; the same above the mean magnitude, for splicing; or the final threshold of a two-slope ramp."""  # noqa: E501
+    """What the amount is: a share of the tensor as it is then; a magnitude; a multiple of the first standard
+    deviation; the same above the mean magnitude, for splicing; or the final threshold of a two-slope ramp."""
     name: str | None = None
     """Policies of one name share the statistics that they freeze."""
     group: Group = "element"

@@ -44,7 +44,8 @@ class Regularizer(Policy):
         return loss.add(penalty, alpha=self.settings.strength)
 
     def _grouped(self, weight: Tensor) -> Tensor:
-        """Group lasso as in "Learning Structured Sparsity" (Wen 2016). Under N:M, only the weights that will go count."""
+        """Group lasso as in "Learning Structured Sparsity" (Wen 2016). Under N:M, only the weights that will go
+        count."""
         rows = self.tiling.rows(weight)
         if ratio := self.settings.n_of_m:
             rows = rows * beyond_n_of_m(rows.detach().abs(), ratio[0])

@@ -10,7 +10,7 @@ from compress.devices import seeded
 from compress.errors import CheckError
 from compress.graph.coupling import Coupling
 from compress.graph.rewritten import Graphs, copy_graph
-from compress.modules import BATCH_NORMS, resize_batch, undisturbed
+from compress.modules import BATCH_NORMS, copy_model, resize_batch, undisturbed
 from compress.pruning.quotas import unit_flags, weakest
 from compress.pruning.thinning import remove_channels, silence
 
@@ -40,7 +40,7 @@ def unsafe_layers(model: nn.Module, example: Tensor, graphs: Graphs, coupling: C
 @torch.no_grad()
 def _enlivened(model: nn.Module, example: Tensor) -> nn.Module:
     """A copy whose signal reaches the output. Behind zero weights or stale statistics, wrong wiring would pass."""
-    lively, generator = copy.deepcopy(model), seeded("trial")
+    lively, generator = copy_model(model), seeded("trial")
     for module in lively.modules():
         module._forward_hooks.clear()
         for parameter in module.parameters(recurse=False):

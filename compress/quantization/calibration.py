@@ -27,7 +27,9 @@ def sample_source(context: Context, limit: int) -> Samples:
         left = limit
         for batch in context.batches():
             # Moderate pieces bound the memory that a large batch of large images would take.
-            yield from batch.inputs[:left].float().split(max(1, _VALUES_PER_BATCH // batch.inputs[0].numel()))
+            yield from (batch.inputs.float() if batch.inputs.is_floating_point() else batch.inputs)[:left].split(
+                max(1, _VALUES_PER_BATCH // batch.inputs[0].numel())
+            )
             if (left := left - len(batch.inputs)) <= 0:
                 return
 

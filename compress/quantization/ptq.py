@@ -1,6 +1,5 @@
 """Post-training quantization."""
 
-import copy
 import logging
 from bisect import bisect_left
 from collections.abc import Collection
@@ -10,9 +9,9 @@ import torch
 from torch import fx, nn
 
 from compress.config.times import Window
-from compress.errors import under
+from compress.errors import InputError, under
 from compress.graph.capture import capture, check_faithful
-from compress.modules import layer_name, predict
+from compress.modules import copy_model, layer_name, predict
 from compress.policy import Context, Plan, Policy
 from compress.quantization.calibration import calibrate_activations, calibrate_weights, require_finite, sample_source
 from compress.quantization.comparison import correct_biases, float_copy, measure_errors, worst_first
@@ -99,14 +98,14 @@ class PostTrainingQuantization(Quantization):
     def _fewest_in_float(self, max_drop: float) -> list[str]:
         model, validate = self.context.model, self.context.validate or self._agreement
         floor = validate(model) - max_drop
-        if validate(self._quantize(copy.deepcopy(model), ())) >= floor:
+        if validate(self._quantize(copy_model(model), ())) >= floor:
             return []
-        probe = copy.deepcopy(model)
+        probe = copy_model(model)
         self.calibrate(probe, equalized=self.settings.equalize)
         ranked = worst_first(probe, self.samples)
 
         def suffices(count: int) -> bool:
-            return validate(self._quantize(copy.deepcopy(model), ranked[:count])) >= floor
+            return validate(self._quantize(copy_model(model), ranked[:count])) >= floor
 
         # Doubling first, as a few layers usually do most of the damage.
         low, high = 1, 1
@@ -116,6 +115,10 @@ class PostTrainingQuantization(Quantization):
 
     def _agreement(self, model: nn.Module) -> float:
         """Without labels: the percentage of the float model's answers that this model gives too."""
+        if predict(model, self.context.example_input())[0].shape[1:2] < (2,):
+            raise InputError(
+                "compares the answers of a classifier here. For another metric, use a recipe.", ("max_drop",)
+            )
         same = [
             (predict(model, batch)[0].argmax(1) == predict(self.context.model, batch)[0].argmax(1)).flatten()
             for batch in self.samples()

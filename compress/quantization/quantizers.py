@@ -200,6 +200,8 @@ class QuantizedLayer(Quantizer):
                 form.weight * form.scale,
                 form.bias if form.bias_scale is None else form.bias * form.bias_scale,
             )
+            if torch.is_grad_enabled():  # straight through, for criteria that score by gradients
+                weight = weight + (self.weight - self.weight.detach()) * self.folding()[0]
         else:
             factor, bias = self.folding()
             weight = self.weight * factor

@@ -155,6 +155,7 @@ class Trainer:
         if "loss" in metrics:
             metric = metric.where(metrics["loss"].isfinite(), torch.nan)  # NaN logits still have a top-1
         self.keeper.offer(self.scheduler.steps_done, metric, self.scheduler.targets_met)
+        self.scheduler.observe(metrics.get("loss"), metric)
         self.stepper.learning_rate.observe(self.scheduler.steps_done, metric if self.task.higher_is_better else -metric)
 
     def _patience_is_over(self) -> bool:

@@ -97,3 +97,8 @@ def test_a_teacher_that_does_not_fit_is_an_error_before_training(teacher, keys, 
     with pytest.raises(compress.InputError, match=message):
         compress.run(tiny_recipe({"distill": {"teacher": "teacher/best.ckpt"} | keys}), out="run")
     assert not Path("run").exists()
+
+
+def test_a_single_output_is_not_taken_for_logits():
+    with pytest.raises(compress.InputError, match="distance: mse"):
+        distilled_loss(constant(0.0), constant(1.0))

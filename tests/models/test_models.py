@@ -106,3 +106,11 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(compress.InputError, match="pip install timm"):
         compress.models.build("timm/resnet18")
+
+
+def test_a_model_that_insists_on_its_version_loads():
+    compress.save(model := compress.models.build("torchvision/mnasnet0_5"), torch.randn(1, 3, 32, 32), "model.ckpt")
+    assert same_state(
+        compress.load("model.ckpt", model=compress.models.build("torchvision/mnasnet0_5")).state_dict(),
+        model.state_dict(),
+    )

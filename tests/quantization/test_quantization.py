@@ -332,3 +332,10 @@ def test_a_part_that_was_quantized_alone_is_not_exported_as_float():
     compress.quantize(model[0], CALIBRATION)
     with pytest.raises(compress.InputError, match="quantized by itself"):
         compress.export(model, X, "model.onnx")
+
+
+def test_gradients_still_score_the_weights_of_a_quantized_model():
+    x = torch.randn(32, 10)
+    model = compress.quantize(mlp(), [x])
+    compress.prune(model, sparsity=0.5, criterion="taylor", data=[(x, None)], loss=lambda y, _: y.square().mean())
+    assert 0 < (model[0].weight[:10] == 0).sum() < 90
