@@ -15,7 +15,20 @@ from compress.exporting.runtime import OnnxModel, operator_counts
 from compress.modules import layer_weights, predict, relative_error
 from compress.quantization.grid import Grid
 from compress.quantization.quantized import quantizers_of
-from tests.helpers import Net, conv, difference, enliven, head, images, same_state, small_cnn, train_with, unit, zeros
+from tests.helpers import (
+    Net,
+    conv,
+    difference,
+    enliven,
+    head,
+    images,
+    mlp,
+    same_state,
+    small_cnn,
+    train_with,
+    unit,
+    zeros,
+)
 
 CALIBRATION = [torch.randn(16, 3, 8, 8, generator=torch.Generator().manual_seed(seed)) for seed in range(4)]
 X = CALIBRATION[0]
