@@ -74,7 +74,8 @@ class Context:
             raise InputError("this needs training data. Pass data=, an iterable of (inputs, targets) batches.")
         device, empty = device_of(self.model), True
         for item in islice(self.data(), limit):
-            inputs, targets = (*item, None)[:2] if isinstance(item, list | tuple) else (item, None)
+            parts: list[Any] = [*item, None] if isinstance(item, list | tuple) else [item, None]
+            inputs, targets = parts[:2]
             if len(inputs):
                 empty = False
                 targets = targets.to(device) if isinstance(targets, Tensor) else targets

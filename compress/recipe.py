@@ -93,7 +93,7 @@ class Recipe(Settings):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
-        for stage in filter(None, (self.train, self.pretrain, self.teacher and self.teacher.train)):
+        for stage in filter(None, (self.train, self.pretrain, self.teacher.train if self.teacher else None)):
             with under("distributed"):
                 self.distributed.check_against(stage)
         shape = self.train.lr_schedule

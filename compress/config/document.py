@@ -49,7 +49,7 @@ class Document:
         value = self.data
         for part in key:
             try:
-                value = value[part] if isinstance(value, dict | list) else None
+                value = value[part] if isinstance(value, dict | list) else None  # type: ignore[index]
             except (LookupError, TypeError):
                 return None
         return value

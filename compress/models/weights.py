@@ -117,7 +117,7 @@ def load_weights(model: nn.Module, content: Any) -> bool:
 def _is_head(name: str, model: nn.Module, state: Mapping[str, Tensor]) -> bool:
     """A layer that has as many outputs as the last one, here and in the file, and the same inputs in both."""
     weights = layer_weights(model)
-    last, own = next(reversed(weights), None), f"{name.rpartition('.')[0]}.weight"
+    last, own = next(reversed(weights), ""), f"{name.rpartition('.')[0]}.weight"
     if last not in state or own not in weights or own not in state:
         return False
     same_outputs = (len(state[own]), len(weights[own])) == (len(state[last]), len(weights[last]))

@@ -151,7 +151,7 @@ class Results:
         operators = operator_counts(self.folder / "model.onnx")
         if times[1] > 0.95 * times[0]:
             why = (
-                "activations stay in float"
+                "no operator runs in integers"
                 if not operators["integer"]
                 else "converting between types costs what integers save"
             )

@@ -81,7 +81,10 @@ class Run:
         return checkpoint.rebuild(saved, copy_model(start.model))
 
     def _train_control(self, baseline: nn.Module) -> nn.Module:
-        schedule = Schedule(policies=[entry for entry in self.recipe.policies if not entry.distill])
+        assert self.recipe.schedule
+        schedule = self.recipe.schedule.model_copy(
+            update={"policies": [e for e in self.recipe.policies if not e.distill]}
+        )
         if (saved := self._read("control.ckpt")) is None:
             trainer = self._fit("control", self._scheduler(baseline, schedule), self.recipe.train, self.student)
             model = self._finish(trainer, baseline, schedule)[0]
