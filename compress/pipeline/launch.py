@@ -76,8 +76,8 @@ def assembled(recipe: Recipe | None) -> Iterator[tuple[Any, Any]]:
     from compress.training.distributed.group import Group, explaining_lost_workers, from_leader
 
     with explaining_lost_workers():
-        data = from_leader(recipe and recipe.as_data())
-        recipe = data and Recipe.parse(data)
+        data = from_leader(recipe.as_data() if recipe else None)
+        recipe = Recipe.parse(data) if data else None
         yield recipe, recipe and Group(recipe.distributed, recipe.device)
 
 

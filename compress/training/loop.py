@@ -210,7 +210,7 @@ class Trainer:
 
     def checkpoint_content(self) -> dict[str, Any]:
         """The model, and under `training` all that is needed to go on. It is whole on the first worker."""
-        training = {
+        training: dict[str, Any] = {
             "stage": self.journal.stage,
             "progress": dict(self.progress),
             "scheduler": self.scheduler.state_dict(),

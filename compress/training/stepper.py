@@ -167,7 +167,7 @@ class Stepper:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # DGC changes these, and whether it runs depends on the number of workers.
-        own = [
+        own: list[dict[str, Any]] = [
             {key: group[key] for key in ("momentum", "weight_decay") if key in group}
             for group in self.optimizer.param_groups
         ]

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,11 @@ from torch.futures import Future
 
 from compress.policy import Cut
 from compress.training.distributed.compressors import BLOCK, Compressor
+
+if TYPE_CHECKING:
+    Bucket = Any  # torch's stubs lack the class
+else:
+    Bucket = dist.GradBucket
 
 
 class Exchange:
@@ -26,7 +31,7 @@ class Exchange:
     def _count_all_reduce(self, size: float) -> None:
         self.bytes_sent += 2 * (self.workers - 1) / self.workers * size  # as a ring sends it
 
-    def send(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def send(self, bucket: Bucket) -> Future[Tensor]:
         self._count_all_reduce(len(bucket.buffer()) * self.bytes_per_value)
         future: Future[Tensor] = self.hook(self.group, bucket)
         return future
@@ -53,7 +58,7 @@ class PowerSgd(Exchange):
         """torch keeps its memory by bucket, so after a structural edit it starts again."""
         self.state = powerSGD_hook.PowerSGDState(self.group, self.rank, start_powerSGD_iter=2)
 
-    def send(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def send(self, bucket: Bucket) -> Future[Tensor]:
         before, is_plain = self.state.total_numel_after_compression, self.state.iter < self.state.start_powerSGD_iter
         future = powerSGD_hook.powerSGD_hook(self.state, bucket)
         if self.device.type == "cpu":
@@ -87,7 +92,7 @@ class Compressed(Exchange):
         self.residuals: dict[str, list[Tensor]] = {}
         self._flat: dict[int, tuple[list[int], list[Tensor]]] = {}
 
-    def _residuals_of(self, bucket: dist.GradBucket) -> list[Tensor]:
+    def _residuals_of(self, bucket: Bucket) -> list[Tensor]:
         parameters = bucket.parameters()
         layout = list(map(id, parameters))
         if self._flat.get(bucket.index(), (None,))[0] != layout:
@@ -105,8 +110,9 @@ class Compressed(Exchange):
             self._flat[bucket.index()] = (layout, flats)
         return self._flat[bucket.index()][1]
 
-    def send(self, bucket: dist.GradBucket) -> Future[Tensor]:
-        started, gradient, step = time.perf_counter(), bucket.buffer(), self.step
+    def send(self, bucket: Bucket) -> Future[Tensor]:
+        gradient: Tensor = bucket.buffer()
+        started, step = time.perf_counter(), self.step
         scale = self.loss_scale() if self.loss_scale else None
         if scale is not None:
             # Residuals are kept unscaled and finite. An overflow travels as a NaN, so that all workers skip the step.

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
@@ -20,7 +19,7 @@ from compress.policy import Cut
 from compress.quantization.quantized import is_quantized, quantizers_of
 from compress.training.averaging import swapped_in
 from compress.training.distributed import compressors
-from compress.training.distributed.hooks import Compressed, Exchange, PowerSgd
+from compress.training.distributed.hooks import Bucket, Compressed, Exchange, PowerSgd
 from compress.training.distributed.settings import CompressionSettings, DistributedSettings, SyncSettings
 from compress.training.stepper import Stepper
 from compress.training.team import Replica, Team
@@ -112,7 +111,7 @@ class AveragingReplica(_Distributed):
             settings.ratio, warmup, momentum, clip and clip * math.sqrt(self.team.size)
         )
         scaler, one = self.stepper.scaler, torch.ones((), device=self.stepper.task.device)
-        return Compressed(self.group, compressor, self.model, scaler and (lambda: scaler.scale(one)))
+        return Compressed(self.group, compressor, self.model, (lambda: scaler.scale(one)) if scaler else None)
 
     def _take_over_momentum(self) -> float:
         """Momentum must act once. Weight decay would have passed through it, so it is raised to match."""
@@ -152,7 +151,7 @@ class AveragingReplica(_Distributed):
         self._rehearsing = False
         return unused
 
-    def send(self, bucket: dist.GradBucket) -> Future[Tensor]:
+    def send(self, bucket: Bucket) -> Future[Tensor]:
         if self._rehearsing:
             untouched: Future[Tensor] = Future()
             untouched.set_result(bucket.buffer())
@@ -189,7 +188,7 @@ class AveragingReplica(_Distributed):
             self.exchange.load_state_dict([state["exchange"] for state in states])
 
 
-def _send(replica: AveragingReplica, bucket: dist.GradBucket) -> Future[Tensor]:
+def _send(replica: AveragingReplica, bucket: Bucket) -> Future[Tensor]:
     return replica.send(bucket)
 
 
