@@ -73,9 +73,9 @@ def _dispatch(arguments: list[str]) -> int:
     )
     module.configure(parser)
     args = parser.parse_args(arguments[1:] if verb else arguments)
-    if worker_count() > 1 and not hasattr(args, "workers"):
+    if worker_count() > 1 and not hasattr(args, "processes"):
         raise InputError(f"`{verb}` runs in one process. Start it without torchrun.")
-    if (workers := getattr(args, "workers", 1)) > 1 and worker_count() == 1:
+    if (workers := getattr(args, "processes", 1)) > 1 and worker_count() == 1:
         return run_workers(workers, arguments)
     if workers not in (1, worker_count()):
         raise InputError(f"--workers is {workers}, but torchrun has started {worker_count()}. Leave it out.")

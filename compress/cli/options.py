@@ -46,7 +46,12 @@ def add_sweep(parser: argparse.ArgumentParser) -> None:
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--workers", type=count, default=1, metavar="N", help="train in N local processes, as torchrun would"
+        "--workers",
+        dest="processes",
+        type=count,
+        default=1,
+        metavar="N",
+        help="train in N local processes, as torchrun would",
     )
 
 

@@ -96,9 +96,7 @@ class Data:
         """Inputs and targets for each (positions in the split, epoch). Without an epoch, nothing is augmented."""
         chosen = self.splits[split]
         ahead, behind = tee(requests)
-        numbered = (
-            (chosen.numbers[positions], derive_seed(seed, epoch, int(positions[0]))) for positions, epoch in ahead
-        )
+        numbered = ((chosen.numbers[positions], derive_seed(seed, epoch)) for positions, epoch in ahead)
         drawn_for, draws = None, torch.empty(0)
         for (inputs, targets), (positions, epoch) in zip(
             chosen.source.fetch(numbered, self.device), behind, strict=False

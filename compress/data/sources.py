@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from compress.devices import random_state, seed_everything, set_random_state
+from compress.devices import derive_seed, random_state, seed_everything, set_random_state
 from compress.errors import InputError
 
 Request = tuple[Tensor, int]
@@ -53,7 +53,8 @@ class Streamed(Dataset[Any]):
     def __getitem__(self, request: tuple[list[int], int]) -> Any:
         numbers, seed = request
         state = random_state(torch.device("cpu"))
-        seed_everything(seed)  # so that a data set's own random transforms don't depend on workers or a resume
+        # So that a data set's own random transforms don't depend on workers or a resume.
+        seed_everything(derive_seed(seed, numbers[0]))
         try:
             return default_collate([self.dataset[number] for number in numbers])
         except InputError as error:

@@ -18,8 +18,9 @@ from compress.quantization.calibration import Samples
 from compress.quantization.placement import Placement
 
 # Gentle, because a channel that was quiet in calibration gets clipped when other inputs wake it.
-_STRENGTH = 0.25
-_LARGEST_FACTOR = 4.0
+_GENTLY = (0.25, 4.0)  # the exponent, and the largest factor
+# Filters that share one weight scale lose far more than that risks.
+_FULLY = (0.5, 30.0)
 
 
 @dataclass
@@ -45,9 +46,10 @@ def equalize(model: nn.Module, graphs: Graphs, placement: Placement, samples: Sa
     shared_scale = {entry["norm"] or key for key, entry in placement["layers"].items() if not entry["per_channel"]}
     for stream in streams:
         spans = [ranges.found[node] for node in stream.values if node in quantized]
-        spans += [_written_range(model, node) for node in stream.writers if node.meta["key"] in shared_scale]
+        rows = [_written_range(model, node) for node in stream.writers if node.meta["key"] in shared_scale]
+        spans, (exponent, largest) = spans + rows, _FULLY if rows else _GENTLY
         if spans and (span := torch.stack([s / s.max().clamp_min(1e-20) for s in spans]).amax(0)).isfinite().all():
-            _rescale(model, stream, span.clamp_min(1e-20).pow(-_STRENGTH).clamp(max=_LARGEST_FACTOR))
+            _rescale(model, stream, span.clamp_min(1e-20).pow(-exponent).clamp(max=largest))
 
 
 def _streams(model: nn.Module, graphs: Graphs) -> list[_Stream]:

@@ -98,7 +98,7 @@ def weakest_unit(model, x, criterion):
 
 
 def four_units(rows, biases=(0.0,) * 4, readers=(1.0,) * 4):
-    model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 1))
+    model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 1, bias=False))
     model[0].weight.data, model[0].bias.data, model[2].weight.data = (
         torch.tensor(rows),
         torch.tensor(biases),

@@ -220,7 +220,7 @@ def test_the_trial_pins_what_the_rules_cannot_see():
 def test_a_failed_check_leaves_the_model_as_it_was(monkeypatch):
     model = enliven(small_cnn(), images())
     before = copy.deepcopy(model)
-    monkeypatch.setattr(thinning, "dead_channels", lambda _, coupling: torch.arange(coupling.count).numpy() == 2)
+    monkeypatch.setattr(thinning, "dead_channels", lambda _, coupling, *__: torch.arange(coupling.count).numpy() == 2)
     with pytest.raises(compress.CheckError, match="undone"):
         compress.thin(model, images())
     assert same_state(model.state_dict(), before.state_dict()) and Rewritten.of(model) is None

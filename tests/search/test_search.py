@@ -23,9 +23,9 @@ def recipe(no_page):
 def test_the_exported_file_meets_the_budget_and_only_reports_see_the_test_split(key, limit, recipe, cli, monkeypatch):
     evaluate, callers = Task.evaluate, set()
 
-    def spying(task, predict, split):
+    def spying(task, predict, split, *shard):
         callers.add((split, Path(inspect.stack(0)[1].filename).name))
-        return evaluate(task, predict, split)
+        return evaluate(task, predict, split, *shard)
 
     monkeypatch.setattr(Task, "evaluate", spying)
     assert cli("search", "--recipe", recipe, f"--max-{key}", limit, "--out", "found")[0] == 0
