@@ -135,4 +135,6 @@ def advice(result: Profile, trainer: Trainer) -> str:
         "compression": "Raise `every` in the schedule, or avoid augmentation so that a teacher's outputs are cached.",
         "communication": "Set distributed.compression to dgc, or raise train.accumulate with data.batch_size.",
     }
+    if result.bytes_sent is not None:
+        remedies["compression"] += " Gradient compression costs most during its warm-up, which --at can skip."
     return f"The bottleneck is {worst}, at {costs[worst] / sum(phases.values()):.0%} of a step. {remedies[worst]}"
