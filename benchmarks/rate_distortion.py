@@ -10,12 +10,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from benchmarks.common import WORK, kodak_images
 from compress.cli import options
 from compress.codec.container import unpack
 from compress.codec.encoder import encode
 from compress.codec.rendering import picture_psnr, render
-from compress.codec.rivals import RIVALS, rival_scores
+from compress.codec.rivals import RIVALS, Score, rival_score
 from compress.data.images import open_image, to_pixels
 from compress.files import write_file
 from compress.reporting import plots
@@ -28,6 +31,17 @@ COIN = ([0.160, 0.307], [24.64, 26.41])
 Result = dict[str, Any]
 
 
+def at_equal_size(picture: Tensor, name: str, size: int) -> Score | None:
+    """Whole-number qualities miss the size, so PSNR is interpolated between the files on either side of it."""
+    below = rival_score(picture, name, size)
+    if below is None or below.bytes >= size:
+        return below
+    larger = (rival_score(picture, name, round(size * 1.03**step)) for step in range(1, 25))
+    above = next((score for score in larger if score and score.bytes > size), below)
+    psnr = np.interp(np.log(size), np.log([below.bytes, above.bytes]), [below.psnr, above.psnr])
+    return Score(min(size, above.bytes), float(psnr))
+
+
 def measured(image: Path, bpp: float, seconds: float) -> Result:
     """Each format's [bits a pixel, PSNR], or None where Pillow lacks it."""
     path = FOLDER / f"{bpp:g}bpp-{seconds:g}s" / f"{image.stem}.json"
@@ -36,7 +50,8 @@ def measured(image: Path, bpp: float, seconds: float) -> Result:
         content = encode(picture, bpp, seconds)
         own = (len(content), picture_psnr(picture, render(unpack(content))))
         result: Result = {"image": image.stem, "seconds": time.perf_counter() - start}
-        for name, score in {".siren": own, **rival_scores(picture, len(content))}.items():
+        rivals = {name: at_equal_size(picture, name, len(content)) for name in RIVALS}
+        for name, score in {".siren": own, **rivals}.items():
             result[name] = score and [8 * score[0] / picture[0].numel(), score[1]]
         write_file(path.with_suffix(".siren"), content)
         write_file(path, json.dumps(result))

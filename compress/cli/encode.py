@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     length = parser.add_mutually_exclusive_group()
     length.add_argument("--seconds", type=options.positive, help=f"the time to take; default: {_DEFAULT_SECONDS:g}")
     length.add_argument("--steps", type=options.count, help="train this many steps instead, for a repeatable file")
-    parser.add_argument("--seed", type=int, default=0, help="of the first weights and the order of the pixels")
+    parser.add_argument("--seed", type=int, help="of the first weights and the order of the pixels; default: 0")
     parser.add_argument(
         "--from", dest="trained", type=options.path, metavar="CHECKPOINT", help="code a trained siren model as it is"
     )
@@ -49,8 +49,8 @@ def _destination(args: argparse.Namespace) -> Path:
         raise InputError("name a picture to encode, or a trained network with --from.")
     if not args.trained and not args.bpp:
         raise InputError("give the rate in bits a pixel, as in --bpp 0.15.")
-    if args.trained and (args.seconds or args.steps):
-        log.warning("--from trains nothing, so --seconds and --steps have no effect.")
+    if args.trained and (args.seconds or args.steps or args.seed is not None):
+        log.warning("--from trains nothing, so --seconds, --steps and --seed have no effect.")
     source = args.trained or args.image
     out: Path = args.out or (source / "best.ckpt" if source.is_dir() else source).with_suffix(".siren")
     if any(out.resolve() == given.resolve() for given in (args.image, args.trained) if given):
@@ -75,7 +75,7 @@ def _fit(args: argparse.Namespace, deadline: float) -> tuple[bytes, "Tensor"]:
                 log.warning("A .siren file has no alpha channel, so what is transparent is laid on white.")
     left = deadline - time.monotonic()
     afterwards = min(_EXIT_SECONDS + _COMPARING_SECONDS_PER_PIXEL * picture[0].numel(), left / 3)
-    return encode(picture, args.bpp, left * (1 - _MARGIN) - afterwards, args.steps, args.seed), picture
+    return encode(picture, args.bpp, left * (1 - _MARGIN) - afterwards, args.steps, args.seed or 0), picture
 
 
 def _code_trained(args: argparse.Namespace) -> tuple[bytes, "Tensor"]:

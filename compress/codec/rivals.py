@@ -53,17 +53,17 @@ RIVALS: dict[str, Callable[[Image.Image, int], bytes]] = {
 _LONGEST_SIDE = {"JPEG": 65_500, "WebP": 16_383}
 
 
+def rival_score(picture: Tensor, name: str, size: int) -> Score | None:
+    """The format's best file of at most `size` bytes, or else its smallest. None if it can't write the picture."""
+    if max(picture.shape) > _LONGEST_SIDE.get(name, max(picture.shape)):
+        return None
+    try:
+        content = RIVALS[name](to_image(picture), size)
+    except (OSError, KeyError, ValueError):  # this Pillow was built without the format
+        return None
+    with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as decoded:
+        return Score(len(content), picture_psnr(picture, to_pixels(decoded, len(picture))))
+
+
 def rival_scores(picture: Tensor, size: int) -> dict[str, Score | None]:
-    """Each format's best file of at most `size` bytes, or else its smallest. None where it can't write the picture."""
-    image = to_image(picture)
-    scores: dict[str, Score | None] = dict.fromkeys(RIVALS)
-    for name, write in RIVALS.items():
-        if max(image.size) > _LONGEST_SIDE.get(name, max(image.size)):
-            continue
-        try:
-            content = write(image, size)
-        except (OSError, KeyError, ValueError):  # this Pillow was built without the format
-            continue
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(content)) as decoded:
-            scores[name] = Score(len(content), picture_psnr(picture, to_pixels(decoded, len(picture))))
-    return scores
+    return {name: rival_score(picture, name, size) for name in RIVALS}
