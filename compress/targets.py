@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 TargetName = Literal["portable", "vnni", "arm", "openvino", "tensorrt"]
+_SAFE_WITHOUT_VNNI = 64  # x86 then adds two uint8 × int8 products in 16 bits, and 2·255·64 is the most that fits
 
 
 @dataclass(frozen=True)
@@ -12,16 +13,21 @@ class Target:
     symmetric_only: bool = False
     weight_limit: int = 127
     packs: bool = True
-    """Whether the runtime folds the operators that unpack sparse and 4-bit weights."""
+    """Whether the runtime folds the operators that unpack sparse weights."""
+    four_bits: bool = True
+    """Whether it reads 4-bit weights, two to a byte, and still runs their layers in integers."""
     integer_bias: bool = True
     opset: int = 18
 
+    @property
+    def full_range(self) -> bool:
+        return self.weight_limit > _SAFE_WITHOUT_VNNI
 
-# Without VNNI, x86 adds two uint8 × int8 products in 16 bits, and 2·255·64 is the most that fits.
+
 TARGETS: dict[str, Target] = {
-    "portable": Target(weight_limit=64),
+    "portable": Target(weight_limit=_SAFE_WITHOUT_VNNI),
     "vnni": Target(),
     "arm": Target(signed_activations=True),
-    "openvino": Target(weight_limit=64, packs=False),
-    "tensorrt": Target(signed_activations=True, symmetric_only=True, packs=False, integer_bias=False),
+    "openvino": Target(weight_limit=_SAFE_WITHOUT_VNNI, packs=False),
+    "tensorrt": Target(signed_activations=True, symmetric_only=True, packs=False, four_bits=False, integer_bias=False),
 }

@@ -1,6 +1,7 @@
 """Export from end to end: thin, write, pack, verify, and only then save."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from compress.errors import CheckError, InputError
 from compress.exporting.packing import FOUR_BIT_OPSET, pack, shorten_names
+from compress.exporting.runtime import FULL_RANGE_KEY, full_range_overflows
 from compress.exporting.settings import ExportSettings
 from compress.exporting.verification import Check, verify
 from compress.exporting.writer import to_onnx
@@ -21,6 +23,7 @@ from compress.pruning.thinning import thin_model
 from compress.quantization.quantized import is_quantized, placement_of
 from compress.targets import TARGETS
 
+log = logging.getLogger(__name__)
 _KEEPS_ITS_NAMES_ABOVE = 200_000
 
 
@@ -47,13 +50,14 @@ def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metad
             f"{settings.target}'s. Quantize it again with target: {settings.target}."
         )
     narrow = placement and any(layer["grid"][1] <= 7 for layer in placement["layers"].values())
-    proto = to_onnx(
-        model, example, FOUR_BIT_OPSET if narrow and settings.packs else TARGETS[settings.target].opset, settings.batch
-    )
-    if settings.packs:
-        pack(proto)
+    four_bits = narrow and settings.packs_four_bits
+    proto = to_onnx(model, example, FOUR_BIT_OPSET if four_bits else TARGETS[settings.target].opset, settings.batch)
+    if settings.packs or four_bits:
+        pack(proto, sparse=settings.packs)
         if proto.ByteSize() < _KEEPS_ITS_NAMES_ABOVE:
             shorten_names(proto.graph)
+    if placement and TARGETS[settings.target].full_range:
+        metadata = {**metadata, FULL_RANGE_KEY: True}
     onnx.helper.set_model_props(
         proto, {key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()}
     )
@@ -73,6 +77,11 @@ def write_checked(
             f"this check failed: {failed[0].name} ({failed[0].detail}). The file is in {rejected}.", checks
         )
     write_file(path, content)
+    if is_quantized(model) and TARGETS[settings.target].full_range and full_range_overflows():
+        log.warning(
+            f"This CPU's integer kernels overflow on the {settings.target} target's weights, so the file was checked "
+            "without them. To run it on CPUs like this one, use the portable target."
+        )
     return checks
 
 

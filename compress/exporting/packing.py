@@ -56,10 +56,11 @@ class _Unpacker:
 
 
 def _dense(unpacker: _Unpacker, tensor: Array) -> None:
-    if tensor.any():
-        unpacker.values(tensor)
-    else:
-        unpacker.zeros(tensor.shape, tensor.dtype)
+    unpacker.values(tensor)
+
+
+def _blank(unpacker: _Unpacker, tensor: Array) -> None:
+    unpacker.zeros(tensor.shape, tensor.dtype)
 
 
 def _gaps(stored_as: int, longest: int) -> Callable[[_Unpacker, Array], None]:
@@ -99,9 +100,11 @@ def _bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
     )
 
 
-def _smallest(name: str, tensor: Array, four_bits: bool) -> _Unpacker:
+def _smallest(name: str, tensor: Array, four_bits: bool, sparse: bool) -> _Unpacker:
     encodings: list[Callable[[_Unpacker, Array], None]] = [_dense]
-    if 0 < np.count_nonzero(tensor) < 0.97 * tensor.size:
+    if sparse and not tensor.any():
+        encodings = [_blank]
+    elif sparse and np.count_nonzero(tensor) < 0.97 * tensor.size:
         encodings += [_bit_mask, _gaps(TensorProto.UINT8, 255), _gaps(TensorProto.UINT16, 65535)]
         encodings += [_gaps(TensorProto.UINT4, 15)] * four_bits
     candidates = [_Unpacker(name, four_bits) for _ in encodings]
@@ -110,14 +113,15 @@ def _smallest(name: str, tensor: Array, four_bits: bool) -> _Unpacker:
     return min(candidates, key=_Unpacker.size)
 
 
-def pack(model: onnx.ModelProto) -> None:
+def pack(model: onnx.ModelProto, sparse: bool = True) -> None:
+    """Values that fit 4 bits are stored so if the model's opset has that type."""
     graph = model.graph
     four_bits = any(entry.domain == "" and entry.version >= FOUR_BIT_OPSET for entry in model.opset_import)
     tensors, nodes = [], []
     for tensor in graph.initializer:
         values = numpy_helper.to_array(tensor)
         worthwhile = values.dtype in (np.float32, np.int8) and values.nbytes >= _SMALLEST_BYTES
-        if worthwhile and (unpacker := _smallest(tensor.name, values, four_bits)).nodes:
+        if worthwhile and (unpacker := _smallest(tensor.name, values, four_bits, sparse)).nodes:
             unpacker.nodes[-1].output[0] = tensor.name
             tensors += unpacker.tensors
             nodes += unpacker.nodes

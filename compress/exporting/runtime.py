@@ -1,5 +1,6 @@
 """Running, timing and inspecting ONNX files in ONNX Runtime."""
 
+import functools
 import json
 import platform
 import re
@@ -11,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -19,6 +21,7 @@ from torch import Tensor
 from compress.errors import InputError, first_line
 from compress.modules import resize_batch
 
+FULL_RANGE_KEY = "full_range_weights"
 _INTEGER = re.compile(r"QLinear|QGemm|.*Integer")
 _NO_ARITHMETIC = {
     *("QuantizeLinear", "DequantizeLinear", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity"),
@@ -27,21 +30,39 @@ _NO_ARITHMETIC = {
 }
 
 
-def _session(source: Path | bytes, threads: int, optimized: Path | None = None) -> Any:
+def _session(source: Path | bytes, threads: int, optimized: Path | None = None, fused: bool = True) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if not fused:  # session.x64quantprecision would keep the integers, but fails on shared zero points
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
     if optimized:
         options.optimized_model_filepath = str(optimized)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
-class OnnxModel:
-    """An ONNX file that can be called like a torch model, with a batch of any size."""
+@functools.cache
+def full_range_overflows() -> bool:
+    """Whether this CPU's integer kernels saturate on weights of ±127, as those of x86 without VNNI do."""
+    graph = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["": 18]>
+        probe (uint8[16, 16] x, int8[16, 16] w) => (int32[16, 16] y) { y = MatMulInteger(x, w) }"""
+    )
+    feed = {"x": np.full((16, 16), 255, np.uint8), "w": np.full((16, 16), 127, np.int8)}
+    return bool((_session(graph.SerializeToString(), 1).run(None, feed)[0] != 16 * 255 * 127).any())
 
-    def __init__(self, source: Path | bytes, threads: int = 0) -> None:
+
+class OnnxModel:
+    """An ONNX file that can be called like a torch model, with a batch of any size.
+
+    A file that was made for a CPU with wider sums gives the results that it would give there, unless `as_is`.
+    """
+
+    def __init__(self, source: Path | bytes, threads: int = 0, as_is: bool = False) -> None:
         try:
             self.session = _session(source, threads or torch.get_num_threads())
+            if not as_is and self.metadata(FULL_RANGE_KEY) and full_range_overflows():
+                self.session = _session(source, threads or torch.get_num_threads(), fused=False)
         except Exception as error:  # ONNX Runtime's errors have no common base
             name = source if isinstance(source, Path) else "the exported model"
             raise InputError(f"ONNX Runtime cannot load {name}: {first_line(error)}") from None
@@ -69,7 +90,7 @@ class OnnxModel:
 
 def latencies_ms(sources: Sequence[Path | bytes], inputs: Tensor, seconds: float = 0.5) -> list[float]:
     """Median times on one thread. The files take turns, so a busy machine slows them alike."""
-    models = [OnnxModel(source, threads=1) for source in sources]
+    models = [OnnxModel(source, threads=1, as_is=True) for source in sources]
     feeds = [
         {m.input.name: resize_batch(inputs, m.fixed_batch or len(inputs)).cpu().contiguous().numpy()} for m in models
     ]

@@ -13,7 +13,7 @@ class ExportSettings(Settings):
     target: TargetName = "portable"
     """The runtime to quantize and export for."""
     pack: bool | None = None
-    """Store sparse and 4-bit weights compactly. Default: wherever the target can unpack them."""
+    """Store sparse and 4-bit weights compactly. Default: as far as the target can unpack them."""
     batch: PositiveCount | None = None
     """Fix the batch axis at this size. Default: it is free."""
     latency_batch: PositiveCount | None = None
@@ -21,12 +21,16 @@ class ExportSettings(Settings):
 
     @property
     def packs(self) -> bool:
-        return TARGETS[self.target].packs if self.pack is None else self.pack
+        return self.pack is not False and TARGETS[self.target].packs
+
+    @property
+    def packs_four_bits(self) -> bool:
+        return self.pack is not False and TARGETS[self.target].four_bits
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
         if self.pack and not TARGETS[self.target].packs:
-            raise InputError(f"the {self.target} target can't unpack weights. Remove this key.", ("pack",))
+            raise InputError(f"the {self.target} target can't unpack sparse weights. Remove this key.", ("pack",))
         if self.batch:
             self.refuse("with a fixed batch", "latency_batch")
         return self

@@ -95,17 +95,30 @@ def test_targets_set_types_ranges_and_symmetry(target):
     assert any(node.op_type == "CumSum" for node in graph.node) == (target != "tensorrt")
     if target == "tensorrt":
         assert not any(point.any() for point in zero_points) and not any(t.dtype == np.int32 for t in tensors.values())
-    assert compress.export(model, X, "model.onnx").exists()
+    assert OnnxModel(compress.export(model, X, "model.onnx")).metadata("full_range_weights")
     with pytest.raises(compress.InputError, match=f"quantized for the {target} target"):
         compress.export(model, X, "model.onnx", target="portable")
+
+
+def test_a_cpu_that_would_overflow_still_builds_and_scores_a_vnni_file(monkeypatch, caplog):
+    for module in ("runtime", "exporter"):
+        monkeypatch.setattr(f"compress.exporting.{module}.full_range_overflows", lambda: True)
+    model = quantized(residual_cnn(), target="vnni")
+    assert relative_error([OnnxModel(compress.export(model, X, "model.onnx"))(X)], predict(model, X)) < 0.02
+    assert "use the portable target" in caplog.text
 
 
 @pytest.mark.parametrize("bits", [8, 4])
 def test_openvino_runs_its_target(bits):
     openvino = pytest.importorskip("openvino")
     model = quantized(compress.prune(residual_cnn(), sparsity=0.8), target="openvino", weight_bits=bits)
-    compiled = openvino.Core().compile_model(exported(model)[0], "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    path = exported(model)[0]
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     assert relative_error([torch.from_numpy(compiled(X.numpy())[0])], predict(model, X)) < 0.03
+    assert (onnx.TensorProto.INT4 in {tensor.data_type for tensor in onnx.load(path).graph.initializer}) == (bits == 4)
+    layers = [operator.get_rt_info() for operator in compiled.get_runtime_model().get_ordered_ops()]
+    convolutions = [layer for layer in layers if layer["layerType"].astype(str) == "Convolution"]
+    assert {layer["runtimePrecision"].astype(str) for layer in convolutions} == {"u8"}
 
 
 def test_few_bits_halve_the_file_and_still_run_in_integers():
