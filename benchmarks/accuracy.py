@@ -10,8 +10,8 @@ import torch
 
 import compress
 from benchmarks.common import WORK, finished, from_baseline, training
-from benchmarks.peers import calibration_images, experiment_for, top1, torch_pruned
-from benchmarks.quantization import with_nncf, with_onnx_runtime
+from benchmarks.peers import calibration_images, experiment_for, held_out_batches, top1, torch_pruned
+from benchmarks.quantization import distance, logits, with_nncf, with_onnx_runtime
 from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.graph.costs import total_costs
 from compress.reporting.tables import table
@@ -40,18 +40,26 @@ def sparsity() -> None:
 
 def agreement(name: str) -> float:
     """The percentage of test answers on which the simulated model and ONNX Runtime agree."""
-    task = experiment_for(WORK / name / "recipe.yaml").task
     simulated, exported = compress.load(WORK / name), OnnxModel(WORK / name / "model.onnx")
-    batches = task.load("test", ((piece, None) for piece in torch.arange(task.size_of("test")).split(100)))
+    batches = held_out_batches(experiment_for(WORK / name / "recipe.yaml"))
     with torch.no_grad():
         same = [simulated(batch.inputs).argmax(1) == exported(batch.inputs).argmax(1) for batch in batches]
     return 100 * float(torch.cat(same).float().mean())
 
 
-def nncf_top1(model: str) -> float:
-    experiment, folder = experiment_for(from_baseline(model, 0)), WORK / f"{model}-baseline"
-    with_nncf(folder / "baseline.onnx", WORK / f"{model}-nncf.onnx", calibration_images(experiment))
-    return top1(experiment, WORK / f"{model}-nncf.onnx")
+def mobilenet() -> None:
+    """PTQ beside NNCF, on three calibration sets. Top-1 moves by chance, so the distance from float is given too."""
+    recipe, rows = from_baseline("mobilenet_v3_tiny", 0, {"quantize": {}}), []
+    source = WORK / "mobilenet_v3_tiny-baseline" / "baseline.onnx"
+    for seed in SEEDS:
+        experiment, peer = experiment_for(recipe, seed=seed), WORK / f"mobilenet-nncf-{seed}.onnx"
+        finished(f"mobilenet-ptq-{seed}", recipe, {"seed": seed})
+        with_nncf(source, peer, calibration_images(experiment))
+        images = torch.cat([batch.inputs for batch in held_out_batches(experiment)])
+        for name, path in {"nncompress": WORK / f"mobilenet-ptq-{seed}" / "model.onnx", "NNCF": peer}.items():
+            kl, same = distance(logits(path, images), logits(source, images))
+            rows.append([f"{name}, seed {seed}", top1(experiment, path), f"{kl:.5f}", same])
+    print(table(["", "top-1", "KL", "agreement"], [["float", top1(experiment, source), None, None], *sorted(rows)]))
 
 
 def int8() -> None:
@@ -65,15 +73,6 @@ def int8() -> None:
             before, after = report["baseline"], report["compressed"]
             same = remembered(f"{name}-agreement", lambda name=name: agreement(name))
             rows.append([name, before["metric"], after["metric"], before["bytes"] / after["bytes"], same])
-    rows.append(
-        [
-            "mobilenet_v3_tiny, NNCF",
-            None,
-            remembered("mobilenet-nncf", lambda: nncf_top1("mobilenet_v3_tiny")),
-            None,
-            None,
-        ]
-    )
     print(table(["", "float", "quantized", "× smaller", "agreement"], rows))
 
 
@@ -144,7 +143,7 @@ def combined() -> None:
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (sparsity, int8, filters, distill, combined)}
+    studies = {study.__name__: study for study in (sparsity, int8, mobilenet, filters, distill, combined)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     studies[parser.parse_args().study]()

@@ -1,6 +1,7 @@
 """The peers' ways to prune and quantize, trained and measured with this project's loop and data."""
 
 import copy
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.experiment import Experiment
+from compress.policy import Batch
 from compress.recipe import Source, load_recipe
 
 
@@ -39,6 +41,11 @@ def torch_pruned(experiment: Experiment, ratio: float, importance: str) -> nn.Mo
 
 def calibration_images(experiment: Experiment) -> torch.Tensor:
     return torch.cat([batch.inputs for _, batch in zip(range(8), experiment.task.samples(), strict=False)])
+
+
+def held_out_batches(experiment: Experiment) -> Iterable[Batch]:
+    task = experiment.task
+    return task.load("test", ((piece, None) for piece in torch.arange(task.size_of("test")).split(100)))
 
 
 def top1(experiment: Experiment, path: Path) -> float:

@@ -8,6 +8,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import onnx
 import timm
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from torch.nn import functional as F
 import compress
 from benchmarks.common import WORK, interleaved, kodak_images, median_ratio
 from compress.data.images import open_image, to_pixels
-from compress.exporting.runtime import OnnxModel, latencies_ms
+from compress.exporting.runtime import FULL_RANGE_KEY, OnnxModel, latencies_ms
 from compress.reporting.tables import table
 
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -43,6 +44,13 @@ def distance(quantized: Tensor, reference: Tensor) -> tuple[float, float]:
     return float(kl), 100 * float((quantized.argmax(1) == reference.argmax(1)).float().mean())
 
 
+def mark_full_range(path: Path) -> None:
+    """So that a peer's accuracy doesn't suffer on a CPU without VNNI."""
+    model = onnx.load(path)
+    model.metadata_props.add(key=FULL_RANGE_KEY, value="true")
+    onnx.save(model, path)
+
+
 def with_onnx_runtime(source: Path, target: Path, calibration: Tensor, **options: object) -> None:
     from onnxruntime import quantization
 
@@ -55,15 +63,17 @@ def with_onnx_runtime(source: Path, target: Path, calibration: Tensor, **options
     prepared = target.with_suffix(".prepared.onnx")
     quantization.quant_pre_process(source, prepared, skip_symbolic_shape=True)
     quantization.quantize_static(prepared, target, Reader(), **options)
+    if not options.get("reduce_range"):
+        mark_full_range(target)
 
 
 def with_nncf(source: Path, target: Path, calibration: Tensor) -> None:
     import nncf
-    import onnx
 
     nncf.set_log_level(logging.ERROR)
     data = nncf.Dataset([{"input": image[None].numpy()} for image in calibration])
     onnx.save(nncf.quantize(onnx.load(source), data, subset_size=len(calibration)), target)
+    mark_full_range(target)
 
 
 def peer_files(folder: Path, calibration: Tensor) -> dict[str, Path]:
