@@ -14,11 +14,16 @@ from compress.graph.rewritten import Rewritten
 from compress.modules import predict
 
 log = logging.getLogger(__name__)
+_AVX2_LANES = 8
 
 
 def use_channels_last(model: nn.Module, example: Tensor) -> bool:
     """Returns whether the model works in that format. If it doesn't, it is left as it was."""
     if example.ndim != 4 or example.device.type == "mps":
+        return False
+    if example.device.type == "cpu" and any(map(_crashes_in_channels_last, model.modules())):
+        _set_format(model, torch.contiguous_format)
+        log.info("Training without channels_last, in which torch can't train a narrow 1×1 convolution with a stride.")
         return False
     _set_format(model, torch.channels_last)
     try:
@@ -28,6 +33,13 @@ def use_channels_last(model: nn.Module, example: Tensor) -> bool:
         log.info(f"Training without channels_last, in which the model fails: {first_line(error)}")
         return False
     return True
+
+
+def _crashes_in_channels_last(layer: nn.Module) -> bool:
+    """With AVX2, oneDNN's backward pass writes out of bounds here (torch 2.14). Thinning makes such shortcuts."""
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.weight.shape[1] < _AVX2_LANES
 
 
 def _set_format(model: nn.Module, memory_format: torch.memory_format) -> None:

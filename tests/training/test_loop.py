@@ -158,6 +158,15 @@ def test_channels_last_never_breaks_a_view():
     assert use_channels_last(small_cnn(), images())
 
 
+@pytest.mark.parametrize(("width", "is_safe"), [(7, False), (8, True)])
+def test_a_narrow_strided_shortcut_leaves_channels_last_where_torch_would_crash(width, is_safe):
+    model = nn.Sequential(conv(3, width), nn.Conv2d(width, 15, 1, stride=2)).to(memory_format=torch.channels_last)
+    assert use_channels_last(model, images()) == is_safe
+    outputs = model(torch.randn(32, 3, 28, 28))
+    outputs.sum().backward()
+    assert outputs.is_contiguous() != is_safe
+
+
 @pytest.mark.parametrize(
     ("settings", "rates"),
     [
