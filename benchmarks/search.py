@@ -1,6 +1,10 @@
 """`search` beside a uniform schedule: the same methods, budget and epochs, but one amount for every layer."""
 
 import argparse
+import itertools
+import statistics
+from contextlib import ExitStack
+from unittest.mock import patch
 
 import numpy as np
 
@@ -32,25 +36,29 @@ def uniformly(bits: int) -> object:
     return allot
 
 
-def run(model: str, key: str, label: str, allot: object) -> list[object]:
+def run(model: str, key: str, uniform: bool, seed: int) -> dict[str, float]:
     overrides, limits = CASES[model]
-    folder = WORK / f"search-{model}-{key}-{label.replace(' ', '')}"
+    folder = WORK / f"{'uniform' if uniform else 'search'}-{model}-{key}-{seed}"
     if not list(folder.glob("*/report.json")):
-        budget.allot = allot
-        loaded = load_recipe(from_baseline(model, 1), overrides.items())
-        budget.Search(*trained_baseline(loaded, folder), folder, {key: limits[key]}, None).run(seconds=7200)
-    result = read_report(max(folder.glob("*/report.json")))["compressed"]
-    return [f"{model}, {key} <= {limits[key]:,}, {label}", result[key], result["metric"]]
+        loaded = load_recipe(from_baseline(model, 1), [*overrides.items(), ("seed", seed)])
+        search = budget.Search(*trained_baseline(loaded, folder), folder, {key: limits[key]}, None)
+        with ExitStack() as stack:
+            if uniform:
+                stack.enter_context(patch.object(budget, "allot", uniformly(4)))
+                stack.enter_context(patch.object(search, "_race", return_value=False))
+            search.run(seconds=7200)
+    return read_report(max(folder.glob("*/report.json")))["compressed"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(CASES))
-    contenders = {"search": budget.allot, "uniform": uniformly(4)}
-    rows = [
-        run(model, key, *item)
-        for model in parser.parse_args().models
-        for key in ("bytes", "macs")
-        for item in contenders.items()
-    ]
-    print(table(["", "achieved", "test top-1"], rows))
+    parser.add_argument("--budgets", nargs="+", choices=("bytes", "macs"), default=["bytes", "macs"])
+    parser.add_argument("--seeds", type=int, default=1)
+    args, rows = parser.parse_args(), []
+    for model, key, uniform in itertools.product(args.models, args.budgets, (False, True)):
+        results = [run(model, key, uniform, seed) for seed in range(args.seeds)]
+        name = f"{model}, {key} <= {CASES[model][1][key]:,}, {'uniform' if uniform else 'search'}"
+        metrics = [result["metric"] for result in results]
+        rows.append([name, max(result[key] for result in results), *metrics, statistics.mean(metrics)])
+    print(table(["", "achieved", *(f"seed {seed}" for seed in range(args.seeds)), "mean top-1"], rows))

@@ -23,6 +23,7 @@ from compress.pruning.trial import unsafe_layers
 from compress.pruning.weight_pruner import Pruner
 
 log = logging.getLogger(__name__)
+_NEEDED_TO_SCORE = {"bn_scale": "batch norm", "apoz": "ReLU", "reconstruction": "layer without groups"}
 
 
 class ChannelPruner(Pruner):
@@ -58,7 +59,7 @@ class ChannelPruner(Pruner):
         for slot in own:
             if slot.tensor in self.excluded:
                 coupling.pin(slot.labels, f"it is coupled to {layer_name(slot.tensor)}, which is excluded")
-        needs = {"bn_scale": "batch norm", "apoz": "ReLU"}.get(self.settings.criterion, "activation function")
+        needs = _NEEDED_TO_SCORE.get(self.settings.criterion, "activation function")
         coupling.pin(np.flatnonzero(~unit_flags(coupling, self.scorer.scorable())), f"no {needs} follows it")
         free = ~coupling.pinned()
         self.slots = [slot for slot in own if slot.tensor in self.targets and free[slot.labels].any()]
@@ -112,7 +113,9 @@ class ChannelPruner(Pruner):
         if not self.slots or limits == self._last_quotas or max(limits) <= 0:
             return
         self._last_quotas = limits
-        removed = self._choose(self._scores(step), quotas)
+        self.remove(self._choose(self._scores(step), quotas))
+
+    def remove(self, removed: Flags) -> None:
         if self.settings.refit:
             refit_readers(self.context, self.scorer.graphs["eval"], self.coupling, removed, self.settings.score_batches)
         silence(self.context.model, self.coupling, removed)

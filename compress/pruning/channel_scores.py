@@ -15,6 +15,7 @@ from compress.modules import tensor_at, undisturbed
 from compress.policy import Context
 from compress.pruning import criteria
 from compress.pruning.quotas import unit_totals
+from compress.pruning.refitting import input_moments, reconstruction_errors
 from compress.pruning.settings import PruneSettings
 
 
@@ -29,6 +30,8 @@ class ChannelScorer:
             return [slot.labels for slot in self._norm_scales()]
         if self.settings.criterion in criteria.ACTIVATION_CRITERIA:
             return [self.coupling.activations[key][1] for key in self._activation_keys()]
+        if self.settings.criterion == "reconstruction":
+            return [slot.labels for slot in self._ungrouped_readers().values()]
         return [np.arange(self.coupling.count)]
 
     def scores(self, step: int) -> Scores:
@@ -38,6 +41,8 @@ class ChannelScorer:
             scores = rng.random(self.coupling.count)[self.coupling.units()]
         elif criterion == "taylor":
             scores = self._taylor()
+        elif criterion == "reconstruction":
+            scores = self._reconstruction()
         elif criterion == "bn_scale":
             # "Learning Efficient Convolutional Networks through Network Slimming" (Liu 2017)
             scores = self._mean([(slot.labels, _numpy(self._rows(slot).abs())[:, 0]) for slot in self._norm_scales()])
@@ -66,6 +71,15 @@ class ChannelScorer:
 
         names = [slot.tensor for slot in slots]
         return _numpy(criteria.taylor(self.context, names, self.settings.score_batches, channel_sums))
+
+    def _ungrouped_readers(self) -> dict[str, Slot]:
+        return {slot.tensor: slot for slot in self.coupling.with_role("input") if slot.parts == 1}
+
+    def _reconstruction(self) -> Scores:
+        slots = self._ungrouped_readers()
+        moments = input_moments(self.context, self.graphs["eval"], slots, self.settings.score_batches)
+        errors = {name: reconstruction_errors(tensor_at(self.context.model, name), m) for name, m in moments.items()}
+        return unit_totals(self.coupling, [(slots[name].labels, _numpy(error)) for name, error in errors.items()])
 
     def _norm_scales(self) -> list[Slot]:
         model = self.context.model

@@ -3,6 +3,7 @@
 Each removed channel is regressed on the kept ones, and the layers that read it read that estimate instead.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from compress.modules import tensor_at, undisturbed
 from compress.policy import Context
 
 _RIDGE = 1e-3
+_WIDEST_ONE_BY_ONE = 1024
 
 
 class _Moments(fx.Interpreter):
@@ -33,19 +35,52 @@ class _Moments(fx.Interpreter):
 
 
 @torch.no_grad()
-def refit_readers(context: Context, graph: fx.Graph, coupling: Coupling, removed: Flags, batches: int) -> None:
+def input_moments(context: Context, graph: fx.Graph, weights: Collection[str], batches: int) -> dict[str, Tensor]:
     model, readers = context.model, {}
-    slots = {s.tensor: s for s in coupling.with_role("input") if s.parts == 1 and removed[s.labels].any()}
     for node in graph.nodes:
         names = tensor_names(node, model) if operator_of(node, model).kind in ("conv", "linear") else None
-        if names and names["weight"] in slots:
+        if names and names["weight"] in weights:
             readers[node] = names["weight"]
     moments = _Moments(model, graph, readers)
     with undisturbed(model):
         for batch in context.batches(batches):
             moments.run(batch.inputs.clone())
-    for name, total in moments.sums.items():
-        weight, total = tensor_at(model, name), context.agree(total)
+    return {name: context.agree(total) for name, total in moments.sums.items()}
+
+
+@torch.no_grad()
+def reconstruction_errors(weight: Tensor, moments: Tensor) -> Tensor:
+    """For each input channel, the share of the layer's output that is lost when it goes and the rest stand in.
+
+    Channels go one by one, the cheapest first, as in "Optimal Brain Surgeon" (Hassibi 1993). So of two equal ones,
+    only the first is cheap. That takes cubic time, so a very wide layer's channels count with their whole energy.
+    """
+    columns = weight.transpose(0, 1).flatten(1)
+    if len(columns) > _WIDEST_ONE_BY_ONE:
+        energies = columns.square().sum(1) * moments.diagonal()
+        return energies / energies.sum().clamp_min(1e-30)
+    columns, moments = columns.cpu().double(), moments.cpu().double().clone()
+    gram = columns @ columns.t()
+    energy = (gram * moments).sum().clamp_min(1e-30)
+    moments.diagonal().add_(_RIDGE * moments.diagonal().mean() + 1e-12)
+    inverse, errors = torch.linalg.inv(moments), torch.full_like(gram[0], torch.inf)
+    highest = errors.new_zeros(())
+    for _ in range(len(errors)):
+        costs = (gram.diagonal() / inverse.diagonal()).where(errors.isinf(), torch.inf)
+        gone = int(costs.argmin())
+        errors[gone] = highest = torch.maximum(highest, costs[gone])
+        shares = inverse[gone] / inverse[gone, gone]
+        inverse.addr_(shares, inverse[gone].clone(), alpha=-1)
+        gram.addr_(shares, gram[gone].clone(), alpha=-1)
+        gram.addr_(gram[:, gone].clone(), shares, alpha=-1)
+    return errors / energy
+
+
+@torch.no_grad()
+def refit_readers(context: Context, graph: fx.Graph, coupling: Coupling, removed: Flags, batches: int) -> None:
+    slots = {s.tensor: s for s in coupling.with_role("input") if s.parts == 1 and removed[s.labels].any()}
+    for name, total in input_moments(context, graph, slots, batches).items():
+        weight = tensor_at(context.model, name)
         gone = torch.from_numpy(removed[slots[name].labels]).to(weight.device)
         among_kept = total[~gone][:, ~gone]
         among_kept.diagonal().add_(_RIDGE * among_kept.diagonal().mean() + 1e-12)

@@ -9,7 +9,7 @@ from compress.config.schema import Globs, Positive, PositiveCount, Settings, Sha
 from compress.errors import InputError, suggest
 
 _PATTERNS = ("element", "filter", "channel", "kernel", "block")
-CHANNEL_CRITERIA = ("geometric_median", "bn_scale", "activation", "apoz")
+CHANNEL_CRITERIA = ("geometric_median", "bn_scale", "activation", "apoz", "reconstruction")
 
 
 def _pattern(value: Any) -> str:
@@ -61,7 +61,9 @@ class PruneSettings(PatternSettings):
     """How the target is approached. `cubic` is AGP."""
     scope: Literal["layer", "global"] = "layer"
     """Whether each layer meets the target, or all of them are ranked together."""
-    criterion: Literal["l1", "l2", "geometric_median", "bn_scale", "activation", "apoz", "taylor", "random"] = "l1"
+    criterion: Literal[
+        "l1", "l2", "geometric_median", "bn_scale", "activation", "apoz", "taylor", "reconstruction", "random"
+    ] = "l1"
     """How importance is scored."""
     min_keep: Share | None = None
     """Under global scope, the share of each layer that survives. Default: a tenth of the share kept overall."""
@@ -72,7 +74,7 @@ class PruneSettings(PatternSettings):
     refit: bool = False
     """Refit the layers that read removed channels by least squares, so that the kept ones stand in for them."""
     score_batches: PositiveCount = 8
-    """The training batches that `taylor`, `activation`, `apoz` and `refit` look at."""
+    """The training batches that `taylor`, `activation`, `apoz`, `reconstruction` and `refit` look at."""
 
     @property
     def surviving_share(self) -> float:
@@ -103,7 +105,7 @@ class PruneSettings(PatternSettings):
             self.refuse("without a linear or cubic ramp", "initial_sparsity")
         if self.scope != "global":
             self.refuse("without scope: global", "min_keep", "weigh_macs")
-        if self.criterion not in ("taylor", "activation", "apoz") and not self.refit:
+        if self.criterion not in ("taylor", "activation", "apoz", "reconstruction") and not self.refit:
             self.refuse(f"with criterion {self.criterion}, which needs no data", "score_batches")
         if not self.removes_channels:
             self.refuse("without pattern: filter or channel", "weigh_macs", "round_to", "refit")

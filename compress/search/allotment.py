@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from compress.modules import layer_name
-from compress.search.landscape import Allocation, Landscape
+from compress.search.landscape import FILTER_PRUNING, Allocation, Landscape
 
 Cost = Callable[[Allocation], float]
 _SHRINK = 0.9
+_NARROW = 0.97
 _FEWEST_FILTERS = 2
 _FEWEST_WEIGHTS = 32
 
@@ -41,9 +42,9 @@ def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterat
         return option
 
     for group, (share, width) in enumerate(zip(allocation.filters, landscape.widths, strict=True)):
-        if (kept := int(round(width * (1 - share)) * _SHRINK)) >= _FEWEST_FILTERS:
-            harm = landscape.harm_of_group(group, 1 - kept / width) - landscape.harm_of_group(group, share)
-            yield changed("filters", group, 1 - kept / width), harm
+        if (kept := int(round(width * (1 - share)) * _NARROW)) >= _FEWEST_FILTERS:
+            before, after = (landscape.harm_of_group(group, amount, sparse) for amount in (share, 1 - kept / width))
+            yield changed("filters", group, 1 - kept / width), after - before
     remaining = landscape.sizes * landscape.kept(allocation)[1]
     for layer, (sparsity, bits) in enumerate(zip(allocation.sparsity, allocation.bits, strict=True) if sparse else ()):
         now = landscape.harm_of_layer(layer, sparsity, bits)
@@ -66,7 +67,7 @@ def as_schedule(landscape: Landscape, allocation: Allocation, quantized: bool, t
         return [{"prune": keys | {"sparsity": amount, "targets": names}} for amount, names in targets.items()]
 
     groups = zip(allocation.filters, (part.weights for part in landscape.groups), strict=True)
-    policies = pruning(groups, pattern="filter", criterion="l2", refit=True, score_batches=4)
+    policies = pruning(groups, **FILTER_PRUNING)
     if policies:
         policies.append({"thin": {}})
     layers = zip(allocation.sparsity, ([name] for name in landscape.layers), strict=True)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ from compress.recipe import load_recipe
 from compress.schedule import Schedule
 from compress.search.allotment import allot, as_schedule
 from compress.search.landscape import Allocation, Landscape
+from compress.search.race import loss_after_training
 
 log = logging.getLogger(__name__)
 _MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.9}
@@ -35,6 +37,8 @@ _MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.9}
 _CORRECTIONS = 4
 _ATTEMPTS = 3
 _SHARE_FOR_TRAINING = 0.6
+_SHARE_FOR_THE_RACE = 0.2
+_RACE_STEPS = 300
 
 
 @dataclass
@@ -73,6 +77,8 @@ class Search:
                 if self._exceeded(figures):
                     self.attempts.append(Attempt("the smallest allocation, untrained", figures))
                     break
+                if number == 1 and self._race(aims.get("macs") or figures["macs"]):
+                    allocation = self.allocate(aims)[0]
                 epochs = self._affordable_epochs(epochs or self.experiment.recipe.train.epochs)
                 self.attempts.append(attempt := self.train(f"attempt-{number}", allocation, epochs))
                 if attempt.meets_budget:
@@ -84,6 +90,26 @@ class Search:
                 else:
                     break
         return None
+
+    def _race(self, macs: float) -> bool:
+        """Settle how widths are shared out at these MACs. Returns whether that may have changed."""
+        landscape, views = self.landscape, self.landscape.views_of_harm()
+        if self.limits.keys() == {"bytes"} or not landscape.groups or macs >= landscape.macs(landscape.untouched()):
+            return False
+        if not (planned := self.experiment.recipe.train.epochs * self.experiment.task.steps_per_epoch()):
+            return False
+        affordable = _SHARE_FOR_THE_RACE * (self.deadline - time.monotonic()) / len(views) / self._seconds_a_step
+        if (steps := min(planned, _RACE_STEPS, int(affordable))) < 1:
+            return False
+        losses = {}
+        for name, harm in views.items():
+            landscape.width_harm = harm
+            widths = allot(landscape, landscape.macs, macs, sparse=False)
+            schedule = Schedule.parse(as_schedule(landscape, widths, quantized=False, trains=False))
+            losses[name] = loss_after_training(self.experiment, self.baseline, schedule, steps)
+            log.info(f"With {name}, the validation loss is {losses[name]:.4g} after {steps} steps.")
+        landscape.width_harm = views[min(losses, key=losses.__getitem__)]
+        return True
 
     def _exceeded(self, figures: dict[str, float]) -> list[str]:
         return [key for key, limit in self.limits.items() if figures[key] > limit]
@@ -115,9 +141,8 @@ class Search:
         """Size and speed don't depend on training, so they are measured before any is spent."""
         experiment, plan = self.experiment, as_schedule(self.landscape, allocation, self.quantized, trains=False)
         for policy in plan["policies"]:  # what only serves accuracy is left out
-            policy["prune"] = policy.get("prune") and {
-                k: v for k, v in policy["prune"].items() if k not in ("refit", "score_batches")
-            }
+            for key in ("criterion", "refit", "score_batches"):
+                policy.get("prune", {}).pop(key, None)
             policy.get("quantize", {}).update(
                 calibration_samples=16, observer="minmax", rounding="nearest", equalize=False, bias_correction=False
             )
@@ -135,9 +160,9 @@ class Search:
             }
         return figures
 
-    def _affordable_epochs(self, wanted: int) -> int:
-        if wanted == 0:
-            return 0
+    @cached_property
+    def _seconds_a_step(self) -> float:
+        """Of the dense model, which stands for a smaller one with a teacher."""
         settings = self.experiment.recipe.train.model_copy(
             update={
                 "epochs": 1000,
@@ -149,7 +174,12 @@ class Search:
             "train", self.experiment.scheduler(copy_model(self.baseline), settings, None), settings
         )
         stamps = [time.monotonic() for _ in islice(trainer.steps(), 6)]
-        per_epoch = (stamps[-1] - stamps[1]) / 4 * trainer.timeline.steps_per_epoch
+        return (stamps[-1] - stamps[1]) / 4
+
+    def _affordable_epochs(self, wanted: int) -> int:
+        if wanted == 0:
+            return 0
+        per_epoch = self._seconds_a_step * self.experiment.task.steps_per_epoch()
         affordable = int(_SHARE_FOR_TRAINING * (self.deadline - time.monotonic()) / per_epoch)
         if affordable < wanted:
             log.info(f"The time limit leaves room for {max(affordable, 0)} epochs, not {wanted}.")

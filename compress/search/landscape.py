@@ -20,6 +20,7 @@ from compress.search.probing import Part, Prober
 
 log = logging.getLogger(__name__)
 Vector = NDArray[np.float64]
+FILTER_PRUNING = {"pattern": "filter", "criterion": "reconstruction", "refit": True, "score_batches": 4}
 _PROBE = 0.5
 _PROBE_INPUTS = 256
 _BYTES_PER_CHANNEL = 12  # a weight scale, a bias and a bias scale
@@ -56,9 +57,11 @@ class Landscape:
         self.group_harm, self.widths = np.zeros(0), np.zeros(0)
         self._shares = np.zeros((2, len(weights), 0))
         try:
-            self._add_channels(Prober(context, pattern="filter", criterion="l2"))
+            self._add_channels(Prober(context, **FILTER_PRUNING))
         except InputError as error:
             log.warning(f"Widths stay as they are: {error.message}")
+        self.width_harm = self.group_harm
+        """What stands in for `group_harm` where only widths can meet the budget."""
 
     def _add_channels(self, prober: Prober) -> None:
         assert prober.channels
@@ -94,6 +97,15 @@ class Landscape:
             harm.append(max(float(change.mean()), 1e-12))
         return np.array(harm)
 
+    def views_of_harm(self) -> dict[str, Vector]:
+        """Harm in proportion to a group's MACs takes the same share from all, so it anchors the measured kinds."""
+        macs, weights = (figures @ self._shares.sum(0) for figures in (self.macs_of, self.sizes))
+        return {
+            "even widths": macs,
+            "widths by sensitivity": (macs**3 * self.group_harm) ** (1 / 4),
+            "widths by sensitivity and size": (macs**2 * weights * self.group_harm) ** (1 / 4),
+        }
+
     def untouched(self) -> Allocation:
         return Allocation(np.zeros(len(self.groups)), np.zeros(len(self.layers)), np.full(len(self.layers), 8.0))
 
@@ -117,8 +129,8 @@ class Landscape:
             (self.sizes * weights) @ per_weight + _BYTES_PER_CHANNEL * self.outputs @ filters
         ) + _BYTES_PER_LAYER * len(self.layers)
 
-    def harm_of_group(self, group: int, share: float) -> float:
-        return float(self.group_harm[group] * share / (1 - share))
+    def harm_of_group(self, group: int, share: float, sparse: bool) -> float:
+        return float((self.group_harm if sparse else self.width_harm)[group] * share / (1 - share))
 
     def harm_of_layer(self, layer: int, sparsity: float, bits: float) -> float:
         rounding = 3 / 4**bits  # the noise of a uniform quantizer over three deviations each way

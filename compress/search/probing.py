@@ -15,7 +15,6 @@ from compress.policy import Context
 from compress.pruning.channel_pruner import ChannelPruner
 from compress.pruning.quotas import unit_flags, weakest
 from compress.pruning.settings import PruneSettings
-from compress.pruning.thinning import silence
 from compress.pruning.weight_pruner import WeightPruner, tileable_targets
 
 
@@ -58,7 +57,7 @@ class Prober:
             slots = [slot for slot in self.channels.slots if slot.tensor in part.weights]
             quotas = [(slot.labels, round(sparsity * len(slot.labels))) for slot in slots]
             scores = np.where(self.labels_of(part), self.scores, np.inf)
-            silence(self.model, self.channels.coupling, weakest(self.channels.coupling, scores, quotas))
+            self.channels.remove(weakest(self.channels.coupling, scores, quotas))
         else:
             settings = PruneSettings.parse(self.keys | {"sparsity": sparsity, "targets": part.weights})
             WeightPruner(settings, self.context, Window()).update(0)

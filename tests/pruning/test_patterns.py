@@ -6,7 +6,7 @@ from torch.nn import functional as F
 import compress
 from tests.helpers import check_thinning, difference, enliven, head, images, mlp, small_cnn, train_with, unit, zeros
 
-CRITERIA = ["l1", "l2", "geometric_median", "bn_scale", "activation", "apoz", "taylor", "random"]
+CRITERIA = ["l1", "l2", "geometric_median", "bn_scale", "activation", "apoz", "taylor", "reconstruction", "random"]
 
 
 def pruned_weight(**keys):
@@ -115,6 +115,16 @@ def test_each_criterion_finds_its_own_weakest_filter():
     assert weakest_unit(four_units(rows, biases=(0.0, 0, -8.9, 0), readers=(1.0, 1, 1, 0.01)), x, "taylor") == 3
     assert weakest_unit(four_units(rows, biases=(0.0, 0, -10, 0)), x, "apoz") == 2
     assert weakest_unit(four_units(rows, biases=(0.0, -1.9, 0, 0)), x, "activation") == 1
+
+
+def test_reconstruction_takes_one_of_two_twins_before_a_small_but_unique_unit():
+    x, rows = torch.randn(200, 2), [[5.0, 0], [5, 0], [0, 1], [-5, 0]]
+    model = four_units(rows)
+    expected = model(x).detach()
+    compress.prune(model, x, pattern="filter", sparsity=0.25, criterion="reconstruction", refit=True, data=[(x, None)])
+    assert model[0].weight.ne(0).any(1).tolist() in ([False, True, True, True], [True, False, True, True])
+    assert (model(x) - expected).abs().max() < 0.01 * expected.abs().max()
+    assert weakest_unit(four_units(rows), x, "l2") == 2
 
 
 def test_batch_norm_scales_rank_by_magnitude():

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from compress.recipe import load_schedule
+from compress.schedule import Schedule
+from compress.search.allotment import as_schedule
 from compress.tasks.task import Task
 from tests.cli.test_runs import recipe_file
 from tests.helpers import tiny_recipe
@@ -53,3 +55,30 @@ def test_the_time_limit_ends_the_search(recipe, cli):
 def test_it_needs_a_budget_and_a_baseline(recipe, cli):
     assert cli("search", "--recipe", recipe)[0] == 2
     assert "trained baseline" in cli("search", "--recipe", recipe, "--max-macs", 9, "--set", "pretrain=null")[2]
+
+
+@pytest.mark.parametrize("winner", range(3))
+def test_the_widths_that_train_best_are_the_ones_written(winner, recipe, cli, monkeypatch):
+    raced = []
+
+    def loss(experiment, baseline, schedule, steps):
+        raced.append(schedule)
+        return float(len(raced) - 1 != winner)
+
+    def amounts(schedule):
+        return [(entry.prune.targets, entry.prune.sparsity) for entry in schedule.policies if entry.prune]
+
+    class Stop(BaseException):
+        pass
+
+    def train(search, name, allocation, epochs):
+        assert amounts(Schedule.parse(as_schedule(search.landscape, allocation, False, False))) == amounts(
+            raced[winner]
+        )
+        raise Stop
+
+    monkeypatch.setattr("compress.search.budget.loss_after_training", loss)
+    monkeypatch.setattr("compress.search.budget.Search.train", train)
+    with pytest.raises(Stop):
+        cli("search", "--recipe", recipe, "--max-macs", 100_000)
+    assert len({str(amounts(schedule)) for schedule in raced}) > 1
