@@ -120,17 +120,12 @@ class Experiment:
             return Trainer(scheduler.context.model, self.task, scheduler, settings, self.recipe.track, journal, team)
 
     def warn_if_near_chance(self) -> None:
-        labels = self.task.metadata()["labels"]
-        if (
-            self.recipe.model.weights
-            and self.task.metric == "top1"
-            and not self.initial.has_new_head
-            and len(labels) > 1
-        ):
-            chance = 100 / len(labels)
-            if (top1 := self.merit(self.initial.model)) < min(1.5 * chance, chance + 10):
-                log.warning(
-                    f"The loaded weights score {top1:.1f}% on the validation split, and chance is "
-                    f"{chance:.1f}%. Check the "
-                    "preprocessing (data.size, data.mean, data.std) and the class order (data.classes)."
-                )
+        labels, is_trained = self.task.metadata()["labels"], self.recipe.model.weights and not self.initial.has_new_head
+        if not is_trained or self.task.metric != "top1" or len(labels) < 2:
+            return
+        chance = 100 / len(labels)
+        if (top1 := self.merit(self.initial.model)) < min(1.5 * chance, chance + 10):
+            log.warning(
+                f"The loaded weights score {top1:.1f}% on the validation split, and chance is {chance:.1f}%. "
+                "Check the preprocessing (data.size, data.mean, data.std) and the class order (data.classes)."
+            )

@@ -22,15 +22,17 @@ def write_page(
         (report["metric"], f"Validation {report['metric']}"),
         ("sparsity", "Sparsity"),
     ):
-        if curves := _curves(metrics, key):
-            values = [value for _, ys in curves.values() for value in ys]
+        curves = _curves(metrics, key)
+        if any(values := [value for _, ys in curves.values() for value in ys]):
             spans_decades = key == "loss" and 0 < 20 * min(values) < max(values)
             figures[caption] = plots.line_plot(curves, "epoch", key, log_y=spans_decades)
-    figures["Sparsity against the metric"] = plots.front_plot(report)
+    if "Sparsity" in figures:
+        figures["Sparsity against the metric"] = plots.front_plot(report)
     layer_header, layers = tables.layer_rows(report["layers"])
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(
         report=report,
+        headline=_headline(report),
         comparison=tables.comparison_rows(report),
         findings=tables.findings(report),
         figures={caption: _inline(plots.render(figure, "svg"), "svg+xml") for caption, figure in figures.items()},
@@ -41,6 +43,16 @@ def write_page(
         show=tables.show,
     )
     write_file(path, page)
+
+
+def _headline(report: Mapping[str, Any]) -> str:
+    before, after = report["baseline"], report["compressed"]
+    changes = []
+    for key, better, worse in (("bytes", "smaller", "larger"), ("latency_ms", "faster", "slower")):
+        if (factor := max(before[key], after[key]) / min(before[key], after[key])) >= 1.05:
+            changes.append(f"{factor:.1f}× {better if after[key] < before[key] else worse}")
+    lead = f"{after['bytes']:,} bytes at a test {report['metric']} of {tables.show(after['metric'])}"
+    return f"{lead}: {' and '.join(changes)} than the baseline." if changes else f"{lead}."
 
 
 def _curves(metrics: Lines, key: str) -> dict[str, tuple[list[float], list[float]]]:

@@ -110,7 +110,7 @@ def findings(report: Mapping[str, Any]) -> list[str]:
         f"Latency: batch {latency['batch_size']}, {latency['threads']} thread, ONNX Runtime on {latency['cpu']}.",
     ]
     if training["epochs"]:
-        lines.append(f"Trained on {training['device']} at {training['images_per_second']:,.0f} examples a second.")
+        lines.append(f"Trained on {training['device']} at {show(training['images_per_second'])} examples a second.")
     if training.get("steps"):
         split = ", ".join(
             f"{part} {training[f'{part}_seconds']:.1f} s" for part in ("compute", "compression", "communication")

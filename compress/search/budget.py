@@ -197,9 +197,8 @@ class Search:
             "pretrain": None,
             "schedule": str((folder / "schedule.yaml").resolve()),
         }
-        report = launch.start(load_recipe(recipe, [("model.weights", self.weights), ("train.epochs", epochs)]), folder)[
-            1
-        ]
+        overrides = [("model.weights", self.weights), ("train.epochs", epochs)]
+        _, report = launch.start(load_recipe(recipe, overrides), folder)
         figures = {key: report["compressed"][key] for key in _MARGINS}
         task = experiment.task
         metric = float(task.evaluate(OnnxModel(folder / "model.onnx"), "validation")[task.metric])

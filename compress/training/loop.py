@@ -195,9 +195,9 @@ class Trainer:
             raise self._diverged("loss", self.scheduler.steps_done - since + 1)
 
     def _diverged(self, what: str, step: int) -> CompressError:
+        stage = self.journal.stage
         return CompressError(
-            f"the {what} turned NaN or infinite at step {step} (epoch {self.timeline.epoch(step)}) of "
-            f"{self.journal.stage}. "
+            f"the {what} turned NaN or infinite at step {step} (epoch {self.timeline.epoch(step)}) of {stage}. "
             "The last good checkpoint is kept. Lower the learning rate, or set train.clip_grad_norm."
         )
 

@@ -18,6 +18,7 @@ import compress
 from compress import checkpoint
 from compress.exporting.runtime import OnnxModel
 from compress.recipe import shipped
+from compress.reporting.page import write_page
 from compress.training.journal import read_metrics
 from tests.data.test_data import class_folders, picture
 from tests.helpers import ROOT, Killed, killed_after, same_state, tiny_recipe, train_only
@@ -73,6 +74,14 @@ def test_the_page_is_self_contained_and_users_text_stays_text(run):
         and "http" not in page.split("<h2>Recipe")[0].split("base64")[0]
     )
     assert page.count("src=") == page.count('src="data:') == 4 and "signal/noise" in page
+
+
+def test_the_page_shows_no_empty_plot_and_calls_slower_slower(run):
+    report = json.loads((run / "report.json").read_text())
+    report["compressed"] |= {"bytes": report["baseline"]["bytes"], "latency_ms": 2 * report["baseline"]["latency_ms"]}
+    write_page(Path("page.html"), report, [{"stage": "train", "epoch": 1, "sparsity": 0.0}], "", {})
+    page = Path("page.html").read_text()
+    assert ": 2.0× slower than the baseline." in page and "<img" not in page
 
 
 def test_evaluate_summary_and_export(run, cli):
