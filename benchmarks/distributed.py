@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.common import WORK, interleaved, median_ratio, training
 from compress.devices import keep_freed_memory
+from compress.errors import CompressError
 from compress.pipeline.launch import assembled
 from compress.pipeline.running import Run
 from compress.recipe import load_recipe
@@ -74,14 +75,15 @@ def slow_link() -> Iterator[None]:
             subprocess.run(["ip", "netns", "delete", host], check=False)
 
 
-def launch(role: str, methods: list[str], in_namespaces: bool) -> None:
+def launch(in_namespaces: bool) -> None:
+    """This command again, as two workers."""
     address = HOSTS["nncompress0"] if in_namespaces else "127.0.0.1"
     shared = {"MASTER_ADDR": address, "MASTER_PORT": "29577", "WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
     shared |= {"GLOO_SOCKET_IFNAME": "wire" if in_namespaces else "lo"}
     workers = [
         subprocess.Popen(
             ["ip", "netns", "exec", host] * in_namespaces
-            + [sys.executable, "-m", "benchmarks.distributed", role, *methods],
+            + [sys.executable, "-m", "benchmarks.distributed", *sys.argv[1:]],
             env=os.environ | shared | {"RANK": str(rank)},
         )
         for rank, host in enumerate(HOSTS)
@@ -122,13 +124,18 @@ def throughput(name: str, workers: int) -> None:
         )
 
 
-def accuracy(name: str) -> None:
-    """LeNet-5 on all of Fashion-MNIST for 3 epochs."""
-    recipe = {"data": {"name": "fashion-mnist"}, "train": training(3), "distributed": METHODS[name]}
+def accuracy(name: str, epochs: int) -> None:
+    """LeNet-5 on all of Fashion-MNIST."""
+    recipe = {"data": {"name": "fashion-mnist"}, "train": training(epochs), "distributed": METHODS[name]}
     with assembled(load_recipe(recipe).recipe) as (agreed, team):
         run = Run(agreed, WORK)
         trainer = run.rehearsal(team)
-        trainer.fit(lambda: None)
+        try:
+            trainer.fit(lambda: None)
+        except CompressError as error:  # all workers find a divergence together
+            if not team.rank:
+                print(f"{name:12} {error}", flush=True)
+            return
     if not team.rank:
         print(f"{name:12} test top-1 {run.experiment.evaluate(trainer.model, 'test')['top1']:.2f}", flush=True)
 
@@ -137,16 +144,17 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=("update", "link", "accuracy"))
     parser.add_argument("methods", nargs="*", default=list(METHODS))
+    parser.add_argument("--epochs", type=int, default=10, help="for accuracy")
     args = parser.parse_args()
     if "RANK" in os.environ:
         for method in args.methods:
-            throughput(method, 2) if args.study == "link" else accuracy(method)
+            throughput(method, 2) if args.study == "link" else accuracy(method, args.epochs)
     elif args.study == "update":
         update()
     elif args.study == "accuracy":
-        launch("accuracy", args.methods, in_namespaces=False)
+        launch(in_namespaces=False)
     else:
         torch.set_num_threads(1)
         throughput("plain DDP", 1)
         with slow_link():
-            launch("link", args.methods, in_namespaces=True)
+            launch(in_namespaces=True)
