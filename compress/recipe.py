@@ -45,9 +45,15 @@ class TeacherSettings(Settings):
     """The teacher, with the keys of the `model` block."""
     train: TrainSettings | None = None
     """Train it first. It takes `train`'s keys, and inherits their values."""
+    crop: Count | None = None
+    """`data.crop` while the teacher trains. The student can then learn from cached answers to plain images."""
+    flip: bool | None = None
+    """`data.flip` while the teacher trains."""
 
     @model_validator(mode="after")
     def _knows_something(self) -> Self:
+        if self.train is None:
+            self.refuse("without a train block", "crop", "flip")
         if self.train is None and self.model.weights is None:
             raise InputError("this teacher would be untrained. Give it model.weights or a train block.")
         return self

@@ -3,14 +3,17 @@ task: classification
 seed: 0
 model:
   name: lenet5
-  args: {widths: [8, 16, 48]}
+  args: {widths: [12, 24, 96]}
 data: {name: fashion-mnist-sample, batch_size: 64}
 teacher:
   model: {name: lenet5}
-  train: {epochs: 15}
+  train: {epochs: 30}
+  crop: 1
+  flip: true
 control: true
 train:
   epochs: 30
+  validate_every: 100%  # 800 validation images are too few to choose between late epochs
   optimizer: {name: adamw, lr: 0.004, weight_decay: 0.05}
   lr_schedule: {name: one_cycle}
 schedule: ../schedules/distill.yaml

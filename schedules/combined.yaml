@@ -1,7 +1,7 @@
 # The whole chain, for LeNet-5: fewer filters for speed, then few and small weights for size.
 policies:
-  - prune: {pattern: filter, sparsity: 0.2, criterion: taylor, targets: [conv1]}
-  - prune: {pattern: filter, sparsity: 0.52, criterion: taylor, targets: [conv2], ramp: cubic}
+  - prune: {pattern: filter, sparsity: 0.6, criterion: reconstruction, refit: true, targets: [conv1]}
+  - prune: {pattern: filter, sparsity: 0.36, criterion: taylor, targets: [conv2], ramp: cubic}
     end: 1
     every: 0.1
   - prune: {pattern: filter, sparsity: 0.872, criterion: taylor, targets: [fc1], ramp: cubic}

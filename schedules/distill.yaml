@@ -1,3 +1,3 @@
 # Learn from the recipe's teacher or, without one, from the baseline.
 policies:
-  - distill: {temperature: 4, weight: 0.7}
+  - distill: {temperature: 3, weight: 0.8}

@@ -35,6 +35,7 @@ class Run:
     def __init__(self, recipe: Recipe, folder: Path, team: Team | None = None) -> None:
         self.folder, self.team, self.experiment = folder, team or Team(), Experiment(recipe)
         self.recipe, self.student = self.experiment.recipe, self.experiment.initial
+        self.teacher_experiment = self._with_teachers_augmentation(recipe)
         self.teacher = self._build_teacher()
         self.named_teachers = self._named_teachers()
         self.plan = self._rehearse()
@@ -108,7 +109,8 @@ class Run:
 
     def _fit(self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, loaded: Loaded) -> Trainer:
         team, header, saved_best = self.team, self.experiment.header(loaded), None
-        trainer = self.experiment.trainer(stage, scheduler, settings, None if team.rank else self.folder, team)
+        experiment = self.teacher_experiment if stage == "teacher" else self.experiment
+        trainer = experiment.trainer(stage, scheduler, settings, None if team.rank else self.folder, team)
         seed_everything(derive_seed(self.recipe.seed, "training") + team.rank)
         if (saved := self._read("last.ckpt")) and saved["training"]["stage"] == stage:
             trainer.resume_from(saved)
@@ -135,6 +137,14 @@ class Run:
         with under("schedule"):
             scheduler.finish()
         return scheduler.context.model.eval(), scheduler
+
+    def _with_teachers_augmentation(self, recipe: Recipe) -> Experiment:
+        own = recipe.teacher and recipe.teacher.model_dump(include={"crop", "flip"}, exclude_none=True)
+        if not own:
+            return self.experiment
+        with under("teacher"):
+            data = recipe.data.parse(recipe.data.model_dump(exclude_defaults=True) | own)
+            return Experiment(recipe.model_copy(update={"data": data}))
 
     def _build_teacher(self) -> Loaded | None:
         if (settings := self.recipe.teacher) is None:
