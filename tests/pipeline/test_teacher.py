@@ -15,10 +15,10 @@ def run_with(folder, **teacher):
 def test_the_teachers_augmentation_reaches_the_teacher_alone(tmp_path):
     plain = run_with(tmp_path / "plain", train={"epochs": 1})
     augmented = run_with(tmp_path / "augmented", train={"epochs": 1}, crop=2)
-    assert same_state(plain.teacher.model, augmented.teacher.model)
+    assert same_state(plain.teacher.model.state_dict(), augmented.teacher.model.state_dict())
     for run in (plain, augmented):
         run.train_teacher()
-    assert not same_state(plain.teacher.model, augmented.teacher.model)
+    assert not same_state(plain.teacher.model.state_dict(), augmented.teacher.model.state_dict())
     first, second = (next(run.experiment.task.steps(0, 1, 1, range(1)))[0][0] for run in (plain, augmented))
     assert first.inputs.equal(second.inputs) and second.ids is not None
 
