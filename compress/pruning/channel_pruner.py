@@ -23,7 +23,6 @@ from compress.pruning.trial import unsafe_layers
 from compress.pruning.weight_pruner import Pruner
 
 log = logging.getLogger(__name__)
-_NEEDED_TO_SCORE = {"bn_scale": "batch norm", "apoz": "ReLU", "reconstruction": "layer without groups"}
 
 
 class ChannelPruner(Pruner):
@@ -59,7 +58,7 @@ class ChannelPruner(Pruner):
         for slot in own:
             if slot.tensor in self.excluded:
                 coupling.pin(slot.labels, f"it is coupled to {layer_name(slot.tensor)}, which is excluded")
-        needs = _NEEDED_TO_SCORE.get(self.settings.criterion, "activation function")
+        needs = {"bn_scale": "batch norm", "apoz": "ReLU"}.get(self.settings.criterion, "activation function")
         coupling.pin(np.flatnonzero(~unit_flags(coupling, self.scorer.scorable())), f"no {needs} follows it")
         free = ~coupling.pinned()
         self.slots = [slot for slot in own if slot.tensor in self.targets and free[slot.labels].any()]

@@ -15,7 +15,7 @@ from compress.modules import tensor_at, undisturbed
 from compress.policy import Context
 from compress.pruning import criteria
 from compress.pruning.quotas import unit_totals
-from compress.pruning.refitting import input_moments, reconstruction_errors
+from compress.pruning.refitting import observe_readers, reconstruction_errors
 from compress.pruning.settings import PruneSettings
 
 
@@ -30,8 +30,6 @@ class ChannelScorer:
             return [slot.labels for slot in self._norm_scales()]
         if self.settings.criterion in criteria.ACTIVATION_CRITERIA:
             return [self.coupling.activations[key][1] for key in self._activation_keys()]
-        if self.settings.criterion == "reconstruction":
-            return [slot.labels for slot in self._ungrouped_readers().values()]
         return [np.arange(self.coupling.count)]
 
     def scores(self, step: int) -> Scores:
@@ -72,14 +70,11 @@ class ChannelScorer:
         names = [slot.tensor for slot in slots]
         return _numpy(criteria.taylor(self.context, names, self.settings.score_batches, channel_sums))
 
-    def _ungrouped_readers(self) -> dict[str, Slot]:
-        return {slot.tensor: slot for slot in self.coupling.with_role("input") if slot.parts == 1}
-
     def _reconstruction(self) -> Scores:
-        slots = self._ungrouped_readers()
-        moments = input_moments(self.context, self.graphs["eval"], slots, self.settings.score_batches)
-        errors = {name: reconstruction_errors(tensor_at(self.context.model, name), m) for name, m in moments.items()}
-        return unit_totals(self.coupling, [(slots[name].labels, _numpy(error)) for name, error in errors.items()])
+        slots = self.coupling.with_role("input")
+        readers = observe_readers(self.context, self.graphs["eval"], slots, self.settings.score_batches)
+        parts = [(labels, _numpy(error)) for blocks in readers for labels, error in reconstruction_errors(blocks)]
+        return unit_totals(self.coupling, parts)
 
     def _norm_scales(self) -> list[Slot]:
         model = self.context.model

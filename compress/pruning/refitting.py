@@ -3,86 +3,112 @@
 Each removed channel is regressed on the kept ones, and the layers that read it read that estimate instead.
 """
 
-from collections.abc import Collection
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from compress.graph.coupling import Coupling, Flags
+from compress.graph.coupling import Coupling, Flags, Labels, Slot
 from compress.graph.operators import operator_of, source_of, tensor_names
 from compress.modules import tensor_at, undisturbed
 from compress.policy import Context
 
 _RIDGE = 1e-3
-_WIDEST_ONE_BY_ONE = 1024
+_WIDEST = 1024  # memory grows with the square of a block's width, and time with the cube
 
 
-class _Moments(fx.Interpreter):
-    """Σ x·xᵀ over the input channels of some layers."""
+@dataclass
+class Block:
+    """Input channels of a layer that can stand in for each other: those of one group, or a slice of a wide layer."""
 
-    def __init__(self, model: nn.Module, graph: fx.Graph, readers: dict[fx.Node, str]) -> None:
+    weight: Tensor
+    """A view of the part of the layer's weight that reads them."""
+    channels: slice
+    labels: Labels
+    moments: Tensor
+    """Σ x·xᵀ over those channels."""
+
+    def damped_moments(self) -> Tensor:
+        damped = self.moments.clone()
+        damped.diagonal().add_(_RIDGE * damped.diagonal().mean() + 1e-12)
+        return damped
+
+
+def _blocks_of(weight: Tensor, slot: Slot) -> list[Block]:
+    blocks, start = [], 0
+    for group in weight.detach().chunk(slot.parts):
+        for part in group.tensor_split(-(-group.shape[1] // _WIDEST), dim=1):
+            channels, width = slice(start, start + part.shape[1]), part.shape[1]
+            blocks.append(Block(part, channels, slot.labels[channels], torch.zeros(width, width, device=part.device)))
+            start += width
+    return blocks
+
+
+class _Observer(fx.Interpreter):
+    def __init__(self, model: nn.Module, graph: fx.Graph, readers: dict[fx.Node, list[Block]]) -> None:
         super().__init__(model, graph=graph)
         self.readers = readers
-        self.sums: dict[str, Tensor] = {}
 
     def run_node(self, n: fx.Node) -> Any:
-        if name := self.readers.get(n):
+        if blocks := self.readers.get(n):
             inputs: Any = self.env[source_of(n)]
-            rows = inputs.movedim(1 - tensor_at(self.module, name).ndim, -1).flatten(0, -2).float()
-            self.sums[name] = self.sums.get(name, 0) + rows.t() @ rows
+            rows = inputs.movedim(1 - blocks[0].weight.ndim, -1).flatten(0, -2).float()
+            for block in blocks:
+                block.moments += rows[:, block.channels].t() @ rows[:, block.channels]
         return super().run_node(n)
 
 
 @torch.no_grad()
-def input_moments(context: Context, graph: fx.Graph, weights: Collection[str], batches: int) -> dict[str, Tensor]:
+def observe_readers(context: Context, graph: fx.Graph, slots: Iterable[Slot], batches: int) -> list[list[Block]]:
+    """The blocks of each layer that one of these slots belongs to."""
     model, readers = context.model, {}
+    by_weight = {slot.tensor: _blocks_of(tensor_at(model, slot.tensor), slot) for slot in slots}
     for node in graph.nodes:
         names = tensor_names(node, model) if operator_of(node, model).kind in ("conv", "linear") else None
-        if names and names["weight"] in weights:
-            readers[node] = names["weight"]
-    moments = _Moments(model, graph, readers)
+        if names and names["weight"] in by_weight:
+            readers[node] = by_weight[names["weight"]]
+    observer = _Observer(model, graph, readers)
     with undisturbed(model):
         for batch in context.batches(batches):
-            moments.run(batch.inputs.clone())
-    return {name: context.agree(total) for name, total in moments.sums.items()}
+            observer.run(batch.inputs.clone())
+    for blocks in by_weight.values():
+        for block in blocks:
+            block.moments = context.agree(block.moments)
+    return list(by_weight.values())
 
 
-@torch.no_grad()
-def reconstruction_errors(weight: Tensor, moments: Tensor) -> Tensor:
-    """For each input channel, the share of the layer's output that is lost when it goes and the rest stand in.
+def reconstruction_errors(blocks: list[Block]) -> list[tuple[Labels, Tensor]]:
+    """For each input channel, the share of the layer's output that is lost when it goes and the rest stand in."""
+    errors, energy = [], 1e-30
+    for block in blocks:
+        columns = block.weight.transpose(0, 1).flatten(1).cpu().double()
+        gram = columns @ columns.t()
+        energy += float((gram * block.moments.cpu()).sum())
+        errors.append((block.labels, _costs_of_removal(gram, torch.linalg.inv(block.damped_moments().cpu().double()))))
+    return [(labels, error / energy) for labels, error in errors]
 
-    Channels go one by one, the cheapest first, as in "Optimal Brain Surgeon" (Hassibi 1993). So of two equal ones,
-    only the first is cheap. That takes cubic time, so a very wide layer's channels count with their whole energy.
-    """
-    columns = weight.transpose(0, 1).flatten(1)
-    if len(columns) > _WIDEST_ONE_BY_ONE:
-        energies = columns.square().sum(1) * moments.diagonal()
-        return energies / energies.sum().clamp_min(1e-30)
-    columns, moments = columns.cpu().double(), moments.cpu().double().clone()
-    gram = columns @ columns.t()
-    energy = (gram * moments).sum().clamp_min(1e-30)
-    moments.diagonal().add_(_RIDGE * moments.diagonal().mean() + 1e-12)
-    inverse, errors = torch.linalg.inv(moments), torch.full_like(gram[0], torch.inf)
-    highest = errors.new_zeros(())
-    for _ in range(len(errors)):
-        costs = (gram.diagonal() / inverse.diagonal()).where(errors.isinf(), torch.inf)
-        gone = int(costs.argmin())
-        errors[gone] = highest = torch.maximum(highest, costs[gone])
+
+def _costs_of_removal(gram: Tensor, inverse: Tensor) -> Tensor:
+    """One by one, the cheapest first, as in "Optimal Brain Surgeon" (Hassibi 1993). So only one of twins is cheap."""
+    costs, highest = torch.full_like(gram[0], torch.inf), gram.new_zeros(())
+    for _ in range(len(costs)):
+        current = (gram.diagonal() / inverse.diagonal()).where(costs.isinf(), torch.inf)
+        gone = int(current.argmin())
+        costs[gone] = highest = torch.maximum(highest, current[gone])
         shares = inverse[gone] / inverse[gone, gone]
         inverse.addr_(shares, inverse[gone].clone(), alpha=-1)
         gram.addr_(shares, gram[gone].clone(), alpha=-1)
         gram.addr_(gram[:, gone].clone(), shares, alpha=-1)
-    return errors / energy
+    return costs
 
 
-@torch.no_grad()
 def refit_readers(context: Context, graph: fx.Graph, coupling: Coupling, removed: Flags, batches: int) -> None:
-    slots = {s.tensor: s for s in coupling.with_role("input") if s.parts == 1 and removed[s.labels].any()}
-    for name, total in input_moments(context, graph, slots, batches).items():
-        weight = tensor_at(context.model, name)
-        gone = torch.from_numpy(removed[slots[name].labels]).to(weight.device)
-        among_kept = total[~gone][:, ~gone]
-        among_kept.diagonal().add_(_RIDGE * among_kept.diagonal().mean() + 1e-12)
-        mixture = torch.linalg.solve(among_kept, total[~gone][:, gone])
-        weight[:, ~gone] += torch.einsum("og...,kg->ok...", weight[:, gone], mixture)
+    slots = [slot for slot in coupling.with_role("input") if removed[slot.labels].any()]
+    for blocks in observe_readers(context, graph, slots, batches):
+        for block in blocks:
+            gone = torch.from_numpy(removed[block.labels]).to(block.weight.device)
+            rows = block.damped_moments()[~gone]
+            mixture = torch.linalg.solve(rows[:, ~gone], rows[:, gone])
+            block.weight[:, ~gone] += torch.einsum("og...,kg->ok...", block.weight[:, gone], mixture)

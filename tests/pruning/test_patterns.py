@@ -127,6 +127,17 @@ def test_reconstruction_takes_one_of_two_twins_before_a_small_but_unique_unit():
     assert weakest_unit(four_units(rows), x, "l2") == 2
 
 
+@pytest.mark.parametrize(("groups", "widest"), [(1, 1024), (2, 1024), (1, 8)])
+def test_refit_restores_what_the_kept_channels_span(groups, widest, monkeypatch):
+    monkeypatch.setattr("compress.pruning.refitting._WIDEST", widest)
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 1, bias=False), nn.Conv2d(16, 4, 3, groups=groups)), images()
+    expected = model(x).detach()
+    keys = {"sparsity": 0.25, "criterion": "reconstruction", "refit": True, "targets": ["0"]}
+    compress.prune(model, x, pattern="filter", data=[(x, None)], **keys)
+    assert model[0].weight.flatten(1).eq(0).all(1).sum() == 4
+    assert (model(x) - expected).abs().max() < 0.02 * expected.abs().max()
+
+
 def test_batch_norm_scales_rank_by_magnitude():
     model = nn.Sequential(unit(3, 4), head(4))
     model[0][1].weight.data = torch.tensor([-2, 0.1, 1, -0.2])
