@@ -17,6 +17,12 @@ def positive(text: str) -> float:
     return value
 
 
+def finite(text: str) -> float:
+    if not abs(value := float(text)) < float("inf"):
+        raise argparse.ArgumentTypeError(f"must be a finite number, but is {text}")
+    return value
+
+
 def count(text: str) -> int:
     if (value := int(text)) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, but is {text}")

@@ -1,14 +1,17 @@
 """Find a schedule that meets a budget, run it, and check the exported file. Only the validation split decides."""
 
 import argparse
+import json
 import logging
+import shlex
 from pathlib import Path
 
 from compress.cli import options
 from compress.errors import InputError
 from compress.files import write_file
 from compress.pipeline.folder import locked, new_folder, require_no_run
-from compress.recipe import load_recipe
+from compress.pipeline.sweep import SHARED_BY_STAGES
+from compress.recipe import Recipe, load_recipe
 from compress.reporting.tables import table
 
 log = logging.getLogger(__name__)
@@ -23,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--max-latency-ms", type=options.positive, metavar="MS", help="on one thread, at export.latency_batch"
     )
     parser.add_argument(
-        "--max-drop", type=float, metavar="POINTS", help="how much of the validation metric may be lost"
+        "--max-drop", type=options.finite, metavar="POINTS", help="how much of the validation metric may be lost"
     )
     parser.add_argument(
         "--seconds", type=options.positive, default=1800, help="the time limit, after any pretraining (default: 1800)"
@@ -37,16 +40,15 @@ def main(args: argparse.Namespace) -> int:
     loaded = load_recipe(args.recipe, options.overrides(args))
     if loaded.recipe.schedule:
         log.info("The search writes its own schedule, in the place of the recipe's.")
+    if loaded.recipe.teacher or loaded.recipe.control:
+        log.warning("The search distills from the baseline, so the recipe's teacher and control have no effect.")
 
     from compress.pipeline.baselines import trained_baseline
     from compress.search.budget import Search
 
     folder = args.out or new_folder(f"{loaded.name}-search")
     with locked(folder):
-        for earlier in (folder, folder / "baseline", folder / "attempt-1"):
-            require_no_run(earlier)
-        if loaded.recipe.pretrain:
-            (folder / "baseline").mkdir(exist_ok=True)
+        _claim(folder, loaded.recipe)
         search = Search(*trained_baseline(loaded, folder / "baseline"), folder, limits, args.max_drop)
         winner = search.run(args.seconds)
         if winner:
@@ -62,10 +64,26 @@ def main(args: argparse.Namespace) -> int:
         )
     )
     if winner is None:
-        print("The budget was not met. These are the closest results. Loosen it, or allow more --seconds.")
+        found = "These are the closest results" if rows else "Nothing was measured in the time"
+        print(f"The budget was not met. {found}. Loosen it or allow more --seconds; --out {folder} keeps the baseline.")
         return 1
-    print(f"The model is {folder / 'model.onnx'}, and its schedule {folder / 'schedule.yaml'}")
+    again = ["nncompress", "--recipe", str(folder / "recipe.yaml"), "--set", f"schedule={folder / 'schedule.yaml'}"]
+    print(f"The model is {folder / 'model.onnx'}. After editing its schedule, run it with: {shlex.join(again)}")
     return 0
+
+
+def _claim(folder: Path, recipe: Recipe) -> None:
+    """An earlier search that failed or was stopped leaves its baseline to this one."""
+    require_no_run(folder)
+    if taken := [path for path in (folder / "schedule.yaml", folder / "report.html") if path.exists()]:
+        raise InputError(f"the search would overwrite {taken[0]}. Choose another --out.")
+    if not recipe.pretrain:
+        return
+    record = folder / "baseline" / "trained-from.json"
+    settings = {key: recipe.as_data()[key] for key in (*SHARED_BY_STAGES, "model", "pretrain")}
+    if any(record.parent.glob("*.ckpt")) and not (record.exists() and record.read_text() == json.dumps(settings)):
+        raise InputError(f"{record.parent} holds the baseline of another recipe. Choose another --out.")
+    write_file(record, json.dumps(settings))
 
 
 def _promote(attempt: Path) -> None:

@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 Overrides = list[tuple[str, Any]]
 SWEEP_FORMAT = 1
 COLUMNS = ("metric", "sparsity", "nonzeros", "macs", "bytes", "latency_ms")
+SHARED_BY_STAGES = ("task", "seed", "device", "data", "track")
 _TRAINED_FROM = {"baseline.ckpt": ("model", "pretrain"), "teacher.ckpt": ("teacher",)}
 
 
@@ -66,8 +67,13 @@ class Sweep:
 
     @classmethod
     def open(cls, folder: Path) -> "Sweep":
-        content = json.loads(cls.manifest(folder).read_text())
-        if content["format"] > SWEEP_FORMAT:
+        try:
+            content = json.loads(cls.manifest(folder).read_text(encoding="utf-8-sig"))
+            version = content["format"]
+        except (ValueError, KeyError, TypeError):
+            fix = "Remove it and repeat the sweep's command with the same --out, which keeps the finished runs."
+            raise InputError(f"{cls.manifest(folder)} is damaged. {fix}") from None
+        if version > SWEEP_FORMAT:
             raise InputError(f"{folder} was written by a newer nncompress. Upgrade to continue it.")
         return cls(folder, content["points"])
 
@@ -93,7 +99,7 @@ class Sweep:
         if (folder / "recipe.yaml").exists():
             return launch.resume(folder)
         for file, own_keys in _TRAINED_FROM.items():
-            keys = ("task", "seed", "device", "data", "track", *own_keys)
+            keys = (*SHARED_BY_STAGES, *own_keys)
             for other in self.points:
                 if (self.folder / other["name"] / file).exists() and all(
                     other["recipe"][key] == point["recipe"][key] for key in keys

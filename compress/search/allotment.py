@@ -56,8 +56,10 @@ def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterat
             yield changed("bits", layer, 4), landscape.harm_of_layer(layer, sparsity, 4) - now
 
 
-def as_schedule(landscape: Landscape, allocation: Allocation, quantized: bool, trains: bool) -> dict[str, Any]:
-    """An ordinary schedule. Without training, everything happens at once."""
+def as_schedule(
+    landscape: Landscape, allocation: Allocation, quantize: dict[str, Any] | None, trains: bool
+) -> dict[str, Any]:
+    """An ordinary schedule, with these keys in its `quantize` policy. Without training, all happens at once."""
 
     def pruning(amounts: Iterable[tuple[float, list[str]]], **keys: Any) -> list[dict[str, Any]]:
         targets: dict[float, list[str]] = {}
@@ -74,11 +76,10 @@ def as_schedule(landscape: Landscape, allocation: Allocation, quantized: bool, t
     policies += [policy | {"end": "60%"} for policy in pruning(layers, ramp="cubic")] if trains else pruning(layers)
     if trains:
         policies.append({"distill": {"teacher": "baseline"}})
-    if quantized:
+    if quantize is not None:
         narrow = [layer_name(name) for name, bits in zip(landscape.layers, allocation.bits, strict=True) if bits < 8]
         overrides = {"overrides": [{"targets": narrow, "weight_bits": 4}]} if narrow else {}
         is_qat = trains and bool(narrow)  # with 8 bits, PTQ is as good and costs no training time
-        policies.append(
-            {"quantize": {"method": "qat" if is_qat else "ptq"} | overrides} | ({"start": "80%"} if is_qat else {})
-        )
+        keys = {"method": "qat" if is_qat else "ptq"} | quantize | overrides
+        policies.append({"quantize": keys} | ({"start": "80%"} if is_qat else {}))
     return {"policies": policies}

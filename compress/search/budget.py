@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from compress.pipeline import launch
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.results import latency_inputs
 from compress.recipe import load_recipe
+from compress.reporting.tables import show
 from compress.schedule import Schedule
 from compress.search.allotment import allot, as_schedule
 from compress.search.landscape import Allocation, Landscape
@@ -62,25 +63,27 @@ class Search:
     ) -> None:
         self.experiment, self.baseline, self.weights, self.folder = experiment, baseline, weights, folder
         self.limits, self.max_drop = limits, max_drop
-        self.sparse, self.quantized = "bytes" in limits, bool(limits.keys() - {"macs"})
+        self.quantize: dict[str, Any] | None = None
         self.attempts: list[Attempt] = []
+        self._closest: dict[str, float] | None = None
 
     def run(self, seconds: float) -> Attempt | None:
         """The attempt that meets the budget, if there is one within the time."""
         self.deadline = time.monotonic() + seconds
         with _stopping_at(self.deadline):
             log.info("Measuring each layer's sensitivity.")
-            self.landscape = Landscape(self.experiment, self.baseline, self.sparse)
+            self.landscape = Landscape(self.experiment, self.baseline, "bytes" in self.limits)
+            self._choose_quantization()
             aims, epochs = {key: limit * _MARGINS[key] for key, limit in self.limits.items()}, None
             for number in range(1, _ATTEMPTS + 1):
                 allocation, figures = self.allocate(aims)
                 if self._exceeded(figures):
-                    self.attempts.append(Attempt("the smallest allocation, untrained", figures))
                     break
                 if number == 1 and self._race(aims.get("macs") or figures["macs"]):
-                    allocation = self.allocate(aims)[0]
+                    raced, figures = self.allocate(aims)
+                    allocation = allocation if self._exceeded(figures) else raced
                 epochs = self._affordable_epochs(epochs or self.experiment.recipe.train.epochs)
-                self.attempts.append(attempt := self.train(f"attempt-{number}", allocation, epochs))
+                self.attempts.append(attempt := self.train(allocation, epochs))
                 if attempt.meets_budget:
                     return attempt
                 if exceeded := self._exceeded(attempt.figures):
@@ -89,7 +92,24 @@ class Search:
                     epochs = max(1, 3 * epochs)  # small enough but not good enough, so train for longer
                 else:
                     break
+        if self._closest and not self.attempts:
+            self.attempts.append(Attempt("the smallest allocation, untrained", self._closest))
         return None
+
+    def _choose_quantization(self) -> None:
+        if "bytes" in self.limits:
+            # Integer activations save no bytes, and a regression feels their noise.
+            wants_integers = self.experiment.task.classifies or "latency_ms" in self.limits
+            self.quantize = {} if wants_integers else {"weights_only": True}
+        elif "latency_ms" in self.limits:
+            in_float = self.measure(self.landscape.untouched())["latency_ms"]
+            self.quantize = {}
+            if in_float <= _MARGINS["latency_ms"] * self.limits["latency_ms"]:
+                log.info(f"The baseline takes {in_float:.3g} ms, which is within the budget, so it stays in float.")
+                self.quantize = None
+            elif (in_int8 := self.measure(self.landscape.untouched())["latency_ms"]) >= in_float:
+                log.info(f"int8 takes {in_int8:.3g} ms here, and float {in_float:.3g} ms, so the model stays in float.")
+                self.quantize = None
 
     def _race(self, macs: float) -> bool:
         """Settle how widths are shared out at these MACs. Returns whether that may have changed."""
@@ -101,12 +121,15 @@ class Search:
         affordable = _SHARE_FOR_THE_RACE * (self.deadline - time.monotonic()) / len(views) / self._seconds_a_step
         if (steps := min(planned, _RACE_STEPS, int(affordable))) < 1:
             return False
-        losses = {}
+        plans = {}
         for name, harm in views.items():
             landscape.width_harm = harm
-            widths = allot(landscape, landscape.macs, macs, sparse=False)
-            schedule = Schedule.parse(as_schedule(landscape, widths, quantized=False, trains=False))
-            losses[name] = loss_after_training(self.experiment, self.baseline, schedule, steps)
+            plan = as_schedule(landscape, allot(landscape, landscape.macs, macs, sparse=False), None, trains=False)
+            if plan not in plans.values():
+                plans[name] = plan
+        losses = dict.fromkeys(plans, 0.0)
+        for name, plan in plans.items() if len(plans) > 1 else ():
+            losses[name] = loss_after_training(self.experiment, self.baseline, Schedule.parse(plan), steps)
             log.info(f"With {name}, the validation loss is {losses[name]:.4g} after {steps} steps.")
         landscape.width_harm = views[min(losses, key=losses.__getitem__)]
         return True
@@ -124,6 +147,7 @@ class Search:
             for key in (key for key in estimators if key in aims):
                 allocation = allot(landscape, estimators[key], budgets[key], key == "bytes", allocation)
             tried.append((allocation, figures := self.measure(allocation)))
+            log.info("Untrained: " + ", ".join(f"{key} {show(figures[key])} (aim {show(aims[key])})" for key in aims))
             ratios = {key: figures[key] / aims[key] for key in aims}
             corrected = {key: 0.995 * estimators[key](allocation) / ratios[key] for key in aims}
             is_untouched = not (allocation.filters.any() or allocation.sparsity.any() or (allocation.bits < 8).any())
@@ -139,25 +163,27 @@ class Search:
 
     def measure(self, allocation: Allocation) -> dict[str, float]:
         """Size and speed don't depend on training, so they are measured before any is spent."""
-        experiment, plan = self.experiment, as_schedule(self.landscape, allocation, self.quantized, trains=False)
+        experiment, plan = self.experiment, as_schedule(self.landscape, allocation, self.quantize, trains=False)
         for policy in plan["policies"]:  # what only serves accuracy is left out
             for key in ("criterion", "refit", "score_batches"):
                 policy.get("prune", {}).pop(key, None)
-            policy.get("quantize", {}).update(
-                calibration_samples=16, observer="minmax", rounding="nearest", equalize=False, bias_correction=False
-            )
+            if keys := policy.get("quantize"):
+                keys.update(calibration_samples=16, rounding="nearest", equalize=False, bias_correction=False)
         model, no_training = copy_model(self.baseline), experiment.recipe.train.model_copy(update={"epochs": 0})
-        scheduler = experiment.scheduler(model, no_training, Schedule.parse(plan))
+        scheduler = experiment.scheduler(model, no_training, Schedule.parse(plan) if plan["policies"] else None)
         scheduler.begin_step()
         scheduler.finish()
         model, example = deployable(model, experiment.example), experiment.example.cpu()
         figures: dict[str, float] = {"macs": total_costs(model, example)["macs"]}
-        if self.quantized:
+        if self.limits.keys() - {"macs"}:
             content = serialize(model, example, experiment.recipe.export, experiment.task.metadata())
             figures |= {
                 "bytes": len(content),
                 "latency_ms": latencies_ms([content], latency_inputs(experiment), 0.2)[0],
             }
+        self._closest = min(
+            figures, self._closest or figures, key=lambda f: max(f[k] / v for k, v in self.limits.items())
+        )
         return figures
 
     @cached_property
@@ -185,9 +211,10 @@ class Search:
             log.info(f"The time limit leaves room for {max(affordable, 0)} epochs, not {wanted}.")
         return max(0, min(wanted, affordable))
 
-    def train(self, name: str, allocation: Allocation, epochs: int) -> Attempt:
-        experiment, folder = self.experiment, self.folder / name
-        plan = as_schedule(self.landscape, allocation, self.quantized, trains=epochs > 0)
+    def train(self, allocation: Allocation, epochs: int) -> Attempt:
+        experiment = self.experiment
+        folder = next(path for n in count(1) if not (path := self.folder / f"attempt-{n}").exists())
+        plan = as_schedule(self.landscape, allocation, self.quantize, trains=epochs > 0)
         budget = ", ".join(f"{key} <= {limit:g}" for key, limit in self.limits.items())
         text = yaml.safe_dump(plan, sort_keys=False, default_flow_style=None, width=120)
         write_file(
@@ -195,7 +222,7 @@ class Search:
         )
         recipe: dict[str, Any] = experiment.recipe.as_data() | {
             "pretrain": None,
-            "schedule": str((folder / "schedule.yaml").resolve()),
+            "schedule": str((folder / "schedule.yaml").resolve()) if plan["policies"] else None,
         }
         overrides = [("model.weights", self.weights), ("train.epochs", epochs)]
         _, report = launch.start(load_recipe(recipe, overrides), folder)
@@ -204,7 +231,7 @@ class Search:
         metric = float(task.evaluate(OnnxModel(folder / "model.onnx"), "validation")[task.metric])
         drop = experiment.merit(self.baseline) - (metric if task.higher_is_better else -metric)
         return Attempt(
-            name, figures, drop, not self._exceeded(figures) and (self.max_drop is None or drop <= self.max_drop)
+            folder.name, figures, drop, not self._exceeded(figures) and (self.max_drop is None or drop <= self.max_drop)
         )
 
 
