@@ -1,6 +1,7 @@
 """Set several finished runs side by side, as a table and a plot of size against the metric."""
 
 import argparse
+import logging
 from pathlib import Path
 
 from compress.cli import options
@@ -10,6 +11,8 @@ from compress.pipeline.folder import read_report
 from compress.pipeline.sweep import COLUMNS, Sweep
 from compress.reporting.tables import table
 
+log = logging.getLogger(__name__)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=options.path, help="folders of runs or sweeps")
@@ -18,11 +21,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _runs_in(path: Path) -> list[Path]:
+    if not Sweep.manifest(path).exists():
+        return [path]
+    points = [path / point["name"] for point in Sweep.open(path).points]
+    finished = [run for run in points if (run / "report.json").exists() and "compressed" in read_report(run)]
+    if not finished:
+        raise InputError(f"no run of this sweep has finished. Continue it with --resume {path}")
+    if len(finished) < len(points):
+        log.warning(f"Left out, as they have no result: {', '.join(str(run) for run in points if run not in finished)}")
+    return finished
+
+
 def main(args: argparse.Namespace) -> None:
-    runs: list[Path] = []
-    for path in args.runs:
-        runs += [path / point["name"] for point in Sweep.open(path).points] if Sweep.manifest(path).exists() else [path]
-    reports = {str(run): read_report(run) for run in runs}
+    reports = {str(run): read_report(run) for path in args.runs for run in _runs_in(path)}
     if failed := [name for name, report in reports.items() if "compressed" not in report]:
         raise InputError(f"{failed[0]} failed its checks, so it has no result to compare.")
     if len(metrics := {report["metric"] for report in reports.values()}) > 1:
@@ -30,6 +42,8 @@ def main(args: argparse.Namespace) -> None:
             f"these runs measure different things ({', '.join(sorted(metrics))}). Compare runs of one task."
         )
     metric = metrics.pop()
+    if len(timings := {f"batch {r['latency']['batch_size']} on {r['latency']['cpu']}" for r in reports.values()}) > 1:
+        log.warning(f"The latencies can't be compared: they are for {', '.join(sorted(timings))}.")
     header = ["run", f"baseline {metric}", metric, *COLUMNS[1:]]
     rows = [
         [name, report["baseline"]["metric"], *(report["compressed"][key] for key in COLUMNS)]

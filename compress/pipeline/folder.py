@@ -99,4 +99,8 @@ def finished_report(folder: Path) -> dict[str, Any] | None:
     if not (folder / "report.json").exists():
         return None
     report = read_report(folder)
-    return report if all(check["passed"] for check in report["checks"]) else None
+    if not all(check["passed"] for check in report["checks"]) or not (model := folder / "model.onnx").exists():
+        return None
+    if model.stat().st_size != report["compressed"]["bytes"]:
+        raise InputError(f"{model} is not the file that the run wrote. Move it away, and --resume writes it again.")
+    return report

@@ -3,6 +3,7 @@ import errno
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -231,3 +232,24 @@ def test_every_shipped_recipe_runs(name, cli, recwarn, no_page):
     )
     assert status == 0 and "checks passed" in output and not recwarn.list, errors
     assert ("student trained alone" in output) == (name == "distill")
+
+
+def test_resume_notices_a_damaged_model_and_writes_a_missing_one_again(run, cli, no_page):
+    model = Path(shutil.copytree(run, "copy")) / "model.onnx"
+    model.write_bytes(b"cut")
+    status, _, errors = cli("--resume", "copy")
+    assert status == 2 and "Move it away" in errors and model.read_bytes() == b"cut"
+    model.unlink()
+    assert cli("--resume", "copy")[0] == 0 and model.read_bytes() == (run / "model.onnx").read_bytes()
+
+
+def test_compare_warns_of_other_batches_and_of_a_sweeps_open_points(run, cli):
+    report = json.loads((run / "report.json").read_text())
+    report["latency"]["batch_size"] = 3
+    Path("sweep/done").mkdir(parents=True)
+    Path("sweep/done/report.json").write_text(json.dumps(report))
+    Path("sweep/sweep.json").write_text(json.dumps({"format": 1, "points": [{"name": "done"}, {"name": "open"}]}))
+    status, _, errors = cli("compare", run, "sweep")
+    assert status == 0 and "batch 3 on" in errors and "no result: sweep/open" in errors
+    Path("sweep/sweep.json").write_text("{")
+    assert "sweep.json is damaged" in cli("compare", "sweep")[2]
