@@ -164,7 +164,7 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
         (got.float() - want.float()).abs().max() / want.float().abs().max().clamp_min(1e-20)
         for got, want in zip(actual, expected, strict=True)
     ]
-    return float(torch.stack(errors).max().nan_to_num(nan=float("inf"), posinf=float("inf")))
+    return float(torch.stack(errors).detach().max().nan_to_num(nan=float("inf"), posinf=float("inf")))
 
 
 def resize_batch(example: Tensor, size: int) -> Tensor:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -121,7 +121,7 @@ class Search:
         affordable = _SHARE_FOR_THE_RACE * (self.deadline - time.monotonic()) / len(views) / self._seconds_a_step
         if (steps := min(planned, _RACE_STEPS, int(affordable))) < 1:
             return False
-        plans = {}
+        plans: dict[str, dict[str, Any]] = {}
         for name, harm in views.items():
             landscape.width_harm = harm
             plan = as_schedule(landscape, allot(landscape, landscape.macs, macs, sparse=False), None, trains=False)
@@ -156,7 +156,7 @@ class Search:
             budgets = corrected
 
         def usage(trial: tuple[Allocation, dict[str, float]]) -> float:
-            return max(trial[1][key] / aims[key] for key in aims)
+            return _usage(aims, trial[1])
 
         within = [trial for trial in tried if usage(trial) <= 1]
         return max(within, key=usage) if within else min(tried, key=usage)
@@ -181,9 +181,7 @@ class Search:
                 "bytes": len(content),
                 "latency_ms": latencies_ms([content], latency_inputs(experiment), 0.2)[0],
             }
-        self._closest = min(
-            figures, self._closest or figures, key=lambda f: max(f[k] / v for k, v in self.limits.items())
-        )
+        self._closest = min(figures, self._closest or figures, key=partial(_usage, self.limits))
         return figures
 
     @cached_property
@@ -233,6 +231,10 @@ class Search:
         return Attempt(
             folder.name, figures, drop, not self._exceeded(figures) and (self.max_drop is None or drop <= self.max_drop)
         )
+
+
+def _usage(limits: dict[str, float], figures: dict[str, float]) -> float:
+    return max(figures[key] / limit for key, limit in limits.items())
 
 
 @contextmanager

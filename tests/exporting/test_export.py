@@ -90,7 +90,7 @@ def test_export_thins_by_itself_and_leaves_the_model_alone():
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_mismatch_fails_and_leaves_no_model_file(quantized, monkeypatch):
-    def shuffle_filters(model):
+    def shuffle_filters(model, sparse):
         weight = next(tensor for tensor in model.graph.initializer if len(tensor.dims) == 4)
         weight.CopyFrom(numpy_helper.from_array(np.roll(numpy_helper.to_array(weight), 1, 0), weight.name))
 
