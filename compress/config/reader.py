@@ -12,6 +12,8 @@ from compress.errors import InputError, Key
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+WHOLE_NUMBER = re.compile(r"^[-+]?\d[\d_]{0,30}$")
+NUMBER = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -37,10 +39,8 @@ _Loader.yaml_implicit_resolvers = {
     first: [(tag, form) for tag, form in resolvers if tag.removeprefix(_TAG) in ("bool", "null", "merge")]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
-_Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?\d[\d_]{0,30}$"), list("-+0123456789"))
-_Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$"), list("-+.0123456789")
-)
+_Loader.add_implicit_resolver(f"{_TAG}int", WHOLE_NUMBER, list("-+0123456789"))
+_Loader.add_implicit_resolver(f"{_TAG}float", NUMBER, list("-+.0123456789"))
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value.replace("_", "")))
 
 

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
+from compress.config.reader import NUMBER, WHOLE_NUMBER
 from compress.errors import InputError, Key, suggest
 
 
@@ -57,6 +59,9 @@ class Settings(BaseModel):
             if name not in cls.model_fields:
                 if cls.model_config["extra"] == "forbid":
                     raise InputError(f"unknown key. {suggest(name, cls.model_fields)}", (name,))
+                data[name] = _unquoted(value)
+            elif _takes_only_numbers(cls.model_fields[name].annotation):
+                data[name] = _unquoted(value)
             elif isinstance(value, str) and (choices := list(_choices(cls.model_fields[name].annotation))):
                 spelled = {_letters(choice): choice for choice in choices}
                 if _letters(value) not in spelled:
@@ -94,6 +99,21 @@ class AsWritten(GenerateJsonSchema):
             "_bare_name": ["string"],
         }
         return {"anyOf": [plain, {"type": others[converter]}]} if converter in others else plain
+
+
+def _unquoted(value: Any) -> Any:
+    """Settings that went through PyYAML have `1e-4` as text, and people put numbers in quotes."""
+    if not isinstance(value, str) or not NUMBER.fullmatch(value):
+        return value
+    return (int if WHOLE_NUMBER.fullmatch(value) else float)(value.replace("_", ""))
+
+
+def _takes_only_numbers(annotation: Any) -> bool:
+    if get_origin(annotation) is Annotated:
+        return _takes_only_numbers(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return all(map(_takes_only_numbers, get_args(annotation)))
+    return annotation in (int, float, NoneType)
 
 
 def _letters(name: str) -> str:

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from compress.config.times import Timeline, Window
 from compress.errors import InputError
@@ -96,6 +97,16 @@ def test_files_as_people_save_them_give_the_clean_result(encoding):
     schedule = SCHEDULE.replace("0.9", "90%").replace("cubic", "Cubic").replace("[conv1]", "conv1")
     messy = write(recipe.replace("\n", "\r\n"), schedule.replace("\n", "\r\n"), Path("mes modèles"), encoding)
     assert load_recipe(messy).recipe == load_recipe(write()).recipe
+
+
+def test_numbers_may_be_text_as_pyyaml_and_quotes_leave_them():
+    recipe = RECIPE.replace("lr: 0.0001", "lr: 1e-4, weight_decay: 5e-4")
+    clean = load_recipe(write(recipe)).recipe
+    assert load_recipe(yaml.safe_load(recipe)).recipe == clean
+    quoted = write(recipe.replace("64", '"64"').replace("epochs: 2", "epochs: '2'"), SCHEDULE.replace("0.9", '"0.9"'))
+    assert load_recipe(quoted).recipe == clean
+    with pytest.raises(InputError, match="write 90%"):
+        load_recipe(write(schedule=SCHEDULE.replace("0.9", '"90"')))
 
 
 def test_anchors_merge_keys_and_an_unquoted_ratio():
