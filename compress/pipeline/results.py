@@ -127,6 +127,7 @@ class Results:
         return {
             "format": REPORT_FORMAT,
             "name": self.folder.resolve().name,
+            "data": self.task.settings.path or self.task.settings.name,
             "metric": self.task.metric,
             "higher_is_better": self.task.higher_is_better,
             "best": [described(entry) for entry in tracker.ranked()],

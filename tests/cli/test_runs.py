@@ -243,13 +243,14 @@ def test_resume_notices_a_damaged_model_and_writes_a_missing_one_again(run, cli,
     assert cli("--resume", "copy")[0] == 0 and model.read_bytes() == (run / "model.onnx").read_bytes()
 
 
-def test_compare_warns_of_other_batches_and_of_a_sweeps_open_points(run, cli):
+def test_compare_warns_of_other_batches_and_data_and_of_a_sweeps_open_points(run, cli):
     report = json.loads((run / "report.json").read_text())
-    report["latency"]["batch_size"] = 3
+    report["latency"]["batch_size"], report["data"] = 3, "mnist"
     Path("sweep/done").mkdir(parents=True)
     Path("sweep/done/report.json").write_text(json.dumps(report))
     Path("sweep/sweep.json").write_text(json.dumps({"format": 1, "points": [{"name": "done"}, {"name": "open"}]}))
     status, _, errors = cli("compare", run, "sweep")
     assert status == 0 and "batch 3 on" in errors and "no result: sweep/open" in errors
+    assert "different data: fashion-mnist-sample, mnist" in errors
     Path("sweep/sweep.json").write_text("{")
     assert "sweep.json is damaged" in cli("compare", "sweep")[2]
