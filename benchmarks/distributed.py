@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import torch
@@ -124,20 +124,21 @@ def throughput(name: str, workers: int) -> None:
         )
 
 
-def accuracy(name: str, epochs: int) -> None:
+def accuracy(name: str, epochs: int, seed: int) -> None:
     """LeNet-5 on all of Fashion-MNIST."""
     recipe = {"data": {"name": "fashion-mnist"}, "train": training(epochs), "distributed": METHODS[name]}
-    with assembled(load_recipe(recipe).recipe) as (agreed, team):
+    with assembled(load_recipe(recipe, [("seed", seed)]).recipe) as (agreed, team):
         run = Run(agreed, WORK)
         trainer = run.rehearsal(team)
         try:
             trainer.fit(lambda: None)
         except CompressError as error:  # all workers find a divergence together
             if not team.rank:
-                print(f"{name:12} {error}", flush=True)
+                print(f"{name:12} seed {seed}: {error}", flush=True)
             return
     if not team.rank:
-        print(f"{name:12} test top-1 {run.experiment.evaluate(trainer.model, 'test')['top1']:.2f}", flush=True)
+        top1 = run.experiment.evaluate(trainer.model, "test")["top1"]
+        print(f"{name:12} seed {seed}: test top-1 {top1:.2f}", flush=True)
 
 
 if __name__ == "__main__":
@@ -145,10 +146,11 @@ if __name__ == "__main__":
     parser.add_argument("study", choices=("update", "link", "accuracy"))
     parser.add_argument("methods", nargs="*", default=list(METHODS))
     parser.add_argument("--epochs", type=int, default=10, help="for accuracy")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="for accuracy")
     args = parser.parse_args()
     if "RANK" in os.environ:
-        for method in args.methods:
-            throughput(method, 2) if args.study == "link" else accuracy(method, args.epochs)
+        for seed, method in product(args.seeds, args.methods):
+            throughput(method, 2) if args.study == "link" else accuracy(method, args.epochs, seed)
     elif args.study == "update":
         update()
     elif args.study == "accuracy":
