@@ -44,17 +44,15 @@ if __name__ == "__main__":
         whole, began = start(Path(scratch, "whole")), time.perf_counter()
         whole.wait()
         duration = time.perf_counter() - began
-        for trial in range(trials):
-            process, delay = start(folder := Path(scratch, str(trial))), rng.uniform(0, duration)
-            time.sleep(delay)
-            process.kill()
-            killed = process.wait() < 0
+        for _ in range(trials):
+            while True:  # a run that ended before its kill shows nothing, so another is drawn
+                process, delay = start(folder := Path(tempfile.mkdtemp(dir=scratch))), rng.uniform(0, duration)
+                time.sleep(delay)
+                process.kill()
+                if process.wait() < 0:
+                    break
             subprocess.run([*COMMAND, "--resume", str(folder)], check=True, capture_output=True)
             identical += (same := result(folder) == result(Path(scratch, "whole")))
-            print(
-                f"{'killed' if killed else 'finished before the kill'} at {delay:.1f} of "
-                f"{duration:.1f} s: {'identical' if same else 'DIFFERENT'}",
-                flush=True,
-            )
+            print(f"killed at {delay:.1f} of {duration:.1f} s: {'identical' if same else 'DIFFERENT'}", flush=True)
     print(f"{identical} of {trials} identical")
     raise SystemExit(identical < trials)
