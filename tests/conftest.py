@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +16,17 @@ settings.load_profile("seeded")
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CI"] = "true"  # turns off OpenVINO's telemetry
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_repeated_work():
+    """torch parses all its ONNX operators anew for each export, and the collector rescans all that is imported."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxscript_apis, "get_torchlib_ops", functools.cache(onnxscript_apis.get_torchlib_ops))
+        gc.freeze()
+        yield
 
 
 @pytest.fixture(autouse=True)
