@@ -44,7 +44,7 @@ def main(args: argparse.Namespace) -> None:
     metric = metrics.pop()
     if len(timings := {f"batch {r['latency']['batch_size']} on {r['latency']['cpu']}" for r in reports.values()}) > 1:
         log.warning(f"The latencies can't be compared: they are for {', '.join(sorted(timings))}.")
-    if len(sources := {str(report["data"]) for report in reports.values()}) > 1:
+    if len(sources := {str(report["data"]) for report in reports.values() if "data" in report}) > 1:
         log.warning(f"{metric} was measured on different data: {', '.join(sorted(sources))}.")
     header = ["run", f"baseline {metric}", metric, *COLUMNS[1:]]
     rows = [

@@ -243,6 +243,15 @@ def test_resume_notices_a_damaged_model_and_writes_a_missing_one_again(run, cli,
     assert cli("--resume", "copy")[0] == 0 and model.read_bytes() == (run / "model.onnx").read_bytes()
 
 
+def test_compare_takes_a_report_that_does_not_name_its_data(run, cli):
+    report = json.loads((run / "report.json").read_text())
+    del report["data"]
+    Path("other").mkdir()
+    Path("other/report.json").write_text(json.dumps(report))
+    status, output, errors = cli("compare", run, "other")
+    assert status == 0 and "other" in output and "different data" not in errors
+
+
 def test_compare_warns_of_other_batches_and_data_and_of_a_sweeps_open_points(run, cli):
     report = json.loads((run / "report.json").read_text())
     report["latency"]["batch_size"], report["data"] = 3, "mnist"
