@@ -11,7 +11,7 @@ from compress.config.times import Window
 from compress.distillation.policy import Distillation
 from compress.errors import InputError, under
 from compress.learning_rate.policy import RatePolicy
-from compress.modules import tensor_at
+from compress.modules import stored_tensors, tensor_at
 from compress.policy import Batch, Context, Cut, Policy
 from compress.pruning.channel_pruner import ChannelPruner, Thinner
 from compress.pruning.masker import Masker
@@ -213,7 +213,7 @@ class PolicyScheduler:
         if len(state["policies"]) != len(self.policies):
             raise InputError("this state was saved under another schedule. Resume with the one that it started with.")
         model = self.context.model
-        before = dict(model.named_parameters())
+        before = stored_tensors(model)
         # An update at step 0 may have thinned this model already, and to other widths.
         structure.restore(model, state["structure"], self.context.example_input, may_widen=True)
         self.masks.load_state_dict(state["masks"])
