@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import compress
-from compress.devices import keep_freed_memory
+from compress.core.devices import keep_freed_memory
+from compress.core.modules import predict, relative_error, tensors_in
 from compress.exporting.runtime import latencies_ms, operator_counts
-from compress.modules import predict, relative_error, tensors_in
 from tests.helpers import enliven, parameter_count
 
 TORCHVISION = """alexnet vgg11_bn resnet18 resnet50 resnext50_32x4d wide_resnet50_2 densenet121 googlenet inception_v3

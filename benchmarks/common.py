@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from compress.config.sources import RecipeSource
 from compress.pipeline import launch
-from compress.recipe import Source, load_recipe
+from compress.pipeline.recipes import load_recipe
 
 WORK = Path(os.environ.get("NNCOMPRESS_BENCHMARKS", "runs/benchmarks"))
 BASELINE_EPOCHS = {"lenet5": 6, "resnet20_cifar": 2, "mobilenet_v3_tiny": 4}
@@ -22,7 +23,7 @@ def kodak_images() -> list[Path]:
     return images
 
 
-def finished(name: str, recipe: Source, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def finished(name: str, recipe: RecipeSource, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The report of a run, which is started, resumed or just read."""
     folder = WORK / name
     if (folder / "recipe.yaml").exists():

@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import WORK, interleaved, median_ratio, training
-from compress.devices import keep_freed_memory
+from compress.core.devices import keep_freed_memory
 from compress.errors import CompressError
 from compress.pipeline.launch import assembled
+from compress.pipeline.recipes import load_recipe
 from compress.pipeline.running import Run
-from compress.recipe import load_recipe
 from compress.reporting.tables import table
 from compress.training.distributed.compressors import BLOCK, TopK
 
@@ -106,16 +106,16 @@ def throughput(name: str, workers: int) -> None:
     recipe = {"model": {"name": "torchvision/resnet50"}, "data": data, "distributed": block}
     with assembled(load_recipe(recipe | {"train": training(50, 0.001) | {"validate_every": "100%"}}).recipe) as (
         agreed,
-        team,
+        group,
     ):
-        trainer = Run(agreed, Path()).rehearsal(team)
+        trainer = Run(agreed, Path()).rehearsal(group)
         steps, count = trainer.steps(), 2 if workers > 1 and name in ("plain DDP", "fp16", "bf16") else 4
         list(islice(steps, 3 if name == "powersgd" else 1))
         before, wire, start = trainer.stepper.replica.traffic(), _wire_bytes(), time.perf_counter()
         list(islice(steps, count))
         rate = 4 * workers * count / (time.perf_counter() - start)
         sent = (trainer.stepper.replica.traffic().get("bytes_sent", 0) - before.get("bytes_sent", 0)) / count
-    if not trainer.team.rank:
+    if not trainer.group.rank:
         label = name if workers > 1 else "one worker"
         print(
             f"{label:12}{rate:6.2f} images a second {sent:13,.0f} bytes a step, "
@@ -127,16 +127,16 @@ def throughput(name: str, workers: int) -> None:
 def accuracy(name: str, epochs: int, seed: int) -> None:
     """LeNet-5 on all of Fashion-MNIST."""
     recipe = {"data": {"name": "fashion-mnist"}, "train": training(epochs), "distributed": METHODS[name]}
-    with assembled(load_recipe(recipe, [("seed", seed)]).recipe) as (agreed, team):
+    with assembled(load_recipe(recipe, [("seed", seed)]).recipe) as (agreed, group):
         run = Run(agreed, WORK)
-        trainer = run.rehearsal(team)
+        trainer = run.rehearsal(group)
         try:
             trainer.fit(lambda: None)
         except CompressError as error:  # all workers find a divergence together
-            if not team.rank:
+            if not group.rank:
                 print(f"{name:12} seed {seed}: {error}", flush=True)
             return
-    if not team.rank:
+    if not group.rank:
         top1 = run.experiment.evaluate(trainer.model, "test")["top1"]
         print(f"{name:12} seed {seed}: test top-1 {top1:.2f}", flush=True)
 

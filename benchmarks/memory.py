@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 import compress
-from compress.modules import relative_error
+from compress.core.modules import relative_error
 from compress.reporting.tables import table
 from compress.training.layout import checkpoint_activations
 from compress.training.profiling import peak_resident_bytes
@@ -42,8 +42,8 @@ def checkpointing() -> None:
 
 
 def one_epoch(folder: str) -> tuple[float, float]:
+    from compress.pipeline.recipes import load_recipe
     from compress.pipeline.running import Run
-    from compress.recipe import load_recipe
 
     recipe = {
         "model": {"args": {"widths": [4, 4, 8]}},

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 from benchmarks.common import median_ratio
-from compress.devices import choose_device, synchronize
+from compress.core.devices import choose_device, synchronize
 from compress.reporting.tables import table
 
 NETS = {"10×28, 1,024 coordinates": (10, 28, 32, 100), "5×256, 4,096 coordinates": (5, 256, 64, 3)}
@@ -39,11 +39,11 @@ def recipe(depth: int, width: int, side: int, epochs: int, **train: Any) -> dict
 
 
 def ours(depth: int, width: int, side: int, **train: Any) -> Advance:
+    from compress.pipeline.recipes import load_recipe
     from compress.pipeline.running import Run
-    from compress.recipe import load_recipe
 
     trainer = Run(load_recipe(recipe(depth, width, side, EPOCHS, **train)).recipe, Path()).rehearsal()
-    trainer.journal.open(0, 0)
+    trainer.metrics_log.open(0, 0)
     steps = trainer.steps()
 
     def advance(count: int) -> None:
@@ -147,10 +147,10 @@ def endurance(epochs: int) -> None:
     A machine's speed drifts over minutes, so at each log point a plain loop takes a turn, as the yardstick.
     """
     import compress
-    from compress.training.journal import Journal
+    from compress.training.metrics_log import MetricsLog
 
     torch.set_num_threads(1)
-    yardstick, record, ratios, resident = peer(2, 8, 8), Journal.record, [], []
+    yardstick, record, ratios, resident = peer(2, 8, 8), MetricsLog.record, [], []
     yardstick(100)
     marks = [time.process_time()]
 
@@ -162,7 +162,7 @@ def endurance(epochs: int) -> None:
         ratios.append((ended - marks[-2]) / (marks[-1] - ended))
         resident.append(4096 * int(Path("/proc/self/statm").read_text().split()[1]))
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Journal, "record", recording):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(MetricsLog, "record", recording):
         compress.run(recipe(2, 8, 8, epochs), out=folder)
         size = sum(path.stat().st_size for path in Path(folder).iterdir())
     tenth = len(ratios) // 10

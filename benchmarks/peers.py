@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from compress.config.sources import RecipeSource
+from compress.core.policy import Batch
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.experiment import Experiment
-from compress.policy import Batch
-from compress.recipe import Source, load_recipe
+from compress.pipeline.recipes import load_recipe
 
 
-def experiment_for(recipe: Source, **overrides: object) -> Experiment:
+def experiment_for(recipe: RecipeSource, **overrides: object) -> Experiment:
     return Experiment(load_recipe(recipe, overrides.items()).recipe)
 
 
@@ -35,7 +36,7 @@ def torch_pruned(experiment: Experiment, ratio: float, importance: str) -> nn.Mo
     vars(model).pop("_nncompress_masks", None)
     trainer = experiment.trainer("train", experiment.scheduler(model, settings, None), settings)
     trainer.fit(lambda: None)
-    model.load_state_dict(trainer.keeper.best()["state"])
+    model.load_state_dict(trainer.checkpointer.best()["state"])
     return model.eval()
 
 

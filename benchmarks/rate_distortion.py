@@ -19,8 +19,8 @@ from compress.codec.container import unpack
 from compress.codec.encoder import encode
 from compress.codec.rendering import picture_psnr, render
 from compress.codec.rivals import RIVALS, Score, rival_score
+from compress.core.files import write_file
 from compress.data.images import open_image, to_pixels
-from compress.files import write_file
 from compress.reporting import plots
 from compress.reporting.tables import table
 

@@ -9,12 +9,12 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.common import WORK, from_baseline
+from compress.optimizing import budget
+from compress.optimizing.landscape import Allocation, Landscape
 from compress.pipeline.baselines import trained_baseline
 from compress.pipeline.folder import read_report
-from compress.recipe import load_recipe
+from compress.pipeline.recipes import load_recipe
 from compress.reporting.tables import table
-from compress.search import budget
-from compress.search.landscape import Allocation, Landscape
 
 CASES = {
     "lenet5": ({}, {"bytes": 20_000, "macs": 300_000}),

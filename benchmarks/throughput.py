@@ -17,9 +17,9 @@ from PIL import Image
 
 import compress
 from benchmarks.common import median_ratio
-from compress.data.settings import DataSettings
+from compress.config.data import DataSettings
+from compress.core.devices import choose_device, synchronize
 from compress.data.standard import idx_data
-from compress.devices import choose_device, synchronize
 from compress.reporting.tables import table
 
 BATCH = 128
@@ -27,8 +27,8 @@ STEPS_PER_TURN = {"lenet5": 40, "resnet20_cifar": 5}
 
 
 def ours(model: str, precision: str) -> Iterator[Any]:
+    from compress.pipeline.recipes import load_recipe
     from compress.pipeline.running import Run
-    from compress.recipe import load_recipe
 
     recipe = {
         "model": {"name": model},

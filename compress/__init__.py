@@ -8,7 +8,7 @@ from compress.errors import CheckError, CompressError, InputError
 if TYPE_CHECKING:
     from compress import distiller, models
     from compress.api import export, load, prune, quantize, run, save, thin
-    from compress.own_loop import Scheduler
+    from compress.pipeline.own_loop import Scheduler
     from compress.tasks.task import Task
 
 __all__ = [
@@ -27,7 +27,7 @@ __all__ = [
     "save",
     "thin",
 ]
-_HOMES = {"Task": "tasks.task", "Scheduler": "own_loop"}
+_HOMES = {"Task": "tasks.task", "Scheduler": "pipeline.own_loop"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,28 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress import checkpoint
+from compress.config.exporting import ExportSettings
+from compress.config.pruning import PruneSettings
+from compress.config.quantization import QuantizeSettings
+from compress.config.schedule import PolicySpec
+from compress.config.sources import RecipeSource
 from compress.config.times import Window
+from compress.core.modules import unwrap
+from compress.core.policy import Context
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
-from compress.exporting.settings import ExportSettings
-from compress.modules import unwrap
-from compress.own_loop import Loss
 from compress.pipeline import launch
+from compress.pipeline.own_loop import Loss
+from compress.pipeline.recipes import load_recipe
 from compress.pipeline.stored import checkpoint_path
-from compress.policy import Context
-from compress.pruning.settings import PruneSettings
 from compress.pruning.thinning import thin_model
 from compress.quantization.quantized import is_quantized, placement_of
-from compress.quantization.settings import QuantizeSettings
-from compress.recipe import Source, load_recipe
-from compress.schedule import Entry
-from compress.scheduler import PolicyScheduler, build_policy
+from compress.scheduling.scheduler import PolicyScheduler, build_policy
+from compress.training import checkpoint
 
 log = logging.getLogger(__name__)
 
 
-def run(recipe: Source, overrides: Mapping[str, Any] | None = None, out: str | Path | None = None) -> dict[str, Any]:
+def run(
+    recipe: RecipeSource, overrides: Mapping[str, Any] | None = None, out: str | Path | None = None
+) -> dict[str, Any]:
     """Run a recipe (a path, a shipped name or a mapping), and return what `report.json` holds."""
     return launch.start(load_recipe(recipe, (overrides or {}).items()), None if out is None else Path(out))[1]
 
@@ -73,7 +76,7 @@ def prune(
     settings.refuse("in a single step. compress.Scheduler prunes gradually", "ramp")
     with _repeatable(data, settings.score_batches) as batches:
         context = Context(unwrap(model), example, batches, loss, seed=seed)
-        policy = build_policy(Entry(prune=settings), context, Window())
+        policy = build_policy(PolicySpec(prune=settings), context, Window())
         policy.update(0)
     for name, reason in policy.plan.pinned.items():
         log.log(logging.WARNING if settings.targets else logging.INFO, f"{name} is not pruned: {reason}.")
@@ -95,7 +98,7 @@ def quantize(model: nn.Module, calibration: Iterable[Any], *, target: str = "por
     settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
     with _repeatable(calibration) as batches:
         context = Context(unwrap(model), data=batches, target=ExportSettings.parse({"target": target}).target)
-        scheduler = PolicyScheduler([build_policy(Entry(quantize=settings), context, Window())], context, None)
+        scheduler = PolicyScheduler([build_policy(PolicySpec(quantize=settings), context, Window())], context, None)
         scheduler.begin_step()
         scheduler.finish()
     return model

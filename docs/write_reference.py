@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from compress.config.recipe import Recipe
 from compress.config.schema import Settings
-from compress.recipe import Recipe
 
 INTRODUCTION = """\
 # Recipe and schedule reference

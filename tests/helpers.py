@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import compress
-from compress.modules import BATCH_NORMS, layer_weights, predict, relative_error
+from compress.core.modules import BATCH_NORMS, layer_weights, predict, relative_error
 
 ROOT = Path(__file__).parents[1]
 
@@ -112,8 +112,8 @@ def tiny_recipe(*policies, task="classification", **blocks):
 
 
 def trainer_for(recipe):
+    from compress.pipeline.recipes import load_recipe
     from compress.pipeline.running import Run
-    from compress.recipe import load_recipe
 
     return Run(load_recipe(recipe).recipe, Path()).rehearsal()
 
@@ -163,10 +163,10 @@ def killed_after(steps):
 
 def train_only(recipe, folder):
     """Start or continue a run, but stop short of the export. Returns its last checkpoint."""
-    from compress import checkpoint
+    from compress.pipeline.recipes import load_recipe
     from compress.pipeline.results import Results
     from compress.pipeline.running import Run
-    from compress.recipe import load_recipe
+    from compress.training import checkpoint
 
     with mock.patch.object(Results, "conclude"):
         Run(load_recipe(recipe).recipe, folder).execute()

@@ -12,8 +12,8 @@ import torch
 import yaml
 
 import compress
-from compress.modules import relative_error
-from compress.recipe import load_recipe
+from compress.core.modules import relative_error
+from compress.pipeline.recipes import load_recipe
 from tests.data.test_data import class_folders
 from tests.helpers import ROOT, train_only, trainer_for
 

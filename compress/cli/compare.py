@@ -5,8 +5,8 @@ import logging
 from pathlib import Path
 
 from compress.cli import options
+from compress.core.files import write_csv, write_file
 from compress.errors import InputError
-from compress.files import write_csv, write_file
 from compress.pipeline.folder import read_report
 from compress.pipeline.sweep import COLUMNS, Sweep
 from compress.reporting.tables import table

@@ -4,10 +4,11 @@ import argparse
 
 from compress.cli import options
 from compress.config.reader import parse_file
+from compress.config.recipe import to_yaml
+from compress.core.files import write_file
+from compress.distiller.schedules import load_schedule
 from compress.distiller.translation import is_distiller
 from compress.errors import InputError
-from compress.files import write_file
-from compress.recipe import load_schedule, to_yaml
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

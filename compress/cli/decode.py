@@ -3,8 +3,8 @@
 import argparse
 
 from compress.cli import options
+from compress.core.files import replacing
 from compress.errors import InputError
-from compress.files import replacing
 
 _LOSSLESS = {".png": "PNG", ".tif": "TIFF", ".tiff": "TIFF", ".bmp": "BMP", ".ppm": "PPM", ".pgm": "PPM"}
 
@@ -28,8 +28,8 @@ def main(args: argparse.Namespace) -> None:
         raise InputError(f"{out} does not name a lossless format. End it in one of {', '.join(_LOSSLESS)}.")
 
     from compress.codec.rendering import render
+    from compress.core.devices import keep_freed_memory
     from compress.data.images import to_image
-    from compress.devices import keep_freed_memory
 
     keep_freed_memory()
     with replacing(out) as scratch:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from compress.cli import options
+from compress.core.files import write_file
 from compress.distiller.flags import QE_MODES, recipe_for
 from compress.errors import InputError
-from compress.files import write_file
 from compress.pipeline import launch
-from compress.recipe import load_recipe
+from compress.pipeline.recipes import load_recipe
 from compress.reporting.tables import report_text
 
 _REFUSED = {

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from compress.cli import options
+from compress.core.files import write_file
 from compress.errors import InputError, import_extra
-from compress.files import write_file
 
 if TYPE_CHECKING:
     from torch import Tensor

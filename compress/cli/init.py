@@ -7,11 +7,12 @@ import shlex
 from pathlib import Path
 
 from compress.cli import options
+from compress.config.models import LIBRARIES
 from compress.config.reader import Parsed
+from compress.config.recipe import Recipe
+from compress.core.files import write_file
 from compress.errors import InputError
-from compress.files import write_file
-from compress.models.settings import LIBRARIES
-from compress.recipe import Recipe, load_recipe
+from compress.pipeline.recipes import load_recipe
 
 _RECIPE = """\
 # yaml-language-server: $schema=recipe.schema.json

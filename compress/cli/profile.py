@@ -10,8 +10,8 @@ from typing import Any
 
 from compress.cli import options
 from compress.errors import InputError
+from compress.pipeline.recipes import load_recipe
 from compress.pipeline.sweep import Overrides, label, parse_sweep
-from compress.recipe import load_recipe
 from compress.reporting.tables import table
 from compress.training.distributed.environment import worker_count
 

@@ -7,10 +7,11 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 from compress.cli import options
+from compress.config.sources import shipped
 from compress.errors import InputError
 from compress.pipeline import launch
+from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.sweep import Sweep, label, parse_sweep
-from compress.recipe import LoadedRecipe, load_recipe, shipped
 from compress.reporting.tables import report_text, table
 from compress.training.distributed.environment import worker_count
 

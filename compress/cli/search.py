@@ -7,11 +7,12 @@ import shlex
 from pathlib import Path
 
 from compress.cli import options
+from compress.config.recipe import Recipe
+from compress.core.files import write_file
 from compress.errors import InputError
-from compress.files import write_file
 from compress.pipeline.folder import locked, new_folder, require_no_run
+from compress.pipeline.recipes import load_recipe
 from compress.pipeline.sweep import SHARED_BY_STAGES
-from compress.recipe import Recipe, load_recipe
 from compress.reporting.tables import table
 
 log = logging.getLogger(__name__)
@@ -43,8 +44,8 @@ def main(args: argparse.Namespace) -> int:
     if loaded.recipe.teacher or loaded.recipe.control:
         log.warning("The search distills from the baseline, so the recipe's teacher and control have no effect.")
 
+    from compress.optimizing.budget import Search
     from compress.pipeline.baselines import trained_baseline
-    from compress.search.budget import Search
 
     folder = args.out or new_folder(f"{loaded.name}-search")
     with locked(folder):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from compress.cli import options
 from compress.config.document import parse_assignment
+from compress.config.pruning import PruneSettings
+from compress.core.files import write_csv, write_file
 from compress.errors import InputError
-from compress.files import write_csv, write_file
 from compress.pipeline.folder import new_folder
-from compress.pruning.settings import PruneSettings
-from compress.recipe import load_recipe
+from compress.pipeline.recipes import load_recipe
 from compress.reporting.tables import table
 
 
@@ -36,10 +36,10 @@ def main(args: argparse.Namespace) -> None:
     sparsities = [PruneSettings.parse(keys | {"sparsity": amount}).sparsity or 0 for amount in amounts]
     loaded = None if args.model else load_recipe(args.recipe, options.overrides(args))
 
+    from compress.optimizing.sensitivity import sensitivity
     from compress.pipeline.baselines import trained_baseline
     from compress.pipeline.stored import experiment_for
     from compress.reporting import plots
-    from compress.search.sensitivity import sensitivity
 
     if loaded:
         with tempfile.TemporaryDirectory() as scratch:

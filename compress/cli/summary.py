@@ -3,9 +3,9 @@
 import argparse
 
 from compress.cli import options
+from compress.config.models import known_model
 from compress.errors import InputError
-from compress.models.settings import known_model
-from compress.recipe import load_recipe
+from compress.pipeline.recipes import load_recipe
 from compress.reporting.tables import layer_rows, table
 
 
@@ -23,10 +23,10 @@ def main(args: argparse.Namespace) -> None:
         raise InputError("--set changes a recipe, and a checkpoint is shown as it is.")
     loaded = None if is_stored else load_recipe(args.recipe or _recipe_for(args.model), options.overrides(args))
 
-    from compress import checkpoint
     from compress.pipeline.experiment import Experiment
     from compress.pipeline.results import describe_layers
     from compress.pipeline.stored import checkpoint_path
+    from compress.training import checkpoint
 
     if loaded:
         with loaded.document.locating():

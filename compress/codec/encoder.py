@@ -15,12 +15,12 @@ from compress.codec.planning import layout_for, minimum_bytes, plan_seconds, pla
 from compress.codec.policies import GradualRounding, RateControl
 from compress.codec.task import PixelSampling
 from compress.config.times import Window
-from compress.devices import keep_freed_memory, seeded
+from compress.config.training import TrackSettings, TrainSettings
+from compress.core.devices import keep_freed_memory, seeded
+from compress.core.policy import Context
 from compress.errors import InputError
-from compress.policy import Context
-from compress.training.journal import Journal
 from compress.training.loop import Trainer
-from compress.training.settings import TrackSettings, TrainSettings
+from compress.training.metrics_log import MetricsLog
 
 log = logging.getLogger(__name__)
 _ROUNDING_FROM = "80%"
@@ -71,9 +71,9 @@ def _train(model: CodecSiren, task: PixelSampling, budget: int, deadline: float,
     scheduler = PacedScheduler([rounding, rate], context, deadline, steps)
     optimizer = {"name": "muon", "lr": LEARNING_RATE, "momentum": 0.9, "include_first": True}
     settings = TrainSettings.parse({"optimizer": optimizer, "lr_schedule": {"name": "linear", "warmup": "3%"}})
-    journal, lines = Journal(None, "encode", 0), 0
-    trainer = Trainer(model, task, scheduler, settings, TrackSettings(keep=1), journal)
-    journal.open(0, 0.0)
+    metrics_log, lines = MetricsLog(None, "encode", 0), 0
+    trainer = Trainer(model, task, scheduler, settings, TrackSettings(keep=1), metrics_log)
+    metrics_log.open(0, 0.0)
     try:
         for done in trainer.steps():
             if (due := done * _PROGRESS_LINES // TIMELINE.total) > lines:
@@ -83,7 +83,7 @@ def _train(model: CodecSiren, task: PixelSampling, budget: int, deadline: float,
                     f"about {decibels:.1f} dB in {rate.bytes:,.0f} bytes"
                 )
     finally:
-        journal.close()
+        metrics_log.close()
     return rounding.unrounded()
 
 

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 
 from compress.config.times import Timeline
-from compress.policy import Context, Policy
-from compress.scheduler import PolicyScheduler
+from compress.core.policy import Context, Policy
+from compress.scheduling.scheduler import PolicyScheduler
 
 TIMELINE = Timeline(1, 10**9)
 FEWEST_STEPS = 100

@@ -10,7 +10,7 @@ from torch import Tensor
 from compress.codec.container import boundary, estimate_bytes
 from compress.codec.model import CodecSiren
 from compress.config.times import Window
-from compress.policy import Batch, Context, Plan, Policy
+from compress.core.policy import Batch, Context, Plan, Policy
 
 _FINEST, _COARSEST = 1 / 8, 8.0
 

@@ -10,9 +10,9 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
-from compress import usercode
+from compress.config import usercode
+from compress.config.data import DataSettings
 from compress.data.images import as_shown, fit_image, to_pixels, usual_format
-from compress.data.settings import DataSettings
 from compress.data.sources import Collection, InMemory, Source, Streamed
 from compress.errors import InputError, suggest
 

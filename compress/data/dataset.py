@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compress.config.data import DataSettings
+from compress.core.devices import derive_seed, seeded
 from compress.data import custom, folders, standard
-from compress.data.settings import DataSettings
 from compress.data.sources import Collection, Split
 from compress.data.transforms import conform, crop_and_flip
-from compress.devices import derive_seed, seeded
 from compress.errors import InputError
 
 log = logging.getLogger(__name__)

@@ -14,12 +14,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from compress.config.data import DataSettings
+from compress.core.files import cache_folder, replacing
 from compress.data.images import fit_image, open_image, to_pixels, unreadable, usual_format
-from compress.data.settings import DataSettings
 from compress.data.sources import Collection, InMemory, Source, Streamed
 from compress.data.standard import AUGMENTED
 from compress.errors import InputError, suggest
-from compress.files import cache_folder, replacing
 
 log = logging.getLogger(__name__)
 Listing = list[tuple[Path, str]]

@@ -10,8 +10,8 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
+from compress.core.files import write_file
 from compress.errors import InputError, first_line
-from compress.files import write_file
 
 GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _LARGEST_DEFAULT_SIDE = 224

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from compress.devices import derive_seed, random_state, seed_everything, set_random_state
+from compress.core.devices import derive_seed, random_state, seed_everything, set_random_state
 from compress.errors import InputError
 
 Request = tuple[Tensor, int]

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from compress.data.settings import DataSettings
+from compress.config.data import DataSettings
+from compress.core.devices import seeded
+from compress.core.files import cache_folder
 from compress.data.sources import Collection, InMemory, Source
-from compress.devices import seeded
 from compress.errors import InputError, first_line
-from compress.files import cache_folder
 
 SAMPLES = Path(__file__).parent / "samples"
 AUGMENTED = {"crop": 4, "flip": True}

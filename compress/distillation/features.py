@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
-from compress.devices import seeded
-from compress.distillation.settings import FeatureMatch
+from compress.config.distillation import FeatureMatch
+from compress.core.devices import seeded
+from compress.core.modules import predict, tensors_in
+from compress.core.policy import Context, SideOptimizer
 from compress.errors import InputError, suggest, under
-from compress.modules import predict, tensors_in
-from compress.policy import Context, SideOptimizer
 
 _ADAPTER_LR = 3e-3
 

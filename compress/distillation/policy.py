@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.config.distillation import DistillSettings
 from compress.config.times import Window
+from compress.core.modules import device_of, predict, tensors_in
+from compress.core.policy import Batch, Context, Plan, Policy
 from compress.distillation.features import FeatureMatcher
-from compress.distillation.settings import DistillSettings
 from compress.errors import InputError, first_line, under
-from compress.modules import device_of, predict, tensors_in
-from compress.policy import Batch, Context, Plan, Policy
 
 DEFAULT_TEMPERATURE = 2.0
 CACHE_BYTES = 1 << 29

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from compress.models.settings import BUILT_IN
+from compress.config.models import BUILT_IN
 
 PREPROCESSING: dict[str, dict[str, Any]] = {
     "mnist": {"channels": 1, "size": [28, 28], "mean": [0.1307], "std": [0.3081]},

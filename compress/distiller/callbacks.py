@@ -9,23 +9,25 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from compress import structure
+from compress.config.schedule import PolicySpec
+from compress.config.sources import RecipeSource
 from compress.config.times import Timeline, Window
+from compress.core.masks import Masks
+from compress.core.modules import unwrap
+from compress.core.policy import Context
 from compress.distiller.arguments import without_module
 from compress.distiller.checkpoints import masks_for
 from compress.distiller.knowledge import KnowledgeDistillationPolicy
+from compress.distiller.schedules import load_schedule
+from compress.epoch_policies.learning_rate import RatePolicy
+from compress.epoch_policies.mask import Masker
+from compress.epoch_policies.penalize import Penalty
+from compress.epoch_policies.policy import EpochPolicy
 from compress.errors import InputError, under
 from compress.graph.rewritten import Rewritten
-from compress.learning_rate.policy import RatePolicy
-from compress.masks import Masks
-from compress.modules import unwrap
-from compress.policy import Context, EpochPolicy
-from compress.pruning.masker import Masker
-from compress.pruning.penalties import Penalty
 from compress.quantization.quantized import attach_quantizers, is_quantized, quantizers_of
-from compress.recipe import Source, load_schedule
-from compress.schedule import Entry
-from compress.scheduler import PolicyScheduler, build_policy
+from compress.scheduling import structure
+from compress.scheduling.scheduler import PolicyScheduler, build_policy
 
 log = logging.getLogger(__name__)
 _ENDLESS = Timeline(10**9, 1)
@@ -71,9 +73,9 @@ class CompressionScheduler:
         self.model, self._context = model, Context(_without_wrappers(model), timeline=_ENDLESS)
         self._core = PolicyScheduler([], self._context, None)
         self._timed: list[tuple[EpochPolicy | KnowledgeDistillationPolicy, Sequence[int]]] = []
-        self._post_training: list[Entry] = []
+        self._post_training: list[PolicySpec] = []
 
-    def _add(self, entry: Entry, optimizer: Optimizer | None) -> None:
+    def _add(self, entry: PolicySpec, optimizer: Optimizer | None) -> None:
         if entry.is_ptq:
             log.warning("This schedule quantizes after training: call the scheduler's quantize(batches) to do it.")
             self._post_training.append(entry)
@@ -232,7 +234,7 @@ class CompressionScheduler:
 def file_config(
     model: nn.Module,
     optimizer: Optimizer | None,
-    filename: Source,
+    filename: RecipeSource,
     scheduler: CompressionScheduler | None = None,
     resumed_epoch: int | None = None,
 ) -> CompressionScheduler:

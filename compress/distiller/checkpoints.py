@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from compress.core.masks import Masks
+from compress.core.modules import layer_weights
 from compress.distiller.arguments import without_module
 from compress.errors import InputError
-from compress.masks import Masks
 from compress.models.weights import load_weights
-from compress.modules import layer_weights
-from compress.structure import fit_widths
+from compress.scheduling.structure import fit_widths
 
 log = logging.getLogger(__name__)
 PICKLED_PACKAGES = ("torch.optim.", "distiller.", "numpy.")

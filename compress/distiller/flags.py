@@ -8,8 +8,8 @@ from typing import Any
 from compress.distiller.architectures import PREPROCESSING, dataset_of, model_name
 from compress.distiller.arguments import Keys
 from compress.distiller.quantizers import POST_TRAINING
+from compress.distiller.schedules import load_schedule
 from compress.errors import InputError, under
-from compress.recipe import load_schedule
 
 log = logging.getLogger(__name__)
 QE_MODES = {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compress.config.schedule import PolicySpec
 from compress.distiller.arguments import Arguments, Keys
 from compress.distiller.pruners import (
     EXTENSIONS,
@@ -17,7 +18,6 @@ from compress.distiller.pruners import (
 from compress.distiller.quantizers import QUANTIZERS, find_statistics
 from compress.distiller.rates import LR_SCHEDULERS
 from compress.errors import InputError, Key, dotted, suggest, under
-from compress.schedule import Entry
 
 log = logging.getLogger(__name__)
 
@@ -90,7 +90,7 @@ def _instances(top: Arguments) -> Instances:
 
 def _validated(entry: Keys) -> Keys:
     try:
-        Entry.parse(entry)
+        PolicySpec.parse(entry)
     except InputError as error:
         # The key is one of ours, which the file doesn't have.
         where = dotted(error.key[1:] or error.key)

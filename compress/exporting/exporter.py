@@ -10,18 +10,18 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from compress.config.exporting import ExportSettings
+from compress.config.targets import TARGETS
+from compress.core.files import write_file
+from compress.core.masks import Masks
+from compress.core.modules import copy_model
 from compress.errors import CheckError, InputError
 from compress.exporting.packing import FOUR_BIT_OPSET, pack, shorten_names
 from compress.exporting.runtime import FULL_RANGE_KEY, full_range_overflows
-from compress.exporting.settings import ExportSettings
 from compress.exporting.verification import Check, verify
 from compress.exporting.writer import to_onnx
-from compress.files import write_file
-from compress.masks import Masks
-from compress.modules import copy_model
 from compress.pruning.thinning import thin_model
 from compress.quantization.quantized import is_quantized, placement_of
-from compress.targets import TARGETS
 
 log = logging.getLogger(__name__)
 _KEEPS_ITS_NAMES_ABOVE = 200_000

@@ -18,8 +18,8 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from compress.core.modules import resize_batch
 from compress.errors import InputError, first_line
-from compress.modules import resize_batch
 
 FULL_RANGE_KEY = "full_range_weights"
 _INTEGER = re.compile(r"QLinear|QGemm|.*Integer")

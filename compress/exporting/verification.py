@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from compress.core.modules import predict, relative_error, resize_batch
 from compress.errors import InputError, first_line
 from compress.exporting.runtime import OnnxModel
-from compress.modules import predict, relative_error, resize_batch
 from compress.quantization.quantized import is_quantized, quantizers_of
 
 FLOAT_TOLERANCE = 1e-3

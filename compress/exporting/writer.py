@@ -11,10 +11,10 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
+from compress.core.modules import copy_model, predict, resize_batch
 from compress.errors import CompressError, InputError, first_line
 from compress.exporting.qdq import use_onnx_operators
 from compress.graph.rewritten import Rewritten
-from compress.modules import copy_model, predict, resize_batch
 from compress.quantization.quantized import is_quantized
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from compress.core.modules import predict, preserve_state, relative_error, resize_batch, tensors_in
 from compress.errors import InputError, first_line
 from compress.graph.rewritten import Graphs, Rewritten, copy_graph
 from compress.graph.tracer import Untraceable, trace
-from compress.modules import predict, relative_error, resize_batch, tensors_in, undisturbed
 
 _WITHOUT_A_GRAPH = (
     "Element, kernel, block and N:M pruning and distillation need no graph and still work. "
@@ -27,7 +27,7 @@ def capture(model: nn.Module, example: Tensor) -> Graphs:
     else:
         graphs = _trace_around_obstacles(model, batch)
     for mode, graph in graphs.items():
-        with undisturbed(model, training=mode == "train"), torch.no_grad():
+        with preserve_state(model, training=mode == "train"), torch.no_grad():
             _ShapeRecorder(model, graph=graph).run(batch.clone())
     return graphs
 
@@ -36,9 +36,9 @@ def check_faithful(model: nn.Module, graphs: Graphs, example: Tensor) -> None:
     """Before a graph replaces `forward`: it must give the model's outputs, at a batch size it was not traced with."""
     batch = resize_batch(example, 3)
     try:
-        with undisturbed(model), torch.no_grad():
+        with preserve_state(model), torch.no_grad():
             traced = tensors_in(fx.Interpreter(model, graph=graphs["eval"]).run(batch.clone()))
-        with undisturbed(model, training=True), torch.no_grad():
+        with preserve_state(model, training=True), torch.no_grad():
             fx.Interpreter(model, graph=graphs["train"]).run(batch.clone())
         traced, own = ([output.nan_to_num() for output in outputs] for outputs in (traced, predict(model, batch)))
         problem = "" if relative_error(traced, own) < 1e-3 else "it gives other outputs"
@@ -77,7 +77,7 @@ def _trace_around_obstacles(model: nn.Module, batch: Tensor) -> Graphs:
 
 
 def _trace_mode(model: nn.Module, batch: Tensor, mode: str, opaque: dict[str, str]) -> fx.Graph:
-    with undisturbed(model, training=mode == "train"), torch.no_grad(), _constants_as_buffers(model):
+    with preserve_state(model, training=mode == "train"), torch.no_grad(), _constants_as_buffers(model):
         return trace(model, batch, opaque)
 
 

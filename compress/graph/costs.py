@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from compress.modules import layer_name, layer_weights, predict, resize_batch
+from compress.core.modules import layer_name, layer_weights, predict, resize_batch
 
 _CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from torch import fx, nn
 
+from compress.core.modules import stored_tensors
 from compress.graph.coupling import PINNED, Coupling, Flags, Labels, Role, WrittenSize
 from compress.graph.operators import argument, operator_name, shape_of, source_of
-from compress.modules import stored_tensors
 
 
 @dataclass(frozen=True)

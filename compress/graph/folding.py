@@ -4,9 +4,9 @@ from collections import Counter
 
 from torch import fx, nn
 
+from compress.core.modules import tensor_at
 from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs
-from compress.modules import tensor_at
 
 
 def readers(node: fx.Node, model: nn.Module) -> list[fx.Node]:

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 from torch import fx
 
+from compress.core.modules import tensor_at
 from compress.graph.coupling import Labels
 from compress.graph.flow import Channels, Flow, Value, shape
 from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
-from compress.modules import tensor_at
 
 
 def stored_tensor(flow: Flow, node: fx.Node) -> Value:

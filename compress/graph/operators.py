@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from compress.modules import tensor_at
+from compress.core.modules import tensor_at
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from compress.core.modules import tensors_in
 from compress.errors import first_line
 from compress.graph.attention import attention_weights, spell_out
 from compress.graph.operators import operator_name, operator_of
-from compress.modules import tensors_in
 
 _RANDOM_DEPTH_MODULES = ("DropPath", "StochasticDepth")
 

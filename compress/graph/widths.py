@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from compress.modules import BATCH_NORMS, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, owner_of, stored_tensors
+from compress.core.modules import BATCH_NORMS, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, owner_of, stored_tensors
 
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compress import usercode
+from compress.config import usercode
+from compress.config.models import BUILT_IN, known_model
 from compress.errors import InputError, first_line, import_extra, suggest
-from compress.models.settings import BUILT_IN, known_model
 
 PRETRAINED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "torchvision/googlenet": {"transform_input": True, "aux_logits": False},

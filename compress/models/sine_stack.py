@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from compress import devices
+from compress.core import devices
 
 _TOO_SMALL_FOR_THREADS = 1 << 16
 

@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from compress.core.modules import layer_name, layer_weights, load_state
 from compress.errors import InputError, first_line
-from compress.modules import layer_name, layer_weights, load_state
 
 log = logging.getLogger(__name__)
 _NESTINGS = ("state_dict", "model_state_dict", "model", "net", "weights")

@@ -6,8 +6,8 @@ from torch import nn
 
 from compress.errors import InputError
 from compress.pipeline.experiment import Experiment
+from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.running import Run
-from compress.recipe import LoadedRecipe
 
 
 def trained_baseline(loaded: LoadedRecipe, folder: Path) -> tuple[Experiment, nn.Module, str]:

@@ -7,22 +7,22 @@ from typing import Any
 
 from torch import nn
 
-from compress import checkpoint
+from compress.config.recipe import Recipe
+from compress.config.schedule import Schedule
 from compress.config.times import Timeline
-from compress.devices import choose_device, keep_freed_memory, seed_everything
+from compress.config.training import TrainSettings
+from compress.core.devices import choose_device, keep_freed_memory, seed_everything
+from compress.core.modules import preserve_state
+from compress.core.policy import Context
 from compress.errors import InputError, import_extra, under
-from compress.modules import undisturbed
 from compress.pipeline.loading import Loaded, ModelSource
-from compress.policy import Context
-from compress.recipe import Recipe
-from compress.schedule import Schedule
-from compress.scheduler import PolicyScheduler, build_policies
+from compress.scheduling.scheduler import PolicyScheduler, build_policies
 from compress.tasks.catalog import build_task
+from compress.training import checkpoint
 from compress.training.distributed.environment import worker_count
-from compress.training.journal import Journal
 from compress.training.loop import Trainer
-from compress.training.settings import TrainSettings
-from compress.training.team import Team
+from compress.training.metrics_log import MetricsLog
+from compress.training.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 _SETTINGS_OF_STAGE = {"teacher": ("teacher", "train"), "pretrain": ("pretrain",)}
@@ -42,7 +42,7 @@ class Experiment:
         seed_everything(recipe.seed)
         with under("model"):
             self.initial = source.build(self.task)
-        self.task.adopt(self.initial.model)
+        self.task.check_model(self.initial.model)
         self.example = self.task.example()
         filled_in = {
             "model": recipe.model.model_copy(update={"name": self.initial.name}),
@@ -62,7 +62,7 @@ class Experiment:
         }
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
-        with undisturbed(model):
+        with preserve_state(model):
             return {name: float(value) for name, value in self.task.evaluate(model, split).items()}
 
     def merit(self, model: nn.Module) -> float:
@@ -105,7 +105,7 @@ class Experiment:
         scheduler: PolicyScheduler,
         settings: TrainSettings,
         folder: Path | None = None,
-        team: Team | None = None,
+        group: ProcessGroup | None = None,
     ) -> Trainer:
         with under(*_SETTINGS_OF_STAGE.get(stage, ("train",))):
             if (parts := settings.accumulate * worker_count()) > self.task.batch_size:
@@ -116,8 +116,10 @@ class Experiment:
             if settings.tensorboard:
                 with under("tensorboard"):
                     import_extra("tensorboard", "tensorboard")
-            journal = Journal(folder, stage, scheduler.context.timeline.total, settings.tensorboard)
-            return Trainer(scheduler.context.model, self.task, scheduler, settings, self.recipe.track, journal, team)
+            metrics_log = MetricsLog(folder, stage, scheduler.context.timeline.total, settings.tensorboard)
+            return Trainer(
+                scheduler.context.model, self.task, scheduler, settings, self.recipe.track, metrics_log, group
+            )
 
     def warn_if_near_chance(self) -> None:
         labels, is_trained = self.task.metadata()["labels"], self.recipe.model.weights and not self.initial.has_new_head

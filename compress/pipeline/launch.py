@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from compress.config.recipe import Recipe
+from compress.core.files import write_file
 from compress.errors import InputError, Interrupted
-from compress.files import write_file
 from compress.pipeline.folder import discard_claim, finished_report, locked, new_folder, require_no_run
-from compress.recipe import LoadedRecipe, Recipe, load_recipe
+from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.training.distributed.environment import is_follower, worker_count
 
 log = logging.getLogger(__name__)
@@ -25,11 +26,11 @@ def start(
     with locked(folder):
         require_no_run(folder)
         write_file(folder / "recipe.yaml", loaded.recipe.as_yaml())
-        with _explaining_stops(folder), loaded.document.locating(), assembled(loaded.recipe) as (recipe, team):
+        with _explaining_stops(folder), loaded.document.locating(), assembled(loaded.recipe) as (recipe, group):
             from compress.pipeline.running import Run
 
             try:
-                run = Run(recipe, folder, team)
+                run = Run(recipe, folder, group)
             except Exception:
                 discard_claim(folder)
                 raise
@@ -52,33 +53,33 @@ def resume(folder: Path) -> dict[str, Any]:
         locked(folder),
         _explaining_stops(folder),
         loaded.document.locating(),
-        assembled(loaded.recipe) as (recipe, team),
+        assembled(loaded.recipe) as (recipe, group),
     ):
         from compress.pipeline.running import Run
 
-        return Run(recipe, folder, team).execute()
+        return Run(recipe, folder, group).execute()
 
 
 def _follow() -> dict[str, Any]:
     """Workers but the first get their recipe and checkpoints from it, so they need no shared disk."""
     from compress.pipeline.running import Run
 
-    with assembled(None) as (recipe, team):
-        return Run(recipe, Path(), team).execute() if recipe else {}
+    with assembled(None) as (recipe, group):
+        return Run(recipe, Path(), group).execute() if recipe else {}
 
 
 @contextmanager
 def assembled(recipe: Recipe | None) -> Iterator[tuple[Any, Any]]:
-    """The first worker's recipe, and the team that will run it. One process has no team."""
+    """The first worker's recipe, and the group that will run it. One process has no group."""
     if worker_count() == 1:
         yield recipe, None
         return
-    from compress.training.distributed.group import Group, explaining_lost_workers, from_leader
+    from compress.training.distributed.group import DistributedGroup, explaining_lost_workers, from_leader
 
     with explaining_lost_workers():
         data = from_leader(recipe.as_data() if recipe else None)
         recipe = Recipe.parse(data) if data else None
-        yield recipe, recipe and Group(recipe.distributed, recipe.device)
+        yield recipe, recipe and DistributedGroup(recipe.distributed, recipe.device)
 
 
 @contextmanager

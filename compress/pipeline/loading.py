@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress import checkpoint
-from compress.data.settings import DataSettings
+from compress.config.data import DataSettings
+from compress.config.models import BUILT_IN, LIBRARIES, ModelSettings
+from compress.config.usercode import names_code
+from compress.core.modules import predict
 from compress.distiller import architectures, checkpoints
 from compress.errors import InputError, first_line, under
 from compress.models.catalog import (
@@ -18,11 +20,9 @@ from compress.models.catalog import (
     fitted_arguments,
     pretrained_state,
 )
-from compress.models.settings import BUILT_IN, LIBRARIES, ModelSettings
 from compress.models.weights import load_weights, read_tensors
-from compress.modules import predict
 from compress.tasks.task import Task
-from compress.usercode import names_code
+from compress.training import checkpoint
 
 
 @dataclass

@@ -5,31 +5,32 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from compress.config.sources import RecipeSource
 from compress.config.times import split_time
 from compress.errors import InputError
 from compress.pipeline.launch import assembled
+from compress.pipeline.recipes import load_recipe
 from compress.pipeline.running import Run
-from compress.recipe import Source, load_recipe
 from compress.training.profiling import Profile, advice, peak_resident_bytes, profile, steps_needed
 
 
 def profile_recipe(
-    source: Source, overrides: list[tuple[str, Any]], steps: int, at: str | None, trace: Path | None
+    source: RecipeSource, overrides: list[tuple[str, Any]], steps: int, at: str | None, trace: Path | None
 ) -> tuple[Profile, str]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     import_module("torch._dynamo")  # the optimizer would import it later, and it would count as training's memory
     after_imports, loaded = peak_resident_bytes(), load_recipe(source, overrides)
-    with loaded.document.locating(), assembled(loaded.recipe) as (recipe, team):
+    with loaded.document.locating(), assembled(loaded.recipe) as (recipe, group):
         run = Run(recipe, Path())
         settings, per_epoch = run.recipe.train, run.experiment.task.steps_per_epoch()
         if not settings.epochs:
             raise InputError("there is no training to profile. Raise it.", ("train", "epochs"))
         settings.epochs = max(settings.epochs, -(-steps_needed(steps) // per_epoch))
         settings.validate_every, settings.early_stopping = "100%", None
-        trainer = run.rehearsal(team)
+        trainer = run.rehearsal(group)
         if at is not None:
             trainer.scheduler.skip_to(trainer.timeline.steps(_checked_time(at)))
-        result = profile(trainer, steps, after_imports, None if trainer.team.rank else trace)
+        result = profile(trainer, steps, after_imports, None if trainer.group.rank else trace)
     return result, advice(result, trainer)
 
 

@@ -8,21 +8,21 @@ from typing import Any
 
 from torch import nn
 
+from compress.config.exporting import ExportSettings
+from compress.core.files import write_file
+from compress.core.masks import Masks
 from compress.distillation.policy import Distillation
 from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
 from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts
-from compress.exporting.settings import ExportSettings
 from compress.exporting.verification import Check
-from compress.files import write_file
 from compress.graph.costs import layer_costs, total_costs
-from compress.masks import Masks
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import REPORT_FORMAT
 from compress.quantization.quantized import is_quantized, quantizers_of
 from compress.reporting.page import write_page
-from compress.scheduler import PolicyScheduler
-from compress.training.journal import read_metrics
+from compress.scheduling.scheduler import PolicyScheduler
 from compress.training.loop import Trainer
+from compress.training.metrics_log import read_metrics
 from compress.training.tracker import Entry
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class Results:
         )
 
     def _about_training(self) -> dict[str, Any]:
-        trainer, tracker = self.trainer, self.trainer.keeper.tracker
+        trainer, tracker = self.trainer, self.trainer.checkpointer.tracker
 
         def described(entry: Entry) -> dict[str, Any]:
             return entry._asdict() | {"epoch": trainer.timeline.epoch(entry.step), "sparsity": round(entry.sparsity, 7)}
@@ -143,7 +143,7 @@ class Results:
                 "seconds": seconds,
                 "images_per_second": epochs * self.task.size_of("train") / seconds,
                 "data_wait_share": waiting,
-                "workers": trainer.team.size,
+                "workers": trainer.group.size,
                 **traffic,
             },
         }

@@ -6,25 +6,25 @@ from typing import Any
 
 from torch import nn
 
-from compress import checkpoint
-from compress.devices import derive_seed, seed_everything
+from compress.config.distributed import DistributedSettings
+from compress.config.recipe import Recipe
+from compress.config.schedule import Schedule
+from compress.config.training import TrainSettings
+from compress.config.usercode import names_code
+from compress.core.devices import derive_seed, seed_everything
+from compress.core.files import write_file
+from compress.core.modules import copy_model
 from compress.errors import CompressError, InputError, under
 from compress.exporting.exporter import deployable
 from compress.exporting.writer import require_exportable
-from compress.files import write_file
-from compress.modules import copy_model
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.loading import Loaded, ModelSource, adapted_teacher, load_teacher, named_teacher
 from compress.pipeline.results import Results
-from compress.recipe import Recipe
 from compress.reporting.tables import plan_text
-from compress.schedule import Schedule
-from compress.scheduler import PolicyScheduler
-from compress.training.distributed.settings import DistributedSettings
+from compress.scheduling.scheduler import PolicyScheduler
+from compress.training import checkpoint
 from compress.training.loop import Trainer
-from compress.training.settings import TrainSettings
-from compress.training.team import Team
-from compress.usercode import names_code
+from compress.training.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,8 @@ log = logging.getLogger(__name__)
 class Run:
     """Constructing it checks the recipe against the real model and data, and trains nothing."""
 
-    def __init__(self, recipe: Recipe, folder: Path, team: Team | None = None) -> None:
-        self.folder, self.team, self.experiment = folder, team or Team(), Experiment(recipe)
+    def __init__(self, recipe: Recipe, folder: Path, group: ProcessGroup | None = None) -> None:
+        self.folder, self.group, self.experiment = folder, group or ProcessGroup(), Experiment(recipe)
         self.recipe, self.student = self.experiment.recipe, self.experiment.initial
         self.teacher_experiment = self._with_teachers_augmentation(recipe)
         self.teacher = self._build_teacher()
@@ -43,18 +43,18 @@ class Run:
     def execute(self) -> dict[str, Any]:
         """Only the first worker touches the folder, and only it gets the report."""
         recipe = self.recipe
-        self.team.share(lambda: write_file(self.folder / "recipe.yaml", recipe.as_yaml()))
-        if self.team.size == 1 and recipe.distributed != DistributedSettings():
+        self.group.share(lambda: write_file(self.folder / "recipe.yaml", recipe.as_yaml()))
+        if self.group.size == 1 and recipe.distributed != DistributedSettings():
             log.warning("The `distributed` block acts only under torchrun or --workers, and this is one process.")
         log.info(f"Running in {self.folder}, on {self.experiment.task.device}.\n{self.plan}")
         self.train_teacher()
         baseline = self.train_baseline()
         control = self._train_control(baseline) if recipe.control else None
         trainer = self._fit("train", self._scheduler(baseline, recipe.schedule), recipe.train, self.student)
-        if self.team.rank:
+        if self.group.rank:
             return {}
         compressed, scheduler = self._finish(trainer, baseline, recipe.schedule)
-        entry = trainer.keeper.tracker.ranked()[0]
+        entry = trainer.checkpointer.tracker.ranked()[0]
         checkpoint.write(
             self.folder / "best.ckpt",
             self.experiment.header() | checkpoint.snapshot_of(compressed) | {"entry": entry._asdict()},
@@ -78,7 +78,7 @@ class Run:
             trainer = self._fit(
                 stage, self.experiment.scheduler(copy_model(start.model), settings, None), settings, start
             )
-            saved = self._write(file, self.experiment.header(start) | trainer.keeper.best())
+            saved = self._write(file, self.experiment.header(start) | trainer.checkpointer.best())
         return checkpoint.rebuild(saved, copy_model(start.model))
 
     def _train_control(self, baseline: nn.Module) -> nn.Module:
@@ -94,24 +94,24 @@ class Run:
 
     def _read(self, file: str) -> checkpoint.Checkpoint | None:
         try:
-            return self.team.share(
+            return self.group.share(
                 lambda: checkpoint.read(self.folder / file) if (self.folder / file).exists() else None
             )
         except InputError as error:
             raise InputError(f"{error.message} Or remove it, and --resume trains that stage again.") from None
 
     def _write(self, file: str, content: checkpoint.Checkpoint) -> checkpoint.Checkpoint:
-        self.team.share(lambda: checkpoint.write(self.folder / file, content))
+        self.group.share(lambda: checkpoint.write(self.folder / file, content))
         return content
 
     def _scheduler(self, baseline: nn.Module, schedule: Schedule | None) -> PolicyScheduler:
         return self.experiment.scheduler(copy_model(baseline), self.recipe.train, schedule, self._teachers(baseline))
 
     def _fit(self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, loaded: Loaded) -> Trainer:
-        team, header, saved_best = self.team, self.experiment.header(loaded), None
+        group, header, saved_best = self.group, self.experiment.header(loaded), None
         experiment = self.teacher_experiment if stage == "teacher" else self.experiment
-        trainer = experiment.trainer(stage, scheduler, settings, None if team.rank else self.folder, team)
-        seed_everything(derive_seed(self.recipe.seed, "training") + team.rank)
+        trainer = experiment.trainer(stage, scheduler, settings, None if group.rank else self.folder, group)
+        seed_everything(derive_seed(self.recipe.seed, "training") + group.rank)
         if (saved := self._read("last.ckpt")) and saved["training"]["stage"] == stage:
             trainer.resume_from(saved)
             log.info(f"Resuming {stage} at epoch {trainer.timeline.epoch(scheduler.steps_done)}.")
@@ -119,12 +119,12 @@ class Run:
         def save() -> None:
             nonlocal saved_best
             self._write("last.ckpt", header | trainer.checkpoint_content())
-            if stage == "train" and (best := trainer.keeper.tracker.best) not in (None, saved_best):
-                self._write("best.ckpt", header | trainer.keeper.best())
+            if stage == "train" and (best := trainer.checkpointer.tracker.best) not in (None, saved_best):
+                self._write("best.ckpt", header | trainer.checkpointer.best())
                 saved_best = best
 
         trainer.fit(save)
-        if trainer.keeper.tracker.best is None:
+        if trainer.checkpointer.tracker.best is None:
             raise CompressError(f"the validation metric of {stage} was never finite. Check the data and the weights.")
         return trainer
 
@@ -133,7 +133,7 @@ class Run:
     ) -> tuple[nn.Module, PolicyScheduler]:
         """The tracker's best model, after whatever acts once training is over."""
         scheduler = self._scheduler(baseline, schedule)
-        checkpoint.restore(scheduler.context.model, self.experiment.header() | trainer.keeper.best())
+        checkpoint.restore(scheduler.context.model, self.experiment.header() | trainer.checkpointer.best())
         with under("schedule"):
             scheduler.finish()
         return scheduler.context.model.eval(), scheduler
@@ -172,10 +172,10 @@ class Run:
         teachers = self.named_teachers | ({"baseline": baseline} if self.experiment.has_baseline else {})
         return teachers | ({"teacher": self.teacher.model} if self.teacher else {})
 
-    def rehearsal(self, team: Team | None = None) -> Trainer:
+    def rehearsal(self, group: ProcessGroup | None = None) -> Trainer:
         """A trainer of the main stage for the model as it was loaded, which writes nothing."""
         return self.experiment.trainer(
-            "train", self._scheduler(self.student.model, self.recipe.schedule), self.recipe.train, team=team
+            "train", self._scheduler(self.student.model, self.recipe.schedule), self.recipe.train, group=group
         )
 
     def _rehearse(self) -> str:

@@ -4,20 +4,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from compress import checkpoint
-from compress.checkpoint import Checkpoint
-from compress.devices import choose_device
+from compress.config.exporting import ExportSettings
+from compress.config.models import ModelSettings
+from compress.config.schedule import Schedule
+from compress.core.devices import choose_device
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel
-from compress.exporting.settings import ExportSettings
 from compress.exporting.verification import Check
-from compress.models.settings import ModelSettings
 from compress.pipeline.experiment import Experiment
+from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.quantization.quantized import is_quantized, placement_of
-from compress.recipe import LoadedRecipe, load_recipe
-from compress.schedule import Schedule
 from compress.tasks.catalog import build_task
+from compress.training import checkpoint
+from compress.training.checkpoint import Checkpoint
 
 Overrides = Iterable[tuple[str, Any]]
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from compress.config.document import parse_assignment
+from compress.core.files import write_csv, write_file
 from compress.errors import CompressError, InputError, Interrupted
-from compress.files import write_csv, write_file
 from compress.pipeline import launch
 from compress.pipeline.folder import locked, new_folder, require_no_run
-from compress.recipe import LoadedRecipe, load_recipe
+from compress.pipeline.recipes import LoadedRecipe, load_recipe
 
 log = logging.getLogger(__name__)
 Overrides = list[tuple[str, Any]]

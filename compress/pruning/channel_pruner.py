@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from compress.config.pruning import PruneSettings, ThinSettings
 from compress.config.times import Window
+from compress.core.modules import layer_name, layer_weights, match_parameters, select_parameters
+from compress.core.policy import Context, Plan, Policy
 from compress.errors import InputError
 from compress.graph.capture import capture
 from compress.graph.channels import find_coupling
 from compress.graph.coupling import Flags, Scores, Slot
-from compress.modules import layer_name, layer_weights, match_parameters, select_parameters
-from compress.policy import Context, Plan, Policy
 from compress.pruning.channel_scores import ChannelScorer
 from compress.pruning.quotas import Quota, unit_flags, weakest
 from compress.pruning.refitting import refit_readers
-from compress.pruning.settings import PruneSettings, ThinSettings
 from compress.pruning.thinning import removed_summary, silence, thin_model
 from compress.pruning.trial import unsafe_layers
 from compress.pruning.weight_pruner import Pruner

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from compress.devices import derive_seed
+from compress.config.pruning import PruneSettings
+from compress.core.devices import derive_seed
+from compress.core.modules import preserve_state, tensor_at
+from compress.core.policy import Context
 from compress.graph.costs import weight_macs
 from compress.graph.coupling import Coupling, Labels, Role, Scores, Slot
 from compress.graph.operators import operator_name, operator_of, tensor_names
 from compress.graph.rewritten import Graphs
-from compress.modules import tensor_at, undisturbed
-from compress.policy import Context
 from compress.pruning import criteria
 from compress.pruning.quotas import unit_totals
 from compress.pruning.refitting import observe_readers, reconstruction_errors
-from compress.pruning.settings import PruneSettings
 
 
 class ChannelScorer:
@@ -45,7 +45,7 @@ class ChannelScorer:
             # "Learning Efficient Convolutional Networks through Network Slimming" (Liu 2017)
             scores = self._mean([(slot.labels, _numpy(self._rows(slot).abs())[:, 0]) for slot in self._norm_scales()])
         elif criterion in criteria.ACTIVATION_CRITERIA:
-            scores = _numpy(self.context.agree(torch.from_numpy(self._mean(self._activation_scores()))))
+            scores = _numpy(self.context.broadcast(torch.from_numpy(self._mean(self._activation_scores()))))
         else:
             score = criteria.WEIGHT_CRITERIA[criterion]
             slots = self.coupling.with_role(self.role)
@@ -96,7 +96,7 @@ class ChannelScorer:
         watched = {key: self.coupling.activations[key] for key in self._activation_keys()}
         watcher = _ActivationWatcher(self.context.model, self.graphs["eval"], watched, self.settings.criterion)
         inputs = 0
-        with undisturbed(self.context.model), torch.no_grad():
+        with preserve_state(self.context.model), torch.no_grad():
             for batch in self.context.batches(self.settings.score_batches):
                 watcher.weight, inputs = len(batch.inputs), inputs + len(batch.inputs)
                 watcher.run(batch.inputs.clone())

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from compress.core.modules import preserve_state, tensor_at
+from compress.core.policy import Context
 from compress.errors import InputError
-from compress.modules import tensor_at, undisturbed
-from compress.policy import Context
 
 
 def l1(rows: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def taylor(
     total, count = torch.zeros(()), 0
     for products in weight_gradient_products(context, names, batches):
         total, count = total + group_sums(products).square(), count + 1
-    return context.agree(total / count)
+    return context.broadcast(total / count)
 
 
 def weight_gradient_products(context: Context, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:
@@ -55,7 +55,7 @@ def weight_gradient_products(context: Context, names: Sequence[str], batches: in
     weights = [tensor_at(context.model, name) for name in names]
     frozen = [weight for weight in weights if not weight.requires_grad]
     # In training mode a batch norm makes the loss blind to a filter's scale, and every sum would be zero.
-    with undisturbed(context.model):
+    with preserve_state(context.model):
         try:
             for weight in frozen:
                 weight.requires_grad_(True)

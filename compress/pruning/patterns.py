@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from compress.pruning.settings import PatternSettings
+from compress.config.pruning import PatternSettings
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from compress.core.modules import preserve_state, tensor_at
+from compress.core.policy import Context
 from compress.graph.coupling import Coupling, Flags, Labels, Slot
 from compress.graph.operators import operator_of, source_of, tensor_names
-from compress.modules import tensor_at, undisturbed
-from compress.policy import Context
 
 _RIDGE = 1e-3
 _WIDEST = 1024  # memory grows with the square of a block's width, and time with the cube
@@ -70,12 +70,12 @@ def observe_readers(context: Context, graph: fx.Graph, slots: Iterable[Slot], ba
         if names and names["weight"] in by_weight:
             readers[node] = by_weight[names["weight"]]
     observer = _Observer(model, graph, readers)
-    with undisturbed(model):
+    with preserve_state(model):
         for batch in context.batches(batches):
             observer.run(batch.inputs.clone())
     for blocks in by_weight.values():
         for block in blocks:
-            block.moments = context.agree(block.moments)
+            block.moments = context.broadcast(block.moments)
     return list(by_weight.values())
 
 

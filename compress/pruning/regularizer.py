@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compress.config.pruning import RegularizeSettings
 from compress.config.times import Window
-from compress.modules import BATCH_NORMS, select_parameters, tensor_at
-from compress.policy import Batch, Context, Plan, Policy
+from compress.core.modules import BATCH_NORMS, select_parameters, tensor_at
+from compress.core.policy import Batch, Context, Plan, Policy
 from compress.pruning.patterns import Tiling, beyond_n_of_m
-from compress.pruning.settings import RegularizeSettings
 from compress.pruning.weight_pruner import tileable_targets
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compress import devices
+from compress.core import devices
 
 SMALLEST_SCORE = 1e-37
 """Scores are float32, and either zero or at least this."""

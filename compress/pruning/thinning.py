@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from compress.core.masks import Masks
+from compress.core.modules import predict, relative_error, resize_batch, tensor_at
+from compress.core.policy import Cut
 from compress.errors import CheckError, first_line
 from compress.graph.capture import capture
 from compress.graph.channels import find_coupling
@@ -14,9 +17,6 @@ from compress.graph.coupling import Coupling, Flags, Slot
 from compress.graph.patches import apply_patches
 from compress.graph.rewritten import Graphs, Patches, Rewritten
 from compress.graph.widths import in_place_of, replace_tensors
-from compress.masks import Masks
-from compress.modules import predict, relative_error, resize_batch, tensor_at
-from compress.policy import Cut
 from compress.pruning.quotas import unit_flags, weakest
 
 

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compress.devices import seeded
+from compress.core.devices import seeded
+from compress.core.modules import BATCH_NORMS, copy_model, preserve_state, resize_batch
 from compress.errors import CheckError
 from compress.graph.coupling import Coupling
 from compress.graph.rewritten import Graphs, copy_graph
-from compress.modules import BATCH_NORMS, copy_model, resize_batch, undisturbed
 from compress.pruning.quotas import unit_flags, weakest
 from compress.pruning.thinning import remove_channels, silence
 
@@ -50,7 +50,7 @@ def _enlivened(model: nn.Module, example: Tensor) -> nn.Module:
     if norms:
         for norm in norms:
             norm.momentum = 1.0
-        with undisturbed(lively):
+        with preserve_state(lively):
             lively.train()(resize_batch(example, 3))
         for norm in norms:
             assert norm.running_var is not None

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compress.config.pruning import PatternSettings, PruneSettings
 from compress.config.times import Window
-from compress.devices import seeded
+from compress.core.devices import seeded
+from compress.core.modules import layer_name, select_parameters, tensor_at
+from compress.core.policy import Context, Plan, Policy
 from compress.errors import InputError
-from compress.modules import layer_name, select_parameters, tensor_at
-from compress.policy import Context, Plan, Policy
 from compress.pruning import criteria
 from compress.pruning.patterns import Tiling, beyond_n_of_m
 from compress.pruning.ramps import ramp_value
 from compress.pruning.selection import SMALLEST_SCORE, keep_flags
-from compress.pruning.settings import PatternSettings, PruneSettings
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from compress.config.quantization import QuantizeSettings
+from compress.core.modules import preserve_state
+from compress.core.policy import Context
 from compress.errors import InputError
-from compress.modules import undisturbed
-from compress.policy import Context
 from compress.quantization.grid import Grid
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer
-from compress.quantization.settings import QuantizeSettings
 
 Samples = Callable[[], Iterator[Tensor]]
 Watcher = Callable[[Tensor, Tensor], Tensor | None]
@@ -38,7 +38,7 @@ def sample_source(context: Context, limit: int) -> Samples:
 
 def watch(model: nn.Module, inputs: Iterator[Tensor], watchers: Mapping[Any, Watcher]) -> None:
     """Evaluate the model, showing each watcher its module's input and output. It may return another output."""
-    with ExitStack() as stack, undisturbed(model), torch.no_grad():
+    with ExitStack() as stack, preserve_state(model), torch.no_grad():
         for module, watcher in watchers.items():
             # A second argument marks a value that is quantized already.
             hook = partial(
@@ -98,7 +98,7 @@ def require_finite(model: nn.Module, graph: fx.Graph, samples: Samples) -> None:
     """A pass of its own, so that bad data is found while the model is still unchanged."""
     check = _FiniteCheck(model, graph=graph)
     check.extra_traceback = False
-    with undisturbed(model), torch.no_grad():
+    with preserve_state(model), torch.no_grad():
         for batch in samples():
             check.run(batch.clone())
 

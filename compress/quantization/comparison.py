@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from compress.modules import copy_model, predict, undisturbed
+from compress.core.modules import copy_model, predict, preserve_state
 from compress.quantization.calibration import Samples, watch
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
@@ -39,7 +39,7 @@ def correct_biases(model: nn.Module, reference: nn.Module, samples: Samples) -> 
         counts[layer] += len(x)
 
     twins = zip(layers, quantizers_of(reference).layers, strict=True)
-    with undisturbed(model):
+    with preserve_state(model):
         watch(reference, samples(), {twin: partial(compare, layer) for layer, twin in twins})
     for layer in layers:
         layer.shift += totals[layer] / counts[layer]
@@ -55,7 +55,7 @@ def measure_errors(model: nn.Module, reference: nn.Module, samples: Samples) -> 
         energies[layer] += torch.stack([y.square().sum(), noise.square().sum()])
 
     twins = zip(layers, quantizers_of(reference).layers, strict=True)
-    with undisturbed(model):
+    with preserve_state(model):
         watch(
             reference, islice(samples(), _BATCHES_FOR_RANKING), {twin: partial(compare, layer) for layer, twin in twins}
         )

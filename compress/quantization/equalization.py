@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from compress.core.modules import preserve_state, tensor_at
 from compress.graph.folding import by_key, foldable_norms, readers, weight_uses
 from compress.graph.operators import argument, operator_of, shape_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs
-from compress.modules import tensor_at, undisturbed
 from compress.quantization.calibration import Samples
 from compress.quantization.placement import Placement
 
@@ -40,7 +40,7 @@ def equalize(model: nn.Module, graphs: Graphs, placement: Placement, samples: Sa
     }
     ranges = _ChannelRanges(model, graphs["eval"], quantized)
     if quantized:
-        with undisturbed(model):
+        with preserve_state(model):
             for batch in samples():
                 ranges.run(batch.clone())
     shared_scale = {entry["norm"] or key for key, entry in placement["layers"].items() if not entry["per_channel"]}

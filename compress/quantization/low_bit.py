@@ -1,17 +1,14 @@
 """The `fake_quantize` policy. It hooks into modules, so it needs no graph and works on any model."""
 
-import torch
 from torch import nn
 
-from compress.config.times import Window
+from compress.config.quantization import FakeQuantizeSettings
+from compress.core.modules import CONVOLUTIONS, device_of
 from compress.errors import InputError
-from compress.modules import CONVOLUTIONS, device_of
-from compress.policy import Context, EpochPolicy, Plan
 from compress.quantization.placement import Placement
-from compress.quantization.quantized import Quantizers, attach_quantizers, placement_of, quantizers_of
+from compress.quantization.quantized import Quantizers, attach_quantizers
 from compress.quantization.rounders import ActivationRounder, WeightRounder
 from compress.quantization.rules import require_matches, rule_for
-from compress.quantization.settings import FakeQuantizeSettings
 
 _LAYERS = (*CONVOLUTIONS, nn.Linear, nn.Embedding)
 _INPUT = ":input"
@@ -55,29 +52,3 @@ def insert_rounders(model: nn.Module, placement: Placement) -> None:
         else:
             modules[name].register_forward_hook(activation.after)
     attach_quantizers(model, quantizers.to(device_of(model)))
-
-
-class FakeQuantization(EpochPolicy):
-    def __init__(self, settings: FakeQuantizeSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        self.settings, placement = settings, place_rounders(context.model, settings, context.target)
-        if (earlier := placement_of(context.model)) is None:
-            insert_rounders(context.model, placement)
-        elif earlier != placement:
-            raise InputError("the model is quantized already, and in another way. Start from its float version.")
-        bits = f"weights {settings.weight_bits or 'float'}, activations {settings.activation_bits or 'float'}"
-        self.plan = Plan(
-            f"fake-quantize ({settings.method}, {bits})", [e["weight"] for e in placement["layers"].values()]
-        )
-        self.plan.notes.append("The model is quantized from the first step to the last, whatever the window.")
-
-    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
-        """PACT's clips get a group of their own, unless the optimizer has them already and their decay is its own."""
-        clips, decay = list(quantizers_of(self.context.model).parameters()), self.settings.clip_decay
-        own = set(map(id, clips))
-        if own <= {id(p) for group in optimizer.param_groups for p in group["params"]} and (decay is None or not own):
-            return
-        for group in optimizer.param_groups:
-            group["params"][:] = [parameter for parameter in group["params"] if id(parameter) not in own]
-        rates = {key: value for key, value in optimizer.param_groups[0].items() if key in ("lr", "initial_lr")}
-        optimizer.add_param_group({"params": clips} | rates | ({} if decay is None else {"weight_decay": decay}))

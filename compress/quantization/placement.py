@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import fx, nn
 
+from compress.config.quantization import ActivationRule, QuantizeSettings
+from compress.config.targets import TARGETS
+from compress.core.modules import layer_name, match_parameters, select_parameters, tensor_at
 from compress.errors import InputError, under
 from compress.graph.folding import by_key, foldable_norms, is_identity, readers, through_relu
 from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs
-from compress.modules import layer_name, match_parameters, select_parameters, tensor_at
 from compress.quantization.rules import GraphRules
-from compress.quantization.settings import ActivationRule, QuantizeSettings
-from compress.targets import TARGETS
 
 Placement = dict[str, Any]
 _ANYTHING = (-math.inf, math.inf)

@@ -8,18 +8,18 @@ from pathlib import Path
 import torch
 from torch import fx, nn
 
+from compress.config.quantization import QuantizeSettings
 from compress.config.times import Window
+from compress.core.modules import copy_model, layer_name, predict
+from compress.core.policy import Context, Plan, Policy
 from compress.errors import InputError, under
 from compress.graph.capture import capture, check_faithful
-from compress.modules import copy_model, layer_name, predict
-from compress.policy import Context, Plan, Policy
 from compress.quantization.calibration import calibrate_activations, calibrate_weights, require_finite, sample_source
 from compress.quantization.comparison import correct_biases, float_copy, measure_errors, worst_first
 from compress.quantization.equalization import equalize
 from compress.quantization.placement import Placement, left_in_float, place
 from compress.quantization.quantized import insert_quantizers
 from compress.quantization.rounding import round_weights
-from compress.quantization.settings import QuantizeSettings
 from compress.quantization.statistics import measure, ranges_of, read_records
 
 log = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from compress.config.quantization import QuantizeSettings
 from compress.config.times import Window
+from compress.core.policy import Context, SideOptimizer
 from compress.errors import InputError
-from compress.policy import Context, SideOptimizer
 from compress.quantization.comparison import float_copy, measure_errors
 from compress.quantization.ptq import Quantization
 from compress.quantization.quantized import is_quantized, quantizers_of
-from compress.quantization.settings import QuantizeSettings
 
 
 class QuantizationAwareTraining(Quantization):

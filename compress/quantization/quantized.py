@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from torch import fx, nn
 
+from compress.config.targets import TARGETS
+from compress.core.modules import device_of, layer_name, owner_of, tensor_at
 from compress.errors import InputError
 from compress.graph.folding import by_key
 from compress.graph.operators import argument, operator_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs, Rewritten
-from compress.modules import device_of, layer_name, owner_of, tensor_at
 from compress.quantization.grid import Grid
 from compress.quantization.placement import Placement
 from compress.quantization.quantizers import ActivationQuantizer, Norm, Operation, QuantizedLayer, Quantizer
-from compress.targets import TARGETS
 
 _ATTRIBUTE = "_quantizers"
 

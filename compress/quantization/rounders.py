@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compress.masks import Masks
+from compress.core.masks import Masks
 
 Steps = tuple[Tensor, Tensor]
 """Whole numbers, and the value of one of them."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from compress.devices import seeded
+from compress.core.devices import seeded
 from compress.quantization.calibration import Samples, watch
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import QuantizedLayer

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from torch import fx, nn
 
+from compress.config.quantization import ActivationRule, LayerRule, Rule
 from compress.errors import InputError, suggest
 from compress.graph.folding import by_key, is_identity
 from compress.graph.operators import operator_name, operator_of, source_of
-from compress.quantization.settings import ActivationRule, LayerRule, Rule
 
 AnyRule = TypeVar("AnyRule", bound=Rule)
 _USUAL_NAMES = {"iadd": ("add", "residual_eltwiseadd"), "add": ("add", "residual_eltwiseadd"), "imul": ("mul",)}

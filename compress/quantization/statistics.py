@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from compress.config.quantization import ActivationRule
 from compress.config.reader import parse_file
+from compress.core.modules import preserve_state
 from compress.errors import InputError
 from compress.graph.folding import by_key
 from compress.graph.operators import source_of
-from compress.modules import undisturbed
 from compress.quantization.calibration import Samples
 from compress.quantization.placement import Placement
 from compress.quantization.rules import is_relu, node_names
-from compress.quantization.settings import ActivationRule
 
 Record = Mapping[str, float]
 """`min`, `max`, `avg_min`, `avg_max`, `mean`, `std`, and `b`, the mean absolute deviation."""
@@ -89,7 +89,7 @@ class _Recorder(fx.Interpreter):
 def measure(model: nn.Module, graph: fx.Graph, placement: Placement, samples: Samples) -> dict[str, Record]:
     described, recorder = _described(model, graph, placement), _Recorder(model, graph=graph)
     recorder.rows = {node: [] for node in described.values()}
-    with undisturbed(model), torch.no_grad():
+    with preserve_state(model), torch.no_grad():
         for batch in samples():
             recorder.run(batch.clone())
     records: dict[str, Record] = {}

@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from compress.files import write_file
+from compress.core.files import write_file
 from compress.reporting import plots, tables
 
 Lines = Sequence[Mapping[str, Any]]

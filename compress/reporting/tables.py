@@ -9,7 +9,7 @@ from tabulate import tabulate
 from compress.config.times import Timeline
 
 if TYPE_CHECKING:
-    from compress.policy import Policy
+    from compress.core.policy import Policy
 
 Rows = list[list[str]]
 _FIGURES: list[tuple[str, str, Callable[[Any], str]]] = [

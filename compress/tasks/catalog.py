@@ -2,9 +2,9 @@
 
 import torch
 
-from compress import usercode
+from compress.config import usercode
+from compress.config.data import DataSettings
 from compress.data.dataset import Data
-from compress.data.settings import DataSettings
 from compress.errors import InputError, under
 from compress.tasks.classification import Agreement, Classification
 from compress.tasks.siren import ImageFitting

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.core.modules import predict, tensors_in
 from compress.errors import InputError
-from compress.modules import predict, tensors_in
 from compress.tasks.task import Task
 
 _AUXILIARY_WEIGHT = 0.3  # as GoogLeNet's extra heads are trained
@@ -33,7 +33,7 @@ class Classification(Task):
         top1 = logits.argmax(1) == targets
         return {self.metric: 100.0 * top1, "top5": 100.0 * hits.any(1), "loss": self.loss(logits, targets)}
 
-    def adopt(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module) -> None:
         shape, labels = predict(model, self.example())[0].shape, self.data.labels
         if len(shape) != 2 or (labels and shape[1] < len(labels)):
             wanted = f"[batch, {len(labels) if labels else 'classes'}]"
@@ -55,8 +55,8 @@ class Agreement(Classification):
     metric = "agreement"
     reference: nn.Module | None = None
 
-    def adopt(self, model: nn.Module) -> None:
-        super().adopt(model)
+    def check_model(self, model: nn.Module) -> None:
+        super().check_model(model)
         self.reference = copy.deepcopy(model).eval()
 
     @torch.no_grad()

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.config.data import DataSettings
+from compress.core.devices import seeded
+from compress.core.modules import predict
+from compress.core.policy import Batch
 from compress.data.images import fit_image, open_image, png_bytes, save_png, to_pixels
-from compress.data.settings import DataSettings
 from compress.data.standard import SAMPLES
-from compress.devices import seeded
 from compress.errors import InputError
-from compress.modules import predict
-from compress.policy import Batch
 from compress.tasks.fidelity import psnr, ssim
 from compress.tasks.task import Predictor, Task
 
@@ -104,7 +104,7 @@ class ImageFitting(Task):
     def model_facts(self) -> dict[str, Any]:
         return {"out_channels": self.channels}
 
-    def adopt(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module) -> None:
         if (shape := list(predict(model, self.example())[0].shape)) != [2, self.channels]:
             message = f"for 2 coordinates the model gives {shape}, but this image has {self.channels} channels."
             raise InputError(message, ("model",))

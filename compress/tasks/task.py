@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.core.devices import seeded
+from compress.core.policy import Batch
 from compress.data.dataset import Data
-from compress.devices import seeded
 from compress.errors import InputError
-from compress.policy import Batch
 
 Predictor = Callable[[Tensor], Any]
 """A torch model in evaluation mode, or an ONNX file."""
@@ -57,7 +57,7 @@ class Task:
         facts = {"in_channels": shape[1], "input_size": list(shape[2:])} if len(shape) == 4 else {}
         return facts | ({"num_classes": len(self.data.labels)} if self.classifies and self.data.labels else {})
 
-    def adopt(self, model: nn.Module) -> None:
+    def check_model(self, model: nn.Module) -> None:
         """Check the model as it was loaded, before anything trains."""
 
     def metadata(self) -> dict[str, Any]:

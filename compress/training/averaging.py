@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress.masks import Masks
-from compress.modules import stored_tensors
-from compress.policy import Cut
+from compress.core.masks import Masks
+from compress.core.modules import stored_tensors
+from compress.core.policy import Cut
 from compress.quantization.quantized import is_quantized, quantizers_of
 
 

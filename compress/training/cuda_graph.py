@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress.modules import undisturbed
-from compress.policy import Batch
+from compress.core.modules import preserve_state
+from compress.core.policy import Batch
 
 Pass = Callable[[Batch, float], tuple[Tensor, Any]]
 _WARM_UP_PASSES = 3
@@ -19,7 +19,7 @@ class CapturedPass:
         self.batch = Batch(batch.inputs.clone(), batch.targets.clone())
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
-        with undisturbed(model, training=True):
+        with preserve_state(model, training=True):
             with torch.cuda.stream(stream):
                 for _ in range(_WARM_UP_PASSES):
                     run(self.batch, 1.0)

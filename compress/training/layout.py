@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.core.modules import predict
 from compress.errors import InputError, first_line, suggest
 from compress.graph.capture import capture, check_faithful
 from compress.graph.recompute import recompute
 from compress.graph.rewritten import Rewritten
-from compress.modules import predict
 
 log = logging.getLogger(__name__)
 _AVX2_LANES = 8

@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress.checkpoint import snapshot_of
-from compress.devices import random_state, set_random_state
+from compress.config.training import TrackSettings, TrainSettings
+from compress.core.devices import random_state, set_random_state
+from compress.core.modules import in_mode, load_state, predict, relative_error, stored_tensors
 from compress.errors import CompressError, Interrupted
-from compress.modules import in_mode, load_state, predict, relative_error, stored_tensors
 from compress.quantization.quantized import is_quantized
-from compress.scheduler import PolicyScheduler
+from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.task import Task
-from compress.training.journal import Journal, LossMeter
-from compress.training.keeper import Keeper
+from compress.training.checkpoint import snapshot_of
+from compress.training.checkpointer import Checkpointer
+from compress.training.metrics_log import LossMeter, MetricsLog
 from compress.training.pacing import Cadence, deferred_signals
-from compress.training.settings import TrackSettings, TrainSettings
+from compress.training.process_group import ProcessGroup
 from compress.training.stepper import Stepper
-from compress.training.team import Team
 from compress.training.tracker import Tracker
 
 
@@ -33,20 +33,26 @@ class Trainer:
         scheduler: PolicyScheduler,
         settings: TrainSettings,
         track: TrackSettings,
-        journal: Journal,
-        team: Team | None = None,
+        metrics_log: MetricsLog,
+        group: ProcessGroup | None = None,
     ) -> None:
-        self.model, self.task, self.scheduler, self.settings, self.journal = model, task, scheduler, settings, journal
+        self.model, self.task, self.scheduler, self.settings, self.metrics_log = (
+            model,
+            task,
+            scheduler,
+            settings,
+            metrics_log,
+        )
         self.timeline = scheduler.context.timeline
-        self.team = team or Team()
-        scheduler.context.agree = self.team.from_first
-        self.stepper = Stepper(model.train(), task, scheduler, settings, self.team)
+        self.group = group or ProcessGroup()
+        scheduler.context.broadcast = self.group.broadcast
+        self.stepper = Stepper(model.train(), task, scheduler, settings, self.group)
         self._scores_own_outputs = self._can_score_own_outputs()
         self.logs = Cadence(settings.log_every, self.timeline)
         self.validations = Cadence(settings.validate_every or (1 if self._scores_own_outputs else None), self.timeline)
         self.checkpoints = Cadence(settings.checkpoint_every, self.timeline)
         frequent = not self.logs.steps or self.validations.steps < self.logs.steps
-        self.keeper = Keeper(Tracker(track, task.higher_is_better), model, frequent)
+        self.checkpointer = Checkpointer(Tracker(track, task.higher_is_better), model, frequent)
         self.losses = LossMeter()
         self.progress = {"seconds": 0.0, "data_seconds": 0.0, "finished": False}
         scheduler.listeners.append(self._restructured)
@@ -55,41 +61,39 @@ class Trainer:
         """Train to the end, calling `save` whenever a checkpoint is due."""
         if self.progress["finished"]:
             return
-        self.journal.open(self.scheduler.steps_done, self.progress["seconds"])
+        self.metrics_log.open(self.scheduler.steps_done, self.progress["seconds"])
         try:
             with deferred_signals() as stop:
                 if self.scheduler.steps_done == 0 and self.timeline.total:
                     self._save(save)  # so that there is a last good checkpoint whatever happens
                 for done in self.steps():
                     # Clocks and signals differ between workers, so they have to agree on them.
-                    logs, saves, stops = self.team.anyone(
-                        [self.logs.elapsed(), self.checkpoints.elapsed(), stop.pending]
-                    )
+                    logs, saves, stops = self.group.any([self.logs.elapsed(), self.checkpoints.elapsed(), stop.pending])
                     if logs or self.logs.due(done):
                         self.log()
                     if stops or saves or self.checkpoints.due(done):
                         self._save(save)
                     if stops:
                         raise Interrupted(
-                            f"Stopped at epoch {self.timeline.epoch(done)} of {self.journal.stage}, and saved."
+                            f"Stopped at epoch {self.timeline.epoch(done)} of {self.metrics_log.stage}, and saved."
                         )
                 self._conclude()
                 self._save(save)
-                if self.team.total(torch.tensor(float(stop.pending))):
-                    raise Interrupted(f"Stopped at the end of {self.journal.stage}, and saved.")
+                if self.group.all_reduce(torch.tensor(float(stop.pending))):
+                    raise Interrupted(f"Stopped at the end of {self.metrics_log.stage}, and saved.")
         finally:
-            self.journal.close()
+            self.metrics_log.close()
 
     def steps(self) -> Iterator[int]:
         """Take each remaining step, and yield how many are done, up to but not for the last."""
-        scheduler, stepper, team = self.scheduler, self.stepper, self.team
-        parts, asked = self.settings.accumulate * team.size, time.perf_counter()
+        scheduler, stepper, group = self.scheduler, self.stepper, self.group
+        parts, asked = self.settings.accumulate * group.size, time.perf_counter()
         for batches in self.task.steps(
-            scheduler.steps_done, self.timeline.total, parts, range(team.rank, parts, team.size)
+            scheduler.steps_done, self.timeline.total, parts, range(group.rank, parts, group.size)
         ):
             self.progress["data_seconds"] += time.perf_counter() - asked
             stepper.lap("data")
-            if team.size > 1 and scheduler.updates_now:
+            if group.size > 1 and scheduler.updates_now:
                 stepper.replica.unite()
             scheduler.begin_step()
             stepper.lap("compression")
@@ -99,7 +103,7 @@ class Trainer:
                 self._record(self.task.summarize(self.task.measure(outputs.detach(), batches[0][0].targets)))
             stepper.update_weights()
             self.losses.add(loss)
-            self.journal.bar.update()
+            self.metrics_log.bar.update()
             if (done := scheduler.steps_done) == self.timeline.total:
                 return
             if self.validations.due(done):
@@ -114,8 +118,8 @@ class Trainer:
         self.stepper.replica.unite()
         if self.timeline.total == 0:
             self.scheduler.begin_step()  # one-shot policies act even in a run without training
-        self.keeper.settle()
-        if not self.keeper.latest or self.keeper.latest.step != self.scheduler.steps_done:
+        self.checkpointer.settle()
+        if not self.checkpointer.latest or self.checkpointer.latest.step != self.scheduler.steps_done:
             self._validate()
         if self.losses.count:
             self.log()
@@ -126,7 +130,7 @@ class Trainer:
         settings, example = self.settings, self.scheduler.context.example_input()
         plain = (
             settings.precision == "fp32"
-            and settings.accumulate * self.team.size == 1
+            and settings.accumulate * self.group.size == 1
             and not settings.ema
             and not is_quantized(self.model)
         )
@@ -135,7 +139,7 @@ class Trainer:
         return relative_error(predict(self.model, example, training=True), predict(self.model, example)) == 0
 
     def _restructured(self, cuts: object) -> None:
-        self.keeper.restructured()
+        self.checkpointer.restructured()
         self._scores_own_outputs = self._can_score_own_outputs()
 
     def _validate(self) -> None:
@@ -146,7 +150,9 @@ class Trainer:
             in_mode(self.model, False),
         ):
             self.scheduler.masks.apply()
-            self._record(self.task.evaluate(self.model, "validation", self.team.rank, self.team.size, self.team.total))
+            self._record(
+                self.task.evaluate(self.model, "validation", self.group.rank, self.group.size, self.group.all_reduce)
+            )
 
     def _record(self, metrics: Mapping[str, Tensor]) -> None:
         if self.task.metric not in metrics:
@@ -154,12 +160,12 @@ class Trainer:
         metric = metrics[self.task.metric]
         if "loss" in metrics:
             metric = metric.where(metrics["loss"].isfinite(), torch.nan)  # NaN logits still have a top-1
-        self.keeper.offer(self.scheduler.steps_done, metric, self.scheduler.targets_met)
+        self.checkpointer.offer(self.scheduler.steps_done, metric, self.scheduler.targets_met)
         self.scheduler.observe(metrics.get("loss"), metric)
         self.stepper.learning_rate.observe(self.scheduler.steps_done, metric if self.task.higher_is_better else -metric)
 
     def _patience_is_over(self) -> bool:
-        stopping, tracker = self.settings.early_stopping, self.keeper.tracker
+        stopping, tracker = self.settings.early_stopping, self.checkpointer.tracker
         if stopping is None or not self.scheduler.targets_met:
             return False
         patience = self.timeline.interval(stopping.patience)
@@ -169,33 +175,33 @@ class Trainer:
             return self.scheduler.steps_done - since >= patience
 
         if is_over():
-            self.keeper.settle()
+            self.checkpointer.settle()
         return is_over()
 
     def log(self) -> None:
         self._require_finite_losses()
-        self.keeper.settle()
-        done, latest = self.scheduler.steps_done, self.keeper.latest
+        self.checkpointer.settle()
+        done, latest = self.scheduler.steps_done, self.checkpointer.latest
         figures = {
-            "loss": float(self.team.total(torch.tensor(self.losses.mean()))) / self.team.size,
+            "loss": float(self.group.all_reduce(torch.tensor(self.losses.mean()))) / self.group.size,
             "sparsity": float(self.scheduler.masks.sparsity),
         }
         if latest and latest.step > done - self.losses.count - self._scores_own_outputs:
             figures[self.task.metric] = latest.metric
-        self.journal.record(
+        self.metrics_log.record(
             done, self.timeline.epoch(done), figures | {"lr": self.stepper.optimizer.param_groups[0]["lr"]}
         )
         self.losses = LossMeter()
 
     def _require_finite_losses(self) -> None:
-        own = torch.zeros(self.team.size).index_fill_(
-            0, torch.tensor(self.team.rank), self.losses.steps_since_failure()
+        own = torch.zeros(self.group.size).index_fill_(
+            0, torch.tensor(self.group.rank), self.losses.steps_since_failure()
         )
-        if since := int(self.team.total(own).max()):
+        if since := int(self.group.all_reduce(own).max()):
             raise self._diverged("loss", self.scheduler.steps_done - since + 1)
 
     def _diverged(self, what: str, step: int) -> CompressError:
-        stage = self.journal.stage
+        stage = self.metrics_log.stage
         return CompressError(
             f"the {what} turned NaN or infinite at step {step} (epoch {self.timeline.epoch(step)}) of {stage}. "
             "The last good checkpoint is kept. Lower the learning rate, or set train.clip_grad_norm."
@@ -203,36 +209,36 @@ class Trainer:
 
     def _save(self, save: Callable[[], None]) -> None:
         self._require_finite_losses()
-        if self.team.total(torch.tensor(float(any(not p.isfinite().all() for p in self.model.parameters())))):
+        if self.group.all_reduce(torch.tensor(float(any(not p.isfinite().all() for p in self.model.parameters())))):
             raise self._diverged("weights", self.scheduler.steps_done)
-        self.progress["seconds"] = self.journal.seconds
+        self.progress["seconds"] = self.metrics_log.seconds
         save()
 
     def checkpoint_content(self) -> dict[str, Any]:
         """The model, and under `training` all that is needed to go on. It is whole on the first worker."""
         training: dict[str, Any] = {
-            "stage": self.journal.stage,
+            "stage": self.metrics_log.stage,
             "progress": dict(self.progress),
             "scheduler": self.scheduler.state_dict(),
             "stepper": self.stepper.state_dict(),
-            "tracker": self.keeper.state_dict(),
+            "tracker": self.checkpointer.state_dict(),
         }
         own: dict[str, Any] = {"random": random_state(self.task.device), "replica": self.stepper.replica.state_dict()}
-        if self.team.size > 1:
+        if self.group.size > 1:
             apart = self.stepper.replica.trains_apart
             differing = {
                 name: t for name, t in stored_tensors(self.model).items() if apart or not isinstance(t, nn.Parameter)
             }
             own |= {"state": {name: tensor.detach().cpu().clone() for name, tensor in differing.items()}}
             own |= {"policies": training["scheduler"]["policies"], "stepper": training["stepper"] if apart else None}
-        training["workers"] = self.team.gather(own)
+        training["workers"] = self.group.gather(own)
         with self.stepper.replica.consensus():
             return copy.deepcopy(snapshot_of(self.model)) | {"training": training}
 
     def resume_from(self, saved: Mapping[str, Any]) -> None:
         """With another number of workers, all of them start from the model that the earlier ones agreed on."""
         state, workers = saved["training"], saved["training"]["workers"]
-        own = workers[self.team.rank] if len(workers) == self.team.size else {}
+        own = workers[self.group.rank] if len(workers) == self.group.size else {}
         self.scheduler.load_state_dict(
             state["scheduler"] | ({"policies": own["policies"]} if "policies" in own else {})
         )
@@ -240,7 +246,7 @@ class Trainer:
         load_state(self.model, saved["state"] | own.get("state", {}))
         self.stepper.load_state_dict(own.get("stepper") or state["stepper"])
         self.stepper.replica.load_state_dict([worker["replica"] for worker in workers])
-        self.keeper.load_state_dict(state["tracker"])
+        self.checkpointer.load_state_dict(state["tracker"])
         self.progress = dict(state["progress"])
         if own:
             set_random_state(own["random"], self.task.device)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from compress.config.times import Timeline
+from compress.config.training import LrScheduleSettings, OptimizerSettings
+from compress.core.modules import device_of
 from compress.errors import InputError, first_line, suggest
-from compress.modules import device_of
 from compress.training.muon import Muon
-from compress.training.settings import LrScheduleSettings, OptimizerSettings
 
 _OPTIMIZERS: dict[str, Any] = {
     name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)

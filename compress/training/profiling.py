@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from compress.core.devices import synchronize
+from compress.core.files import replacing
 from compress.data.sources import Streamed
-from compress.devices import synchronize
 from compress.errors import InputError
-from compress.files import replacing
 from compress.training.loop import Trainer
 
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "compression", "communication")
@@ -94,7 +94,7 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
     for part in watched:
         part.lap = idle  # type: ignore[attr-defined]
     peak, on_cuda, busy_share = peak_resident_bytes() - after_imports, device.type == "cuda", None
-    if trace or on_cuda or trainer.team.size > 1:  # workers must take the same steps
+    if trace or on_cuda or trainer.group.size > 1:  # workers must take the same steps
         with torch.profiler.profile() as profiler:
             advance(_TRACED_STEPS)
         busy_share = min(1.0, device_seconds(profiler) / (_TRACED_STEPS * step_seconds)) if on_cuda else None

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.config.training import TrainSettings
+from compress.core.policy import Batch, Cut
 from compress.errors import InputError, first_line, under
 from compress.graph.rewritten import Rewritten
-from compress.policy import Batch, Cut
-from compress.scheduler import PolicyScheduler
+from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.task import Task
 from compress.training.averaging import WeightAverage
 from compress.training.cuda_graph import CapturedPass
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.optimizers import LearningRate, align_state, build_optimizer
-from compress.training.settings import TrainSettings
-from compress.training.team import Team
+from compress.training.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -27,10 +27,10 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 class Stepper:
     def __init__(
-        self, model: nn.Module, task: Task, scheduler: PolicyScheduler, settings: TrainSettings, team: Team
+        self, model: nn.Module, task: Task, scheduler: PolicyScheduler, settings: TrainSettings, group: ProcessGroup
     ) -> None:
         self.model, self.task, self.scheduler, self.settings = model, task, scheduler, settings
-        self.workers, device = team.size, task.device.type
+        self.workers, device = group.size, task.device.type
         if settings.cuda_graph and (device != "cuda" or settings.precision == "fp16"):
             raise InputError("needs a CUDA device, and a precision other than fp16.", ("cuda_graph",))
         with under("optimizer"):
@@ -43,7 +43,7 @@ class Stepper:
         self.average = WeightAverage(model, settings.ema) if settings.ema else None
         self.lap: Callable[[str], None] = lambda phase: None
         """Called as each phase of a step ends, for a profiler to replace."""
-        self.replica = team.replica(self)
+        self.replica = group.replica(self)
         self._arrange()
         scheduler.listeners.append(self._restructured)
 

@@ -4,7 +4,7 @@ import heapq
 from bisect import bisect_left
 from typing import Any, NamedTuple
 
-from compress.training.settings import TrackSettings
+from compress.config.training import TrackSettings
 
 FRONT_SIZE = 64
 

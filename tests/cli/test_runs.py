@@ -16,11 +16,11 @@ import yaml
 from filelock import FileLock
 
 import compress
-from compress import checkpoint
+from compress.config.sources import shipped
 from compress.exporting.runtime import OnnxModel
-from compress.recipe import shipped
 from compress.reporting.page import write_page
-from compress.training.journal import read_metrics
+from compress.training import checkpoint
+from compress.training.metrics_log import read_metrics
 from tests.data.test_data import class_folders, picture
 from tests.helpers import ROOT, Killed, killed_after, same_state, tiny_recipe, train_only
 

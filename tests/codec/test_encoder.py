@@ -12,8 +12,8 @@ from compress.codec.container import read, unpack
 from compress.codec.encoder import encode, pack_within
 from compress.codec.model import CodecSiren
 from compress.codec.rendering import picture_psnr, render
+from compress.core.policy import Context
 from compress.errors import InputError
-from compress.policy import Context
 from compress.training.muon import Muon
 from tests.codec.helpers import FIXTURES, cat, mean_colour
 

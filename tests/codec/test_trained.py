@@ -3,7 +3,6 @@ import pytest
 import torch
 
 import compress
-from compress import checkpoint
 from compress.codec.container import read, unpack
 from compress.codec.rendering import picture_psnr, render
 from compress.codec.trained import encode_trained, load_trained
@@ -12,6 +11,7 @@ from compress.errors import InputError
 from compress.models.siren import Siren
 from compress.quantization.quantized import quantizers_of
 from compress.tasks import siren
+from compress.training import checkpoint
 from tests.codec.helpers import cat
 
 HEIGHT, WIDTH = 24, 36

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from compress.config.sources import shipped
 from compress.config.times import Timeline, Window
 from compress.errors import InputError
-from compress.recipe import load_recipe, shipped
+from compress.pipeline.recipes import load_recipe
 
 RECIPE = """\
 model: {name: lenet5}

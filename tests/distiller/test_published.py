@@ -12,9 +12,10 @@ from torch import nn
 from torchvision.models import vgg
 
 import compress
-from compress.masks import Masks
+from compress.core.masks import Masks
+from compress.distiller.schedules import load_schedule
 from compress.pipeline.experiment import Experiment
-from compress.recipe import load_recipe, load_schedule
+from compress.pipeline.recipes import load_recipe
 from tests.distiller.loops import Loop
 
 FOLDER = Path(os.environ.get("NNCOMPRESS_SHARED", "missing")).resolve() / "distiller"

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import compress
-from compress.quantization.settings import ActivationRule
+from compress.config.quantization import ActivationRule
 from compress.quantization.statistics import clipped_range
 from tests.distiller.loops import Loop, merged, schedule
 from tests.helpers import images

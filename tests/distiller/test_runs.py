@@ -10,11 +10,11 @@ import torch
 import yaml
 
 import compress
+from compress.core.masks import Masks
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
-from compress.masks import Masks
 from compress.pipeline.experiment import Experiment
-from compress.recipe import load_recipe
+from compress.pipeline.recipes import load_recipe
 from tests.distiller.loops import Loop, merged, ranked, schedule, thinner
 from tests.helpers import Killed, killed_at, same_state, tiny_recipe, train_only, trainer_for
 

@@ -11,10 +11,10 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import compress
+from compress.core.modules import predict, relative_error
 from compress.exporting import exporter
 from compress.exporting.packing import pack, shorten_names
 from compress.exporting.runtime import OnnxModel
-from compress.modules import predict, relative_error
 from tests.helpers import ROOT, Net, enliven, images, small_cnn, unit
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 import compress
-from compress import checkpoint
+from compress.core.modules import layer_weights, predict, relative_error
 from compress.exporting.runtime import OnnxModel
-from compress.modules import layer_weights, predict, relative_error
 from compress.pipeline import launch
-from compress.training.journal import read_metrics
+from compress.training import checkpoint
+from compress.training.metrics_log import read_metrics
 from tests.helpers import Killed, killed_after, killed_at, same_state, tiny_recipe, train_only, trainer_for, zeros
 
 POLICIES = {

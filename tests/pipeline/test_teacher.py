@@ -1,8 +1,8 @@
 import pytest
 
 import compress
+from compress.pipeline.recipes import load_recipe
 from compress.pipeline.running import Run
-from compress.recipe import load_recipe
 from tests.helpers import same_state, tiny_recipe
 
 

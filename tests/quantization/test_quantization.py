@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import compress
+from compress.core.modules import layer_weights, predict, relative_error
 from compress.exporting.runtime import OnnxModel, operator_counts
-from compress.modules import layer_weights, predict, relative_error
 from compress.quantization.grid import Grid
 from compress.quantization.quantized import quantizers_of
 from tests.helpers import (
@@ -83,8 +83,8 @@ def test_the_default_file_runs_wholly_in_integers_and_cannot_saturate():
 
 @pytest.mark.parametrize("target", ["vnni", "arm", "tensorrt"])
 def test_targets_set_types_ranges_and_symmetry(target):
+    from compress.config.exporting import ExportSettings
     from compress.exporting.exporter import deployable, serialize
-    from compress.exporting.settings import ExportSettings
 
     model = quantized(compress.prune(residual_cnn(), sparsity=0.8), target=target, rounding="nearest")
     graph = onnx.load_from_string(serialize(deployable(model, X), X, ExportSettings(target=target), {})).graph

@@ -6,7 +6,7 @@ import pkgutil
 import pytest
 
 import compress
-from compress.recipe import Recipe
+from compress.config.recipe import Recipe
 from tests.helpers import ROOT
 from tests.release.interface import flags_in, keys_of, parameters_of
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import compress
-from compress.modules import relative_error
+from compress.core.modules import relative_error
 from tests.helpers import ROOT
 
 FIXTURES = ROOT / "tests/fixtures/release-1"

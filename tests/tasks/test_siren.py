@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 import compress
+from compress.core.modules import relative_error
 from compress.exporting.runtime import OnnxModel
-from compress.modules import relative_error
 from compress.tasks.fidelity import ssim
 from compress.tasks.siren import coordinates, render, to_levels
 from tests.helpers import tiny_recipe

@@ -10,12 +10,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compress
-from compress import checkpoint, devices
 from compress.config.times import Timeline
-from compress.modules import tensors_in
+from compress.config.training import LrScheduleSettings
+from compress.core import devices
+from compress.core.modules import tensors_in
+from compress.training import checkpoint
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.optimizers import LearningRate
-from compress.training.settings import LrScheduleSettings
 from tests.helpers import (
     Net,
     conv,
@@ -110,9 +111,9 @@ def test_the_accelerators_path_reads_nothing_between_log_points(recipe, monkeypa
 def test_each_entrys_metric_belongs_to_its_weights(reads_are_free, options, monkeypatch):
     monkeypatch.setattr(devices, "reads_are_free", lambda _: reads_are_free)
     trainer = fit(whole_image(AGP | {"end": 20}, log_every=25, optimizer={"name": "adam", "lr": 0.01}, **options))
-    assert len(trainer.keeper.snapshots) == 5
-    for entry in trainer.keeper.tracker.ranked():
-        trainer.model.load_state_dict(trainer.keeper.snapshots[entry.step]["state"])
+    assert len(trainer.checkpointer.snapshots) == 5
+    for entry in trainer.checkpointer.tracker.ranked():
+        trainer.model.load_state_dict(trainer.checkpointer.snapshots[entry.step]["state"])
         assert float(trainer.task.evaluate(trainer.model.eval(), "test")["psnr"]) == pytest.approx(
             entry.metric, abs=2e-3
         )

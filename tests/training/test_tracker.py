@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from compress.training.settings import TrackSettings
-from compress.training.shortlist import Shortlist
+from compress.config.training import TrackSettings
+from compress.training.tracked_weights import TrackedWeights
 from compress.training.tracker import FRONT_SIZE, Entry, Tracker
 
 HISTORIES = st.lists(
@@ -53,14 +53,16 @@ def test_the_front_is_bounded_and_keeps_its_ends():
 @given(HISTORIES, st.integers(1, 4), st.integers(1, 30))
 def test_the_devices_shortlist_loses_no_weights_that_the_tracker_keeps(settings, entries, keep, drain_every):
     weights, held = torch.zeros(3), {}
-    tracker, shortlist = tracked([], keep=keep, **settings), Shortlist([weights], keep + 1)
+    tracker, tracked_weights = tracked([], keep=keep, **settings), TrackedWeights([weights], keep + 1)
     for entry in entries:
         weights.fill_(entry.step)
         sparsity, metric = torch.tensor([entry.sparsity, entry.metric])
-        shortlist.offer(
+        tracked_weights.offer(
             entry.step, entry.meets_targets, sparsity, metric, tracker.rank(sparsity, metric, entry.meets_targets)
         )
-        for *figures, values in shortlist.drain() if entry.step % drain_every == 0 or entry is entries[-1] else ():
+        for *figures, values in (
+            tracked_weights.drain() if entry.step % drain_every == 0 or entry is entries[-1] else ()
+        ):
             tracker.push(Entry(*figures))
             held[figures[0]] = values and values[0][0].item()
     assert tracker.ranked() == tracked(entries, keep=keep, **settings).ranked()

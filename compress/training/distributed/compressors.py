@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compress import devices
-from compress.devices import seeded
+from compress.core import devices
+from compress.core.devices import seeded
 
 BLOCK = 64
 """Residuals are padded to a multiple of this."""

@@ -1,4 +1,4 @@
-"""A team of processes: gloo on CPUs, NCCL on GPUs."""
+"""A group of processes: gloo on CPUs, NCCL on GPUs."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from compress.config.distributed import DistributedSettings
 from compress.errors import CompressError, InputError, first_line
 from compress.training.distributed.replicas import AveragingReplica, PeriodicReplica
-from compress.training.distributed.settings import DistributedSettings
+from compress.training.process_group import ProcessGroup, Replica, T
 from compress.training.stepper import Stepper
-from compress.training.team import Replica, T, Team
 
 _RENDEZVOUS = timedelta(minutes=5)
 
@@ -41,7 +41,7 @@ def explaining_lost_workers() -> Iterator[None]:
         ) from None
 
 
-class Group(Team):
+class DistributedGroup(ProcessGroup):
     def __init__(self, settings: DistributedSettings, device: str) -> None:
         self.settings, self.rank, self.size = settings, dist.get_rank(), dist.get_world_size()
         on_cuda = device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
@@ -77,17 +77,17 @@ class Group(Team):
         dist.gather_object(value, values if self.rank == 0 else None, 0, self.control)
         return values
 
-    def total(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         summed = values.to(self.device, copy=True)
         dist.all_reduce(summed, group=self.tensors)
         return summed.to(values.device)
 
-    def from_first(self, values: Tensor) -> Tensor:
+    def broadcast(self, values: Tensor) -> Tensor:
         first = values.to(self.device, copy=True).contiguous()
         dist.broadcast(first, 0, self.tensors)
         return first.to(values.device)
 
-    def anyone(self, flags: Sequence[bool]) -> Sequence[bool]:
+    def any(self, flags: Sequence[bool]) -> Sequence[bool]:
         """The answer is to the last step's question, which has travelled while this step was computed."""
         earlier, votes = self._poll, torch.tensor(flags, dtype=torch.uint8)
         self._poll = (dist.all_reduce(votes, dist.ReduceOp.MAX, self.control, async_op=True), votes)

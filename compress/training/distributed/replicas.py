@@ -13,16 +13,16 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from compress.config.distributed import CompressionSettings, DistributedSettings, SyncSettings
+from compress.core.modules import preserve_state, stored_tensors
+from compress.core.policy import Cut
 from compress.errors import InputError
-from compress.modules import stored_tensors, undisturbed
-from compress.policy import Cut
 from compress.quantization.quantized import is_quantized, quantizers_of
 from compress.training.averaging import swapped_in
 from compress.training.distributed import compressors
 from compress.training.distributed.hooks import Bucket, Compressed, Exchange, PowerSgd
-from compress.training.distributed.settings import CompressionSettings, DistributedSettings, SyncSettings
+from compress.training.process_group import ProcessGroup, Replica
 from compress.training.stepper import Stepper
-from compress.training.team import Replica, Team
 
 # Buffers are averaged when they are needed, not broadcast at each step. torch has renamed the argument for that.
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -38,15 +38,21 @@ def _unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 class _Distributed(Replica):
-    def __init__(self, team: Team, group: Any, settings: DistributedSettings, stepper: Stepper) -> None:
+    def __init__(self, group: ProcessGroup, handle: Any, settings: DistributedSettings, stepper: Stepper) -> None:
         if stepper.settings.cuda_graph:
             raise InputError("can't be used with several workers.", ("cuda_graph",))
-        self.team, self.group, self.settings, self.stepper, self.model = team, group, settings, stepper, stepper.model
+        self.group, self.handle, self.settings, self.stepper, self.model = (
+            group,
+            handle,
+            settings,
+            stepper,
+            stepper.model,
+        )
         self.outside_ddp: list[nn.Parameter] = []
         self.figures = {"steps": 0.0, "bytes_sent": 0.0, "compression_seconds": 0.0, "communication_seconds": 0.0}
 
     def _mean(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return _unflatten(self.team.total(_flatten(tensors)) / self.team.size, tensors) if tensors else []
+        return _unflatten(self.group.all_reduce(_flatten(tensors)) / self.group.size, tensors) if tensors else []
 
     def _united(self) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that differ between workers, and their common values. A zero point can't be averaged."""
@@ -59,7 +65,7 @@ class _Distributed(Replica):
         own = [t.detach() for t in stored.values() if self.trains_apart or not isinstance(t, nn.Parameter)]
         return [*own, *grids], [
             *self._mean(own),
-            *(_unflatten(self.team.from_first(_flatten(grids)), grids) if grids else ()),
+            *(_unflatten(self.group.broadcast(_flatten(grids)), grids) if grids else ()),
         ]
 
     def unite(self) -> None:
@@ -88,30 +94,30 @@ class _Distributed(Replica):
 
 
 class AveragingReplica(_Distributed):
-    def __init__(self, team: Team, group: Any, settings: DistributedSettings, stepper: Stepper) -> None:
-        super().__init__(team, group, settings, stepper)
+    def __init__(self, group: ProcessGroup, handle: Any, settings: DistributedSettings, stepper: Stepper) -> None:
+        super().__init__(group, handle, settings, stepper)
         self.exchange = self._exchange(settings.compression)
         self.ddp: DistributedDataParallel | None = None
         self._rehearsing, self._last_sent = False, (0.0, 0.0)
 
     def _exchange(self, settings: CompressionSettings | None) -> Exchange:
         if settings is None:
-            return Exchange(self.group)
+            return Exchange(self.handle)
         if settings.name in ("fp16", "bf16"):
-            return Exchange(self.group, getattr(default_hooks, f"{settings.name}_compress_hook"), 2)
+            return Exchange(self.handle, getattr(default_hooks, f"{settings.name}_compress_hook"), 2)
         if settings.name == "powersgd":
-            return PowerSgd(self.group, settings.rank, self.stepper.task.device)
+            return PowerSgd(self.handle, settings.rank, self.stepper.task.device)
         warmup, clip = self.stepper.scheduler.context.timeline.steps(settings.warmup), settings.clip
         momentum = self._take_over_momentum() if settings.name == "dgc" else 0.0
         compressor: compressors.Compressor = {
             "randomk": compressors.RandomK(settings.ratio, warmup),
             "sign": compressors.Sign(),
-            "qsgd": compressors.Qsgd(settings.levels, self.team.rank),
+            "qsgd": compressors.Qsgd(settings.levels, self.group.rank),
         }.get(settings.name) or compressors.TopK(
-            settings.ratio, warmup, momentum, clip and clip * math.sqrt(self.team.size)
+            settings.ratio, warmup, momentum, clip and clip * math.sqrt(self.group.size)
         )
         scaler, one = self.stepper.scaler, torch.ones((), device=self.stepper.task.device)
-        return Compressed(self.group, compressor, self.model, (lambda: scaler.scale(one)) if scaler else None)
+        return Compressed(self.handle, compressor, self.model, (lambda: scaler.scale(one)) if scaler else None)
 
     def _take_over_momentum(self) -> float:
         """Momentum must act once. Weight decay would have passed through it, so it is raised to match."""
@@ -130,7 +136,7 @@ class AveragingReplica(_Distributed):
         self.outside_ddp = [*scalars, *(parameter for parameter in self._rehearse(model) if parameter.ndim)]
         for parameter in self.outside_ddp:
             parameter.requires_grad_(False)
-        self.ddp = DistributedDataParallel(model, process_group=self.group, **_LEAVE_BUFFERS)
+        self.ddp = DistributedDataParallel(model, process_group=self.handle, **_LEAVE_BUFFERS)
         for parameter in self.outside_ddp:
             parameter.requires_grad_(True)
         self.ddp.register_comm_hook(self, _send)
@@ -141,7 +147,7 @@ class AveragingReplica(_Distributed):
     def _rehearse(self, model: nn.Module) -> list[nn.Parameter]:
         """A pass that changes and sends nothing. Returns the parameters that got no gradient."""
         self._rehearsing, task = True, self.stepper.task
-        with undisturbed(self.model, training=True):
+        with preserve_state(self.model, training=True):
             batch = next(task.load("train", [(torch.arange(2) % task.size_of("train"), None)]))
             task.loss(model(batch.inputs), batch.targets).backward()
         unused = [
@@ -192,19 +198,19 @@ def _send(replica: AveragingReplica, bucket: Bucket) -> Future[Tensor]:
     return replica.send(bucket)
 
 
-def exchange_weights(rule: SyncSettings, weights: Tensor, centre: Tensor, team: Team) -> None:
+def exchange_weights(rule: SyncSettings, weights: Tensor, centre: Tensor, group: ProcessGroup) -> None:
     """In place, on flat tensors."""
     if rule.name == "easgd":
         # "Deep learning with Elastic Averaging SGD" (Zhang 2015)
-        pull = (weights - centre) * (rule.elasticity / team.size)
+        pull = (weights - centre) * (rule.elasticity / group.size)
         weights -= pull
-        centre += team.total(pull)
+        centre += group.all_reduce(pull)
     elif rule.name == "downpour":
         # "Large Scale Distributed Deep Networks" (Dean 2012)
-        centre += team.total(weights - centre) / (team.size if rule.averaged else 1)
+        centre += group.all_reduce(weights - centre) / (group.size if rule.averaged else 1)
         weights.copy_(centre)
     else:
-        weights.copy_(team.total(weights) / team.size)
+        weights.copy_(group.all_reduce(weights) / group.size)
 
 
 class PeriodicReplica(_Distributed):
@@ -223,11 +229,11 @@ class PeriodicReplica(_Distributed):
     def after_step(self) -> None:
         if self.stepper.scheduler.steps_done % self.period == 0:
             started, flat = time.perf_counter(), _flatten(self.weights)
-            exchange_weights(self.settings.sync, flat, self.centre, self.team)
+            exchange_weights(self.settings.sync, flat, self.centre, self.group)
             torch._foreach_copy_(self.weights, _unflatten(flat, self.weights))
             self.stepper.scheduler.masks.apply()
             self.figures["communication_seconds"] += time.perf_counter() - started
-            self.figures["bytes_sent"] += 2 * (self.team.size - 1) / self.team.size * flat.nbytes
+            self.figures["bytes_sent"] += 2 * (self.group.size - 1) / self.group.size * flat.nbytes
         super().after_step()
 
     def state_dict(self) -> dict[str, Any]:
@@ -235,6 +241,6 @@ class PeriodicReplica(_Distributed):
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
         self.centre = _flatten(self.weights)
-        if len(states) == self.team.size:
+        if len(states) == self.group.size:
             self.figures = dict(states[0]["figures"])
             self.centre.copy_(states[0]["centre"])

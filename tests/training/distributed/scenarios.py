@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from compress import checkpoint
+from compress.config.distributed import SyncSettings
 from compress.pipeline.launch import assembled
+from compress.pipeline.recipes import load_recipe
 from compress.pipeline.running import Run
-from compress.recipe import load_recipe
+from compress.training import checkpoint
 from compress.training.distributed.replicas import exchange_weights
-from compress.training.distributed.settings import SyncSettings
 from tests.helpers import Killed, Net, conv, head, killed_at, same_state, tiny_recipe, unit
 
 CHAIN = [
@@ -38,8 +38,8 @@ PLAIN = {
 
 @contextlib.contextmanager
 def running(recipe, folder):
-    with assembled(load_recipe(recipe).recipe) as (agreed, team):
-        yield Run(agreed, Path(folder), team)
+    with assembled(load_recipe(recipe).recipe) as (agreed, group):
+        yield Run(agreed, Path(folder), group)
 
 
 def trained(recipe, folder, kills=()):
@@ -48,7 +48,7 @@ def trained(recipe, folder, kills=()):
         with running(recipe, folder) as run, contextlib.suppress(Killed), killed_at(step):
             baseline = run.train_baseline()
             trainer = run._fit("train", run._scheduler(baseline, run.recipe.schedule), run.recipe.train, run.student)
-    entries = [tuple(entry) for entry in trainer.keeper.tracker.ranked()]
+    entries = [tuple(entry) for entry in trainer.checkpointer.tracker.ranked()]
     return checkpoint.snapshot_of(trainer.model) | {"entries": entries, "traffic": trainer.stepper.replica.traffic()}
 
 
@@ -82,21 +82,21 @@ def one_step(name):
     compression = {"name": name} | ({"ratio": 0.1, "warmup": 0} if name == "dgc" else {})
     with running(tiny_recipe(distributed={"compression": compression}), "none") as run:
         results = []
-        for team in (None, run.team):
-            trainer = run.rehearsal(team)
-            trainer.stepper.compute_gradients(next(trainer.task.steps(0, 1, 2, range(run.team.rank, 2, 2))))
+        for group in (None, run.group):
+            trainer = run.rehearsal(group)
+            trainer.stepper.compute_gradients(next(trainer.task.steps(0, 1, 2, range(run.group.rank, 2, 2))))
             results.append(torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()]))
     return 2 * results[0], results[1], trainer.stepper.optimizer.param_groups[0]["momentum"]
 
 
 def overflow():
     with running(tiny_recipe(distributed={"compression": "dgc"}, train={"precision": "fp16"}), "none") as run:
-        stepper = run.rehearsal(run.team).stepper
+        stepper = run.rehearsal(run.group).stepper
         before, parts = (
             copy.deepcopy(stepper.model.state_dict()),
-            next(stepper.task.steps(0, 1, 2, range(run.team.rank, 2, 2))),
+            next(stepper.task.steps(0, 1, 2, range(run.group.rank, 2, 2))),
         )
-        parts[0][0].inputs.mul_(torch.inf if run.team.rank else 1)
+        parts[0][0].inputs.mul_(torch.inf if run.group.rank else 1)
         stepper.compute_gradients(parts)
         stepper.update_weights()
     finite = all(residual.isfinite().all() for kept in stepper.replica.exchange.residuals.values() for residual in kept)
@@ -104,7 +104,7 @@ def overflow():
 
 
 def rules():
-    with assembled(load_recipe(tiny_recipe()).recipe) as (_, team):
+    with assembled(load_recipe(tiny_recipe()).recipe) as (_, group):
         results = []
         for keys in (
             {"name": "local"},
@@ -112,8 +112,8 @@ def rules():
             {"name": "downpour"},
             {"name": "downpour", "averaged": False},
         ):
-            weights, centre = torch.tensor([3.0 + 4 * team.rank]), torch.tensor([1.0])
-            exchange_weights(SyncSettings.parse(keys), weights, centre, team)
+            weights, centre = torch.tensor([3.0 + 4 * group.rank]), torch.tensor([1.0])
+            exchange_weights(SyncSettings.parse(keys), weights, centre, group)
             results.append((weights.item(), centre.item()))
     return results
 

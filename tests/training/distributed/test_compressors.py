@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compress.errors import InputError
-from compress.recipe import load_recipe
+from compress.pipeline.recipes import load_recipe
 from compress.training.distributed.compressors import BLOCK, Qsgd, RandomK, Sign, TopK
 from tests.helpers import tiny_recipe
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from compress import checkpoint
-from compress.modules import relative_error
-from compress.training.journal import read_metrics
+from compress.core.modules import relative_error
+from compress.training import checkpoint
+from compress.training.metrics_log import read_metrics
 from tests.cli.test_runs import recipe_file
 from tests.helpers import ROOT, same_state, tiny_recipe, train_only
 from tests.training.distributed import scenarios

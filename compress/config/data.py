@@ -1,0 +1,96 @@
+"""The keys of a recipe's `data` block."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from compress.config.schema import Count, Globs, OneOrMany, Positive, PositiveCount, Settings, Share, Sparsity
+from compress.config.usercode import names_code
+from compress.errors import InputError, suggest
+
+NAMES = (
+    "fashion-mnist-sample",
+    "fashion-mnist",
+    "mnist",
+    "cifar10",
+    "cifar100",
+    "tiny-imagenet",
+    "folder",
+    "image",
+    "random",
+)
+
+
+def _known(name: str) -> str:
+    if names_code(name):
+        return name
+    spelled = {known.replace("-", ""): known for known in NAMES}
+    if (letters := name.lower().replace("-", "").replace("_", "")) not in spelled:
+        raise ValueError(f"'{name}' is not a data set. {suggest(name, NAMES)} Your own is named file.py:factory.")
+    return spelled[letters]
+
+
+def _square(size: Any) -> Any:
+    return size if size is None or isinstance(size, list) else [size, size]
+
+
+class DataSettings(Settings):
+    name: Annotated[str, AfterValidator(_known)] | None = None
+    """`fashion-mnist-sample`, `fashion-mnist`, `mnist`, `cifar10`, `cifar100`, `tiny-imagenet`, `folder`, `image`,
+    `random` or `file.py:factory`. Default: the sample, or `image` for SIREN."""
+    path: str | None = None
+    """The data's folder, or the picture. Default: a cache, or the shipped sample."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for a data factory."""
+    batch_size: PositiveCount | None = None
+    """Examples an optimizer step, over all workers and accumulation. Default: 128, or for SIREN every pixel."""
+    size: Annotated[
+        Annotated[list[PositiveCount], Field(min_length=2, max_length=2)] | None, BeforeValidator(_square)
+    ] = None
+    """The images' side, or [height, width]. Default: the pretrained model's, else the data's own."""
+    channels: Annotated[int, Field(ge=1)] | None = None
+    """1 for grey, 3 for colour. Default: the model's, else the data's own."""
+    mean: Annotated[list[float] | None, OneOrMany] = None
+    """Subtracted from pixels in 0..1, per channel. Default: the pretrained model's, else measured on training
+    images."""
+    std: Annotated[list[Positive] | None, OneOrMany] = None
+    """Divides the pixels after that, with the same default."""
+    classes: PositiveCount | Globs | None = None
+    """The number of classes, or their names in the order of the model's outputs."""
+    center_crop: Annotated[Share, Field(gt=0)] | None = None
+    """The share of an image file's shorter side that is kept. Default: the pretrained model's, else all."""
+    interpolation: Literal["bilinear", "bicubic"] | None = None
+    """How images are resized. Default: the pretrained model's, else `bilinear`."""
+    crop: Count | None = None
+    """Augmentation: crop at random after padding by this many pixels. Default: 4 for CIFAR and Tiny ImageNet, else
+    0."""
+    flip: bool | None = None
+    """Augmentation: mirror half of the images. Default: on for CIFAR and Tiny ImageNet."""
+    holdout: Annotated[Sparsity, Field(gt=0)] = 0.1
+    """The share of the training data, up to 5,000 examples, that becomes a missing validation or test split."""
+    split_seed: Count = 0
+    """Seeds those splits. It is apart from `seed`, so that runs with other seeds share them."""
+    limit: PositiveCount | None = None
+    """Use at most this many examples of each split, for a quick trial. For `random`, how many there are."""
+    memory_mb: Count = 2048
+    """Image files that decode to more than this are streamed, not held on the device."""
+    workers: Count | None = None
+    """The processes that load streamed data. Default: up to 8 for image files, none for a factory's data."""
+    cache: bool = False
+    """Keep streamed image files decoded on the disk."""
+
+    @model_validator(mode="after")
+    def _meaningful(self) -> Self:
+        own_code = names_code(self.name or "")
+        if not own_code:
+            self.refuse("without a data factory", "args")
+        if self.name in ("folder", "tiny-imagenet") and self.path is None:
+            raise InputError(f"{self.name} needs the folder of the images here.", ("path",))
+        if self.name in ("random", "fashion-mnist-sample"):
+            self.refuse(f"for {self.name}", "path")
+        if self.name not in ("folder", "tiny-imagenet"):
+            self.refuse("for data that is not a folder of images", "memory_mb", "cache", *["workers"] * (not own_code))
+        if self.name == "image":
+            kept = ("name", "path", "batch_size", "size", "channels")
+            self.refuse("for a single image", *(key for key in type(self).model_fields if key not in kept))
+        return self

@@ -1,0 +1,36 @@
+"""The keys of a recipe's `export` block."""
+
+from typing import Self
+
+from pydantic import model_validator
+
+from compress.config.schema import PositiveCount, Settings
+from compress.config.targets import TARGETS, TargetName
+from compress.errors import InputError
+
+
+class ExportSettings(Settings):
+    target: TargetName = "portable"
+    """The runtime to quantize and export for."""
+    pack: bool | None = None
+    """Store sparse and 4-bit weights compactly. Default: as far as the target can unpack them."""
+    batch: PositiveCount | None = None
+    """Fix the batch axis at this size. Default: it is free."""
+    latency_batch: PositiveCount | None = None
+    """The batch size that latency is measured at. Default: 64, or 1 for large images, or 4,096 coordinates."""
+
+    @property
+    def packs(self) -> bool:
+        return self.pack is not False and TARGETS[self.target].packs
+
+    @property
+    def packs_four_bits(self) -> bool:
+        return self.pack is not False and TARGETS[self.target].four_bits
+
+    @model_validator(mode="after")
+    def _supported(self) -> Self:
+        if self.pack and not TARGETS[self.target].packs:
+            raise InputError(f"the {self.target} target can't unpack sparse weights. Remove this key.", ("pack",))
+        if self.batch:
+            self.refuse("with a fixed batch", "latency_batch")
+        return self

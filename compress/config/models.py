@@ -1,0 +1,48 @@
+"""The keys of a recipe's `model` block."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from compress.config.schema import Settings
+from compress.config.usercode import names_code
+from compress.errors import suggest
+
+BUILT_IN = {
+    "lenet5": "lenet:LeNet5",
+    "resnet20_cifar": "resnet:resnet20",
+    "resnet56_cifar": "resnet:resnet56",
+    "resnet32_cifar": "resnet:resnet32",
+    "resnet44_cifar": "resnet:resnet44",
+    "plain20_cifar": "resnet:plain20",
+    "preact_resnet20_cifar": "preact_resnet:preact_resnet20",
+    "preact_resnet20_cifar_conv_ds": "preact_resnet:preact_resnet20_conv_ds",
+    "vgg16_cifar": "classics:CifarVgg16",
+    "simplenet_mnist": "lenet:LeNet5",
+    "simplenet_cifar": "classics:CifarSimpleNet",
+    "mobilenet": "classics:MobileNet",
+    "alexnet_bn": "classics:AlexNetBN",
+    "mobilenet_v3_tiny": "mobilenet_v3:TinyMobileNetV3",
+    "siren": "siren:Siren",
+}
+"""Each name's factory, as module:attribute within this package."""
+LIBRARIES = ("torchvision/", "timm/")
+
+
+def known_model(name: str) -> str:
+    if names_code(name) or (name.startswith(LIBRARIES) and ":" not in name):
+        return name
+    if name.lower() not in BUILT_IN:
+        others = "Other models are named torchvision/NAME, timm/NAME, file.py:factory or package.module:factory."
+        raise ValueError(f"'{name}' is not a built-in model. {suggest(name, BUILT_IN)} {others}")
+    return name.lower()
+
+
+class ModelSettings(Settings):
+    name: Annotated[str, AfterValidator(known_model)] | None = None
+    """Built in, `torchvision/NAME`, `timm/NAME`, `file.py:factory` or `package.module:factory`. Default: the model
+    of the checkpoint in `weights`, else `lenet5`, or `siren` for that task."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for the model. The class count, channels and image size are filled in from the data."""
+    weights: str | None = None
+    """`pretrained`, a state dict (`.pt`, `.safetensors`) or a checkpoint, ours or Distiller's."""

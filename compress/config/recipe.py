@@ -1,0 +1,147 @@
+"""The schema of a recipe."""
+
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import AfterValidator, Field, model_validator
+
+from compress.config.data import DataSettings
+from compress.config.distributed import DistributedSettings
+from compress.config.exporting import ExportSettings
+from compress.config.models import ModelSettings
+from compress.config.schedule import PolicySpec, Schedule
+from compress.config.schema import AsWritten, Count, Settings
+from compress.config.training import TrackSettings, TrainSettings
+from compress.config.usercode import names_code
+from compress.errors import InputError, suggest, under
+
+_TASKS = ("classification", "siren")
+
+
+def _known_task(name: str) -> str:
+    if not names_code(name) and name.lower() not in _TASKS:
+        raise ValueError(f"'{name}' is not a task. {suggest(name, _TASKS)} Your own is named file.py:Class.")
+    return name if names_code(name) else name.lower()
+
+
+class TeacherSettings(Settings):
+    model: ModelSettings
+    """The teacher, with the keys of the `model` block."""
+    train: TrainSettings | None = None
+    """Train it first. It takes `train`'s keys, and inherits their values."""
+    crop: Count | None = None
+    """`data.crop` while the teacher trains. The student can then learn from cached answers to plain images."""
+    flip: bool | None = None
+    """`data.flip` while the teacher trains."""
+
+    @model_validator(mode="after")
+    def _knows_something(self) -> Self:
+        if self.train is None:
+            self.refuse("without a train block", "crop", "flip")
+        if self.train is None and self.model.weights is None:
+            raise InputError("this teacher would be untrained. Give it model.weights or a train block.")
+        return self
+
+
+class Recipe(Settings):
+    task: Annotated[str, AfterValidator(_known_task)] = "classification"
+    """`classification`, `siren`, `file.py:Class` or `package.module:Class`."""
+    seed: Annotated[Count, Field(lt=2**63)] = 0
+    """Seeds the initial weights, the order of the data and everything else that is random."""
+    device: str = "auto"
+    """`auto` takes CUDA or MPS where present. Otherwise torch's name for it, such as `cpu` or `cuda:1`."""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    data: DataSettings = Field(default_factory=DataSettings)
+    train: TrainSettings = Field(default_factory=TrainSettings)
+    pretrain: TrainSettings | None = None
+    """Train the dense baseline first. It takes `train`'s keys, and inherits their values."""
+    teacher: TeacherSettings | None = None
+    """A teacher for the `distill` policy."""
+    control: bool = False
+    """Also train the student without `distill`, with the same seed and steps, and report both."""
+    schedule: Schedule | None = None
+    """A schedule's file or shipped name, or the same mapping inline."""
+    track: TrackSettings = Field(default_factory=TrackSettings)
+    export: ExportSettings = Field(default_factory=ExportSettings)
+    distributed: DistributedSettings = Field(default_factory=DistributedSettings)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        data = {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
+        if isinstance(block := data.get("data", {}), dict) and block.get("name") is None:
+            data["data"] = block | {
+                "name": "image" if str(data.get("task")).lower() == "siren" else "fashion-mnist-sample"
+            }
+        if "pretrain" in data:
+            data["pretrain"] = _inherit(data["pretrain"], data.get("train"))
+        if isinstance(teacher := data.get("teacher"), dict) and teacher.get("train") is not None:
+            data["teacher"] = teacher | {"train": _inherit(teacher["train"], data.get("train"))}
+        return data
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        for stage in filter(None, (self.train, self.pretrain, self.teacher.train if self.teacher else None)):
+            with under("distributed"):
+                self.distributed.check_against(stage)
+        shape = self.train.lr_schedule
+        if any(entry.learning_rate for entry in self.policies) and (shape.name != "constant" or shape.warmup):
+            message = "the schedule sets the learning rate too. Make this constant, or remove that policy."
+            raise InputError(message, ("train", "lr_schedule"))
+        lessons = [entry.distill for entry in self.policies if entry.distill]
+        if self.teacher and not any(lesson.teacher is None or "teacher" in lesson.teacher for lesson in lessons):
+            raise InputError("no distill policy learns from this teacher. Add one, or remove the block.", ("teacher",))
+        if self.control and not lessons:
+            raise InputError("compares training with and without a distill policy, but there is none.", ("control",))
+        if self.pretrain and self.pretrain.epochs == 0 and self.model.weights is None:
+            raise InputError(
+                "0 epochs would leave the baseline untrained. Give more, or remove pretrain.", ("pretrain", "epochs")
+            )
+        return self
+
+    @property
+    def policies(self) -> list[PolicySpec]:
+        return self.schedule.policies if self.schedule else []
+
+    def as_data(self) -> dict[str, Any]:
+        data = self.model_dump()
+        if self.schedule:
+            data["schedule"] = self.schedule.model_dump(exclude_none=True)
+        return data
+
+    @classmethod
+    def json_schema(cls) -> dict[str, Any]:
+        """For editors. It describes a recipe as it is written, which allows more spellings than the fields' types."""
+        schema = cls.model_json_schema(schema_generator=AsWritten)
+        schema["properties"]["schedule"]["anyOf"].append({"type": "string"})
+        return schema
+
+    def as_yaml(self) -> str:
+        return to_yaml(self.as_data())
+
+
+def to_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that looks like a number to the reader, though not to PyYAML."""
+
+
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None
+    ),
+)
+
+
+def _inherit(own: Any, inherited: Any) -> Any:
+    """An optimizer or schedule of another name inherits nothing, as its keys differ."""
+    if not (isinstance(own, dict) and isinstance(inherited, dict)) or own.get(
+        "name", inherited.get("name")
+    ) != inherited.get("name"):
+        return own
+    return inherited | {key: _inherit(value, inherited.get(key)) for key, value in own.items()}

@@ -1,0 +1,84 @@
+"""How active each filter is, read at the first ReLU module that runs after its layer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from compress.core.modules import owner_of, preserve_state
+from compress.core.policy import Context
+from compress.errors import InputError
+from compress.pruning.criteria import ACTIVATION_CRITERIA
+
+_BATCHES = 8
+
+
+class Activity:
+    """Given data, it runs its own passes. Without, it watches the user's, and prefers their latest validation."""
+
+    def __init__(self, context: Context, weights: Iterable[str], criterion: str) -> None:
+        self.context, self.weights, self.measure = context, list(weights), ACTIVATION_CRITERIA[criterion]
+        self.totals: dict[str, dict[bool, Tensor]] = {}
+        """By weight, and by whether the passes were training."""
+        self._modes: dict[str, bool] = {}
+        self._waiting: set[str] = set()
+        self._hooks: list[RemovableHandle] = []
+        if context.data is None:
+            self._attach()
+
+    def _attach(self) -> None:
+        model = self.context.model
+        for name in self.weights:
+            layer = owner_of(model, name)[0]
+            self._hooks.append(layer.register_forward_hook(lambda *_, name=name: self._waiting.add(name)))
+        for module in model.modules():
+            if isinstance(module, nn.ReLU | nn.ReLU6):
+                # A lambda, since copying the model would copy a bound method's object too.
+                self._hooks.append(module.register_forward_hook(lambda relu, _, y: self._see(y, relu.training)))
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _see(self, output: Tensor, training: bool) -> None:
+        while self._waiting:
+            name = self._waiting.pop()
+            scores = self.measure(output.detach().float().transpose(0, 1).flatten(1)) * len(output)
+            totals = self.totals.setdefault(name, {})
+            continues = self._modes.get(name) == training and totals[training].shape == scores.shape
+            totals[training], self._modes[name] = totals[training] + scores if continues else scores, training
+
+    def collect(self) -> None:
+        if self.context.data is not None:
+            self.forget()
+            self._attach()
+            try:
+                with preserve_state(self.context.model), torch.no_grad():
+                    for batch in self.context.batches(_BATCHES):
+                        self.context.model(batch.inputs)
+            finally:
+                self.detach()
+        self._modes = {}
+
+    def scores(self, name: str, filters: int) -> Tensor:
+        totals = self.totals.get(name, {})
+        scores = totals.get(False, totals.get(True))
+        if scores is None or len(scores) != filters:
+            raise InputError(
+                f"there are no activation statistics for {name}. A ReLU module must follow its layer, and the model "
+                "must have run on some data before the policy starts."
+            )
+        return self.context.broadcast(scores)
+
+    def forget(self) -> None:
+        self.totals, self._modes = {}, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"totals": {name: dict(totals) for name, totals in self.totals.items()}, "modes": dict(self._modes)}
+
+    def load_state_dict(self, state: dict[str, Any], device: torch.device) -> None:
+        saved = state["totals"].items()
+        self.totals = {name: {mode: total.to(device) for mode, total in totals.items()} for name, totals in saved}
+        self._modes = dict(state["modes"])

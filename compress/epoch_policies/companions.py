@@ -1,0 +1,69 @@
+"""The biases and batch norms that would let a zeroed filter still write something."""
+
+from collections.abc import Iterable
+from itertools import pairwise
+
+import torch
+from torch import fx, nn
+
+from compress.core.modules import BATCH_NORMS, CONVOLUTIONS, device_of, owner_of, preserve_state
+from compress.core.policy import Context
+from compress.graph.folding import readers
+from compress.graph.operators import module_of, operator_of
+from compress.graph.rewritten import Rewritten
+from compress.graph.tracer import Untraceable, trace
+
+
+class Companions:
+    def __init__(self, context: Context, weights: Iterable[str]) -> None:
+        self.model = context.model
+        chains = _chains(context)
+        self._chains = {name: chains.get(name.rpartition(".")[0], []) for name in weights}
+
+    def norm(self, weight: str) -> nn.Module | None:
+        """The batch norm that reads the layer's output."""
+        modules = [self.model.get_submodule(path) for path in self._chains[weight][:1]]
+        return next((module for module in modules if isinstance(module, BATCH_NORMS)), None)
+
+    def shifts(self, weight: str) -> list[str]:
+        """The parameters that have one entry for each of this weight's filters, and must be zero with it."""
+        layer, attribute = owner_of(self.model, weight)
+        if attribute != "weight" or not isinstance(layer, (*CONVOLUTIONS, nn.Linear)):
+            return []
+        names = []
+        for path in (weight.rpartition(".")[0], *self._chains[weight]):
+            for role, parameter in self.model.get_submodule(path).named_parameters(recurse=False):
+                if role in ("weight", "bias") and parameter.shape == (len(layer.weight),):
+                    names.append(f"{path}.{role}".lstrip("."))
+        return names
+
+
+def _chains(context: Context) -> dict[str, list[str]]:
+    """For each layer, the modules that alone take its channels on, one by one."""
+    model = context.model
+    if rewritten := Rewritten.of(model):
+        graph = rewritten.graphs["eval"]
+    else:
+        # The example is only run where the code branches on a shape.
+        known = context.example is not None or context.data is not None
+        example = context.example_input() if known else torch.zeros(0, device=device_of(model))
+        try:
+            with preserve_state(model), torch.no_grad():
+                graph = trace(model, example, {})
+        except Untraceable:
+            pairs = pairwise(model.named_modules())
+            return {path: [after] for (path, _), (after, module) in pairs if isinstance(module, BATCH_NORMS)}
+    return {str(node.target): _follow(node, model) for node in graph.nodes if node.op == "call_module"}
+
+
+def _follow(node: fx.Node, model: nn.Module) -> list[str]:
+    chain = []
+    while len(users := readers(node, model)) == 1:
+        node = users[0]
+        module = module_of(node, model) if node.op == "call_module" else None
+        depthwise = isinstance(module, CONVOLUTIONS) and 1 < module.groups == module.in_channels == module.out_channels
+        if not depthwise and operator_of(node, model).kind not in ("batch_norm", "pointwise", "spatial"):
+            break
+        if module is not None:
+            chain.append(str(node.target))
+    return chain

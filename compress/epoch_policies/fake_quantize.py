@@ -1,0 +1,37 @@
+"""The `fake_quantize` policy."""
+
+import torch
+
+from compress.config.quantization import FakeQuantizeSettings
+from compress.config.times import Window
+from compress.core.policy import Context, Plan
+from compress.epoch_policies.policy import EpochPolicy
+from compress.errors import InputError
+from compress.quantization.low_bit import insert_rounders, place_rounders
+from compress.quantization.quantized import placement_of, quantizers_of
+
+
+class FakeQuantization(EpochPolicy):
+    def __init__(self, settings: FakeQuantizeSettings, context: Context, window: Window) -> None:
+        super().__init__(context, window)
+        self.settings, placement = settings, place_rounders(context.model, settings, context.target)
+        if (earlier := placement_of(context.model)) is None:
+            insert_rounders(context.model, placement)
+        elif earlier != placement:
+            raise InputError("the model is quantized already, and in another way. Start from its float version.")
+        bits = f"weights {settings.weight_bits or 'float'}, activations {settings.activation_bits or 'float'}"
+        self.plan = Plan(
+            f"fake-quantize ({settings.method}, {bits})", [e["weight"] for e in placement["layers"].values()]
+        )
+        self.plan.notes.append("The model is quantized from the first step to the last, whatever the window.")
+
+    def bind_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """PACT's clips get a group of their own, unless the optimizer has them already and their decay is its own."""
+        clips, decay = list(quantizers_of(self.context.model).parameters()), self.settings.clip_decay
+        own = set(map(id, clips))
+        if own <= {id(p) for group in optimizer.param_groups for p in group["params"]} and (decay is None or not own):
+            return
+        for group in optimizer.param_groups:
+            group["params"][:] = [parameter for parameter in group["params"] if id(parameter) not in own]
+        rates = {key: value for key, value in optimizer.param_groups[0].items() if key in ("lr", "initial_lr")}
+        optimizer.add_param_group({"params": clips} | rates | ({} if decay is None else {"weight_decay": decay}))

@@ -1,0 +1,160 @@
+"""The `mask` policy: when a rule's masks are computed, applied, undone and dropped."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.config.epoch_policies import MaskSettings
+from compress.config.times import Window
+from compress.core.modules import device_of, tensor_at
+from compress.core.policy import Context, Cut, Plan
+from compress.epoch_policies.mask_rules import MaskRule
+from compress.epoch_policies.policy import EpochPolicy
+
+
+class Masker(EpochPolicy):
+    def __init__(self, settings: MaskSettings, context: Context, window: Window) -> None:
+        super().__init__(context, window)
+        self.settings, self.rule = settings, MaskRule(settings, context, self.window)
+        self.needs_gradients = settings.needs_gradients
+        self.idle_between_updates = not (settings.forward_only or settings.refresh_steps or settings.discard)
+        self.passing: dict[str, Tensor] = {}
+        """Masks that last for a forward pass or a step, and so stay out of the model's store."""
+        self.gains: dict[str, float] = {}
+        """What `bernoulli` multiplies the surviving filters by."""
+        self.dense: dict[str, Tensor] = {}
+        self.silenced: dict[str, Tensor] = {}
+        """The values that biases and batch norms had, for filters that return."""
+        self.begun = False
+        amounts = "/".join(f"{amount:g}" for amount in sorted(set(self.rule.amounts.values())))
+        ramp = "" if settings.initial_sparsity is None else f", cubic ramp from {settings.initial_sparsity:g}"
+        action = f"mask {settings.group}s ({settings.method} {amounts}, {settings.criterion}{ramp})"
+        self.plan = Plan(action, list(self.rule.amounts))
+
+    def reached_after(self) -> int:
+        if self.settings.discard or (self.settings.forward_only and not self.settings.keep):
+            return -1
+        last = self.last_update_in_run()
+        return last + self.window.length - 1 if self.settings.forward_only and last >= 0 else last
+
+    def _tensor(self, name: str) -> Tensor:
+        return tensor_at(self.context.model, name)
+
+    def _previous(self, name: str) -> Tensor | None:
+        store = self.context.masks
+        return self.passing.get(name, store[name] if name in store else None)  # noqa: SIM401
+
+    def _compute(self, epoch: int, index: int) -> None:
+        masks = self.rule.masks(epoch, index, self._previous)
+        if self.settings.criterion == "bernoulli":
+            self.gains |= {name: mask.numel() / int(mask.sum()) for name, mask in masks.items()}
+        if self.settings.forward_only or self.settings.discard:
+            self.passing |= masks
+            if not self.settings.discard:
+                self.context.masks.release(masks)
+        else:
+            self._make_lasting(masks)
+
+    @torch.no_grad()
+    def _make_lasting(self, masks: Mapping[str, Tensor]) -> None:
+        """A filter's bias and batch norm are masked with it, so that removing it later changes no output."""
+        store = self.context.masks
+        shifts: dict[str, Tensor] = {}
+        if self.settings.group == "filter" and self.rule.companions:
+            for name, mask in masks.items():
+                shifts |= dict.fromkeys(self.rule.companions.shifts(name), mask.flatten(1).any(1))
+        for name in shifts:
+            values = self._tensor(name)
+            # A returning filter behind a zeroed norm would never get a gradient.
+            if name in store and name in self.silenced and self.silenced[name].shape == values.shape:
+                self.silenced[name] = torch.where(store[name] == 0, self.silenced[name], values)
+                values.copy_(torch.where(shifts[name], self.silenced[name], values))
+            else:
+                self.silenced[name] = values.clone()
+        store.assign({**masks, **shifts})
+
+    def begin_epoch(self, epoch: int) -> None:
+        if self.begun or not self.settings.skip_first:
+            self._compute(epoch, 0)
+        self.begun = True
+
+    def begin_batch(self, epoch: int, index: int, count: int) -> None:
+        settings, step = self.settings, epoch * count + index
+        refreshes = index > 0 and settings.refresh_steps and step % settings.refresh_steps == 0
+        if refreshes or (settings.skip_first and step == 1):
+            self._compute(epoch, index)
+        if settings.dense_copy and not self.dense:
+            self.dense = {name: self._tensor(name).detach().clone() for name in self.passing | self.gains}
+        self.apply_passing()
+        # Between computations, the scheduler's masking after each step has done this already.
+        if index == 0 or refreshes or step == 1:
+            self.context.masks.apply()
+
+    @torch.no_grad()
+    def apply_passing(self) -> None:
+        for name, mask in self.passing.items():
+            self._tensor(name).mul_(mask)
+        for name, gain in self.gains.items():
+            self._tensor(name).mul_(gain)
+        if not self.settings.dense_copy:
+            self.gains = {}  # scaling the same weights at every step would blow them up
+
+    def before_optimizer(self) -> None:
+        self._restore_dense()
+        if self.settings.mask_gradients:
+            for name, mask in self.passing.items():
+                if (gradient := self._tensor(name).grad) is not None:
+                    gradient.mul_(mask)
+
+    @torch.no_grad()
+    def _restore_dense(self) -> None:
+        while self.dense:
+            name, values = self.dense.popitem()
+            self._tensor(name).copy_(values)
+
+    @torch.no_grad()
+    def end_batch(self, epoch: int) -> None:
+        self._restore_dense()  # still there if mixed precision skipped the optimizer
+        if self.settings.discard:
+            if not self.settings.forward_only:
+                for name, mask in self.passing.items():
+                    self._tensor(name).mul_(mask)
+            self.passing, self.gains = {}, {}
+
+    def end_epoch(self, epoch: int) -> None:
+        if self.settings.keep and epoch == self.window.stop - 1:
+            self._make_lasting(self.passing)
+            self.context.masks.apply()
+        if epoch == self.window.epochs[-1]:
+            self.passing, self.gains = {}, {}
+            self.close()
+
+    def close(self) -> None:
+        if self.rule.activity:
+            self.rule.activity.detach()
+
+    def cut(self, cuts: Mapping[str, Cut]) -> None:
+        for held in (self.passing, self.dense, self.silenced):
+            held.update({name: cuts[name].take(held[name]) for name in held.keys() & cuts.keys()})
+
+    def state_dict(self) -> dict[str, Any]:
+        tensors = {key: dict(getattr(self, key)) for key in ("passing", "dense", "silenced")}
+        activity = self.rule.activity and self.rule.activity.state_dict()
+        return tensors | {
+            "gains": dict(self.gains),
+            "begun": self.begun,
+            "memory": dict(self.rule.memory),
+            "activity": activity,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        device = device_of(self.context.model)
+        for key in ("passing", "dense", "silenced"):
+            setattr(self, key, {name: values.to(device) for name, values in state[key].items()})
+        self.gains, self.begun = dict(state["gains"]), state["begun"]
+        self.rule.memory.clear()
+        self.rule.memory.update(state["memory"])
+        if self.rule.activity:
+            self.rule.activity.load_state_dict(state["activity"], device)

@@ -1,0 +1,171 @@
+"""Which weights of each named tensor a `mask` policy keeps in an epoch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.config.epoch_policies import MaskSettings
+from compress.config.times import EpochWindow
+from compress.core.devices import seeded
+from compress.core.modules import tensor_at
+from compress.core.policy import Context
+from compress.epoch_policies.activity import Activity
+from compress.epoch_policies.companions import Companions
+from compress.epoch_policies.groups import Grouping, named_amounts, require_fit
+from compress.errors import InputError
+from compress.pruning.criteria import ACTIVATION_CRITERIA, weight_gradient_products
+from compress.pruning.ramps import ramp_value
+from compress.pruning.selection import SMALLEST_SCORE, keep_flags
+
+Previous = Callable[[str], Tensor | None]
+
+
+class MaskRule:
+    def __init__(self, settings: MaskSettings, context: Context, window: EpochWindow) -> None:
+        self.settings, self.context, self.window = settings, context, window
+        amounts = named_amounts(context.model, settings.tensors)
+        skips_zero = settings.method == "level" and settings.random_up_to is None
+        self.amounts = {name: amount for name, amount in amounts.items() if amount or not skips_zero}
+        for name in self.amounts:
+            require_fit(name, tensor_at(context.model, name), settings.group, settings.block)
+        if settings.initial_sparsity is not None and len(window.epochs) < 2:
+            raise InputError("a ramp needs at least two epochs to act in. Move its end later, or act more often.")
+        if settings.method == "two_slope" and window.epochs[0] + settings.knee > window.stop:
+            raise InputError("the second slope would begin after the policy's end. Move it earlier.", ("knee",))
+        self.memory: dict[str, Any] = context.shared.setdefault(settings.name, {}) if settings.name else {}
+        needs_graph = settings.fold_norms or settings.group == "filter"
+        self.companions = Companions(context, self.amounts) if needs_graph else None
+        watches = settings.criterion in ACTIVATION_CRITERIA
+        self.activity = Activity(context, self.amounts, settings.criterion) if watches else None
+        self._gradients: dict[str, Tensor] = {}
+        if settings.leader:
+            self._check_followers()
+
+    def _check_followers(self) -> None:
+        counts = {name: len(self._magnitudes(tensor_at(self.context.model, name).to("meta"))) for name in self.amounts}
+        leader = next(iter(counts), "")
+        for name, count in counts.items():
+            if count != counts[leader]:
+                raise InputError(
+                    f"{name} has {count} groups and its leader {leader} has {counts[leader]}. List it apart."
+                )
+
+    def _grouping(self, weight: Tensor) -> Grouping:
+        return Grouping(weight, self.settings.group, self.settings.block)
+
+    def _magnitudes(self, weight: Tensor) -> Tensor:
+        return self._grouping(weight).scores(weight, self.settings.criterion)
+
+    def masks(self, epoch: int, index: int, previous: Previous) -> dict[str, Tensor]:
+        """Flags of the weights that stay. A tensor that is left out keeps the mask that it has."""
+        if self.activity:
+            self.activity.collect()
+        if self.settings.criterion == "gradient":
+            self._gradients = self._weight_gradient_products()
+        masks: dict[str, Tensor] = {}
+        led = self._led(epoch, index) if self.settings.leader and self.amounts else None
+        for name in self.amounts:
+            weight = self._weight(name)
+            if self.settings.method != "level":
+                masks[name] = self._by_threshold(name, weight, epoch, previous(name))
+            elif self.settings.group == "element":
+                masks[name] = _by_level(weight, self._share(name, epoch, index), previous(name))
+            elif (flags := led if self.settings.leader else self._ranked(name, epoch, index)) is not None:
+                masks[name] = self._grouping(weight).spread(flags.to(weight.device))
+        return masks
+
+    def _weight(self, name: str) -> Tensor:
+        weight = tensor_at(self.context.model, name).detach().float()
+        norm: Any = self.companions.norm(name) if self.companions and self.settings.fold_norms else None
+        if norm is None or norm.running_var is None or weight.ndim < 3:
+            return weight
+        factor: Tensor = (norm.running_var + norm.eps).rsqrt() * (norm.weight.detach() if norm.affine else 1)
+        return weight * factor.view(-1, *[1] * (weight.ndim - 1))
+
+    def _share(self, name: str, epoch: int, index: int) -> float:
+        settings, amount, epochs = self.settings, self.amounts[name], self.window.epochs
+        if settings.initial_sparsity is not None:
+            return ramp_value(
+                "cubic", settings.initial_sparsity, amount, (epoch - epochs[0]) / (epochs[-1] - epochs[0])
+            )
+        if settings.random_up_to is not None:
+            draw = torch.rand((), generator=seeded(self.context.seed, "share", name, epoch, index))
+            return amount + (settings.random_up_to - amount) * float(draw)
+        return amount
+
+    def _led(self, epoch: int, index: int) -> Tensor | None:
+        """The leader is ranked again only when the share changes."""
+        self._check_followers()
+        leader = next(iter(self.amounts))
+        asked = [self._share(leader, epoch, index), list(tensor_at(self.context.model, leader).shape)]
+        if self.memory.get("asked") != asked or self.memory["flags"] is None:
+            self.memory.update(asked=asked, flags=self._ranked(leader, epoch, index))
+        flags: Tensor | None = self.memory["flags"]
+        return flags
+
+    def _ranked(self, name: str, epoch: int, index: int) -> Tensor | None:
+        settings, share = self.settings, self._share(name, epoch, index)
+        generator, scores = seeded(self.context.seed, "mask", name, epoch, index), self._magnitudes(self._weight(name))
+        if settings.criterion == "bernoulli":
+            flags = torch.rand(len(scores), generator=generator) >= share
+            return flags if flags.any() else None
+        drop = int(share * len(scores)) // settings.round_to * settings.round_to
+        if not drop or (settings.criterion == "gradient" and name not in self._gradients):
+            return None
+        if self.activity:
+            scores = self.activity.scores(name, len(scores))
+        elif settings.criterion == "gradient":
+            scores = self.context.broadcast(self._gradients[name].flatten(1).sum(1))
+        elif settings.criterion == "random":
+            scores = torch.rand(len(scores), generator=generator)
+        if torch.rand((), generator=generator) < settings.noise:
+            scores = scores * torch.randn(len(scores), generator=generator).to(scores.device)
+        return torch.ones_like(scores, dtype=torch.bool).index_fill_(0, scores.argsort(stable=True)[:drop], False)
+
+    def _weight_gradient_products(self) -> dict[str, Tensor]:
+        names = list(self.amounts)
+        if self.context.data is not None and self.context.loss is not None:
+            (products,) = weight_gradient_products(self.context, names, 1)
+            return dict(zip(names, products, strict=True))
+        weights = {name: tensor_at(self.context.model, name) for name in names}
+        return {name: weight.detach() * weight.grad for name, weight in weights.items() if weight.grad is not None}
+
+    def _frozen(self, name: str, values: Tensor) -> list[float]:
+        """The mean and the standard deviation, as they were at first use."""
+        if name not in self.memory:
+            self.memory[name] = [float(values.mean()), float(values.std()) if values.numel() > 1 else 0.0]
+        moments: list[float] = self.memory[name]
+        return moments
+
+    def _by_threshold(self, name: str, weight: Tensor, epoch: int, previous: Tensor | None) -> Tensor:
+        settings, limit, elapsed = self.settings, self.amounts[name], epoch - self.window.epochs[0]
+        if settings.group != "element":
+            return self._grouping(weight).spread(self._magnitudes(weight) > limit)
+        magnitudes = weight.abs()
+        if settings.method == "splice":
+            # "Dynamic Network Surgery" (Guo 2016): within the band, a weight stays as it was.
+            mean, deviation = self._frozen(name, magnitudes)
+            limit = mean + deviation * limit * (1 + elapsed * settings.growth)
+            kept = magnitudes >= settings.band[0] * limit
+            return kept if previous is None else kept & (previous.bool() | (magnitudes >= settings.band[1] * limit))
+        if settings.method == "deviation":
+            limit *= self._frozen(name, weight)[1]
+        elif settings.method == "two_slope":
+            limit = self._two_slope(limit, elapsed)
+        return magnitudes > limit
+
+    def _two_slope(self, final: float, elapsed: int) -> float:
+        """From "Exploring Sparsity in Recurrent Neural Networks" (Narang 2017)."""
+        knee, span = self.settings.knee, self.window.stop - self.window.epochs[0]
+        rise = 2 * final / (2 * knee + 3 * (span - knee))
+        return rise * (elapsed + 1 if elapsed < knee else knee + 1 + self.settings.slope * (elapsed - knee + 1))
+
+
+def _by_level(weight: Tensor, share: float, previous: Tensor | None) -> Tensor:
+    scores = weight.abs().clamp_(min=SMALLEST_SCORE)
+    if previous is not None:
+        # Of the weights that are zero, those that were masked go first.
+        scores.masked_fill_((previous == 0) & (weight == 0), 0)
+    return keep_flags(scores.reshape(1, -1), int(share * weight.numel())).view(weight.shape)

@@ -1,1 +1,0 @@
-"""The learning rate as a policy, for schedules that carry their own."""

@@ -1,0 +1,68 @@
+"""Pruning one part of a model at a time, and putting it back."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from compress.config.pruning import PruneSettings
+from compress.config.times import Window
+from compress.core.modules import copy_model, layer_name, load_state
+from compress.core.policy import Context
+from compress.graph.coupling import Flags
+from compress.pruning.channel_pruner import ChannelPruner
+from compress.pruning.quotas import unit_flags, weakest
+from compress.pruning.weight_pruner import WeightPruner, tileable_targets
+
+
+@dataclass
+class Part:
+    """A layer, or layers whose channels are coupled."""
+
+    weights: list[str]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(map(layer_name, self.weights))
+
+
+class Prober:
+    """Works on a copy of the model. `keys` are those of the `prune` policy, without an amount."""
+
+    def __init__(self, context: Context, **keys: Any) -> None:
+        self.model = copy_model(context.model).eval()
+        self.context, self.keys = replace(context, model=self.model), keys
+        self._intact = copy.deepcopy(self.model.state_dict())
+        settings = PruneSettings.parse(keys | {"sparsity": 0.5})
+        self.channels = ChannelPruner(settings, self.context, Window()) if settings.removes_channels else None
+        if self.channels:
+            self.scores = self.channels.scorer.scores(0)
+            treated, coupled = self.channels.plan.tensors, self.channels.coupling.groups()
+            groups = coupled if settings.pattern == "filter" else [[name] for name in treated]
+            self.parts = [Part(group) for group in groups if set(group) & set(treated)]
+        else:
+            self.parts = [Part([name]) for name in tileable_targets(self.context, settings)[0]]
+
+    def labels_of(self, part: Part) -> Flags:
+        assert self.channels
+        own = [slot.labels for slot in self.channels.slots if slot.tensor in part.weights]
+        return unit_flags(self.channels.coupling, own) & ~self.channels.coupling.pinned()
+
+    @contextmanager
+    def pruned(self, part: Part, sparsity: float) -> Iterator[None]:
+        if self.channels:
+            slots = [slot for slot in self.channels.slots if slot.tensor in part.weights]
+            quotas = [(slot.labels, round(sparsity * len(slot.labels))) for slot in slots]
+            scores = np.where(self.labels_of(part), self.scores, np.inf)
+            self.channels.remove(weakest(self.channels.coupling, scores, quotas))
+        else:
+            settings = PruneSettings.parse(self.keys | {"sparsity": sparsity, "targets": part.weights})
+            WeightPruner(settings, self.context, Window()).update(0)
+        try:
+            yield
+        finally:
+            self.context.masks.replace({})
+            load_state(self.model, self._intact)

@@ -1,0 +1,166 @@
+"""A schedule inside a user's own training loop."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from compress.config.exporting import ExportSettings
+from compress.config.schedule import Schedule
+from compress.config.sources import RecipeSource
+from compress.config.times import Timeline
+from compress.core.modules import copy_model, load_state, unwrap
+from compress.core.policy import Batch, Context
+from compress.distiller.schedules import load_schedule
+from compress.errors import InputError, under
+from compress.reporting.tables import plan_text
+from compress.scheduling.scheduler import PolicyScheduler, build_policies
+from compress.training import checkpoint
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+class Scheduler:
+    """Runs a schedule inside your own loop. Call `step()` after each optimizer step, also one that AMP skipped.
+
+    Schedules that regularize or distill also need `loss()` before the backward pass. Those that remove channels
+    need `example`, a batch of inputs; those that quantize or score by data need `data`, an iterable of batches.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        schedule: RecipeSource,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        epochs: int,
+        steps_per_epoch: int,
+        example: Tensor | None = None,
+        data: Iterable[Any] | None = None,
+        loss: Loss | None = None,
+        teacher: nn.Module | None = None,
+        target: str = "portable",
+        seed: int = 0,
+    ) -> None:
+        if epochs < 0 or steps_per_epoch < 1:
+            raise InputError("epochs must be at least 0 and steps_per_epoch, which counts optimizer steps, at least 1.")
+        if isinstance(data, Iterator):
+            raise InputError("data is read more than once. Pass a list or a DataLoader, not an iterator.")
+        parsed, document = load_schedule(schedule)
+        self.model, self._wrapped = unwrap(model), isinstance(model, nn.parallel.DistributedDataParallel)
+        context = Context(
+            self.model,
+            example,
+            None if data is None else lambda: data,
+            loss,
+            None,
+            Timeline(epochs, steps_per_epoch),
+            seed,
+        )
+        context.target = ExportSettings.parse({"target": target}).target
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            context.broadcast = partial(_from_first_rank, model)
+        self._copied_teacher = teacher is None
+        context.teachers = _teachers(parsed, self.model, teacher)
+        with document.locating(), under("schedule"):
+            _check_supported(parsed, optimizer is not None, self._wrapped)
+            self._core = PolicyScheduler(build_policies(parsed, context), context, optimizer)
+        self._needs_loss = [
+            policy
+            for policy, entry in zip(self._core.policies, parsed.policies, strict=True)
+            if entry.distill or entry.regularize or entry.penalize
+        ]
+        self._saw_loss = self._finished = False
+        self._core.begin_step()
+        if epochs == 0:
+            self.finish()
+
+    def loss(self, loss: Tensor, inputs: Tensor | None = None, outputs: Any = None) -> Tensor:
+        """The loss to call `backward` on. Distillation needs the batch's inputs and the model's outputs."""
+        self._saw_loss = True
+        return self._core.adjust_loss(loss, None if inputs is None or outputs is None else Batch(inputs), outputs)
+
+    def step(self) -> None:
+        core = self._core
+        if not self._saw_loss and any(policy in self._needs_loss for policy in core.active):
+            raise InputError(
+                "this schedule changes the loss. Call `loss = scheduler.loss(loss, inputs, outputs)` before backward."
+            )
+        self._saw_loss = False
+        core.end_step()
+        core.begin_step()
+        if core.steps_done == core.context.timeline.total:
+            self.finish()
+
+    def finish(self) -> None:
+        """Run what acts after training, such as PTQ. The last step does this, so only a loop that stops early must."""
+        if not self._finished:
+            self._finished = True
+            self._core.close()
+            self._core.finish()
+
+    def observe(self, loss: float | None = None, metric: float | None = None) -> None:
+        """Report an epoch's validation. Only a learning rate that drops on plateaus needs it."""
+        self._core.observe(loss, metric)
+
+    @property
+    def sparsity(self) -> float:
+        """The share of the original weights that is masked or removed."""
+        return float(self._core.masks.sparsity)
+
+    def __str__(self) -> str:
+        return plan_text(self._core.policies, self._core.context.timeline)
+
+    def state_dict(self) -> dict[str, Any]:
+        baseline = self._core.context.teachers.get("baseline") if self._copied_teacher else None
+        return self._core.state_dict() | ({} if baseline is None else {"baseline": baseline.state_dict()})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load this first: it gives the model the shapes that the model's and the optimizer's states have."""
+        if "baseline" in state:
+            load_state(self._core.context.teachers["baseline"], state["baseline"])
+        self._core.load_state_dict(state)
+        self._core.begin_step()
+
+
+def _from_first_rank(model: nn.parallel.DistributedDataParallel, scores: Tensor) -> Tensor:
+    shared = scores.to(model.device, copy=True)
+    torch.distributed.broadcast(shared, group=model.process_group, group_src=0)
+    return shared.to(scores.device)
+
+
+def _teachers(schedule: Schedule, model: nn.Module, teacher: nn.Module | None) -> dict[str, nn.Module]:
+    """In a user's loop, the baseline is the model as it is when the scheduler is made."""
+    wanted = {
+        name
+        for entry in schedule.policies
+        if entry.distill
+        for name in entry.distill.teacher or ["teacher" if teacher else "baseline"]
+    }
+    if teacher is not None and not wanted & {"teacher", "baseline"}:
+        raise InputError("a teacher was passed, but no distill policy in the schedule learns from it.")
+    teachers = {name: checkpoint.rebuild(checkpoint.read(Path(name))) for name in wanted - {"teacher", "baseline"}}
+    if teacher is not None:
+        return teachers | dict.fromkeys(("teacher", "baseline"), unwrap(teacher))
+    return teachers | ({"baseline": copy_model(model)} if "baseline" in wanted else {})
+
+
+def _check_supported(schedule: Schedule, has_optimizer: bool, is_distributed: bool) -> None:
+    masks_channels = any(entry.prune and entry.prune.removes_channels for entry in schedule.policies)
+    for index, entry in enumerate(schedule.policies):
+        trains_quantized = entry.quantize and not entry.is_ptq
+        if (
+            entry.learning_rate or entry.fake_quantize or (entry.mask and entry.mask.needs_gradients)
+        ) and not has_optimizer:
+            raise InputError("this acts on the optimizer, so the scheduler needs yours.", ("policies", index))
+        if (entry.thin or entry.shrink or (trains_quantized and masks_channels)) and not has_optimizer:
+            raise InputError(
+                "thinning replaces parameters, so the scheduler needs your optimizer.", ("policies", index)
+            )
+        if (entry.thin or entry.shrink or entry.fake_quantize or trains_quantized) and is_distributed:
+            raise InputError(
+                "this changes the parameters, which your DDP wrapper can't follow. Use a recipe.", ("policies", index)
+            )

@@ -1,0 +1,1 @@
+"""Which policy acts when, and repeating its structural edits."""

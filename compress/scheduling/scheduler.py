@@ -1,0 +1,245 @@
+"""Which policy acts when. Its cost and memory don't depend on the length of the run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.config.pruning import PruneSettings
+from compress.config.quantization import QuantizeSettings
+from compress.config.schedule import PolicySpec, Schedule
+from compress.config.times import Window
+from compress.core.modules import stored_tensors, tensor_at
+from compress.core.policy import Batch, Context, Cut, Policy
+from compress.distillation.policy import Distillation
+from compress.epoch_policies.fake_quantize import FakeQuantization
+from compress.epoch_policies.learning_rate import RatePolicy
+from compress.epoch_policies.mask import Masker
+from compress.epoch_policies.penalize import Penalty
+from compress.epoch_policies.shrink import Shrinker
+from compress.errors import InputError, under
+from compress.pruning.channel_pruner import ChannelPruner, Thinner
+from compress.pruning.regularizer import Regularizer
+from compress.pruning.thinning import thin_model
+from compress.pruning.weight_pruner import WeightPruner
+from compress.quantization.ptq import PostTrainingQuantization
+from compress.quantization.qat import QuantizationAwareTraining
+from compress.quantization.quantized import is_quantized
+from compress.scheduling import structure
+
+STATE_VERSION = 1
+
+
+def _pruner(settings: PruneSettings, context: Context, window: Window) -> Policy:
+    return (ChannelPruner if settings.removes_channels else WeightPruner)(settings, context, window)
+
+
+def _quantizer(settings: QuantizeSettings, context: Context, window: Window) -> Policy:
+    return (PostTrainingQuantization if settings.method == "ptq" else QuantizationAwareTraining)(
+        settings, context, window
+    )
+
+
+POLICIES: dict[str, Callable[[Any, Context, Window], Policy]] = {
+    "prune": _pruner,
+    "thin": Thinner,
+    "regularize": Regularizer,
+    "distill": Distillation,
+    "quantize": _quantizer,
+    "mask": Masker,
+    "penalize": Penalty,
+    "shrink": Shrinker,
+    "fake_quantize": FakeQuantization,
+    "learning_rate": RatePolicy,
+}
+
+
+def build_policies(schedule: Schedule, context: Context, starts_pruned: bool = True) -> list[Policy]:
+    policies = []
+    windows = schedule.windows(context.timeline, starts_pruned)
+    for index, (entry, window) in enumerate(zip(schedule.policies, windows, strict=True)):
+        with under("policies", index, entry.kind):
+            policies.append(build_policy(entry, context, window))
+    return policies
+
+
+def build_policy(entry: PolicySpec, context: Context, window: Window) -> Policy:
+    if is_quantized(context.model) and (entry.quantize or entry.changes_widths):
+        raise InputError("the model is quantized already. Start from its float version, and quantize last.")
+    return POLICIES[entry.kind](entry.settings, context, window)
+
+
+class PolicyScheduler:
+    """Call `begin_step`, `adjust_loss` and `end_step` around each optimizer step, and `finish` after the last."""
+
+    def __init__(self, policies: Sequence[Policy], context: Context, optimizer: torch.optim.Optimizer | None) -> None:
+        self.policies, self.context = list(policies), context
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._hooked: torch.optim.Optimizer | None = None
+        self.optimizer = optimizer
+        self.masks = context.masks
+        self.steps_done = 0
+        self.listeners: list[Callable[[Mapping[str, Cut]], None]] = []
+        """Others who hold on to the model's tensors, and must hear when those are replaced."""
+        self.active: list[Policy] = []
+        self._timed = [policy for policy in policies if not policy.after_training]
+        self.targets_met_after = max((policy.reached_after() for policy in self._timed), default=-1)
+        self._begun = -1
+        context.restructured, context.thin = self._restructured, self.thin
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: torch.optim.Optimizer | None) -> None:
+        if optimizer is not None and optimizer is not self._optimizer:
+            for policy in self.policies:
+                policy.bind_optimizer(optimizer)
+        self._optimizer = optimizer
+        self._hook_optimizer()
+
+    def _hook_optimizer(self) -> None:
+        if self._optimizer not in (None, self._hooked) and any(policy.needs_gradients for policy in self.policies):
+            assert self._optimizer
+            self._optimizer.register_step_pre_hook(lambda *_: self.before_optimizer())
+            self._hooked = self._optimizer
+
+    def add(self, policy: Policy) -> None:
+        """For a caller that decides itself when each policy acts."""
+        self.policies.append(policy)
+        if self._optimizer:
+            policy.bind_optimizer(self._optimizer)
+        self._hook_optimizer()
+
+    @property
+    def targets_met(self) -> bool:
+        return self._begun >= self.targets_met_after
+
+    @property
+    def updates_now(self) -> bool:
+        """Whether the coming `begin_step` will let a policy act."""
+        return self.steps_done > self._begun and any(
+            policy.window.updates_at(self.steps_done) for policy in self._timed
+        )
+
+    def begin_step(self) -> None:
+        step = self.steps_done
+        self.active = [policy for policy in self._timed if policy.window.covers(step)]
+        if step > self._begun:
+            self._begun = step
+            for policy in self.active:
+                if policy.window.updates_at(step):
+                    policy.update(step)
+            for policy in self.active:
+                policy.before_step(step)
+
+    def skip_to(self, step: int) -> None:
+        """Bring the model into the shape that it has at `step`, without training it."""
+        windows = [policy.window for policy in self._timed]
+        for self.steps_done in sorted({min(moment, step) for w in windows for moment in (w.start, w.last_update)}):
+            self.begin_step()
+        self.steps_done = step
+
+    def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
+        # Distillation takes its share of the task's loss alone, so penalties come after it.
+        for policy in sorted(self.active, key=lambda policy: not isinstance(policy, Distillation)):
+            loss = policy.adjust_loss(loss, batch, outputs)
+        return loss
+
+    def before_optimizer(self) -> None:
+        """The optimizer calls this itself as its step begins. A second call in one step changes nothing."""
+        for policy in self.active:
+            if policy.needs_gradients:
+                policy.before_optimizer()
+
+    def observe(self, loss: Tensor | float | None, metric: Tensor | float | None) -> None:
+        """To be called after each validation, for policies that follow its results."""
+        for policy in self.policies:
+            policy.observe(self.steps_done, {"loss": loss, "metric": metric})
+
+    def end_step(self) -> None:
+        self.masks.apply()
+        for policy in self.active:
+            policy.after_step(self.steps_done)
+            if self.steps_done + 1 == policy.window.end:
+                policy.close()
+        self.steps_done += 1
+
+    def close(self) -> None:
+        """End the windows that are still open, as they are when a run stops early."""
+        for policy in self.active:
+            if self.steps_done < policy.window.end:
+                policy.close()
+
+    def finish(self) -> None:
+        for policy in self.policies:
+            policy.finish()
+
+    def thin(self) -> None:
+        """Remove the channels that have been masked, if there are any."""
+        if self.masks.awaits_thinning:
+            self._restructured(thin_model(self.context.model, self.context.example_input()))
+
+    def layout_changed(self) -> None:
+        """To be called after parameters have changed their memory format."""
+        self.masks.replace(dict(self.masks.items()))
+
+    def _restructured(self, cuts: Mapping[str, Cut]) -> None:
+        """The one place that brings everything else in line with a structural edit."""
+        if self.optimizer:
+            _cut_optimizer(self.optimizer, cuts)
+        for policy in self.policies:
+            policy.cut(cuts)
+            policy.restructured()
+        for listener in self.listeners:
+            listener(cuts)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "version": STATE_VERSION,
+            "steps_done": self.steps_done,
+            "begun": self._begun,
+            "structure": structure.describe(self.context.model),
+            "masks": self.masks.state_dict(),
+            "policies": [policy.state_dict() for policy in self.policies],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """This also gives the model the shapes that it had then, so load its and the optimizer's states after it."""
+        if state["version"] > STATE_VERSION:
+            raise InputError("this scheduler state was saved by a newer nncompress. Upgrade to load it.")
+        if len(state["policies"]) != len(self.policies):
+            raise InputError("this state was saved under another schedule. Resume with the one that it started with.")
+        model = self.context.model
+        before = stored_tensors(model)
+        # An update at step 0 may have thinned this model already, and to other widths.
+        structure.restore(model, state["structure"], self.context.example_input, may_widen=True)
+        self.masks.load_state_dict(state["masks"])
+        after = {name: tensor_at(model, name) for name in before}
+        self._restructured(
+            {name: Cut(old, after[name], _blank(after[name])) for name, old in before.items() if after[name] is not old}
+        )
+        self.steps_done, self._begun = state["steps_done"], state["begun"]
+        for policy, saved in zip(self.policies, state["policies"], strict=True):
+            policy.load_state_dict(saved)
+
+
+def _blank(like: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda _: torch.zeros_like(like)
+
+
+def _cut_optimizer(optimizer: torch.optim.Optimizer, cuts: Mapping[str, Cut]) -> None:
+    by_identity = {id(cut.old): cut for cut in cuts.values()}
+    for group in optimizer.param_groups:
+        for index, parameter in enumerate(group["params"]):
+            if cut := by_identity.get(id(parameter)):
+                group["params"][index] = cut.new
+                state = optimizer.state.pop(parameter, {})
+                # Factored statistics, as in Adafactor, can't be cut, so such a state starts again.
+                if all(value.shape in (parameter.shape, ()) for value in state.values() if isinstance(value, Tensor)):
+                    optimizer.state[cut.new] = {
+                        key: cut.take(value) if isinstance(value, Tensor) and value.ndim else value
+                        for key, value in state.items()
+                    }

@@ -1,0 +1,57 @@
+"""A model's structural edits as plain data, so that a checkpoint can repeat them on a newly built model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from compress.core.modules import stored_tensors
+from compress.errors import InputError
+from compress.graph.capture import capture
+from compress.graph.patches import apply_patches
+from compress.graph.rewritten import Rewritten
+from compress.graph.widths import in_place_of, replace_tensors
+from compress.quantization.low_bit import insert_rounders
+from compress.quantization.quantized import insert_quantizers, placement_of
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    rewritten = Rewritten.of(model)
+    return {
+        "shapes": {name: list(tensor.shape) for name, tensor in stored_tensors(model).items()},
+        "patches": rewritten.patches if rewritten else None,
+        "quantization": placement_of(model),
+    }
+
+
+def restore(
+    model: nn.Module, structure: Mapping[str, Any], example: Callable[[], Tensor], may_widen: bool = False
+) -> None:
+    """Edit the model, in place, until a state dict that was saved with `structure` fits it."""
+    if describe(model) == structure:
+        return
+    # The graph is traced first, while the model's own code still fits its widths.
+    graphs = None if structure["patches"] is None else capture(model, example())
+    fit_widths(model, structure["shapes"], may_widen)
+    if graphs:
+        apply_patches(graphs, structure["patches"])
+        Rewritten.install(model, graphs, structure["patches"])
+    if structure["quantization"] and not placement_of(model):
+        if "method" in structure["quantization"]:
+            insert_rounders(model, structure["quantization"])
+        else:
+            insert_quantizers(model, capture(model, example()), structure["quantization"])
+
+
+def fit_widths(model: nn.Module, shapes: Mapping[str, list[int]], may_widen: bool = False) -> None:
+    """Narrow tensors to these shapes. Their values are for a state dict to fill."""
+    narrowed = {}
+    for name, tensor in stored_tensors(model).items():
+        shape = shapes.get(name, tensor.shape)
+        if list(shape) != list(tensor.shape):
+            if len(shape) != tensor.ndim or any(
+                new > old and not may_widen for new, old in zip(shape, tensor.shape, strict=True)
+            ):
+                raise InputError(f"{name} was saved with shape {list(shape)}, which does not fit {list(tensor.shape)}.")
+            narrowed[name] = in_place_of(tensor, tensor.new_zeros(shape))
+    replace_tensors(model, narrowed)

@@ -1,0 +1,123 @@
+"""The checkpoint format: plain tensors and data that describe a model well enough to rebuild it."""
+
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from compress.config.usercode import names_code
+from compress.core.files import write_file
+from compress.core.masks import Masks
+from compress.core.modules import device_of, layer_weights, load_state, owner_of, predict
+from compress.errors import InputError, first_line
+from compress.models.catalog import build_model
+from compress.models.weights import load_weights, read_tensors
+from compress.scheduling import structure
+
+FORMAT = "nncompress-checkpoint"
+VERSION = 1
+Checkpoint = dict[str, Any]
+
+
+def describe_input(example: Tensor) -> dict[str, Any]:
+    return {"shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
+
+
+def example_for(checkpoint: Checkpoint) -> Tensor:
+    shape, dtype = (2, *checkpoint["input"]["shape"]), getattr(torch, checkpoint["input"]["dtype"])
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).mul(2).sub(1).to(dtype)
+
+
+def snapshot_of(model: nn.Module) -> dict[str, Any]:
+    state = {
+        name: value.cpu().contiguous() if isinstance(value, Tensor) else value
+        for name, value in model.state_dict().items()
+    }
+    return {"structure": structure.describe(model), "state": state, "masks": Masks.of(model).state_dict()}
+
+
+def write(path: Path, content: Mapping[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save({**content, "format": FORMAT, "version": VERSION}, buffer)
+    write_file(path, buffer.getbuffer())
+
+
+def is_checkpoint(content: Any) -> bool:
+    return isinstance(content, dict) and content.get("format") == FORMAT
+
+
+def validated(content: Any, path: Path) -> Checkpoint:
+    if not is_checkpoint(content):
+        raise InputError(
+            f"{path} is not an nncompress checkpoint. A plain state dict goes in a recipe's model.weights."
+        )
+    if content["version"] > VERSION:
+        newer = f"format version {content['version']}, and this nncompress reads up to {VERSION}"
+        raise InputError(f"{path} has {newer}. Upgrade nncompress.")
+    checkpoint: Checkpoint = content
+    return checkpoint
+
+
+def read(path: Path) -> Checkpoint:
+    return validated(read_tensors(path), path)
+
+
+def require_trust(names: list[str | None], trust_code: bool) -> None:
+    if not trust_code and (code := [name for name in names if name and names_code(name)]):
+        raise InputError(
+            f"this checkpoint names the code {code[0]}, and loading would run it. If you trust it, pass --trust-code "
+            "or trust_code=True. In Python you can also pass a model of your own as model=."
+        )
+
+
+def rebuild(checkpoint: Checkpoint, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:
+    if model is None:
+        if checkpoint["model"] is None:
+            raise InputError("this checkpoint does not name its model. Pass a newly built one as model=.")
+        require_trust([checkpoint["model"]["name"]], trust_code)
+        with torch.random.fork_rng([]):
+            model = build_model(checkpoint["model"]["name"], checkpoint["model"]["args"])
+    if any(map(is_lazy, model.parameters())):
+        predict(model, example_for(checkpoint))
+    restore(model, checkpoint)
+    return model.eval()
+
+
+def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Give a model of the right architecture the checkpoint's widths, quantizers, weights and masks."""
+    structure.restore(model, checkpoint["structure"], lambda: example_for(checkpoint).to(device_of(model)))
+    try:
+        load_state(model, checkpoint["state"])
+    except RuntimeError as error:
+        details = first_line(RuntimeError(str(error).partition("\n")[2]))[:300]
+        raise InputError(f"the checkpoint does not fit {type(model).__name__}. {details}") from None
+    Masks.of(model).load_state_dict(checkpoint["masks"])
+
+
+def restore_as_start(model: nn.Module, checkpoint: Checkpoint) -> bool:
+    """As `restore`, for a model with other classes, which keeps a new head. Returns whether it had to."""
+    head, weight = list(layer_weights(model).items())[-1]
+    saved = checkpoint["structure"]["shapes"].get(head, weight.shape)
+    if saved[0] == len(weight):
+        restore(model, checkpoint)
+        return False
+    if checkpoint["structure"]["quantization"]:
+        raise InputError(
+            f"this quantized checkpoint has {saved[0]} classes, not {len(weight)}. Start from its float version."
+        )
+    own = {
+        name: list(tensor.shape)
+        for name, tensor in model.state_dict().items()
+        if name.rpartition(".")[0] == head.rpartition(".")[0]
+    }
+    shapes = checkpoint["structure"]["shapes"] | own | {head: [len(weight), *saved[1:]]}
+    structure.restore(model, checkpoint["structure"] | {"shapes": shapes}, lambda: example_for(checkpoint))
+    owner_of(model, head)[0].reset_parameters()  # type: ignore[operator]
+    load_weights(model, checkpoint["state"])
+    masks = {name: mask for name, mask in checkpoint["masks"]["masks"].items() if name not in own}
+    Masks.of(model).load_state_dict(checkpoint["masks"] | {"masks": masks})
+    return True
