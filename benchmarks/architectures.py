@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 import compress
 from compress.core.devices import keep_freed_memory
-from compress.core.modules import predict, relative_error, tensors_in
+from compress.core.inputs import tensors_in
+from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import latencies_ms, operator_counts
 from tests.helpers import enliven, parameter_count
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from compress.config.sources import RecipeSource
-from compress.core.policy import Batch
+from compress.core.samples import Batch
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe

@@ -18,17 +18,18 @@ from compress.config.quantization import QuantizeSettings
 from compress.config.schedule import PolicySpec
 from compress.config.sources import RecipeSource
 from compress.config.times import Window
+from compress.core.inputs import Inputs
 from compress.core.modules import unwrap
-from compress.core.policy import Context
+from compress.core.samples import Loss, Samples
+from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
 from compress.pipeline import launch
-from compress.pipeline.own_loop import Loss
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.stored import checkpoint_path
 from compress.pruning.thinning import thin_model
-from compress.quantization.quantized import is_quantized, placement_of
-from compress.scheduling.scheduler import PolicyScheduler, build_policy
+from compress.scheduling.policies import PolicyFactory
+from compress.scheduling.scheduler import PolicyScheduler
 from compress.training import checkpoint
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def load(path: str | Path, model: nn.Module | None = None, trust_code: bool = Fa
     return checkpoint.rebuild(stored, None if model is None else unwrap(model), trust_code)
 
 
-def save(model: nn.Module, example: Tensor, path: str | Path) -> None:
+def save(model: nn.Module, example: Inputs, path: str | Path) -> None:
     """Write a pruned, thinned or quantized model of your own, for `load(path, model=a_new_instance)`."""
     model = unwrap(model)
     header = {
@@ -61,7 +62,7 @@ def save(model: nn.Module, example: Tensor, path: str | Path) -> None:
 
 def prune(
     model: nn.Module,
-    example: Tensor | None = None,
+    example: Inputs | None = None,
     *,
     data: Iterable[Any] | None = None,
     loss: Loss | None = None,
@@ -75,16 +76,16 @@ def prune(
     settings = PruneSettings.parse(keys)
     settings.refuse("in a single step. compress.Scheduler prunes gradually", "ramp")
     with _repeatable(data, settings.score_batches) as batches:
-        context = Context(unwrap(model), example, batches, loss, seed=seed)
-        policy = build_policy(PolicySpec(prune=settings), context, Window())
+        factory = PolicyFactory(Samples(unwrap(model), example, batches, loss), seed=seed)
+        policy = factory.build(PolicySpec(prune=settings), Window())
         policy.update(0)
     for name, reason in policy.plan.pinned.items():
         log.log(logging.WARNING if settings.targets else logging.INFO, f"{name} is not pruned: {reason}.")
-    context.masks.follow_optimizers()
+    state_of(unwrap(model)).hold_masks()
     return model
 
 
-def thin(model: nn.Module, example: Tensor) -> nn.Module:
+def thin(model: nn.Module, example: Inputs) -> nn.Module:
     """Remove masked channels in place, and check that the outputs are the same. Build optimizers afterwards."""
     if is_quantized(unwrap(model)):
         raise InputError("a quantized model can't be thinned. Thin first, then quantize.")
@@ -97,27 +98,31 @@ def quantize(model: nn.Module, calibration: Iterable[Any], *, target: str = "por
     """Quantize in place, with the keys of the `quantize` policy. `calibration` is an iterable of input batches."""
     settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
     with _repeatable(calibration) as batches:
-        context = Context(unwrap(model), data=batches, target=ExportSettings.parse({"target": target}).target)
-        scheduler = PolicyScheduler([build_policy(PolicySpec(quantize=settings), context, Window())], context, None)
+        factory = PolicyFactory(
+            Samples(unwrap(model), data=batches), target=ExportSettings.parse({"target": target}).target
+        )
+        scheduler = PolicyScheduler(
+            [factory.build(PolicySpec(quantize=settings), Window())], factory.samples, factory.timeline
+        )
         scheduler.begin_step()
         scheduler.finish()
     return model
 
 
 def export(
-    model: nn.Module, example: Tensor, path: str | Path, *, metadata: Mapping[str, Any] | None = None, **keys: Any
+    model: nn.Module, example: Inputs, path: str | Path, *, metadata: Mapping[str, Any] | None = None, **keys: Any
 ) -> Path:
     """Write an ONNX file, with the keys of the `export` block, once it has been checked against the model."""
     model, example, path = unwrap(model), _checked(model, example), Path(path).expanduser()
-    placement = placement_of(model)
+    placement = state_of(model).placement
     settings = ExportSettings.parse(({"target": placement["target"]} if placement else {}) | keys)
     example = example.float() if example.is_floating_point() else example
     write_checked(deployable(model, example), example, path, settings, metadata or {})
     return path
 
 
-def _checked(model: nn.Module, example: Tensor) -> Tensor:
-    return Context(unwrap(model), example).example_input()
+def _checked(model: nn.Module, example: Inputs) -> Inputs:
+    return Samples(unwrap(model), example).example()
 
 
 @contextmanager

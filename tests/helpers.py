@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 import compress
-from compress.core.modules import BATCH_NORMS, layer_weights, predict, relative_error
+from compress.core.layers import layer_weights
+from compress.core.modules import BATCH_NORMS, predict, relative_error
 
 ROOT = Path(__file__).parents[1]
 

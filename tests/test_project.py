@@ -36,8 +36,6 @@ def test_imports_point_down_the_documented_layout():
                 and node.module.partition(".")[0] == "compress"
                 and not own.startswith("__")
             ):
-                if (own, node.module) == ("recipe", "compress.distiller.translation"):
-                    continue
                 for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
                     assert other == own or depth[other] > depth[own], f"{path} imports {other}"
 

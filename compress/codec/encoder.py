@@ -17,7 +17,7 @@ from compress.codec.task import PixelSampling
 from compress.config.times import Window
 from compress.config.training import TrackSettings, TrainSettings
 from compress.core.devices import keep_freed_memory, seeded
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.training.loop import Trainer
 from compress.training.metrics_log import MetricsLog
@@ -65,10 +65,9 @@ def _check(picture: Tensor, steps: int | None) -> None:
 
 def _train(model: CodecSiren, task: PixelSampling, budget: int, deadline: float, steps: int | None) -> Tensor:
     """Returns the weights, as they were before each was rounded."""
-    context = Context(model, task.example(), timeline=TIMELINE, classifies=False)
-    rounding = GradualRounding(model, budget, context, Window(TIMELINE.steps(_ROUNDING_FROM), TIMELINE.total))
-    rate = RateControl(rounding, context, Window(0, TIMELINE.total))
-    scheduler = PacedScheduler([rounding, rate], context, deadline, steps)
+    rounding = GradualRounding(model, budget, Window(TIMELINE.steps(_ROUNDING_FROM), TIMELINE.total))
+    rate = RateControl(rounding, Window(0, TIMELINE.total))
+    scheduler = PacedScheduler([rounding, rate], Samples(model, task.example()), deadline, steps)
     optimizer = {"name": "muon", "lr": LEARNING_RATE, "momentum": 0.9, "include_first": True}
     settings = TrainSettings.parse({"optimizer": optimizer, "lr_schedule": {"name": "linear", "warmup": "3%"}})
     metrics_log, lines = MetricsLog(None, "encode", 0), 0

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from compress.codec.network import Layout, Network, rounded, step_codes, step_values
 from compress.codec.rendering import evaluate
+from compress.core.internals import foreach_copy_
 
 LEARNING_RATE = 0.02
 _MATRIX_RATE, _OUTPUT_RATE = 0.04, 0.002
@@ -49,9 +50,7 @@ class CodecSiren(nn.Module):
 
     @torch.no_grad()
     def assign(self, weights: Tensor) -> None:
-        torch._foreach_copy_(
-            [tensor.view(-1) for tensor in self.trained], list((weights / self.gains).split(self.sizes))
-        )
+        foreach_copy_([tensor.view(-1) for tensor in self.trained], list((weights / self.gains).split(self.sizes)))
 
     def forward(self, features: Tensor) -> Tensor:
         return evaluate(self.split(self.weights().to(features.dtype)), features)

@@ -4,7 +4,8 @@ import time
 from collections.abc import Sequence
 
 from compress.config.times import Timeline
-from compress.core.policy import Context, Policy
+from compress.core.policy import Policy
+from compress.core.samples import Samples
 from compress.scheduling.scheduler import PolicyScheduler
 
 TIMELINE = Timeline(1, 10**9)
@@ -17,8 +18,8 @@ class PacedScheduler(PolicyScheduler):
     So windows and the learning rate follow the clock. With `steps`, each step takes an equal share instead.
     """
 
-    def __init__(self, policies: Sequence[Policy], context: Context, deadline: float, steps: int | None) -> None:
-        super().__init__(policies, context, None)
+    def __init__(self, policies: Sequence[Policy], samples: Samples, deadline: float, steps: int | None) -> None:
+        super().__init__(policies, samples, TIMELINE)
         self.deadline, self.steps = deadline, steps
         self.steps_taken = 0
         self._step_began = 0.0

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from compress.codec.container import boundary, estimate_bytes
 from compress.codec.model import CodecSiren
+from compress.codec.pacing import TIMELINE
 from compress.config.times import Window
-from compress.core.policy import Batch, Context, Plan, Policy
+from compress.core.policy import Plan, Policy
+from compress.core.samples import Batch
 
 _FINEST, _COARSEST = 1 / 8, 8.0
 
@@ -18,14 +20,16 @@ _FINEST, _COARSEST = 1 / 8, 8.0
 class _Occasional(Policy):
     """Acts every 20 optimizer steps, and more often in a run so short that this would be too seldom."""
 
-    def __init__(self, model: CodecSiren, budget: int, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        self.model, self.budget = model, budget
+    model: CodecSiren
+
+    def __init__(self, model: CodecSiren, budget: int, window: Window) -> None:
+        super().__init__(model, window)
+        self.budget = budget
         self._waited, self._acted_at = 0, -math.inf
 
     def update(self, step: int) -> None:
         self._waited += 1
-        if self._waited >= 20 or step - self._acted_at >= 0.004 * self.context.timeline.total:
+        if self._waited >= 20 or step - self._acted_at >= 0.004 * TIMELINE.total:
             self.act(step)
             self._waited, self._acted_at = 0, step
 
@@ -39,8 +43,8 @@ class GradualRounding(_Occasional):
     As in "Incremental Network Quantization" (Zhou 2017).
     """
 
-    def __init__(self, model: CodecSiren, budget: int, context: Context, window: Window) -> None:
-        super().__init__(model, budget, context, window)
+    def __init__(self, model: CodecSiren, budget: int, window: Window) -> None:
+        super().__init__(model, budget, window)
         self.plan = Plan("round gradually", [name for name, _ in model.named_parameters()])
         self.begun = False
         self.fixed = torch.zeros(model.layout.parameters, dtype=torch.bool)
@@ -78,8 +82,8 @@ class GradualRounding(_Occasional):
 class RateControl(_Occasional):
     """L1 in units of the step. A PI controller sets its strength, so that the file's size glides down to the budget."""
 
-    def __init__(self, rounding: GradualRounding, context: Context, window: Window) -> None:
-        super().__init__(rounding.model, rounding.budget, context, window)
+    def __init__(self, rounding: GradualRounding, window: Window) -> None:
+        super().__init__(rounding.model, rounding.budget, window)
         self.plan = Plan(f"regularize (l1, to {self.budget:,} bytes)", rounding.plan.tensors)
         self.rounding = rounding
         self.bytes = 0.0

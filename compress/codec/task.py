@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from compress.codec.model import CodecSiren
 from compress.codec.rendering import Features
 from compress.core.devices import seeded
-from compress.core.policy import Batch
+from compress.core.samples import Batch
 from compress.tasks.task import Task
 
 _MOST_CELLS = 1 << 19

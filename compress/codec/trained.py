@@ -12,11 +12,12 @@ from compress.codec.container import boundary, pack
 from compress.codec.network import MAX_MAGNITUDE, Bands, Layout, LimitError, Matrix, Network, byte_budget, rounded
 from compress.codec.rendering import TILE, Features, evaluate, render_tensors, tensors_of
 from compress.core.devices import seeded
+from compress.core.state import is_quantized
 from compress.data.images import fit_image, open_image, to_pixels
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
 from compress.pipeline.stored import checkpoint_path
-from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.quantization.quantized import quantizers_of
 from compress.training import checkpoint
 
 _FINEST, _COARSEST = 1e-5, 1e6

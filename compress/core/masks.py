@@ -1,40 +1,25 @@
 """The one store of a model's pruning masks."""
 
-import functools
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from compress.core.modules import device_of, layer_weights
-
-_ATTRIBUTE = "_nncompress_masks"
-_followed: "weakref.WeakSet[Masks]" = weakref.WeakSet()
+from compress.core.internals import foreach_mul_
+from compress.core.layers import layer_weights
+from compress.core.modules import device_of
 
 
 class Masks:
-    """Masks of ones and zeros by parameter name, all of them views of one buffer.
-
-    They live on the model, so they follow it through copies and from one compression step to the next.
-    """
+    """Masks of ones and zeros by parameter name, all of them views of one buffer."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.original_weights = sum(weight.numel() for weight in layer_weights(model).values())
         self.awaits_thinning = False
-        self._follows_optimizers = False
         self._masks: dict[str, Tensor] = {}
         self.replace({})
-
-    @staticmethod
-    def of(model: nn.Module) -> "Masks":
-        if _ATTRIBUTE not in vars(model):
-            setattr(model, _ATTRIBUTE, Masks(model))
-        masks: Masks = getattr(model, _ATTRIBUTE)
-        return masks
 
     def __getitem__(self, name: str) -> Tensor:
         return self._masks[name]
@@ -68,7 +53,7 @@ class Masks:
     def narrow(self, names: list[str], keep: list[Tensor]) -> None:
         """Prune where `keep` is zero. What was pruned before stays pruned."""
         self.reserve(names)
-        torch._foreach_mul_([self._masks[name] for name in names], keep)
+        foreach_mul_([self._masks[name] for name in names], keep)
         self._sparsity = None
         self.apply()
 
@@ -88,7 +73,7 @@ class Masks:
             if self._views[0].device != self._parameters[0].device:
                 self.replace(self._masks)
             with torch.no_grad():
-                torch._foreach_mul_(self._parameters, self._views)
+                foreach_mul_(self._parameters, self._views)
 
     @property
     def sparsity(self) -> Tensor:
@@ -98,20 +83,9 @@ class Masks:
             self._sparsity = (total - self._unmasked - self._of_weights.count_nonzero()) / total
         return self._sparsity
 
-    def follow_optimizers(self) -> None:
-        """Apply the masks after each step of any optimizer that trains this model."""
-        self._follows_optimizers = True
-        _watch_optimizers()
-        _followed.add(self)
-
     def trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
         masked = set(map(id, self._parameters))
         return any(id(parameter) in masked for group in optimizer.param_groups for parameter in group["params"])
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._follows_optimizers:
-            self.follow_optimizers()
 
     def outline(self) -> dict[str, Any]:
         """A state that only names the masked tensors. Loading it takes their zeros for the masks."""
@@ -130,13 +104,3 @@ class Masks:
 def _shaped_like(flat: Tensor, parameter: Tensor) -> Tensor:
     """A view in the parameter's memory format, which keeps batched operations on their fast path."""
     return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    def apply_masks(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for masks in _followed:
-            if masks.trained_by(optimizer):
-                masks.apply()
-
-    register_optimizer_step_post_hook(apply_masks)

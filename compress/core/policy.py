@@ -1,87 +1,16 @@
-"""What a compression method implements, and what it is given."""
+"""What a compression method implements."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compress.config.times import Timeline, Window
+from compress.config.times import Window
 from compress.core.masks import Masks
-from compress.core.modules import device_of
-from compress.errors import InputError
-
-
-class Batch(NamedTuple):
-    inputs: Tensor
-    targets: Any = None
-    ids: Tensor | None = None
-    """Numbers of the examples, given only where a number always stands for exactly the same input."""
-
-
-@dataclass
-class Cut:
-    """A tensor that thinning replaced. `take` cuts anything of the old shape in the same way."""
-
-    old: Tensor
-    new: Tensor
-    take: Callable[[Tensor], Tensor]
-
-
-@dataclass
-class Context:
-    model: nn.Module
-    example: Tensor | None = None
-    data: Callable[[], Iterable[Any]] | None = None
-    """Training batches for scoring and calibration: inputs, or (inputs, targets)."""
-    loss: Callable[[Any, Any], Tensor] | None = None
-    validate: Callable[[nn.Module], float] | None = None
-    """A model's validation metric, signed so that higher is better."""
-    timeline: Timeline = field(default_factory=lambda: Timeline(0, 1))
-    seed: int = 0
-    target: str = "portable"
-    classifies: bool = True
-    training_examples: int = 0
-    teachers: Mapping[str, nn.Module] = field(default_factory=dict)
-    restructured: Callable[[Mapping[str, Cut]], None] = lambda cuts: None
-    """To be called after the model's shapes or graph have changed."""
-    broadcast: Callable[[Tensor], Tensor] = lambda scores: scores
-    """Gives every worker the first one's version of something that was computed from data."""
-    thin: Callable[[], None] = lambda: None
-    """Removes the channels that are masked, for a policy that can't act before that."""
-    shared: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What policies of the same name remember together."""
-
-    @property
-    def masks(self) -> Masks:
-        return Masks.of(self.model)
-
-    def example_input(self) -> Tensor:
-        if self.example is None:
-            if self.data is None:
-                raise InputError("this needs the model's graph. Pass example=, a batch of inputs to trace it with.")
-            self.example = next(self.batches(1)).inputs[:2]
-        if not isinstance(self.example, Tensor) or not self.example.ndim or not len(self.example):
-            raise InputError(
-                "the example must be one tensor with a batch of inputs, such as torch.randn(1, 3, 32, 32)."
-            )
-        return self.example.to(device_of(self.model))
-
-    def batches(self, limit: int | None = None) -> Iterator[Batch]:
-        if self.data is None:
-            raise InputError("this needs training data. Pass data=, an iterable of (inputs, targets) batches.")
-        device, empty = device_of(self.model), True
-        for item in islice(self.data(), limit):
-            parts: list[Any] = [*item, None] if isinstance(item, list | tuple) else [item, None]
-            inputs, targets = parts[:2]
-            if len(inputs):
-                empty = False
-                targets = targets.to(device) if isinstance(targets, Tensor) else targets
-                yield Batch(torch.as_tensor(inputs, device=device), targets)
-        if empty:
-            raise InputError("the calibration data is empty. Give at least one batch of inputs.")
+from compress.core.samples import Batch
+from compress.core.state import Cut, state_of
 
 
 @dataclass
@@ -105,9 +34,15 @@ class Policy:
     after_training = False
     idle_between_updates = False
     needs_gradients = False
+    needs_thinned_model = False
+    """Whether masked channels have to be removed before it acts."""
 
-    def __init__(self, context: Context, window: Window) -> None:
-        self.context, self.window = context, window
+    def __init__(self, model: nn.Module, window: Window) -> None:
+        self.model, self.window = model, window
+
+    @property
+    def masks(self) -> Masks:
+        return state_of(self.model).masks
 
     def own_parameters(self) -> list[nn.Parameter]:
         """Those that it trains outside the model. Workers average their gradients."""

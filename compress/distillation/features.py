@@ -10,8 +10,10 @@ from torch.utils.hooks import RemovableHandle
 
 from compress.config.distillation import FeatureMatch
 from compress.core.devices import seeded
-from compress.core.modules import predict, tensors_in
-from compress.core.policy import Context, SideOptimizer
+from compress.core.inputs import tensors_in
+from compress.core.modules import device_of, predict
+from compress.core.policy import SideOptimizer
+from compress.core.samples import Samples
 from compress.errors import InputError, suggest, under
 
 _ADAPTER_LR = 3e-3
@@ -57,16 +59,16 @@ class _Tap:
 
 
 class FeatureMatcher:
-    def __init__(self, matches: Sequence[FeatureMatch], context: Context, teacher: nn.Module) -> None:
-        self.context, self.weights = context, [match.weight for match in matches]
+    def __init__(self, matches: Sequence[FeatureMatch], samples: Samples, seed: int, teacher: nn.Module) -> None:
+        self.samples, self.seed, self.weights = samples, seed, [match.weight for match in matches]
         self.pairs: list[tuple[_Tap, _Tap]] = []
         for index, match in enumerate(matches):
             with under("features", index, "student"):
-                student_tap = _Tap(context.model, match.student)
-                own = student_tap.sample(context.example_input())
+                student_tap = _Tap(samples.model, match.student)
+                own = student_tap.sample(samples.example())
             with under("features", index, "teacher"):
                 teacher_tap = _Tap(teacher, match.teacher or match.student)
-                taught = teacher_tap.sample(context.example_input())
+                taught = teacher_tap.sample(samples.example())
                 if own.ndim != taught.ndim:
                     raise InputError(f"outputs of shapes {list(own.shape)} and {list(taught.shape)} can't be matched.")
             self.pairs.append((student_tap, teacher_tap))
@@ -75,12 +77,12 @@ class FeatureMatcher:
 
     def fit_adapters(self) -> None:
         """A linear map, with a bias column, from each student layer's channels to the teacher's. Thinning renews it."""
-        example = self.context.example_input()
+        example = self.samples.example()
         shapes = [(theirs.sample(example).shape[1], ours.sample(example).shape[1] + 1) for ours, theirs in self.pairs]
         if shapes != [adapter.shape for adapter in self.adapters]:
-            generator = seeded(self.context.seed, "adapters")
+            generator = seeded(self.seed, "adapters")
             initial = [torch.randn(shape, generator=generator) * 0.1 / shape[1] ** 0.5 for shape in shapes]
-            self.adapters = [nn.Parameter(values.to(example.device)) for values in initial]
+            self.adapters = [nn.Parameter(values.to(device_of(self.samples.model))) for values in initial]
             self.optimizer = SideOptimizer(self.adapters, _ADAPTER_LR)
 
     def attach(self) -> None:

@@ -1,6 +1,7 @@
 """Training a student to imitate one or more teachers."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch.nn import functional as F
 
 from compress.config.distillation import DistillSettings
 from compress.config.times import Window
-from compress.core.modules import device_of, predict, tensors_in
-from compress.core.policy import Batch, Context, Plan, Policy
+from compress.core.inputs import tensors_in
+from compress.core.modules import device_of, predict
+from compress.core.policy import Plan, Policy
+from compress.core.samples import Batch, Samples
 from compress.distillation.features import FeatureMatcher
 from compress.errors import InputError, first_line, under
 
@@ -24,39 +27,58 @@ def soft_target_loss(logits: Tensor, teacher_probabilities: Tensor, temperature:
     return F.kl_div(log_probabilities, teacher_probabilities, reduction="none").sum(1).mean() * temperature**2
 
 
+@dataclass
+class Teachers:
+    models: Mapping[str, nn.Module] = field(default_factory=dict)
+    classify: bool = True
+    """Whether their outputs are logits."""
+    training_examples: int = 0
+    """How many answers there are to cache."""
+
+
 class Distillation(Policy):
-    def __init__(self, settings: DistillSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        self.settings = settings
-        self.distance = settings.distance or (None if context.classifies else "mse")
+    def __init__(
+        self,
+        settings: DistillSettings,
+        window: Window,
+        model: nn.Module,
+        samples: Samples,
+        seed: int,
+        teachers: Teachers,
+    ) -> None:
+        super().__init__(model, window)
+        self.settings, self.samples = settings, samples
+        self.distance = settings.distance or (None if teachers.classify else "mse")
         if self.distance and settings.temperature is not None:
             raise InputError("has no meaning here, as outputs are matched by a distance. Remove it.", ("temperature",))
         self.temperature = settings.temperature or DEFAULT_TEMPERATURE
-        names = settings.teacher or ["teacher" if "teacher" in context.teachers else "baseline"]
+        names = settings.teacher or ["teacher" if "teacher" in teachers.models else "baseline"]
         with under("teacher"):
-            self.teachers = [self._checked_teacher(name) for name in names]
+            self.teachers = [self._checked_teacher(name, teachers.models) for name in names]
         if settings.features and len(self.teachers) > 1:
             raise InputError("feature matching needs a single teacher, not an ensemble.", ("features",))
-        self.features = FeatureMatcher(settings.features, context, self.teachers[0]) if settings.features else None
+        self.features = (
+            FeatureMatcher(settings.features, samples, seed, self.teachers[0]) if settings.features else None
+        )
         self._cache: Tensor | None = None
-        self._cached = torch.zeros(context.training_examples, dtype=torch.bool)
+        self._cached = torch.zeros(teachers.training_examples, dtype=torch.bool)
         how = f"{self.distance} distance" if self.distance else f"temperature {self.temperature:g}"
         self.plan = Plan(f"distill from {', '.join(names)} ({how}, weight {settings.weight:g})")
         self.plan.notes = [f"{match.student} imitates {match.teacher or match.student}" for match in settings.features]
 
-    def _checked_teacher(self, name: str) -> nn.Module:
-        if name not in self.context.teachers:
+    def _checked_teacher(self, name: str, models: Mapping[str, nn.Module]) -> nn.Module:
+        if name not in models:
             raise InputError(f"there is no '{name}' to learn from. Add pretrain, model.weights or a teacher block.")
-        teacher = self.context.teachers[name].to(device_of(self.context.model)).eval()
-        if self.context.example is None and self.context.data is None:
+        teacher = models[name].to(device_of(self.model)).eval()
+        if not self.samples.has_example:
             return teacher
-        example = self.context.example_input()
+        example = self.samples.example()
         try:
             taught = predict(teacher, example)[0].shape[1:]
         except (RuntimeError, AssertionError) as error:
             shape = list(example.shape[1:])
             raise InputError(f"{name} can't take the student's inputs of shape {shape}: {first_line(error)}") from None
-        if taught != (own := predict(self.context.model, example)[0].shape[1:]):
+        if taught != (own := predict(self.model, example)[0].shape[1:]):
             message = f"{name} gives {list(taught)} outputs, but the student {list(own)}. They need the same classes."
             raise InputError(message)
         return teacher
@@ -124,7 +146,7 @@ class Distillation(Policy):
         return {"cache": self._cache, "cached": self._cached, "features": self.features and self.features.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cache = None if state["cache"] is None else state["cache"].to(device_of(self.context.model))
+        self._cache = None if state["cache"] is None else state["cache"].to(device_of(self.model))
         self._cached = state["cached"]
         if self.features:
             self.features.load_state_dict(state["features"])

@@ -12,9 +12,10 @@ from torch.optim import Optimizer
 from compress.config.schedule import PolicySpec
 from compress.config.sources import RecipeSource
 from compress.config.times import Timeline, Window
-from compress.core.masks import Masks
+from compress.core.internals import replace_children
 from compress.core.modules import unwrap
-from compress.core.policy import Context
+from compress.core.samples import Samples
+from compress.core.state import QUANTIZERS, is_quantized, state_of
 from compress.distiller.arguments import without_module
 from compress.distiller.checkpoints import masks_for
 from compress.distiller.knowledge import KnowledgeDistillationPolicy
@@ -25,9 +26,9 @@ from compress.epoch_policies.penalize import Penalty
 from compress.epoch_policies.policy import EpochPolicy
 from compress.errors import InputError, under
 from compress.graph.rewritten import Rewritten
-from compress.quantization.quantized import attach_quantizers, is_quantized, quantizers_of
+from compress.quantization.quantized import quantizers_of
 from compress.scheduling import structure
-from compress.scheduling.scheduler import PolicyScheduler, build_policy
+from compress.scheduling.policies import PolicyFactory
 
 log = logging.getLogger(__name__)
 _ENDLESS = Timeline(10**9, 1)
@@ -59,10 +60,17 @@ def _without_wrappers(model: nn.Module) -> nn.Module:
     model = unwrap(model)
     if all(unwrap(child) is child for child in model.children()):
         return model
-    Masks.of(model)
+    state = state_of(model)
     view = copy.copy(model)
-    view._modules = {name: child and unwrap(child) for name, child in model._modules.items()}
-    Masks.of(view).model = view
+    replace_children(
+        view,
+        {
+            name: unwrap(child)
+            for name, child in model.named_modules(remove_duplicate=False)
+            if name and "." not in name
+        },
+    )
+    state.model = state.masks.model = view
     return view
 
 
@@ -70,8 +78,8 @@ class CompressionScheduler:
     """It knows neither the number of epochs nor their length until the loop's calls tell it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self._context = model, Context(_without_wrappers(model), timeline=_ENDLESS)
-        self._core = PolicyScheduler([], self._context, None)
+        self.model, self._factory = model, PolicyFactory(Samples(_without_wrappers(model)), _ENDLESS)
+        self._core = self._factory.scheduler(None)
         self._timed: list[tuple[EpochPolicy | KnowledgeDistillationPolicy, Sequence[int]]] = []
         self._post_training: list[PolicySpec] = []
 
@@ -88,7 +96,7 @@ class CompressionScheduler:
             raise InputError("this changes the parameters, which your DDP wrapper can't follow. Use a recipe.")
         if entry.fake_quantize and self._splits_batches():
             raise InputError("DataParallel can't copy a quantized layer to several GPUs. Use one, or a recipe.")
-        policy = build_policy(entry, self._context, entry.window(_ENDLESS))
+        policy = self._factory.build(entry, entry.window(_ENDLESS))
         assert isinstance(policy, EpochPolicy)
         self._timed.append((policy, policy.window.epochs))
         self._core.add(policy)
@@ -100,7 +108,7 @@ class CompressionScheduler:
 
     def _share_with(self, model: nn.Module) -> None:
         """The view has got the quantizers, but it is the model that is saved and that switches modes."""
-        attach_quantizers(model, quantizers_of(self._context.model))
+        model.add_module(QUANTIZERS, quantizers_of(self._core.model).train(model.training))
 
     def add_policy(
         self,
@@ -142,7 +150,7 @@ class CompressionScheduler:
             policy.begin_batch(epoch, minibatch_id, int(minibatches_per_epoch))
         if any(isinstance(policy, Masker) for policy in self._core.active):
             self._core.masks.apply()  # the loop may have changed the weights since its last step
-        if Rewritten.of(self._context.model) and not Rewritten.of(unwrap(self.model)):
+        if Rewritten.of(self._core.model) and not Rewritten.of(unwrap(self.model)):
             raise InputError(
                 "thinning had to rewrite `forward`, which DataParallel inside the model prevents. Remove it."
             )
@@ -202,17 +210,17 @@ class CompressionScheduler:
         masks = dict(self._core.masks.items())
         for masker in self._of_kind(Masker):
             masks |= {name: mask.float() * masker.gains.get(name, 1.0) for name, mask in masker.passing.items()}
-        by_identity = {id(tensor): masks.get(name) for name, tensor in self._context.model.named_parameters()}
+        by_identity = {id(tensor): masks.get(name) for name, tensor in self._core.model.named_parameters()}
         return _Maskers({name: ParameterMasker(by_identity[id(p)]) for name, p in self.model.named_parameters()})
 
     def quantize(self, batches: Iterable[Any]) -> nn.Module:
         """Run the schedule's post-training quantizer. It takes a list or a DataLoader, and returns the model to use."""
         if not self._post_training:
             raise InputError("the schedule has no PostTrainLinearQuantizer.")
-        self._context.data = lambda: batches
+        self._core.samples.data = lambda: batches
         for entry in self._post_training:
-            build_policy(entry, self._context, Window()).finish()
-        return self._context.model
+            self._factory.build(entry, Window()).finish()
+        return self._core.model
 
     def state_dict(self) -> dict[str, Any]:
         masks = {name: None if mask is None else mask.clone() for name, (mask,) in self.zeros_mask_dict.items()}
@@ -227,8 +235,8 @@ class CompressionScheduler:
             self._core.load_state_dict(own)
             return
         if own:
-            structure.restore(self._context.model, own["structure"], self._context.example_input)
-        self._core.masks.replace(masks_for(self._context.model, state["masks_dict"], strict=True))
+            structure.restore(self._core.model, own["structure"], self._core.samples.example)
+        self._core.masks.replace(masks_for(self._core.model, state["masks_dict"], strict=True))
 
 
 def file_config(

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from compress.core.masks import Masks
-from compress.core.modules import layer_weights
+from compress.core.layers import layer_weights
+from compress.core.state import state_of
 from compress.distiller.arguments import without_module
 from compress.errors import InputError
 from compress.models.weights import load_weights
@@ -32,7 +32,7 @@ def load(model: nn.Module, content: Mapping[str, Any]) -> bool:
     state = {without_module(name): value for name, value in content["state_dict"].items() if isinstance(value, Tensor)}
     if "quantizer_metadata" in content:
         state = _float_state(model, state)
-    store = Masks.of(model)  # before thinning, so that sparsity counts what was removed
+    store = state_of(model).masks  # before thinning, so that sparsity counts what was removed
     if content.get("thinning_recipes"):
         _fit(model, state)
     new_head = load_weights(model, {"state_dict": state})

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from compress.core.inputs import call
 from compress.core.modules import owner_of, preserve_state
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.pruning.criteria import ACTIVATION_CRITERIA
 
@@ -18,18 +19,19 @@ _BATCHES = 8
 class Activity:
     """Given data, it runs its own passes. Without, it watches the user's, and prefers their latest validation."""
 
-    def __init__(self, context: Context, weights: Iterable[str], criterion: str) -> None:
-        self.context, self.weights, self.measure = context, list(weights), ACTIVATION_CRITERIA[criterion]
+    def __init__(self, samples: Samples, weights: Iterable[str], criterion: str) -> None:
+        self.model, self.samples = samples.model, samples
+        self.weights, self.measure = list(weights), ACTIVATION_CRITERIA[criterion]
         self.totals: dict[str, dict[bool, Tensor]] = {}
         """By weight, and by whether the passes were training."""
         self._modes: dict[str, bool] = {}
         self._waiting: set[str] = set()
         self._hooks: list[RemovableHandle] = []
-        if context.data is None:
+        if samples.data is None:
             self._attach()
 
     def _attach(self) -> None:
-        model = self.context.model
+        model = self.model
         for name in self.weights:
             layer = owner_of(model, name)[0]
             self._hooks.append(layer.register_forward_hook(lambda *_, name=name: self._waiting.add(name)))
@@ -51,13 +53,13 @@ class Activity:
             totals[training], self._modes[name] = totals[training] + scores if continues else scores, training
 
     def collect(self) -> None:
-        if self.context.data is not None:
+        if self.samples.data is not None:
             self.forget()
             self._attach()
             try:
-                with preserve_state(self.context.model), torch.no_grad():
-                    for batch in self.context.batches(_BATCHES):
-                        self.context.model(batch.inputs)
+                with preserve_state(self.model), torch.no_grad():
+                    for batch in self.samples.batches(_BATCHES):
+                        call(self.model, batch.inputs)
             finally:
                 self.detach()
         self._modes = {}
@@ -70,7 +72,7 @@ class Activity:
                 f"there are no activation statistics for {name}. A ReLU module must follow its layer, and the model "
                 "must have run on some data before the policy starts."
             )
-        return self.context.broadcast(scores)
+        return self.samples.broadcast(scores)
 
     def forget(self) -> None:
         self.totals, self._modes = {}, {}

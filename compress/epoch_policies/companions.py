@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import fx, nn
 
-from compress.core.modules import BATCH_NORMS, CONVOLUTIONS, device_of, owner_of, preserve_state
-from compress.core.policy import Context
+from compress.core.layers import type_of
+from compress.core.modules import BATCH_NORMS, device_of, owner_of, preserve_state, tensor_at
+from compress.core.samples import Samples
 from compress.graph.folding import readers
 from compress.graph.operators import module_of, operator_of
 from compress.graph.rewritten import Rewritten
@@ -15,9 +17,9 @@ from compress.graph.tracer import Untraceable, trace
 
 
 class Companions:
-    def __init__(self, context: Context, weights: Iterable[str]) -> None:
-        self.model = context.model
-        chains = _chains(context)
+    def __init__(self, samples: Samples, weights: Iterable[str]) -> None:
+        self.model = samples.model
+        chains = _chains(samples)
         self._chains = {name: chains.get(name.rpartition(".")[0], []) for name in weights}
 
     def norm(self, weight: str) -> nn.Module | None:
@@ -28,25 +30,24 @@ class Companions:
     def shifts(self, weight: str) -> list[str]:
         """The parameters that have one entry for each of this weight's filters, and must be zero with it."""
         layer, attribute = owner_of(self.model, weight)
-        if attribute != "weight" or not isinstance(layer, (*CONVOLUTIONS, nn.Linear)):
+        if attribute != "weight" or not ((found := type_of(layer)) and not found.output_axis):
             return []
         names = []
         for path in (weight.rpartition(".")[0], *self._chains[weight]):
             for role, parameter in self.model.get_submodule(path).named_parameters(recurse=False):
-                if role in ("weight", "bias") and parameter.shape == (len(layer.weight),):
+                if role in ("weight", "bias") and parameter.shape == (len(tensor_at(self.model, weight)),):
                     names.append(f"{path}.{role}".lstrip("."))
         return names
 
 
-def _chains(context: Context) -> dict[str, list[str]]:
+def _chains(samples: Samples) -> dict[str, list[str]]:
     """For each layer, the modules that alone take its channels on, one by one."""
-    model = context.model
+    model = samples.model
     if rewritten := Rewritten.of(model):
         graph = rewritten.graphs["eval"]
     else:
         # The example is only run where the code branches on a shape.
-        known = context.example is not None or context.data is not None
-        example = context.example_input() if known else torch.zeros(0, device=device_of(model))
+        example = samples.example() if samples.has_example else torch.zeros(0, device=device_of(model))
         try:
             with preserve_state(model), torch.no_grad():
                 graph = trace(model, example, {})
@@ -60,8 +61,9 @@ def _follow(node: fx.Node, model: nn.Module) -> list[str]:
     chain = []
     while len(users := readers(node, model)) == 1:
         node = users[0]
-        module = module_of(node, model) if node.op == "call_module" else None
-        depthwise = isinstance(module, CONVOLUTIONS) and 1 < module.groups == module.in_channels == module.out_channels
+        module: Any = module_of(node, model) if node.op == "call_module" else None
+        is_conv = module is not None and operator_of(node, model).kind == "conv"
+        depthwise = is_conv and 1 < module.groups == module.in_channels == module.out_channels
         if not depthwise and operator_of(node, model).kind not in ("batch_norm", "pointwise", "spatial"):
             break
         if module is not None:

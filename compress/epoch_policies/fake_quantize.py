@@ -1,22 +1,24 @@
 """The `fake_quantize` policy."""
 
 import torch
+from torch import nn
 
 from compress.config.quantization import FakeQuantizeSettings
 from compress.config.times import Window
-from compress.core.policy import Context, Plan
+from compress.core.policy import Plan
+from compress.core.state import state_of
 from compress.epoch_policies.policy import EpochPolicy
 from compress.errors import InputError
 from compress.quantization.low_bit import insert_rounders, place_rounders
-from compress.quantization.quantized import placement_of, quantizers_of
+from compress.quantization.quantized import quantizers_of
 
 
 class FakeQuantization(EpochPolicy):
-    def __init__(self, settings: FakeQuantizeSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        self.settings, placement = settings, place_rounders(context.model, settings, context.target)
-        if (earlier := placement_of(context.model)) is None:
-            insert_rounders(context.model, placement)
+    def __init__(self, settings: FakeQuantizeSettings, window: Window, model: nn.Module, target: str) -> None:
+        super().__init__(model, window)
+        self.settings, placement = settings, place_rounders(model, settings, target)
+        if (earlier := state_of(model).placement) is None:
+            insert_rounders(model, placement)
         elif earlier != placement:
             raise InputError("the model is quantized already, and in another way. Start from its float version.")
         bits = f"weights {settings.weight_bits or 'float'}, activations {settings.activation_bits or 'float'}"
@@ -27,7 +29,7 @@ class FakeQuantization(EpochPolicy):
 
     def bind_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         """PACT's clips get a group of their own, unless the optimizer has them already and their decay is its own."""
-        clips, decay = list(quantizers_of(self.context.model).parameters()), self.settings.clip_decay
+        clips, decay = list(quantizers_of(self.model).parameters()), self.settings.clip_decay
         own = set(map(id, clips))
         if own <= {id(p) for group in optimizer.param_groups for p in group["params"]} and (decay is None or not own):
             return

@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import lr_scheduler
 
 from compress.config.epoch_policies import RateSettings
 from compress.config.times import Window
-from compress.core.policy import Context, Plan
+from compress.core.policy import Plan
 from compress.epoch_policies.policy import EpochPolicy
 from compress.errors import InputError, first_line, suggest
 
@@ -27,8 +28,8 @@ _TORCH_CLASSES: dict[str, Any] = {name: getattr(lr_scheduler, name) for name in 
 
 
 class RatePolicy(EpochPolicy):
-    def __init__(self, settings: RateSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
+    def __init__(self, settings: RateSettings, window: Window, model: nn.Module) -> None:
+        super().__init__(model, window)
         self.settings = settings
         self.optimizer: torch.optim.Optimizer | None = None
         self.plateau: Any = None

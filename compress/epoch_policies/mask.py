@@ -4,20 +4,30 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compress.config.epoch_policies import MaskSettings
 from compress.config.times import Window
 from compress.core.modules import device_of, tensor_at
-from compress.core.policy import Context, Cut, Plan
+from compress.core.policy import Plan
+from compress.core.samples import Samples
+from compress.core.state import Cut
 from compress.epoch_policies.mask_rules import MaskRule
 from compress.epoch_policies.policy import EpochPolicy
 
 
 class Masker(EpochPolicy):
-    def __init__(self, settings: MaskSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        self.settings, self.rule = settings, MaskRule(settings, context, self.window)
+    def __init__(
+        self,
+        settings: MaskSettings,
+        window: Window,
+        model: nn.Module,
+        samples: Samples,
+        seed: int,
+        memory: dict[str, Any],
+    ) -> None:
+        super().__init__(model, window)
+        self.settings, self.rule = settings, MaskRule(settings, self.window, samples, seed, memory)
         self.needs_gradients = settings.needs_gradients
         self.idle_between_updates = not (settings.forward_only or settings.refresh_steps or settings.discard)
         self.passing: dict[str, Tensor] = {}
@@ -40,10 +50,10 @@ class Masker(EpochPolicy):
         return last + self.window.length - 1 if self.settings.forward_only and last >= 0 else last
 
     def _tensor(self, name: str) -> Tensor:
-        return tensor_at(self.context.model, name)
+        return tensor_at(self.model, name)
 
     def _previous(self, name: str) -> Tensor | None:
-        store = self.context.masks
+        store = self.masks
         return self.passing.get(name, store[name] if name in store else None)  # noqa: SIM401
 
     def _compute(self, epoch: int, index: int) -> None:
@@ -53,14 +63,14 @@ class Masker(EpochPolicy):
         if self.settings.forward_only or self.settings.discard:
             self.passing |= masks
             if not self.settings.discard:
-                self.context.masks.release(masks)
+                self.masks.release(masks)
         else:
             self._make_lasting(masks)
 
     @torch.no_grad()
     def _make_lasting(self, masks: Mapping[str, Tensor]) -> None:
         """A filter's bias and batch norm are masked with it, so that removing it later changes no output."""
-        store = self.context.masks
+        store = self.masks
         shifts: dict[str, Tensor] = {}
         if self.settings.group == "filter" and self.rule.companions:
             for name, mask in masks.items():
@@ -90,7 +100,7 @@ class Masker(EpochPolicy):
         self.apply_passing()
         # Between computations, the scheduler's masking after each step has done this already.
         if index == 0 or refreshes or step == 1:
-            self.context.masks.apply()
+            self.masks.apply()
 
     @torch.no_grad()
     def apply_passing(self) -> None:
@@ -126,7 +136,7 @@ class Masker(EpochPolicy):
     def end_epoch(self, epoch: int) -> None:
         if self.settings.keep and epoch == self.window.stop - 1:
             self._make_lasting(self.passing)
-            self.context.masks.apply()
+            self.masks.apply()
         if epoch == self.window.epochs[-1]:
             self.passing, self.gains = {}, {}
             self.close()
@@ -150,7 +160,7 @@ class Masker(EpochPolicy):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        device = device_of(self.context.model)
+        device = device_of(self.model)
         for key in ("passing", "dense", "silenced"):
             setattr(self, key, {name: values.to(device) for name, values in state[key].items()})
         self.gains, self.begun = dict(state["gains"]), state["begun"]

@@ -10,7 +10,7 @@ from compress.config.epoch_policies import MaskSettings
 from compress.config.times import EpochWindow
 from compress.core.devices import seeded
 from compress.core.modules import tensor_at
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.epoch_policies.activity import Activity
 from compress.epoch_policies.companions import Companions
 from compress.epoch_policies.groups import Grouping, named_amounts, require_fit
@@ -23,28 +23,30 @@ Previous = Callable[[str], Tensor | None]
 
 
 class MaskRule:
-    def __init__(self, settings: MaskSettings, context: Context, window: EpochWindow) -> None:
-        self.settings, self.context, self.window = settings, context, window
-        amounts = named_amounts(context.model, settings.tensors)
+    def __init__(
+        self, settings: MaskSettings, window: EpochWindow, samples: Samples, seed: int, memory: dict[str, Any]
+    ) -> None:
+        self.settings, self.window, self.samples, self.seed, self.memory = settings, window, samples, seed, memory
+        self.model = model = samples.model
+        amounts = named_amounts(model, settings.tensors)
         skips_zero = settings.method == "level" and settings.random_up_to is None
         self.amounts = {name: amount for name, amount in amounts.items() if amount or not skips_zero}
         for name in self.amounts:
-            require_fit(name, tensor_at(context.model, name), settings.group, settings.block)
+            require_fit(name, tensor_at(model, name), settings.group, settings.block)
         if settings.initial_sparsity is not None and len(window.epochs) < 2:
             raise InputError("a ramp needs at least two epochs to act in. Move its end later, or act more often.")
         if settings.method == "two_slope" and window.epochs[0] + settings.knee > window.stop:
             raise InputError("the second slope would begin after the policy's end. Move it earlier.", ("knee",))
-        self.memory: dict[str, Any] = context.shared.setdefault(settings.name, {}) if settings.name else {}
         needs_graph = settings.fold_norms or settings.group == "filter"
-        self.companions = Companions(context, self.amounts) if needs_graph else None
+        self.companions = Companions(samples, self.amounts) if needs_graph else None
         watches = settings.criterion in ACTIVATION_CRITERIA
-        self.activity = Activity(context, self.amounts, settings.criterion) if watches else None
+        self.activity = Activity(samples, self.amounts, settings.criterion) if watches else None
         self._gradients: dict[str, Tensor] = {}
         if settings.leader:
             self._check_followers()
 
     def _check_followers(self) -> None:
-        counts = {name: len(self._magnitudes(tensor_at(self.context.model, name).to("meta"))) for name in self.amounts}
+        counts = {name: len(self._magnitudes(tensor_at(self.model, name).to("meta"))) for name in self.amounts}
         leader = next(iter(counts), "")
         for name, count in counts.items():
             if count != counts[leader]:
@@ -77,7 +79,7 @@ class MaskRule:
         return masks
 
     def _weight(self, name: str) -> Tensor:
-        weight = tensor_at(self.context.model, name).detach().float()
+        weight = tensor_at(self.model, name).detach().float()
         norm: Any = self.companions.norm(name) if self.companions and self.settings.fold_norms else None
         if norm is None or norm.running_var is None or weight.ndim < 3:
             return weight
@@ -91,7 +93,7 @@ class MaskRule:
                 "cubic", settings.initial_sparsity, amount, (epoch - epochs[0]) / (epochs[-1] - epochs[0])
             )
         if settings.random_up_to is not None:
-            draw = torch.rand((), generator=seeded(self.context.seed, "share", name, epoch, index))
+            draw = torch.rand((), generator=seeded(self.seed, "share", name, epoch, index))
             return amount + (settings.random_up_to - amount) * float(draw)
         return amount
 
@@ -99,7 +101,7 @@ class MaskRule:
         """The leader is ranked again only when the share changes."""
         self._check_followers()
         leader = next(iter(self.amounts))
-        asked = [self._share(leader, epoch, index), list(tensor_at(self.context.model, leader).shape)]
+        asked = [self._share(leader, epoch, index), list(tensor_at(self.model, leader).shape)]
         if self.memory.get("asked") != asked or self.memory["flags"] is None:
             self.memory.update(asked=asked, flags=self._ranked(leader, epoch, index))
         flags: Tensor | None = self.memory["flags"]
@@ -107,7 +109,7 @@ class MaskRule:
 
     def _ranked(self, name: str, epoch: int, index: int) -> Tensor | None:
         settings, share = self.settings, self._share(name, epoch, index)
-        generator, scores = seeded(self.context.seed, "mask", name, epoch, index), self._magnitudes(self._weight(name))
+        generator, scores = seeded(self.seed, "mask", name, epoch, index), self._magnitudes(self._weight(name))
         if settings.criterion == "bernoulli":
             flags = torch.rand(len(scores), generator=generator) >= share
             return flags if flags.any() else None
@@ -117,7 +119,7 @@ class MaskRule:
         if self.activity:
             scores = self.activity.scores(name, len(scores))
         elif settings.criterion == "gradient":
-            scores = self.context.broadcast(self._gradients[name].flatten(1).sum(1))
+            scores = self.samples.broadcast(self._gradients[name].flatten(1).sum(1))
         elif settings.criterion == "random":
             scores = torch.rand(len(scores), generator=generator)
         if torch.rand((), generator=generator) < settings.noise:
@@ -126,10 +128,10 @@ class MaskRule:
 
     def _weight_gradient_products(self) -> dict[str, Tensor]:
         names = list(self.amounts)
-        if self.context.data is not None and self.context.loss is not None:
-            (products,) = weight_gradient_products(self.context, names, 1)
+        if self.samples.data is not None and self.samples.loss is not None:
+            (products,) = weight_gradient_products(self.samples, names, 1)
             return dict(zip(names, products, strict=True))
-        weights = {name: tensor_at(self.context.model, name) for name in names}
+        weights = {name: tensor_at(self.model, name) for name in names}
         return {name: weight.detach() * weight.grad for name, weight in weights.items() if weight.grad is not None}
 
     def _frozen(self, name: str, values: Tensor) -> list[float]:

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compress.config.epoch_policies import PenalizeSettings
 from compress.config.times import Window
 from compress.core.modules import tensor_at
-from compress.core.policy import Batch, Context, Plan
+from compress.core.policy import Plan
+from compress.core.samples import Batch, Samples
 from compress.epoch_policies.companions import Companions
 from compress.epoch_policies.groups import Grouping, named_amounts, require_fit
 from compress.epoch_policies.policy import EpochPolicy
@@ -23,14 +24,14 @@ def group_norms(weight: Tensor, group: str) -> Tensor:
 
 
 class Penalty(EpochPolicy):
-    def __init__(self, settings: PenalizeSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        self.settings, self.strengths = settings, named_amounts(context.model, settings.tensors)
+    def __init__(self, settings: PenalizeSettings, window: Window, model: nn.Module, samples: Samples) -> None:
+        super().__init__(model, window)
+        self.settings, self.strengths = settings, named_amounts(model, settings.tensors)
         for name in self.strengths:
             for group in settings.groups:
-                require_fit(name, tensor_at(context.model, name), group)
+                require_fit(name, tensor_at(model, name), group)
         zeroes_filters = settings.zero_by and {"filter", "tensor"}.intersection(settings.groups)
-        self.companions = Companions(context, self.strengths) if zeroes_filters else None
+        self.companions = Companions(samples, self.strengths) if zeroes_filters else None
         self.latest: dict[str, Tensor] = {}
         self.plan = Plan(f"penalize ({', '.join([settings.method, *settings.groups])})", list(self.strengths))
 
@@ -46,7 +47,7 @@ class Penalty(EpochPolicy):
         return torch.stack([n.sum() if self.settings.method == "group_lasso" else 1 / n.var() for n in norms]).sum()
 
     def penalty(self) -> Tensor:
-        model = self.context.model
+        model = self.model
         return torch.stack(
             [factor * self._term(tensor_at(model, name)) for name, factor in self.strengths.items()]
         ).sum()
@@ -61,17 +62,17 @@ class Penalty(EpochPolicy):
         masks = {}
         groups: list[str] = [*self.settings.groups] or ["element"]
         for name, limit in self.strengths.items():
-            weight = tensor_at(self.context.model, name)
+            weight = tensor_at(self.model, name)
             groupings = [Grouping(weight, group) for group in groups]
             flags = [grouping.spread(grouping.scores(weight, self.settings.zero_by) > limit) for grouping in groupings]
             masks[name] = torch.stack(flags).all(0)
             if self.companions:
                 masks |= dict.fromkeys(self.companions.shifts(name), masks[name].reshape(len(weight), -1).any(1))
         for name, mask in masks.items():
-            tensor_at(self.context.model, name).mul_(mask)
+            tensor_at(self.model, name).mul_(mask)
         self.latest = masks if self.settings.keep and epoch == self.window.stop - 1 else {}
 
     def end_epoch(self, epoch: int) -> None:
         if self.latest:
-            self.context.masks.narrow(list(self.latest), [mask.float() for mask in self.latest.values()])
+            self.masks.narrow(list(self.latest), [mask.float() for mask in self.latest.values()])
             self.latest = {}

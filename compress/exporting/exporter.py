@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from compress.config.exporting import ExportSettings
 from compress.config.targets import TARGETS
 from compress.core.files import write_file
-from compress.core.masks import Masks
 from compress.core.modules import copy_model
+from compress.core.state import is_quantized, state_of
 from compress.errors import CheckError, InputError
 from compress.exporting.packing import FOUR_BIT_OPSET, pack, shorten_names
 from compress.exporting.runtime import FULL_RANGE_KEY, full_range_overflows
 from compress.exporting.verification import Check, verify
 from compress.exporting.writer import to_onnx
 from compress.pruning.thinning import thin_model
-from compress.quantization.quantized import is_quantized, placement_of
 
 log = logging.getLogger(__name__)
 _KEEPS_ITS_NAMES_ABOVE = 200_000
@@ -32,13 +31,13 @@ def deployable(model: nn.Module, example: Tensor) -> nn.Module:
     model = copy_model(model).to("cpu", torch.float32).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
-    if Masks.of(model).awaits_thinning and not is_quantized(model):
+    if state_of(model).masks.awaits_thinning and not is_quantized(model):
         thin_model(model, example.cpu())
     return model
 
 
 def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
-    placement = placement_of(model)
+    placement = state_of(model).placement
     if parts := [path for path, module in model.named_modules() if path and is_quantized(module)]:
         raise InputError(
             f"{parts[0]} was quantized by itself, and would be exported in float. "

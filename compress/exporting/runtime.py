@@ -18,7 +18,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from compress.core.modules import resize_batch
+from compress.core.inputs import resize_batch
 from compress.errors import InputError, first_line
 
 FULL_RANGE_KEY = "full_range_weights"

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from compress.core.modules import predict, relative_error, resize_batch
+from compress.core.inputs import resize_batch
+from compress.core.modules import predict, relative_error
+from compress.core.state import is_quantized
 from compress.errors import InputError, first_line
 from compress.exporting.runtime import OnnxModel
-from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.quantization.quantized import quantizers_of
 
 FLOAT_TOLERANCE = 1e-3
 

@@ -11,11 +11,12 @@ import torch
 from onnx import numpy_helper
 from torch import Tensor, nn
 
-from compress.core.modules import copy_model, predict, resize_batch
+from compress.core.inputs import resize_batch
+from compress.core.modules import copy_model, predict
+from compress.core.state import is_quantized
 from compress.errors import CompressError, InputError, first_line
 from compress.exporting.qdq import use_onnx_operators
 from compress.graph.rewritten import Rewritten
-from compress.quantization.quantized import is_quantized
 
 
 def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) -> onnx.ModelProto:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from compress.core.modules import predict, preserve_state, relative_error, resize_batch, tensors_in
+from compress.core.inputs import resize_batch, tensors_in
+from compress.core.modules import predict, preserve_state, relative_error
 from compress.errors import InputError, first_line
 from compress.graph.rewritten import Graphs, Rewritten, copy_graph
 from compress.graph.tracer import Untraceable, trace

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from compress.core.modules import layer_name, layer_weights, predict, resize_batch
-
-_CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+from compress.core.inputs import resize_batch
+from compress.core.layers import layer_name, layer_weights, type_of_function
+from compress.core.modules import predict
 
 
 @dataclass
@@ -37,10 +37,12 @@ class _MacCounter(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = getattr(func, "__name__", "")
-        if name in ("linear", *_CONVOLUTIONS) or name.startswith("conv_transpose"):
+        if (layer := type_of_function(name)) and layer.kind != "embedding":
             weight = args[1] if len(args) > 1 else kwargs["weight"]
-            positions = args[0] if name.startswith("conv_transpose") else result
+            positions = args[0] if layer.output_axis else result
             self.macs[id(getattr(weight, "stands_for", weight))] += positions.numel() * weight[0].numel()
+        elif name == "addmm":
+            self.macs[id(args[2])] += result.numel() * len(args[2])
         elif name == "multi_head_attention_forward":
             tokens = args[0].numel() // args[0].shape[-1]
             for weight in (args[5], args[11]):

@@ -8,7 +8,7 @@ from torch import fx
 from compress.core.modules import tensor_at
 from compress.graph.coupling import Labels
 from compress.graph.flow import Channels, Flow, Value, shape
-from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
+from compress.graph.operators import layer_type, operator_name, operator_of, shape_of, source_of, tensor_names
 
 
 def stored_tensor(flow: Flow, node: fx.Node) -> Value:
@@ -27,28 +27,27 @@ def stored_tensor(flow: Flow, node: fx.Node) -> Value:
 
 
 def weighted_layer(flow: Flow, node: fx.Node) -> Value:
-    kind, names = operator_of(node, flow.model).kind, tensor_names(node, flow.model)
-    groups = 1 if kind == "linear" else flow.argument(node, 6, "groups", 1)
-    if names is None:
+    layer, names = layer_type(node, flow.model), tensor_names(node, flow.model)
+    groups = flow.argument(node, 6, "groups", 1)
+    if layer is None or names is None:
         return unknown(flow, node, "computes its weights")
-    if kind == "transposed_conv" and groups > 1:
+    if layer.output_axis and groups > 1:
         return unknown(flow, node, "is a grouped transposed convolution")
     weight, source = tensor_at(flow.model, names["weight"]), source_of(node)
     dim = len(shape(source)) - (weight.ndim - 1)
     incoming = flow.labels_along(source, dim, node)
-    filter_dim, input_dim = (1, 0) if kind == "transposed_conv" else (0, 1)
     if groups > 1 and groups == len(incoming):
         outgoing = np.repeat(incoming, len(weight) // groups)
         if node.op != "call_module":
             flow.written_size(node, incoming, lambda keep: ["groups", int(keep.sum())])
     else:
-        outgoing = flow.coupling.fresh(weight.shape[filter_dim])
-        flow.attach(names["weight"], input_dim, "input", incoming, groups)
+        outgoing = flow.coupling.fresh(weight.shape[layer.output_axis])
+        flow.attach(names["weight"], layer.input_axis, "input", incoming, groups)
         if (found := flow.incoming(node)) and not found.quiet:
             flow.coupling.noisy.append(incoming)
         if groups > 1:
             flow.coupling.balances += [incoming.reshape(groups, -1), outgoing.reshape(groups, -1)]
-    flow.attach(names["weight"], filter_dim, "filter", outgoing)
+    flow.attach(names["weight"], layer.output_axis, "filter", outgoing)
     if "bias" in names:
         flow.attach(names["bias"], 0, "affine", outgoing)
     return Channels(dim, outgoing)

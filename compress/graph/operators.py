@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from compress.core.layers import LayerType, plain_type_of, type_of_function
 from compress.core.modules import tensor_at
 
 
@@ -25,9 +26,6 @@ class Operator:
 
 _MOVES: dict[str, Any] = {"keeps_grid": True, "scales": True}
 _ROWS: list[tuple[Operator, str]] = [
-    (Operator("conv"), "conv1d conv2d conv3d"),
-    (Operator("transposed_conv"), "convtranspose1d convtranspose2d convtranspose3d"),
-    (Operator("linear"), "linear nondynamicallyquantizablelinear"),
     (Operator("batch_norm"), "batchnorm batchnorm1d batchnorm2d batchnorm3d syncbatchnorm"),
     (Operator("instance_norm"), "instancenorm instancenorm1d instancenorm2d instancenorm3d"),
     (Operator("layer_norm", keeps_zero=False), "layernorm rmsnorm"),
@@ -94,12 +92,21 @@ def operator_of(node: fx.Node, model: nn.Module) -> Operator:
         return Operator(node.op)
     if node.meta.get("opaque"):
         return UNKNOWN
+    if (layer := layer_type(node, model)) and layer.kind != "attention":
+        return Operator(layer.kind)
     if node.op == "call_function":
         package = (node.target.__module__ or "torch").partition(".")[0]
         if package not in ("torch", "torchvision", "_operator", "builtins"):
             return UNKNOWN
     found = OPERATORS.get(operator_name(node, model), UNKNOWN)
     return UNKNOWN if found.kind == "size" and node.target is getattr and shape_of(node) is not None else found
+
+
+def layer_type(node: fx.Node, model: nn.Module) -> LayerType | None:
+    if node.op == "call_module":
+        return plain_type_of(module_of(node, model))
+    is_torchs = node.op == "call_function" and (node.target.__module__ or "torch").startswith("torch")
+    return type_of_function(getattr(node.target, "__name__", "")) if is_torchs else None
 
 
 def module_of(node: fx.Node, model: nn.Module) -> nn.Module:
@@ -128,9 +135,8 @@ def argument(node: fx.Node, model: nn.Module, position: int, name: str, default:
 
 
 _TENSOR_ARGUMENTS = {
-    "conv": {"weight": 1, "bias": 2},
-    "transposed_conv": {"weight": 1, "bias": 2},
-    "linear": {"weight": 1, "bias": 2},
+    **{kind: {"weight": 1, "bias": 2} for kind in ("conv", "transposed_conv", "linear")},
+    "embedding": {"weight": 1},
     "batch_norm": {"running_mean": 1, "running_var": 2, "weight": 3, "bias": 4},
     "instance_norm": {"running_mean": 1, "running_var": 2, "weight": 3, "bias": 4},
     "prelu": {"weight": 1},

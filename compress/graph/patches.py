@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from compress.core.state import Patches
 from compress.errors import InputError
 from compress.graph.operators import source_of
-from compress.graph.rewritten import Graphs, Patches
+from compress.graph.rewritten import Graphs
 
 
 def override_sizes(shape: Sequence[Any], sizes: Sequence[int | None]) -> list[Any]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
+from compress.core.internals import foreach_copy_
+
 Regions = int | Collection[str]
 """A number of segments, or the paths of modules."""
 
@@ -59,4 +61,4 @@ def _buffers_kept(owner: nn.Module) -> Iterator[None]:
         yield
     finally:
         if buffers:
-            torch._foreach_copy_(buffers, saved)
+            foreach_copy_(buffers, saved)

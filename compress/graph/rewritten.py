@@ -12,18 +12,18 @@ from typing import Any
 
 from torch import fx, nn
 
+from compress.core.internals import forward_hooks
+from compress.core.state import Patches, state_of
 from compress.errors import InputError
 from compress.graph.recompute import Regions, recompute, regions_of
 
 Graphs = dict[str, fx.Graph]
 """By mode: "eval" and "train"."""
-Patches = dict[str, dict[str, list[Any]]]
-"""By mode and node key, the sizes that replace literals in the code."""
 
 
 class Rewritten:
-    def __init__(self, model: nn.Module, graphs: Graphs, patches: Patches) -> None:
-        self.model, self.graphs, self.patches = model, graphs, patches
+    def __init__(self, model: nn.Module, graphs: Graphs) -> None:
+        self.model, self.graphs = model, graphs
         self._functions: dict[str, Callable[..., Any]] = {}
         self._recomputed: Regions = ()
 
@@ -34,9 +34,9 @@ class Rewritten:
 
     @staticmethod
     def install(model: nn.Module, graphs: Graphs, patches: Patches | None = None) -> None:
-        earlier = Rewritten.of(model)
-        merged = {mode: (earlier.patches[mode] if earlier else {}) | (patches or {}).get(mode, {}) for mode in graphs}
-        vars(model)["forward"] = Rewritten(model, graphs, merged)
+        state = state_of(model)
+        state.patches = {mode: (state.patches or {}).get(mode, {}) | (patches or {}).get(mode, {}) for mode in graphs}
+        state.replace_forward(model, Rewritten(model, graphs))
 
     def recompute_in(self, regions: Regions) -> None:
         self._recomputed, self._functions = regions, {}
@@ -64,7 +64,7 @@ class Rewritten:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rewritten":
         # Installed graphs are never edited, so copies share them.
-        return Rewritten(copy.deepcopy(self.model, memo), self.graphs, self.patches)
+        return Rewritten(copy.deepcopy(self.model, memo), self.graphs)
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -90,7 +90,7 @@ def _as_function(graph: fx.Graph) -> Callable[..., Any]:
 
 
 def _run_forward_hooks(module: nn.Module, output: Any) -> Any:
-    for hook in module._forward_hooks.values():
+    for hook in forward_hooks(module).values():
         replaced = hook(module, (), output)
         output = output if replaced is None else replaced
     return output

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from compress.core.modules import tensors_in
+from compress.core.inputs import tensors_in
+from compress.core.layers import type_of
 from compress.errors import first_line
 from compress.graph.attention import attention_weights, spell_out
 from compress.graph.operators import operator_name, operator_of
@@ -73,7 +74,7 @@ class _Tracer(fx.Tracer):
         return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        if module_qualified_name in self.opaque or type(m).__name__ in _RANDOM_DEPTH_MODULES:
+        if module_qualified_name in self.opaque or type(m).__name__ in _RANDOM_DEPTH_MODULES or _is_library_layer(m):
             return True
         return super().is_leaf_module(m, module_qualified_name)
 
@@ -156,6 +157,10 @@ def trace(model: nn.Module, example: Tensor, opaque: Mapping[str, str]) -> fx.Gr
         node.meta["is_layer"] = operator_of(node, model).kind in ("conv", "linear")
         seen[key] += 1
     return graph
+
+
+def _is_library_layer(module: nn.Module) -> bool:
+    return (layer := type_of(module)) is not None and type(module) in layer.modules
 
 
 def _random_marks() -> tuple[object, ...]:

@@ -1,10 +1,12 @@
 """Giving a model's tensors other shapes, and its layers the attributes to match."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
-from compress.core.modules import BATCH_NORMS, CONVOLUTIONS, TRANSPOSED_CONVOLUTIONS, owner_of, stored_tensors
+from compress.core.layers import LayerType, type_of
+from compress.core.modules import BATCH_NORMS, owner_of, stored_tensors
 
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
@@ -29,17 +31,19 @@ def in_place_of(old: Tensor, values: Tensor) -> Tensor:
 
 
 def _refit(module: nn.Module, changed: Tensor) -> None:
-    if isinstance(module, CONVOLUTIONS):
-        if module.groups > 1 and module.groups == module.in_channels:
-            module.groups = len(module.weight) // (module.out_channels // module.groups)
-        module.out_channels, module.in_channels = len(module.weight), module.weight.shape[1] * module.groups
-    elif isinstance(module, TRANSPOSED_CONVOLUTIONS):
-        module.in_channels, module.out_channels = len(module.weight), module.weight.shape[1] * module.groups
-    elif isinstance(module, nn.Linear):
-        module.out_features, module.in_features = module.weight.shape
+    if (layer := type_of(module)) and layer.widths:
+        _refit_layer(module, layer)
     elif isinstance(module, (*BATCH_NORMS, *_INSTANCE_NORMS)):
         module.num_features = len(changed)
     elif isinstance(module, nn.PReLU):
         module.num_parameters = len(changed)
     elif isinstance(module, nn.MultiheadAttention):
         module.num_heads = len(module.in_proj_weight) // (3 * module.head_dim)
+
+
+def _refit_layer(module: Any, layer: LayerType) -> None:
+    groups, (outputs, inputs) = getattr(module, "groups", 1), (getattr(module, name) for name in layer.widths)
+    if 1 < groups == inputs:  # depthwise, so its groups go with its channels
+        groups = module.groups = len(module.weight) // (1 if layer.output_axis else outputs // groups)
+    widths = (len(module.weight), module.weight.shape[1] * groups)
+    vars(module).update(zip(layer.widths, (widths[layer.output_axis], widths[layer.input_axis]), strict=True))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.core.internals import forward_hooks, forward_pre_hooks, own_parameters
 from compress.models.sine_stack import sine_stack
 
 _FREQUENCY_RATIO = 1.4
@@ -41,7 +42,7 @@ class Siren(nn.Module):
             x = torch.cat([x, angles.sin(), angles.cos()], dim=-1)
         linears = self._linears()
         if torch.is_grad_enabled() and _can_fuse(x, linears):
-            tensors = [layer._parameters[name] for layer in linears for name in ("weight", "bias")]
+            tensors = [own_parameters(layer)[name] for layer in linears for name in ("weight", "bias")]
             return sine_stack(x, self.omega, tensors)
         for layer in self.layers:
             x = torch.sin(self.omega * layer(x))
@@ -53,5 +54,5 @@ def _can_fuse(x: Any, linears: list[nn.Linear]) -> bool:
     """Only where nobody could tell: no tracing, autocast, hooks or gradients for the coordinates."""
     if type(x) is not Tensor or x.requires_grad or x.ndim != 2 or torch.compiler.is_compiling():
         return False
-    watched = any(layer._forward_hooks or layer._forward_pre_hooks or type(layer) is not nn.Linear for layer in linears)
+    watched = any(forward_hooks(layer) or forward_pre_hooks(layer) or type(layer) is not nn.Linear for layer in linears)
     return not watched and not torch.is_autocast_enabled(x.device.type)

@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from compress.core.modules import layer_name, layer_weights, load_state
+from compress.core.layers import layer_name, layer_weights
+from compress.core.modules import load_state
 from compress.errors import InputError, first_line
 
 log = logging.getLogger(__name__)

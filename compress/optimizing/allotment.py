@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from compress.core.modules import layer_name
+from compress.core.layers import layer_name
 from compress.optimizing.landscape import FILTER_PRUNING, Allocation, Landscape
 
 Cost = Callable[[Allocation], float]

@@ -12,7 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from compress.core.modules import BATCH_NORMS, layer_weights, preserve_state, tensors_in
+from compress.core.inputs import tensors_in
+from compress.core.layers import layer_weights
+from compress.core.modules import BATCH_NORMS, preserve_state
 from compress.errors import InputError
 from compress.graph.costs import weight_macs
 from compress.optimizing.probing import Part, Prober
@@ -38,7 +40,7 @@ class Allocation:
 
 class Landscape:
     def __init__(self, experiment: Experiment, model: nn.Module, sparse: bool) -> None:
-        context, task = experiment.context(model, experiment.recipe.train), experiment.task
+        task = experiment.task
         count = min(task.size_of("validation"), _PROBE_INPUTS if experiment.example.ndim > 2 else 16 * _PROBE_INPUTS)
         spread = torch.linspace(0, task.size_of("validation") - 1, count).long()
         self._inputs = [
@@ -51,13 +53,13 @@ class Landscape:
         self.outputs = np.array([len(weight) for weight in weights.values()], float)
         self.macs_of = np.array([macs[name] for name in weights], float)
         self._energy = [_energy_curve(weight) for weight in weights.values()]
-        self.layer_harm = self._measure(Prober(context)) if sparse else np.zeros(len(weights))
+        self.layer_harm = self._measure(Prober(experiment, model)) if sparse else np.zeros(len(weights))
         self.layer_harm /= [max(_ratio(curve, _PROBE), 1e-9) for curve in self._energy]
         self.groups: list[Part] = []
         self.group_harm, self.widths = np.zeros(0), np.zeros(0)
         self._shares = np.zeros((2, len(weights), 0))
         try:
-            self._add_channels(Prober(context, **FILTER_PRUNING))
+            self._add_channels(Prober(experiment, model, **FILTER_PRUNING))
         except InputError as error:
             log.warning(f"Widths stay as they are: {error.message}")
         self.width_harm = self.group_harm

@@ -3,16 +3,19 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from compress.config.pruning import PruneSettings
 from compress.config.times import Window
-from compress.core.modules import copy_model, layer_name, load_state
-from compress.core.policy import Context
+from compress.core.layers import layer_name
+from compress.core.modules import copy_model, load_state
+from compress.core.state import state_of
 from compress.graph.coupling import Flags
+from compress.pipeline.experiment import Experiment
 from compress.pruning.channel_pruner import ChannelPruner
 from compress.pruning.quotas import unit_flags, weakest
 from compress.pruning.weight_pruner import WeightPruner, tileable_targets
@@ -32,19 +35,23 @@ class Part:
 class Prober:
     """Works on a copy of the model. `keys` are those of the `prune` policy, without an amount."""
 
-    def __init__(self, context: Context, **keys: Any) -> None:
-        self.model = copy_model(context.model).eval()
-        self.context, self.keys = replace(context, model=self.model), keys
+    def __init__(self, experiment: Experiment, model: nn.Module, **keys: Any) -> None:
+        self.model = copy_model(model).eval()
+        self.samples, self.seed, self.keys = experiment.samples(self.model), experiment.recipe.seed, keys
         self._intact = copy.deepcopy(self.model.state_dict())
         settings = PruneSettings.parse(keys | {"sparsity": 0.5})
-        self.channels = ChannelPruner(settings, self.context, Window()) if settings.removes_channels else None
+        self.channels = (
+            ChannelPruner(settings, Window(), self.model, self.samples, self.seed)
+            if settings.removes_channels
+            else None
+        )
         if self.channels:
             self.scores = self.channels.scorer.scores(0)
             treated, coupled = self.channels.plan.tensors, self.channels.coupling.groups()
             groups = coupled if settings.pattern == "filter" else [[name] for name in treated]
             self.parts = [Part(group) for group in groups if set(group) & set(treated)]
         else:
-            self.parts = [Part([name]) for name in tileable_targets(self.context, settings)[0]]
+            self.parts = [Part([name]) for name in tileable_targets(self.model, settings)[0]]
 
     def labels_of(self, part: Part) -> Flags:
         assert self.channels
@@ -60,9 +67,9 @@ class Prober:
             self.channels.remove(weakest(self.channels.coupling, scores, quotas))
         else:
             settings = PruneSettings.parse(self.keys | {"sparsity": sparsity, "targets": part.weights})
-            WeightPruner(settings, self.context, Window()).update(0)
+            WeightPruner(settings, Window(), self.model, self.samples, self.seed).update(0)
         try:
             yield
         finally:
-            self.context.masks.replace({})
+            state_of(self.model).detach()
             load_state(self.model, self._intact)

@@ -5,7 +5,6 @@ the allocation that harms least at first often loses to one with more even width
 """
 
 import math
-from dataclasses import replace
 
 from torch import nn
 
@@ -14,7 +13,6 @@ from compress.config.times import Timeline
 from compress.config.training import TrainSettings
 from compress.core.modules import copy_model
 from compress.pipeline.experiment import Experiment
-from compress.scheduling.scheduler import PolicyScheduler, build_policies
 
 
 def loss_after_training(experiment: Experiment, baseline: nn.Module, schedule: Schedule, steps: int) -> float:
@@ -23,8 +21,7 @@ def loss_after_training(experiment: Experiment, baseline: nn.Module, schedule: S
     kept = {"optimizer", "precision", "accumulate", "activation_checkpointing", "clip_grad_norm", "channels_last"}
     settings = TrainSettings.parse({"lr_schedule": {"name": "one_cycle"}, "validate_every": "100%"})
     settings = settings.model_copy(update={key: getattr(recipe.train, key) for key in kept})
-    context = replace(experiment.context(model, settings), timeline=Timeline(1, steps))
-    scheduler = PolicyScheduler(build_policies(schedule, context, True), context, None)
+    scheduler = experiment.policy_factory(model, Timeline(1, steps)).scheduler(schedule)
     for _ in experiment.trainer("train", scheduler, settings).steps():
         pass
     metrics = experiment.evaluate(model, "validation")

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 def sensitivity(
     experiment: Experiment, model: nn.Module, sparsities: Sequence[float], **keys: Any
 ) -> dict[str, list[float]]:
-    prober, metric = Prober(experiment.context(model, experiment.recipe.train), **keys), experiment.task.metric
+    prober, metric = Prober(experiment, model, **keys), experiment.task.metric
     intact, curves = experiment.evaluate(model, "validation")[metric], {}
     for number, part in enumerate(prober.parts, 1):
         log.info(f"Measuring {number} of {len(prober.parts)}: {part.name}")

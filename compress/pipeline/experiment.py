@@ -13,10 +13,12 @@ from compress.config.times import Timeline
 from compress.config.training import TrainSettings
 from compress.core.devices import choose_device, keep_freed_memory, seed_everything
 from compress.core.modules import preserve_state
-from compress.core.policy import Context
+from compress.core.samples import Samples
+from compress.distillation.policy import Teachers
 from compress.errors import InputError, import_extra, under
 from compress.pipeline.loading import Loaded, ModelSource
-from compress.scheduling.scheduler import PolicyScheduler, build_policies
+from compress.scheduling.policies import PolicyFactory
+from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.catalog import build_task
 from compress.training import checkpoint
 from compress.training.distributed.environment import worker_count
@@ -69,22 +71,15 @@ class Experiment:
         """The validation metric, signed so that higher is better."""
         return self.evaluate(model, "validation")[self.task.metric] * (1 if self.task.higher_is_better else -1)
 
-    def context(
-        self, model: nn.Module, settings: TrainSettings, teachers: Mapping[str, nn.Module] | None = None
-    ) -> Context:
-        task = self.task
-        return Context(
-            model,
-            self.example,
-            data=task.samples,
-            loss=task.loss,
-            validate=self.merit,
-            timeline=Timeline(settings.epochs, task.steps_per_epoch()),
-            seed=self.recipe.seed,
-            target=self.recipe.export.target,
-            classifies=task.classifies,
-            training_examples=task.size_of("train"),
-            teachers=teachers or {},
+    def samples(self, model: nn.Module) -> Samples:
+        return Samples(model, self.example, self.task.samples, self.task.loss)
+
+    def policy_factory(
+        self, model: nn.Module, timeline: Timeline, teachers: Mapping[str, nn.Module] | None = None
+    ) -> PolicyFactory:
+        known = Teachers(teachers or {}, self.task.classifies, self.task.size_of("train"))
+        return PolicyFactory(
+            self.samples(model), timeline, self.recipe.seed, self.recipe.export.target, known, self.merit
         )
 
     def scheduler(
@@ -94,10 +89,9 @@ class Experiment:
         schedule: Schedule | None,
         teachers: Mapping[str, nn.Module] | None = None,
     ) -> PolicyScheduler:
-        context = self.context(model, settings, teachers)
+        factory = self.policy_factory(model, Timeline(settings.epochs, self.task.steps_per_epoch()), teachers)
         with under("schedule"):
-            policies = build_policies(schedule, context, self.recipe.model.weights is not None) if schedule else []
-        return PolicyScheduler(policies, context, None)
+            return factory.scheduler(schedule, self.recipe.model.weights is not None)
 
     def trainer(
         self,
@@ -116,10 +110,8 @@ class Experiment:
             if settings.tensorboard:
                 with under("tensorboard"):
                     import_extra("tensorboard", "tensorboard")
-            metrics_log = MetricsLog(folder, stage, scheduler.context.timeline.total, settings.tensorboard)
-            return Trainer(
-                scheduler.context.model, self.task, scheduler, settings, self.recipe.track, metrics_log, group
-            )
+            metrics_log = MetricsLog(folder, stage, scheduler.timeline.total, settings.tensorboard)
+            return Trainer(scheduler.model, self.task, scheduler, settings, self.recipe.track, metrics_log, group)
 
     def warn_if_near_chance(self) -> None:
         labels, is_trained = self.task.metadata()["labels"], self.recipe.model.weights and not self.initial.has_new_head

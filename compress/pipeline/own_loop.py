@@ -1,6 +1,6 @@
 """A schedule inside a user's own training loop."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,15 +12,15 @@ from compress.config.exporting import ExportSettings
 from compress.config.schedule import Schedule
 from compress.config.sources import RecipeSource
 from compress.config.times import Timeline
+from compress.core.inputs import Inputs
 from compress.core.modules import copy_model, load_state, unwrap
-from compress.core.policy import Batch, Context
+from compress.core.samples import Batch, Loss, Samples
+from compress.distillation.policy import Teachers
 from compress.distiller.schedules import load_schedule
 from compress.errors import InputError, under
 from compress.reporting.tables import plan_text
-from compress.scheduling.scheduler import PolicyScheduler, build_policies
+from compress.scheduling.policies import PolicyFactory
 from compress.training import checkpoint
-
-Loss = Callable[[Any, Any], Tensor]
 
 
 class Scheduler:
@@ -38,7 +38,7 @@ class Scheduler:
         *,
         epochs: int,
         steps_per_epoch: int,
-        example: Tensor | None = None,
+        example: Inputs | None = None,
         data: Iterable[Any] | None = None,
         loss: Loss | None = None,
         teacher: nn.Module | None = None,
@@ -51,23 +51,16 @@ class Scheduler:
             raise InputError("data is read more than once. Pass a list or a DataLoader, not an iterator.")
         parsed, document = load_schedule(schedule)
         self.model, self._wrapped = unwrap(model), isinstance(model, nn.parallel.DistributedDataParallel)
-        context = Context(
-            self.model,
-            example,
-            None if data is None else lambda: data,
-            loss,
-            None,
-            Timeline(epochs, steps_per_epoch),
-            seed,
-        )
-        context.target = ExportSettings.parse({"target": target}).target
+        samples = Samples(self.model, example, None if data is None else lambda: data, loss)
         if isinstance(model, nn.parallel.DistributedDataParallel):
-            context.broadcast = partial(_from_first_rank, model)
-        self._copied_teacher = teacher is None
-        context.teachers = _teachers(parsed, self.model, teacher)
+            samples.broadcast = partial(_from_first_rank, model)
+        teachers, target = _teachers(parsed, self.model, teacher), ExportSettings.parse({"target": target}).target
+        self._baseline = teachers.get("baseline") if teacher is None else None
+        factory = PolicyFactory(samples, Timeline(epochs, steps_per_epoch), seed, target, Teachers(teachers))
         with document.locating(), under("schedule"):
             _check_supported(parsed, optimizer is not None, self._wrapped)
-            self._core = PolicyScheduler(build_policies(parsed, context), context, optimizer)
+            self._core = factory.scheduler(parsed)
+            self._core.optimizer = optimizer
         self._needs_loss = [
             policy
             for policy, entry in zip(self._core.policies, parsed.policies, strict=True)
@@ -78,7 +71,7 @@ class Scheduler:
         if epochs == 0:
             self.finish()
 
-    def loss(self, loss: Tensor, inputs: Tensor | None = None, outputs: Any = None) -> Tensor:
+    def loss(self, loss: Tensor, inputs: Inputs | None = None, outputs: Any = None) -> Tensor:
         """The loss to call `backward` on. Distillation needs the batch's inputs and the model's outputs."""
         self._saw_loss = True
         return self._core.adjust_loss(loss, None if inputs is None or outputs is None else Batch(inputs), outputs)
@@ -92,7 +85,7 @@ class Scheduler:
         self._saw_loss = False
         core.end_step()
         core.begin_step()
-        if core.steps_done == core.context.timeline.total:
+        if core.steps_done == core.timeline.total:
             self.finish()
 
     def finish(self) -> None:
@@ -112,16 +105,15 @@ class Scheduler:
         return float(self._core.masks.sparsity)
 
     def __str__(self) -> str:
-        return plan_text(self._core.policies, self._core.context.timeline)
+        return plan_text(self._core.policies, self._core.timeline)
 
     def state_dict(self) -> dict[str, Any]:
-        baseline = self._core.context.teachers.get("baseline") if self._copied_teacher else None
-        return self._core.state_dict() | ({} if baseline is None else {"baseline": baseline.state_dict()})
+        return self._core.state_dict() | ({} if self._baseline is None else {"baseline": self._baseline.state_dict()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load this first: it gives the model the shapes that the model's and the optimizer's states have."""
-        if "baseline" in state:
-            load_state(self._core.context.teachers["baseline"], state["baseline"])
+        if "baseline" in state and self._baseline is not None:
+            load_state(self._baseline, state["baseline"])
         self._core.load_state_dict(state)
         self._core.begin_step()
 

@@ -1,12 +1,12 @@
 """Profiling a recipe's main stage."""
 
 import os
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from compress.config.sources import RecipeSource
 from compress.config.times import split_time
+from compress.core.internals import compiler_error
 from compress.errors import InputError
 from compress.pipeline.launch import assembled
 from compress.pipeline.recipes import load_recipe
@@ -18,7 +18,7 @@ def profile_recipe(
     source: RecipeSource, overrides: list[tuple[str, Any]], steps: int, at: str | None, trace: Path | None
 ) -> tuple[Profile, str]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    import_module("torch._dynamo")  # the optimizer would import it later, and it would count as training's memory
+    compiler_error()  # the optimizer would import the compiler later, and it would count as training's memory
     after_imports, loaded = peak_resident_bytes(), load_recipe(source, overrides)
     with loaded.document.locating(), assembled(loaded.recipe) as (recipe, group):
         run = Run(recipe, Path())

@@ -10,7 +10,7 @@ from torch import nn
 
 from compress.config.exporting import ExportSettings
 from compress.core.files import write_file
-from compress.core.masks import Masks
+from compress.core.state import is_quantized, state_of
 from compress.distillation.policy import Distillation
 from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
 from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts
@@ -18,7 +18,7 @@ from compress.exporting.verification import Check
 from compress.graph.costs import layer_costs, total_costs
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import REPORT_FORMAT
-from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.quantization.quantized import quantizers_of
 from compress.reporting.page import write_page
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training.loop import Trainer
@@ -100,7 +100,10 @@ class Results:
             "latency_ms": latency,
         }
         return (
-            figures | costs | {"sparsity": 1 - costs["nonzeros"] / max(Masks.of(model).original_weights, 1)} | metrics
+            figures
+            | costs
+            | {"sparsity": 1 - costs["nonzeros"] / max(state_of(model).masks.original_weights, 1)}
+            | metrics
         )
 
     def _about_training(self) -> dict[str, Any]:

@@ -133,10 +133,10 @@ class Run:
     ) -> tuple[nn.Module, PolicyScheduler]:
         """The tracker's best model, after whatever acts once training is over."""
         scheduler = self._scheduler(baseline, schedule)
-        checkpoint.restore(scheduler.context.model, self.experiment.header() | trainer.checkpointer.best())
+        checkpoint.restore(scheduler.model, self.experiment.header() | trainer.checkpointer.best())
         with under("schedule"):
             scheduler.finish()
-        return scheduler.context.model.eval(), scheduler
+        return scheduler.model.eval(), scheduler
 
     def _with_teachers_augmentation(self, recipe: Recipe) -> Experiment:
         own = recipe.teacher and recipe.teacher.model_dump(include={"crop", "flip"}, exclude_none=True)

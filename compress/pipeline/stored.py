@@ -8,13 +8,13 @@ from compress.config.exporting import ExportSettings
 from compress.config.models import ModelSettings
 from compress.config.schedule import Schedule
 from compress.core.devices import choose_device
+from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
-from compress.quantization.quantized import is_quantized, placement_of
 from compress.tasks.catalog import build_task
 from compress.training import checkpoint
 from compress.training.checkpoint import Checkpoint
@@ -51,7 +51,7 @@ def ranked_entry(path: Path, rank: int) -> Checkpoint:
 def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, Any], trust_code: bool) -> list[Check]:
     stored = checkpoint.read(checkpoint_path(path)) if rank is None else ranked_entry(path, rank)
     model, example = checkpoint.rebuild(stored, trust_code=trust_code), checkpoint.example_for(stored)
-    recipe, placement = stored["recipe"] or {}, placement_of(model)
+    recipe, placement = stored["recipe"] or {}, state_of(model).placement
     own = recipe.get("export", {}) | ({"target": placement["target"]} if placement else {})
     settings = ExportSettings.parse(own | ({"pack": None} if "target" in overrides else {}) | overrides)
     schedule = Schedule.parse(recipe.get("schedule") or {"policies": []})

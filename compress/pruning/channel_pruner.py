@@ -6,11 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from compress.config.pruning import PruneSettings, ThinSettings
+from compress.config.pruning import PruneSettings
 from compress.config.times import Window
-from compress.core.modules import layer_name, layer_weights, match_parameters, select_parameters
-from compress.core.policy import Context, Plan, Policy
+from compress.core.globs import match_parameters, select_parameters
+from compress.core.layers import layer_name, layer_weights
+from compress.core.policy import Plan, Policy
+from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.graph.capture import capture
 from compress.graph.channels import find_coupling
@@ -18,7 +21,7 @@ from compress.graph.coupling import Flags, Scores, Slot
 from compress.pruning.channel_scores import ChannelScorer
 from compress.pruning.quotas import Quota, unit_flags, weakest
 from compress.pruning.refitting import refit_readers
-from compress.pruning.thinning import removed_summary, silence, thin_model
+from compress.pruning.thinning import silence, thin_model
 from compress.pruning.trial import unsafe_layers
 from compress.pruning.weight_pruner import Pruner
 
@@ -26,16 +29,15 @@ log = logging.getLogger(__name__)
 
 
 class ChannelPruner(Pruner):
-    def __init__(self, settings: PruneSettings, context: Context, window: Window) -> None:
-        super().__init__(settings, context, window)
-        model = context.model
+    def __init__(self, settings: PruneSettings, window: Window, model: nn.Module, samples: Samples, seed: int) -> None:
+        super().__init__(settings, window, model, samples, seed)
         if settings.refit:
-            next(context.batches(1))
+            next(samples.batches(1))
         self.targets = select_parameters(model, settings.targets, settings.exclude)
         self.excluded = match_parameters(model, settings.exclude, "exclude")
         self.unsafe: dict[str, str] = {}
         self._analyse()
-        self.unsafe = unsafe_layers(model, context.example_input(), self.scorer.graphs, self.coupling)
+        self.unsafe = unsafe_layers(model, samples.example(), self.scorer.graphs, self.coupling)
         self._apply_pins()
         self.original_widths = {slot.tensor: len(slot.labels) for slot in self.coupling.with_role(self.scorer.role)}
         self.plan = self._plan()
@@ -44,9 +46,9 @@ class ChannelPruner(Pruner):
             self._check_reachable()
 
     def _analyse(self) -> None:
-        graphs = capture(self.context.model, self.context.example_input())
-        self.coupling = find_coupling(self.context.model, graphs)
-        self.scorer = ChannelScorer(self.settings, self.context, graphs, self.coupling)
+        graphs = capture(self.model, self.samples.example())
+        self.coupling = find_coupling(self.model, graphs)
+        self.scorer = ChannelScorer(self.settings, self.samples, self.seed, graphs, self.coupling)
         self._apply_pins()
         self._stale = False
 
@@ -116,15 +118,15 @@ class ChannelPruner(Pruner):
 
     def remove(self, removed: Flags) -> None:
         if self.settings.refit:
-            refit_readers(self.context, self.scorer.graphs["eval"], self.coupling, removed, self.settings.score_batches)
-        silence(self.context.model, self.coupling, removed)
+            refit_readers(self.samples, self.scorer.graphs["eval"], self.coupling, removed, self.settings.score_batches)
+        silence(self.model, self.coupling, removed)
 
     def _scores(self, step: int) -> Scores:
         scores = np.where(self._masked(), -1.0, self.scorer.scores(step))
         return np.where(unit_flags(self.coupling, [slot.labels for slot in self.slots]), scores, np.inf)
 
     def _masked(self) -> Flags:
-        masks, alive = self.context.masks, []
+        masks, alive = self.masks, []
         for slot in self.coupling.with_role("filter"):
             flags = slot.rows(masks[slot.tensor]).any(1).cpu().numpy() if slot.tensor in masks else slice(None)
             alive.append(slot.labels[flags])
@@ -169,16 +171,14 @@ class ChannelPruner(Pruner):
 class Thinner(Policy):
     idle_between_updates = True
 
-    def __init__(self, settings: ThinSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        capture(context.model, context.example_input())
-        self.plan = Plan("thin: remove the channels that contribute nothing", list(layer_weights(context.model)))
+    def __init__(self, window: Window, model: nn.Module, samples: Samples) -> None:
+        super().__init__(model, window)
+        self.samples = samples
+        capture(model, samples.example())
+        self.plan = Plan("thin: remove the channels that contribute nothing", list(layer_weights(model)))
 
     def update(self, step: int) -> None:
-        if cuts := thin_model(self.context.model, self.context.example_input()):
-            log.info(removed_summary(cuts))
-            self.context.restructured(cuts)
-        elif step == self.window.last_update:
+        if not thin_model(self.model, self.samples.example()) and step == self.window.last_update:
             log.warning("thin found no channel to remove. It removes what filter or channel pruning has masked.")
 
     def reached_after(self) -> int:

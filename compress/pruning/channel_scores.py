@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from compress.config.pruning import PruneSettings
 from compress.core.devices import derive_seed
 from compress.core.modules import preserve_state, tensor_at
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.graph.costs import weight_macs
 from compress.graph.coupling import Coupling, Labels, Role, Scores, Slot
 from compress.graph.operators import operator_name, operator_of, tensor_names
@@ -20,8 +20,11 @@ from compress.pruning.refitting import observe_readers, reconstruction_errors
 
 
 class ChannelScorer:
-    def __init__(self, settings: PruneSettings, context: Context, graphs: Graphs, coupling: Coupling) -> None:
-        self.settings, self.context, self.graphs, self.coupling = settings, context, graphs, coupling
+    def __init__(
+        self, settings: PruneSettings, samples: Samples, seed: int, graphs: Graphs, coupling: Coupling
+    ) -> None:
+        self.settings, self.graphs, self.coupling = settings, graphs, coupling
+        self.model, self.samples, self.seed = samples.model, samples, seed
         self.role: Role = "filter" if settings.pattern == "filter" else "input"
 
     def scorable(self) -> list[Labels]:
@@ -35,7 +38,7 @@ class ChannelScorer:
     def scores(self, step: int) -> Scores:
         criterion = self.settings.criterion
         if criterion == "random":
-            rng = np.random.default_rng(derive_seed(self.context.seed, "prune", step))
+            rng = np.random.default_rng(derive_seed(self.seed, "prune", step))
             scores = rng.random(self.coupling.count)[self.coupling.units()]
         elif criterion == "taylor":
             scores = self._taylor()
@@ -45,7 +48,7 @@ class ChannelScorer:
             # "Learning Efficient Convolutional Networks through Network Slimming" (Liu 2017)
             scores = self._mean([(slot.labels, _numpy(self._rows(slot).abs())[:, 0]) for slot in self._norm_scales()])
         elif criterion in criteria.ACTIVATION_CRITERIA:
-            scores = _numpy(self.context.broadcast(torch.from_numpy(self._mean(self._activation_scores()))))
+            scores = _numpy(self.samples.broadcast(torch.from_numpy(self._mean(self._activation_scores()))))
         else:
             score = criteria.WEIGHT_CRITERIA[criterion]
             slots = self.coupling.with_role(self.role)
@@ -53,7 +56,7 @@ class ChannelScorer:
         return scores / self._macs() if self.settings.weigh_macs else scores
 
     def _rows(self, slot: Slot) -> Tensor:
-        return slot.rows(tensor_at(self.context.model, slot.tensor).detach().float())
+        return slot.rows(tensor_at(self.model, slot.tensor).detach().float())
 
     def _mean(self, parts: list[tuple[Labels, Scores]]) -> Scores:
         counts = unit_totals(self.coupling, [(labels, np.ones(len(labels))) for labels, _ in parts])
@@ -68,22 +71,22 @@ class ChannelScorer:
             return torch.from_numpy(unit_totals(self.coupling, parts))
 
         names = [slot.tensor for slot in slots]
-        return _numpy(criteria.taylor(self.context, names, self.settings.score_batches, channel_sums))
+        return _numpy(criteria.taylor(self.samples, names, self.settings.score_batches, channel_sums))
 
     def _reconstruction(self) -> Scores:
         slots = self.coupling.with_role("input")
-        readers = observe_readers(self.context, self.graphs["eval"], slots, self.settings.score_batches)
+        readers = observe_readers(self.samples, self.graphs["eval"], slots, self.settings.score_batches)
         parts = [(labels, _numpy(error)) for blocks in readers for labels, error in reconstruction_errors(blocks)]
         return unit_totals(self.coupling, parts)
 
     def _norm_scales(self) -> list[Slot]:
-        model = self.context.model
+        model = self.model
         norms = [node for node in self.graphs["eval"].nodes if operator_of(node, model).kind == "batch_norm"]
         scales = {(tensor_names(node, model) or {}).get("weight") for node in norms}
         return [slot for slot in self.coupling.with_role("affine") if slot.tensor in scales]
 
     def _activation_keys(self) -> list[str]:
-        model, keys = self.context.model, []
+        model, keys = self.model, []
         for node in self.graphs["eval"].nodes:
             operator, key = operator_of(node, model), node.meta.get("key")
             if key in self.coupling.activations and operator.kind in ("pointwise", "prelu"):
@@ -94,17 +97,17 @@ class ChannelScorer:
 
     def _activation_scores(self) -> list[tuple[Labels, Scores]]:
         watched = {key: self.coupling.activations[key] for key in self._activation_keys()}
-        watcher = _ActivationWatcher(self.context.model, self.graphs["eval"], watched, self.settings.criterion)
+        watcher = _ActivationWatcher(self.model, self.graphs["eval"], watched, self.settings.criterion)
         inputs = 0
-        with preserve_state(self.context.model), torch.no_grad():
-            for batch in self.context.batches(self.settings.score_batches):
+        with preserve_state(self.model), torch.no_grad():
+            for batch in self.samples.batches(self.settings.score_batches):
                 watcher.weight, inputs = len(batch.inputs), inputs + len(batch.inputs)
                 watcher.run(batch.inputs.clone())
         comparable = _relative if self.settings.criterion == "activation" else lambda scores: scores
         return [(watched[key][1], comparable(total / inputs)) for key, total in watcher.totals.items()]
 
     def _macs(self) -> Scores:
-        macs = weight_macs(self.context.model, self.context.example_input())
+        macs = weight_macs(self.model, self.samples.example())
         slots = [slot for slot in self.coupling.slots.values() if slot.tensor in macs]
         shares = [(slot.labels, np.full(len(slot.labels), macs[slot.tensor] / len(slot.labels))) for slot in slots]
         return np.maximum(unit_totals(self.coupling, shares), 1)

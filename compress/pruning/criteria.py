@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from compress.core.inputs import call
 from compress.core.modules import preserve_state, tensor_at
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.errors import InputError
 
 
@@ -41,27 +42,28 @@ ACTIVATION_CRITERIA: dict[str, Callable[[Tensor], Tensor]] = {"activation": mean
 
 
 def taylor(
-    context: Context, names: Sequence[str], batches: int, group_sums: Callable[[list[Tensor]], Tensor]
+    samples: Samples, names: Sequence[str], batches: int, group_sums: Callable[[list[Tensor]], Tensor]
 ) -> Tensor:
     """From "Importance Estimation for Neural Network Pruning" (Molchanov 2019): (Σ w·∂L/∂w)², averaged over batches."""
     total, count = torch.zeros(()), 0
-    for products in weight_gradient_products(context, names, batches):
+    for products in weight_gradient_products(samples, names, batches):
         total, count = total + group_sums(products).square(), count + 1
-    return context.broadcast(total / count)
+    return samples.broadcast(total / count)
 
 
-def weight_gradient_products(context: Context, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:
-    assert context.loss
-    weights = [tensor_at(context.model, name) for name in names]
+def weight_gradient_products(samples: Samples, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:
+    assert samples.loss
+    model = samples.model
+    weights = [tensor_at(model, name) for name in names]
     frozen = [weight for weight in weights if not weight.requires_grad]
     # In training mode a batch norm makes the loss blind to a filter's scale, and every sum would be zero.
-    with preserve_state(context.model):
+    with preserve_state(model):
         try:
             for weight in frozen:
                 weight.requires_grad_(True)
-            for batch in context.batches(batches):
+            for batch in samples.batches(batches):
                 with torch.enable_grad():
-                    loss = context.loss(context.model(batch.inputs), batch.targets)
+                    loss = samples.loss(call(model, batch.inputs), batch.targets)
                     gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
                 yield [weight.detach() * gradient for weight, gradient in zip(weights, gradients, strict=True)]
         finally:
@@ -69,8 +71,8 @@ def weight_gradient_products(context: Context, names: Sequence[str], batches: in
                 weight.requires_grad_(False)
 
 
-def require_data(context: Context, criterion: str) -> None:
-    if criterion in ("taylor", *ACTIVATION_CRITERIA) and context.data is None:
+def require_data(samples: Samples, criterion: str) -> None:
+    if criterion in ("taylor", *ACTIVATION_CRITERIA) and samples.data is None:
         raise InputError(f"{criterion} needs data. Pass data=, an iterable of (inputs, targets).", ("criterion",))
-    if criterion == "taylor" and context.loss is None:
+    if criterion == "taylor" and samples.loss is None:
         raise InputError("taylor needs a loss. Pass loss=, a function of (outputs, targets).", ("criterion",))

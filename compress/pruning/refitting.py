@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.core.modules import preserve_state, tensor_at
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.graph.coupling import Coupling, Flags, Labels, Slot
 from compress.graph.operators import operator_of, source_of, tensor_names
 
@@ -61,9 +61,9 @@ class _Observer(fx.Interpreter):
 
 
 @torch.no_grad()
-def observe_readers(context: Context, graph: fx.Graph, slots: Iterable[Slot], batches: int) -> list[list[Block]]:
+def observe_readers(samples: Samples, graph: fx.Graph, slots: Iterable[Slot], batches: int) -> list[list[Block]]:
     """The blocks of each layer that one of these slots belongs to."""
-    model, readers = context.model, {}
+    model, readers = samples.model, {}
     by_weight = {slot.tensor: _blocks_of(tensor_at(model, slot.tensor), slot) for slot in slots}
     for node in graph.nodes:
         names = tensor_names(node, model) if operator_of(node, model).kind in ("conv", "linear") else None
@@ -71,11 +71,11 @@ def observe_readers(context: Context, graph: fx.Graph, slots: Iterable[Slot], ba
             readers[node] = by_weight[names["weight"]]
     observer = _Observer(model, graph, readers)
     with preserve_state(model):
-        for batch in context.batches(batches):
+        for batch in samples.batches(batches):
             observer.run(batch.inputs.clone())
     for blocks in by_weight.values():
         for block in blocks:
-            block.moments = context.broadcast(block.moments)
+            block.moments = samples.broadcast(block.moments)
     return list(by_weight.values())
 
 
@@ -104,9 +104,9 @@ def _costs_of_removal(gram: Tensor, inverse: Tensor) -> Tensor:
     return costs
 
 
-def refit_readers(context: Context, graph: fx.Graph, coupling: Coupling, removed: Flags, batches: int) -> None:
+def refit_readers(samples: Samples, graph: fx.Graph, coupling: Coupling, removed: Flags, batches: int) -> None:
     slots = [slot for slot in coupling.with_role("input") if removed[slot.labels].any()]
-    for blocks in observe_readers(context, graph, slots, batches):
+    for blocks in observe_readers(samples, graph, slots, batches):
         for block in blocks:
             gone = torch.from_numpy(removed[block.labels]).to(block.weight.device)
             rows = block.damped_moments()[~gone]

@@ -3,27 +3,29 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compress.config.pruning import RegularizeSettings
 from compress.config.times import Window
-from compress.core.modules import BATCH_NORMS, select_parameters, tensor_at
-from compress.core.policy import Batch, Context, Plan, Policy
+from compress.core.globs import select_parameters
+from compress.core.modules import BATCH_NORMS, tensor_at
+from compress.core.policy import Plan, Policy
+from compress.core.samples import Batch
 from compress.pruning.patterns import Tiling, beyond_n_of_m
 from compress.pruning.weight_pruner import tileable_targets
 
 
 class Regularizer(Policy):
-    def __init__(self, settings: RegularizeSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
+    def __init__(self, settings: RegularizeSettings, window: Window, model: nn.Module) -> None:
+        super().__init__(model, window)
         self.settings, self.tiling = settings, Tiling.of(settings)
         misfits: dict[str, str] = {}
         if settings.method == "bn_scale":
-            modules = context.model.named_modules()
+            modules = model.named_modules()
             scales = [f"{path}.weight" for path, norm in modules if isinstance(norm, BATCH_NORMS) and norm.affine]
-            self.targets = select_parameters(context.model, settings.targets, settings.exclude, scales)
+            self.targets = select_parameters(model, settings.targets, settings.exclude, scales)
         else:
-            self.targets, misfits = tileable_targets(context, settings)
+            self.targets, misfits = tileable_targets(model, settings)
         action = f"regularize ({settings.method}, {settings.pattern}, strength {settings.strength:g})"
         self.plan = Plan(action, self.targets, pinned=misfits)
         if settings.method == "l1" and settings.pattern != "element" and not settings.n_of_m:
@@ -31,7 +33,7 @@ class Regularizer(Policy):
         self.restructured()
 
     def restructured(self) -> None:
-        weights = [tensor_at(self.context.model, name) for name in self.targets]
+        weights = [tensor_at(self.model, name) for name in self.targets]
         self.weights = [weight for weight in weights if not self.tiling.misfit(weight)]
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:

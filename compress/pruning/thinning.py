@@ -1,5 +1,6 @@
 """Physical removal of the channels that contribute nothing."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 
@@ -7,17 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from compress.core.masks import Masks
-from compress.core.modules import predict, relative_error, resize_batch, tensor_at
-from compress.core.policy import Cut
+from compress.core.inputs import resize_batch
+from compress.core.modules import predict, relative_error, tensor_at
+from compress.core.state import Cut, Patches, state_of
 from compress.errors import CheckError, first_line
 from compress.graph.capture import capture
 from compress.graph.channels import find_coupling
 from compress.graph.coupling import Coupling, Flags, Slot
 from compress.graph.patches import apply_patches
-from compress.graph.rewritten import Graphs, Patches, Rewritten
+from compress.graph.rewritten import Graphs, Rewritten
 from compress.graph.widths import in_place_of, replace_tensors
 from compress.pruning.quotas import unit_flags, weakest
+
+log = logging.getLogger(__name__)
 
 
 def silence(model: nn.Module, coupling: Coupling, removed: Flags) -> None:
@@ -30,7 +33,7 @@ def silence(model: nn.Module, coupling: Coupling, removed: Flags) -> None:
                 flags = slot.spread(torch.from_numpy(~removed[slot.labels]).to(tensor.device), tensor)
                 keep[slot.tensor] = keep.get(slot.tensor, flags) & flags
     if keep:
-        masks = Masks.of(model)
+        masks = state_of(model).masks
         masks.narrow(list(keep), [flags.float() for flags in keep.values()])
         masks.awaits_thinning = True
 
@@ -66,9 +69,12 @@ def thin_model(model: nn.Module, example: Tensor, side: str | None = None) -> di
     coupling = find_coupling(model, graphs)
     removed = weakest(coupling, np.where(dead_channels(model, coupling, side), 0.0, np.inf))
     cuts = remove_channels(model, example, graphs, coupling, removed)
-    masks = Masks.of(model)
+    masks = state_of(model).masks
     masks.replace({name: cuts[name].take(mask) if name in cuts else mask for name, mask in masks.items()})
     masks.awaits_thinning = False
+    if cuts:
+        log.info(_removed_summary(cuts))
+        state_of(model).edited(cuts)
     return cuts
 
 
@@ -78,7 +84,8 @@ def remove_channels(
     cuts = _cuts(model, coupling, ~removed)
     if not cuts:
         return cuts
-    batch, earlier = resize_batch(example, 3), Rewritten.of(model)
+    batch, state = resize_batch(example, 3), state_of(model)
+    earlier, earlier_patches = Rewritten.of(model), state.patches
     expected = predict(model, batch), predict(model, batch, training=True)
     replace_tensors(model, {name: cut.new for name, cut in cuts.items()})
     # The model's own code is kept wherever it still works.
@@ -88,8 +95,8 @@ def remove_channels(
         Rewritten.install(model, graphs, patches)
         if problem := _mismatch(model, batch, *expected):
             replace_tensors(model, {name: cut.old for name, cut in cuts.items()})
-            del model.forward
-            vars(model).update({"forward": earlier} if earlier else {})
+            state.replace_forward(model, earlier)
+            state.patches = earlier_patches
             raise CheckError(f"the thinned model {problem}, so thinning was undone.")
     return cuts
 
@@ -136,6 +143,6 @@ def _mismatch(model: nn.Module, batch: Tensor, evaluated: list[Tensor], trained:
     return None
 
 
-def removed_summary(cuts: Mapping[str, Cut]) -> str:
+def _removed_summary(cuts: Mapping[str, Cut]) -> str:
     before, after = (sum(getattr(cut, side).numel() for cut in cuts.values()) for side in ("old", "new"))
     return f"Thinning removed {before - after:,} values from {len(cuts)} tensors."

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.devices import seeded
-from compress.core.modules import BATCH_NORMS, copy_model, preserve_state, resize_batch
+from compress.core.inputs import resize_batch
+from compress.core.internals import forward_hooks
+from compress.core.modules import BATCH_NORMS, copy_model, preserve_state
 from compress.errors import CheckError
 from compress.graph.coupling import Coupling
 from compress.graph.rewritten import Graphs, copy_graph
@@ -42,7 +44,7 @@ def _enlivened(model: nn.Module, example: Tensor) -> nn.Module:
     """A copy whose signal reaches the output. Behind zero weights or stale statistics, wrong wiring would pass."""
     lively, generator = copy_model(model), seeded("trial")
     for module in lively.modules():
-        module._forward_hooks.clear()
+        forward_hooks(module).clear()
         for parameter in module.parameters(recurse=False):
             if not parameter.abs().max() > 1e-4:
                 parameter.copy_(0.1 * torch.randn(parameter.shape, generator=generator))

@@ -7,13 +7,17 @@ from itertools import groupby
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compress.config.pruning import PatternSettings, PruneSettings
 from compress.config.times import Window
 from compress.core.devices import seeded
-from compress.core.modules import layer_name, select_parameters, tensor_at
-from compress.core.policy import Context, Plan, Policy
+from compress.core.globs import select_parameters
+from compress.core.internals import foreach_copy_, foreach_mul_
+from compress.core.layers import layer_name
+from compress.core.modules import tensor_at
+from compress.core.policy import Plan, Policy
+from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.pruning import criteria
 from compress.pruning.patterns import Tiling, beyond_n_of_m
@@ -26,10 +30,10 @@ log = logging.getLogger(__name__)
 class Pruner(Policy):
     idle_between_updates = True
 
-    def __init__(self, settings: PruneSettings, context: Context, window: Window) -> None:
-        super().__init__(context, window)
-        self.settings = settings
-        criteria.require_data(context, settings.criterion)
+    def __init__(self, settings: PruneSettings, window: Window, model: nn.Module, samples: Samples, seed: int) -> None:
+        super().__init__(model, window)
+        self.settings, self.samples, self.seed = settings, samples, seed
+        criteria.require_data(samples, settings.criterion)
 
     def ramped(self, initial: float, final: float, step: int) -> float:
         return ramp_value(self.settings.ramp, initial, final, self.window.progress(step))
@@ -44,11 +48,11 @@ class Pruner(Policy):
         return f"prune {amount} ({s.criterion}, {s.ramp} ramp, {s.scope} scope)"
 
 
-def tileable_targets(context: Context, settings: PatternSettings) -> tuple[list[str], dict[str, str]]:
+def tileable_targets(model: nn.Module, settings: PatternSettings) -> tuple[list[str], dict[str, str]]:
     """The targets that the pattern fits, and the reason for each one that it doesn't."""
     tiling = Tiling.of(settings)
-    names = select_parameters(context.model, settings.targets, settings.exclude)
-    misfits = {name: reason for name in names if (reason := tiling.misfit(tensor_at(context.model, name)))}
+    names = select_parameters(model, settings.targets, settings.exclude)
+    misfits = {name: reason for name in names if (reason := tiling.misfit(tensor_at(model, name)))}
     if len(misfits) == len(names):
         name = names[0]
         raise InputError(f"{settings.pattern} fits no target: in {layer_name(name)}, {misfits[name]}.", ("pattern",))
@@ -56,10 +60,10 @@ def tileable_targets(context: Context, settings: PatternSettings) -> tuple[list[
 
 
 class WeightPruner(Pruner):
-    def __init__(self, settings: PruneSettings, context: Context, window: Window) -> None:
-        super().__init__(settings, context, window)
+    def __init__(self, settings: PruneSettings, window: Window, model: nn.Module, samples: Samples, seed: int) -> None:
+        super().__init__(settings, window, model, samples, seed)
         self.tiling = Tiling() if settings.n_of_m else Tiling.of(settings)
-        self.targets, misfits = tileable_targets(context, settings)
+        self.targets, misfits = tileable_targets(model, settings)
         self.plan = Plan(self.describe(), self.targets, pinned=misfits)
         self.deviations: dict[str, Tensor] = {}
         self.restructured()
@@ -71,7 +75,7 @@ class WeightPruner(Pruner):
 
     def restructured(self) -> None:
         """Lay out one buffer of scores, with layers of one size side by side so that they are ranked in one call."""
-        weights = {name: tensor_at(self.context.model, name).detach() for name in self.targets}
+        weights = {name: tensor_at(self.model, name).detach() for name in self.targets}
         for name, weight in list(weights.items()):
             if reason := Tiling.of(self.settings).misfit(weight):
                 log.warning(
@@ -90,12 +94,12 @@ class WeightPruner(Pruner):
         self.elementwise = self.tiling == Tiling()
         if self.elementwise:
             self.views = [piece.view(weight.shape) for piece, weight in zip(self.pieces, self.weights, strict=True)]
-        self.context.masks.reserve(self.names)
+        self.masks.reserve(self.names)
 
     def update(self, step: int) -> None:
         if not self.names:
             return
-        if self.weights[0].data_ptr() != tensor_at(self.context.model, self.names[0]).data_ptr():
+        if self.weights[0].data_ptr() != tensor_at(self.model, self.names[0]).data_ptr():
             self.restructured()  # the model has moved to another device or memory format
         self._score(step)
         if self.settings.n_of_m:
@@ -113,26 +117,26 @@ class WeightPruner(Pruner):
                 for piece, weight in zip(self.pieces, self.weights, strict=True)
             ]
         )
-        self.context.masks.narrow(self.names, keep)
+        self.masks.narrow(self.names, keep)
 
     def _score(self, step: int) -> None:
-        criterion, masks = self.settings.criterion, [self.context.masks[name] for name in self.names]
+        criterion, masks = self.settings.criterion, [self.masks[name] for name in self.names]
         if criterion == "random":
-            self.scores.uniform_(generator=seeded(self.context.seed, "prune", step, device=self.scores.device))
+            self.scores.uniform_(generator=seeded(self.seed, "prune", step, device=self.scores.device))
         elif criterion == "taylor":
-            self.scores.copy_(criteria.taylor(self.context, self.names, self.settings.score_batches, self._tile_sums))
+            self.scores.copy_(criteria.taylor(self.samples, self.names, self.settings.score_batches, self._tile_sums))
         elif self.elementwise:
-            torch._foreach_copy_(self.views, self.weights)
+            foreach_copy_(self.views, self.weights)
             self.scores.abs_()
         else:
             scores = [criteria.WEIGHT_CRITERIA[criterion](self.tiling.rows(weight)) for weight in self.weights]
-            torch._foreach_copy_(self.pieces, scores)
+            foreach_copy_(self.pieces, scores)
         # What is masked already ranks below everything else, even below weights that happen to be zero.
         self.scores.clamp_(min=SMALLEST_SCORE)
         if self.elementwise:
-            torch._foreach_mul_(self.views, masks)
+            foreach_mul_(self.views, masks)
         else:
-            torch._foreach_mul_(self.pieces, [self.tiling.rows(mask).amax(1) for mask in masks])
+            foreach_mul_(self.pieces, [self.tiling.rows(mask).amax(1) for mask in masks])
 
     def _tile_sums(self, tensors: list[Tensor]) -> Tensor:
         return torch.cat([self.tiling.rows(tensor).sum(1) for tensor in tensors])

@@ -10,22 +10,22 @@ from torch import Tensor, fx, nn
 
 from compress.config.quantization import QuantizeSettings
 from compress.core.modules import preserve_state
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.quantization.grid import Grid
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer
 
-Samples = Callable[[], Iterator[Tensor]]
+Batches = Callable[[], Iterator[Tensor]]
 Watcher = Callable[[Tensor, Tensor], Tensor | None]
 _BINS = 4096
 _VALUES_PER_BATCH = 1 << 21
 
 
-def sample_source(context: Context, limit: int) -> Samples:
+def sample_source(source: Samples, limit: int) -> Batches:
     def samples() -> Iterator[Tensor]:
         left = limit
-        for batch in context.batches():
+        for batch in source.batches():
             # Moderate pieces bound the memory that a large batch of large images would take.
             yield from (batch.inputs.float() if batch.inputs.is_floating_point() else batch.inputs)[:left].split(
                 max(1, _VALUES_PER_BATCH // batch.inputs[0].numel())
@@ -94,7 +94,7 @@ class _FiniteCheck(fx.Interpreter):
         return result
 
 
-def require_finite(model: nn.Module, graph: fx.Graph, samples: Samples) -> None:
+def require_finite(model: nn.Module, graph: fx.Graph, samples: Batches) -> None:
     """A pass of its own, so that bad data is found while the model is still unchanged."""
     check = _FiniteCheck(model, graph=graph)
     check.extra_traceback = False
@@ -114,7 +114,7 @@ def _least_squares_range(grid: Grid, centres: Tensor, counts: Tensor, extremes: 
     return best
 
 
-def calibrate_activations(model: nn.Module, samples: Samples, settings: QuantizeSettings) -> None:
+def calibrate_activations(model: nn.Module, samples: Batches, settings: QuantizeSettings) -> None:
     quantizers = quantizers_of(model)
     observers = [RangeObserver(quantizer) for quantizer in quantizers.activations]
     if not observers:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.modules import copy_model, predict, preserve_state
-from compress.quantization.calibration import Samples, watch
+from compress.quantization.calibration import Batches, watch
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
 
@@ -21,7 +21,7 @@ def float_copy(model: nn.Module) -> nn.Module:
     return reference
 
 
-def correct_biases(model: nn.Module, reference: nn.Module, samples: Samples) -> None:
+def correct_biases(model: nn.Module, reference: nn.Module, samples: Batches) -> None:
     """Cancel the shift that rounding the weights gives each layer's mean output (Nagel 2019).
 
     Each layer is judged on the float model's input. Matching means through the quantized model instead spreads the
@@ -45,7 +45,7 @@ def correct_biases(model: nn.Module, reference: nn.Module, samples: Samples) -> 
         layer.shift += totals[layer] / counts[layer]
 
 
-def measure_errors(model: nn.Module, reference: nn.Module, samples: Samples) -> None:
+def measure_errors(model: nn.Module, reference: nn.Module, samples: Batches) -> None:
     """Record each layer's own signal-to-noise ratio: its output on the float model's input, against float."""
     layers = quantizers_of(model).layers
     energies = {layer: layer.shift.new_zeros(2) for layer in layers}
@@ -64,7 +64,7 @@ def measure_errors(model: nn.Module, reference: nn.Module, samples: Samples) -> 
         layer.error_db.copy_(10 * (signal - noise))
 
 
-def worst_first(model: nn.Module, samples: Samples) -> list[str]:
+def worst_first(model: nn.Module, samples: Batches) -> list[str]:
     """The weights, in the order of how much quantizing each one's layer alone disturbs the model's output."""
     quantizers, batches = quantizers_of(model), list(islice(samples(), _BATCHES_FOR_RANKING))
     activations = list(quantizers.placement["activations"])

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.core.modules import preserve_state, tensor_at
+from compress.core.state import Placement
 from compress.graph.folding import by_key, foldable_norms, readers, weight_uses
 from compress.graph.operators import argument, operator_of, shape_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs
-from compress.quantization.calibration import Samples
-from compress.quantization.placement import Placement
+from compress.quantization.calibration import Batches
 
 # Gentle, because a channel that was quiet in calibration gets clipped when other inputs wake it.
 _GENTLY = (0.25, 4.0)  # the exponent, and the largest factor
@@ -33,7 +33,7 @@ class _Stream:
 
 
 @torch.no_grad()
-def equalize(model: nn.Module, graphs: Graphs, placement: Placement, samples: Samples) -> None:
+def equalize(model: nn.Module, graphs: Graphs, placement: Placement, samples: Batches) -> None:
     streams = _streams(model, graphs)
     quantized = {
         node: None for stream in streams for node in stream.values if node.meta["key"] in placement["activations"]

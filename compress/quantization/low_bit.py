@@ -3,15 +3,25 @@
 from torch import nn
 
 from compress.config.quantization import FakeQuantizeSettings
-from compress.core.modules import CONVOLUTIONS, device_of
+from compress.core.layers import plain_type_of
+from compress.core.modules import device_of
+from compress.core.state import Placement, state_of
 from compress.errors import InputError
-from compress.quantization.placement import Placement
-from compress.quantization.quantized import Quantizers, attach_quantizers
+from compress.quantization.quantized import Quantizers
 from compress.quantization.rounders import ActivationRounder, WeightRounder
 from compress.quantization.rules import require_matches, rule_for
 
-_LAYERS = (*CONVOLUTIONS, nn.Linear, nn.Embedding)
 _INPUT = ":input"
+
+
+def _is_rounded(module: nn.Module) -> bool:
+    layer = plain_type_of(module)
+    return (
+        layer is not None
+        and bool(layer.functions)
+        and layer.kind in ("conv", "linear", "embedding")
+        and type(module) in layer.modules
+    )
 
 
 def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str) -> Placement:
@@ -20,7 +30,7 @@ def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str
     layers, activations = {}, {_INPUT: settings.input_bits} if settings.input_bits else {}
     for name, module in modules.items():
         rule = rule_for(settings.rules, [name]) or settings
-        if type(module) in _LAYERS and (rule.weight_bits or rule.bias_bits):
+        if _is_rounded(module) and (rule.weight_bits or rule.bias_bits):
             levels = 2 ** (rule.weight_bits or 32) - 1
             entry = {"weight": f"{name}.weight".lstrip("."), "grid": [-levels, levels, True]}
             layers[name] = entry | {"bits": rule.weight_bits, "bias_bits": rule.bias_bits}
@@ -43,12 +53,12 @@ def insert_rounders(model: nn.Module, placement: Placement) -> None:
     for name, entry in placement["layers"].items():
         rounder = WeightRounder(model, name, entry, placement["method"])
         quantizers.layers.append(rounder)
-        vars(modules[name])["forward"] = rounder.run
+        state_of(model).replace_forward(modules[name], rounder.run)
     for name, bits in placement["activations"].items():
         activation = ActivationRounder(name, bits, placement["method"])
         quantizers.activations.append(activation)
         if name == _INPUT:
-            model.register_forward_pre_hook(activation.before)
+            state_of(model).hooks.append(model.register_forward_pre_hook(activation.before))
         else:
-            modules[name].register_forward_hook(activation.after)
-    attach_quantizers(model, quantizers.to(device_of(model)))
+            state_of(model).hooks.append(modules[name].register_forward_hook(activation.after))
+    state_of(model).attach_quantizers(quantizers.to(device_of(model)), placement)

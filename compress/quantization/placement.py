@@ -8,14 +8,16 @@ from torch import fx, nn
 
 from compress.config.quantization import ActivationRule, QuantizeSettings
 from compress.config.targets import TARGETS
-from compress.core.modules import layer_name, match_parameters, select_parameters, tensor_at
+from compress.core.globs import match_parameters, select_parameters
+from compress.core.layers import layer_name
+from compress.core.modules import tensor_at
+from compress.core.state import Placement
 from compress.errors import InputError, under
 from compress.graph.folding import by_key, foldable_norms, is_identity, readers, through_relu
 from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs
 from compress.quantization.rules import GraphRules
 
-Placement = dict[str, Any]
 _ANYTHING = (-math.inf, math.inf)
 _USEFUL_INPUTS = {
     "hardswish": (-3.0, math.inf),

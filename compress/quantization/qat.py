@@ -4,19 +4,31 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from compress.config.quantization import QuantizeSettings
-from compress.config.times import Window
-from compress.core.policy import Context, SideOptimizer
+from compress.config.times import Timeline, Window
+from compress.core.policy import SideOptimizer
+from compress.core.samples import Samples
+from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
 from compress.quantization.comparison import float_copy, measure_errors
 from compress.quantization.ptq import Quantization
-from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.quantization.quantized import quantizers_of
 
 
 class QuantizationAwareTraining(Quantization):
-    def __init__(self, settings: QuantizeSettings, context: Context, window: Window) -> None:
-        super().__init__(settings, context, window)
+    def __init__(
+        self,
+        settings: QuantizeSettings,
+        window: Window,
+        model: nn.Module,
+        samples: Samples,
+        target: str,
+        timeline: Timeline,
+    ) -> None:
+        super().__init__(settings, window, model, samples, target)
+        self.timeline = timeline
         self.ranges_freeze_at = self._freezing_step("freeze_ranges")
         self.norms_freeze_at = self._freezing_step("freeze_norms")
         self.optimizer: SideOptimizer | None = None
@@ -25,7 +37,7 @@ class QuantizationAwareTraining(Quantization):
         time, window = getattr(self.settings, key), self.window
         if time is None:
             return window.start + round(0.8 * (window.end - window.start))
-        if (step := self.context.timeline.steps(time)) > window.end:
+        if (step := self.timeline.steps(time)) > window.end:
             raise InputError(f"{time} is past the end of this policy, at step {window.end}.", (key,))
         return step
 
@@ -33,20 +45,19 @@ class QuantizationAwareTraining(Quantization):
         return self.window.start
 
     def update(self, step: int) -> None:
-        self.context.thin()
-        self.calibrate(self.context.model)
+        self.calibrate(self.model)
         self._start(step)
-        self.context.restructured({})
+        state_of(self.model).edited()
 
     def _start(self, step: int) -> None:
         if self.settings.ranges == "learned":
-            scales = [quantizer.log_scale for quantizer in quantizers_of(self.context.model)]
+            scales = [quantizer.log_scale for quantizer in quantizers_of(self.model)]
             self.optimizer = SideOptimizer(scales, self.settings.range_lr)
         self._set_phase(step)
 
     def _set_phase(self, step: int) -> None:
         self.step = step
-        quantizers, moving = quantizers_of(self.context.model), step < self.ranges_freeze_at
+        quantizers, moving = quantizers_of(self.model), step < self.ranges_freeze_at
         for quantizer in quantizers:
             quantizer.tracking = moving and self.settings.ranges == "tracked"
             quantizer.log_scale.requires_grad_(moving and self.settings.ranges == "learned")
@@ -60,21 +71,21 @@ class QuantizationAwareTraining(Quantization):
             self._keep_within_clips()
         if self.step in (self.ranges_freeze_at, self.norms_freeze_at):
             self._set_phase(self.step)
-            self.context.restructured({})
+            state_of(self.model).edited()
 
     @torch.no_grad()
     def _keep_within_clips(self) -> None:
-        for quantizer in quantizers_of(self.context.model).activations:
+        for quantizer in quantizers_of(self.model).activations:
             if quantizer.useful == (0, 6):
                 quantizer.log_scale.clamp_(max=(6 / (quantizer.grid.highest - quantizer.zero_point)).log())
 
     def finish(self) -> None:
-        model = self.context.model
+        model = self.model
         if is_quantized(model):
-            measure_errors(model, float_copy(model), self.samples)
+            measure_errors(model, float_copy(model), self.inputs)
 
     def state_dict(self) -> dict[str, Any]:
-        if not is_quantized(self.context.model):
+        if not is_quantized(self.model):
             return {}
         return {"step": self.step, "optimizer": self.optimizer and self.optimizer.adam.state_dict()}
 

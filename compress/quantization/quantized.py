@@ -8,16 +8,15 @@ import numpy as np
 from torch import fx, nn
 
 from compress.config.targets import TARGETS
-from compress.core.modules import device_of, layer_name, owner_of, tensor_at
+from compress.core.layers import layer_name
+from compress.core.modules import device_of, owner_of, tensor_at
+from compress.core.state import QUANTIZERS, Placement, state_of
 from compress.errors import InputError
 from compress.graph.folding import by_key
 from compress.graph.operators import argument, operator_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs, Rewritten
 from compress.quantization.grid import Grid
-from compress.quantization.placement import Placement
 from compress.quantization.quantizers import ActivationQuantizer, Norm, Operation, QuantizedLayer, Quantizer
-
-_ATTRIBUTE = "_quantizers"
 
 
 class Quantizers(nn.Module):
@@ -47,21 +46,9 @@ class Quantizers(nn.Module):
                 quantizer.enabled = was
 
 
-def is_quantized(model: nn.Module) -> bool:
-    return hasattr(model, _ATTRIBUTE)
-
-
 def quantizers_of(model: nn.Module) -> Quantizers:
-    quantizers: Quantizers = getattr(model, _ATTRIBUTE)
+    quantizers: Quantizers = getattr(model, QUANTIZERS)
     return quantizers
-
-
-def placement_of(model: nn.Module) -> Placement | None:
-    return quantizers_of(model).placement if is_quantized(model) else None
-
-
-def attach_quantizers(model: nn.Module, quantizers: Quantizers) -> None:
-    model.add_module(_ATTRIBUTE, quantizers.train(model.training))
 
 
 def insert_quantizers(model: nn.Module, graphs: Graphs, placement: Placement) -> Quantizers:
@@ -86,7 +73,7 @@ def insert_quantizers(model: nn.Module, graphs: Graphs, placement: Placement) ->
                 TARGETS[placement["target"]].integer_bias,
             )
         )
-    attach_quantizers(model, quantizers.to(device_of(model)))
+    state_of(model).attach_quantizers(quantizers.to(device_of(model)), placement)
     for graph in graphs.values():
         _rewrite(graph, placement)
     Rewritten.install(model, graphs)
@@ -132,7 +119,7 @@ def _rewrite(graph: fx.Graph, placement: Placement) -> None:
 
     def quantize_after(node: fx.Node, source: str, users: list[fx.Node], *again: bool) -> None:
         with graph.inserting_before(node.next):
-            added = graph.create_node("call_module", f"{_ATTRIBUTE}.activations.{index_of[source]}", (node, *again))
+            added = graph.create_node("call_module", f"{QUANTIZERS}.activations.{index_of[source]}", (node, *again))
         added.meta["scopes"] = node.meta["scopes"]
         for user in users:
             user.replace_input_with(node, added)
@@ -152,7 +139,7 @@ def _rewrite(graph: fx.Graph, placement: Placement) -> None:
             quantize_after(nodes[key], source_key, list(nodes[key].users), True)
     for index, (key, entry) in enumerate(placement["layers"].items()):
         if key in nodes:
-            _replace_layer(nodes[key], nodes.get(entry["norm"]), f"{_ATTRIBUTE}.layers.{index}")
+            _replace_layer(nodes[key], nodes.get(entry["norm"]), f"{QUANTIZERS}.layers.{index}")
 
 
 def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compress.core.masks import Masks
+from compress.core.state import state_of
 
 Steps = tuple[Tensor, Tensor]
 """Whole numbers, and the value of one of them."""
@@ -78,7 +78,7 @@ class WeightRounder(nn.Module):
         model, layer = self._held
         steps, unit = self._steps(layer.weight, self.entry["bits"], self.method["per_channel"])
         # DoReFa's grid has no zero, but what is pruned must stay so.
-        return steps * (layer.weight != 0) if self.entry["weight"] in Masks.of(model) else steps, unit
+        return steps * (layer.weight != 0) if self.entry["weight"] in state_of(model).masks else steps, unit
 
     def rounded_weight(self) -> Tensor:
         weight: Tensor = self._held[1].weight

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.devices import seeded
-from compress.quantization.calibration import Samples, watch
+from compress.quantization.calibration import Batches, watch
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
 
@@ -46,7 +46,7 @@ class _InputMoments:
         return x[torch.unravel_index(picked, positions)].reshape(len(picked), operation.groups, -1).transpose(0, 1)
 
 
-def round_weights(model: nn.Module, samples: Samples) -> None:
+def round_weights(model: nn.Module, samples: Batches) -> None:
     """Move each weight onto its grid point, so that plain rounding gives the compensated result from then on."""
     quantizers = quantizers_of(model)
     moments: dict[int, _InputMoments] = {}

@@ -11,11 +11,11 @@ from torch import Tensor, fx, nn
 from compress.config.quantization import ActivationRule
 from compress.config.reader import parse_file
 from compress.core.modules import preserve_state
+from compress.core.state import Placement
 from compress.errors import InputError
 from compress.graph.folding import by_key
 from compress.graph.operators import source_of
-from compress.quantization.calibration import Samples
-from compress.quantization.placement import Placement
+from compress.quantization.calibration import Batches
 from compress.quantization.rules import is_relu, node_names
 
 Record = Mapping[str, float]
@@ -86,7 +86,7 @@ class _Recorder(fx.Interpreter):
         return result
 
 
-def measure(model: nn.Module, graph: fx.Graph, placement: Placement, samples: Samples) -> dict[str, Record]:
+def measure(model: nn.Module, graph: fx.Graph, placement: Placement, samples: Batches) -> dict[str, Record]:
     described, recorder = _described(model, graph, placement), _Recorder(model, graph=graph)
     recorder.rows = {node: [] for node in described.values()}
     with preserve_state(model), torch.no_grad():

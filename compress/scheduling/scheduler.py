@@ -6,79 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compress.config.pruning import PruneSettings
-from compress.config.quantization import QuantizeSettings
-from compress.config.schedule import PolicySpec, Schedule
-from compress.config.times import Window
+from compress.config.times import Timeline
+from compress.core.masks import Masks
 from compress.core.modules import stored_tensors, tensor_at
-from compress.core.policy import Batch, Context, Cut, Policy
+from compress.core.policy import Policy
+from compress.core.samples import Batch, Samples
+from compress.core.state import Cut, is_quantized, state_of
 from compress.distillation.policy import Distillation
-from compress.epoch_policies.fake_quantize import FakeQuantization
-from compress.epoch_policies.learning_rate import RatePolicy
-from compress.epoch_policies.mask import Masker
-from compress.epoch_policies.penalize import Penalty
-from compress.epoch_policies.shrink import Shrinker
-from compress.errors import InputError, under
-from compress.pruning.channel_pruner import ChannelPruner, Thinner
-from compress.pruning.regularizer import Regularizer
+from compress.errors import InputError
 from compress.pruning.thinning import thin_model
-from compress.pruning.weight_pruner import WeightPruner
-from compress.quantization.ptq import PostTrainingQuantization
-from compress.quantization.qat import QuantizationAwareTraining
-from compress.quantization.quantized import is_quantized
 from compress.scheduling import structure
 
 STATE_VERSION = 1
 
 
-def _pruner(settings: PruneSettings, context: Context, window: Window) -> Policy:
-    return (ChannelPruner if settings.removes_channels else WeightPruner)(settings, context, window)
-
-
-def _quantizer(settings: QuantizeSettings, context: Context, window: Window) -> Policy:
-    return (PostTrainingQuantization if settings.method == "ptq" else QuantizationAwareTraining)(
-        settings, context, window
-    )
-
-
-POLICIES: dict[str, Callable[[Any, Context, Window], Policy]] = {
-    "prune": _pruner,
-    "thin": Thinner,
-    "regularize": Regularizer,
-    "distill": Distillation,
-    "quantize": _quantizer,
-    "mask": Masker,
-    "penalize": Penalty,
-    "shrink": Shrinker,
-    "fake_quantize": FakeQuantization,
-    "learning_rate": RatePolicy,
-}
-
-
-def build_policies(schedule: Schedule, context: Context, starts_pruned: bool = True) -> list[Policy]:
-    policies = []
-    windows = schedule.windows(context.timeline, starts_pruned)
-    for index, (entry, window) in enumerate(zip(schedule.policies, windows, strict=True)):
-        with under("policies", index, entry.kind):
-            policies.append(build_policy(entry, context, window))
-    return policies
-
-
-def build_policy(entry: PolicySpec, context: Context, window: Window) -> Policy:
-    if is_quantized(context.model) and (entry.quantize or entry.changes_widths):
-        raise InputError("the model is quantized already. Start from its float version, and quantize last.")
-    return POLICIES[entry.kind](entry.settings, context, window)
-
-
 class PolicyScheduler:
     """Call `begin_step`, `adjust_loss` and `end_step` around each optimizer step, and `finish` after the last."""
 
-    def __init__(self, policies: Sequence[Policy], context: Context, optimizer: torch.optim.Optimizer | None) -> None:
-        self.policies, self.context = list(policies), context
+    def __init__(self, policies: Sequence[Policy], samples: Samples, timeline: Timeline) -> None:
+        self.policies, self.model, self.samples, self.timeline = list(policies), samples.model, samples, timeline
         self._optimizer: torch.optim.Optimizer | None = None
         self._hooked: torch.optim.Optimizer | None = None
-        self.optimizer = optimizer
-        self.masks = context.masks
         self.steps_done = 0
         self.listeners: list[Callable[[Mapping[str, Cut]], None]] = []
         """Others who hold on to the model's tensors, and must hear when those are replaced."""
@@ -86,7 +34,11 @@ class PolicyScheduler:
         self._timed = [policy for policy in policies if not policy.after_training]
         self.targets_met_after = max((policy.reached_after() for policy in self._timed), default=-1)
         self._begun = -1
-        context.restructured, context.thin = self._restructured, self.thin
+        state_of(self.model).observe_edits(self._restructured)
+
+    @property
+    def masks(self) -> Masks:
+        return state_of(self.model).masks
 
     @property
     def optimizer(self) -> torch.optim.Optimizer | None:
@@ -131,6 +83,7 @@ class PolicyScheduler:
             self._begun = step
             for policy in self.active:
                 if policy.window.updates_at(step):
+                    self._thin_for(policy)
                     policy.update(step)
             for policy in self.active:
                 policy.before_step(step)
@@ -175,12 +128,12 @@ class PolicyScheduler:
 
     def finish(self) -> None:
         for policy in self.policies:
+            self._thin_for(policy)
             policy.finish()
 
-    def thin(self) -> None:
-        """Remove the channels that have been masked, if there are any."""
-        if self.masks.awaits_thinning:
-            self._restructured(thin_model(self.context.model, self.context.example_input()))
+    def _thin_for(self, policy: Policy) -> None:
+        if policy.needs_thinned_model and self.masks.awaits_thinning and not is_quantized(self.model):
+            thin_model(self.model, self.samples.example())
 
     def layout_changed(self) -> None:
         """To be called after parameters have changed their memory format."""
@@ -201,8 +154,7 @@ class PolicyScheduler:
             "version": STATE_VERSION,
             "steps_done": self.steps_done,
             "begun": self._begun,
-            "structure": structure.describe(self.context.model),
-            "masks": self.masks.state_dict(),
+            **state_of(self.model).state_dict(),
             "policies": [policy.state_dict() for policy in self.policies],
         }
 
@@ -212,10 +164,11 @@ class PolicyScheduler:
             raise InputError("this scheduler state was saved by a newer nncompress. Upgrade to load it.")
         if len(state["policies"]) != len(self.policies):
             raise InputError("this state was saved under another schedule. Resume with the one that it started with.")
-        model = self.context.model
+        model = self.model
         before = stored_tensors(model)
         # An update at step 0 may have thinned this model already, and to other widths.
-        structure.restore(model, state["structure"], self.context.example_input, may_widen=True)
+        structure.restore(model, state["structure"], self.samples.example, may_widen=True)
+        state_of(model).observe_edits(self._restructured)
         self.masks.load_state_dict(state["masks"])
         after = {name: tensor_at(model, name) for name in before}
         self._restructured(

@@ -1,4 +1,4 @@
-"""A model's structural edits as plain data, so that a checkpoint can repeat them on a newly built model."""
+"""Repeating a model's stored structural edits on a newly built one."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,37 +6,32 @@ from typing import Any
 from torch import Tensor, nn
 
 from compress.core.modules import stored_tensors
+from compress.core.state import state_of
 from compress.errors import InputError
 from compress.graph.capture import capture
 from compress.graph.patches import apply_patches
 from compress.graph.rewritten import Rewritten
 from compress.graph.widths import in_place_of, replace_tensors
 from compress.quantization.low_bit import insert_rounders
-from compress.quantization.quantized import insert_quantizers, placement_of
-
-
-def describe(model: nn.Module) -> dict[str, Any]:
-    rewritten = Rewritten.of(model)
-    return {
-        "shapes": {name: list(tensor.shape) for name, tensor in stored_tensors(model).items()},
-        "patches": rewritten.patches if rewritten else None,
-        "quantization": placement_of(model),
-    }
+from compress.quantization.quantized import insert_quantizers
 
 
 def restore(
     model: nn.Module, structure: Mapping[str, Any], example: Callable[[], Tensor], may_widen: bool = False
 ) -> None:
     """Edit the model, in place, until a state dict that was saved with `structure` fits it."""
-    if describe(model) == structure:
+    state = state_of(model)
+    if state.structure() == structure:
         return
+    if state.placement not in (None, structure["quantization"]) and not any((state.patches or {}).values()):
+        state.detach()
     # The graph is traced first, while the model's own code still fits its widths.
     graphs = None if structure["patches"] is None else capture(model, example())
     fit_widths(model, structure["shapes"], may_widen)
     if graphs:
         apply_patches(graphs, structure["patches"])
         Rewritten.install(model, graphs, structure["patches"])
-    if structure["quantization"] and not placement_of(model):
+    if structure["quantization"] and not state_of(model).placement:
         if "method" in structure["quantization"]:
             insert_rounders(model, structure["quantization"])
         else:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compress.core.modules import predict, tensors_in
+from compress.core.inputs import tensors_in
+from compress.core.modules import predict
 from compress.errors import InputError
 from compress.tasks.task import Task
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from compress.config.data import DataSettings
 from compress.core.devices import seeded
 from compress.core.modules import predict
-from compress.core.policy import Batch
+from compress.core.samples import Batch
 from compress.data.images import fit_image, open_image, png_bytes, save_png, to_pixels
 from compress.data.standard import SAMPLES
 from compress.errors import InputError

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.devices import seeded
-from compress.core.policy import Batch
+from compress.core.inputs import Inputs
+from compress.core.samples import Batch
 from compress.data.dataset import Data
 from compress.errors import InputError
 
@@ -35,7 +36,7 @@ class Task:
         self.data, self.seed, self.device, self.settings = data, seed, data.device, data.settings
         self.batch_size = self.settings.batch_size or _DEFAULT_BATCH
 
-    def prepare(self, inputs: Tensor, targets: Any) -> tuple[Tensor, Any]:
+    def prepare(self, inputs: Inputs, targets: Any) -> tuple[Tensor, Any]:
         """From a batch of the data, already on the device, to the model's inputs and the loss's targets."""
         return inputs, targets
 
@@ -119,7 +120,7 @@ class Task:
         order = torch.randperm(self.size_of("train"), generator=seeded(self.seed, "samples"))
         return self.load("train", ((piece, None) for piece in order.split(self.batch_size)))
 
-    def example(self, count: int = 2) -> Tensor:
+    def example(self, count: int = 2) -> Inputs:
         return next(self.load("train", [(torch.arange(count) % self.size_of("train"), None)])).inputs
 
     def evaluation_batch_size(self) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress.core.masks import Masks
+from compress.core.internals import foreach_copy_, foreach_lerp_, foreach_mul_
 from compress.core.modules import stored_tensors
-from compress.core.policy import Cut
-from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.core.state import Cut, is_quantized, state_of
+from compress.quantization.quantized import quantizers_of
 
 
 @contextmanager
@@ -19,11 +19,11 @@ def swapped_in(live: list[Tensor], values: list[Tensor]) -> Iterator[None]:
         yield
         return
     saved = [tensor.clone() for tensor in live]
-    torch._foreach_copy_(live, values)
+    foreach_copy_(live, values)
     try:
         yield
     finally:
-        torch._foreach_copy_(live, saved)
+        foreach_copy_(live, saved)
 
 
 class WeightAverage:
@@ -49,9 +49,9 @@ class WeightAverage:
     def update(self) -> None:
         self.updates += 1
         decay = min(self.decay, self.updates / (self.updates + 9))  # early on, forget the initial weights quickly
-        torch._foreach_lerp_(list(self.averages.values()), list(self.live.values()), 1 - decay)
-        if masked := list(Masks.of(self.model).items()):
-            torch._foreach_mul_([self.averages[name] for name, _ in masked], [mask for _, mask in masked])
+        foreach_lerp_(list(self.averages.values()), list(self.live.values()), 1 - decay)
+        if masked := list(state_of(self.model).masks.items()):
+            foreach_mul_([self.averages[name] for name, _ in masked], [mask for _, mask in masked])
 
     @contextmanager
     def in_place(self) -> Iterator[None]:

@@ -11,8 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from compress.config.usercode import names_code
 from compress.core.files import write_file
-from compress.core.masks import Masks
-from compress.core.modules import device_of, layer_weights, load_state, owner_of, predict
+from compress.core.layers import layer_weights
+from compress.core.modules import device_of, load_state, owner_of, predict
+from compress.core.state import state_of
 from compress.errors import InputError, first_line
 from compress.models.catalog import build_model
 from compress.models.weights import load_weights, read_tensors
@@ -37,7 +38,7 @@ def snapshot_of(model: nn.Module) -> dict[str, Any]:
         name: value.cpu().contiguous() if isinstance(value, Tensor) else value
         for name, value in model.state_dict().items()
     }
-    return {"structure": structure.describe(model), "state": state, "masks": Masks.of(model).state_dict()}
+    return state_of(model).state_dict() | {"state": state}
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:
@@ -95,7 +96,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     except RuntimeError as error:
         details = first_line(RuntimeError(str(error).partition("\n")[2]))[:300]
         raise InputError(f"the checkpoint does not fit {type(model).__name__}. {details}") from None
-    Masks.of(model).load_state_dict(checkpoint["masks"])
+    state_of(model).masks.load_state_dict(checkpoint["masks"])
 
 
 def restore_as_start(model: nn.Module, checkpoint: Checkpoint) -> bool:
@@ -119,5 +120,5 @@ def restore_as_start(model: nn.Module, checkpoint: Checkpoint) -> bool:
     owner_of(model, head)[0].reset_parameters()  # type: ignore[operator]
     load_weights(model, checkpoint["state"])
     masks = {name: mask for name, mask in checkpoint["masks"]["masks"].items() if name not in own}
-    Masks.of(model).load_state_dict(checkpoint["masks"] | {"masks": masks})
+    state_of(model).masks.load_state_dict(checkpoint["masks"] | {"masks": masks})
     return True

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from compress.core import devices
-from compress.core.masks import Masks
+from compress.core.internals import foreach_copy_
 from compress.core.modules import device_of, stored_tensors
-from compress.scheduling import structure
+from compress.core.state import state_of
 from compress.training.tracked_weights import TrackedWeights
 from compress.training.tracker import Entry, Tracker
 
@@ -20,7 +20,7 @@ Snapshot = dict[str, Any]
 
 class Checkpointer:
     def __init__(self, tracker: Tracker, model: nn.Module, offers_are_frequent: bool) -> None:
-        self.tracker, self.model, self.masks = tracker, model, Masks.of(model)
+        self.tracker, self.model, self.masks = tracker, model, state_of(model).masks
         self.snapshots: dict[int, Snapshot] = {}
         self.latest: Entry | None = None
         self._defers = offers_are_frequent and not devices.reads_are_free(device_of(model))
@@ -29,7 +29,7 @@ class Checkpointer:
 
     def restructured(self) -> None:
         self.settle()
-        self._structure = structure.describe(self.model)
+        self._structure = state_of(self.model).structure()
         self._live = {name: tensor.detach() for name, tensor in stored_tensors(self.model).items()}
         self._spare: Snapshot | None = None
         if self._defers:
@@ -59,7 +59,7 @@ class Checkpointer:
         if values is None:
             return  # better offers have overwritten it, and will push it out of the tracker in a moment
         snapshot, self._spare = self._spare or self._allocate(), None
-        torch._foreach_copy_(list(snapshot["state"].values()), list(values))
+        foreach_copy_(list(snapshot["state"].values()), list(values))
         snapshot["masks"] = self.masks.outline()
         self.snapshots[entry.step] = snapshot
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.modules import preserve_state
-from compress.core.policy import Batch
+from compress.core.samples import Batch
 
 Pass = Callable[[Batch, float], tuple[Tensor, Any]]
 _WARM_UP_PASSES = 3

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.modules import predict
+from compress.core.state import state_of
 from compress.errors import InputError, first_line, suggest
 from compress.graph.capture import capture, check_faithful
 from compress.graph.recompute import recompute
@@ -75,10 +76,7 @@ def checkpoint_activations(model: nn.Module, example: Tensor, where: int | list[
         rewritten.recompute_in(regions)
     for path in [] if isinstance(regions, int) else regions:
         module = model.get_submodule(path)
-        if rewritten:
-            vars(module).pop("forward", None)
-        else:
-            vars(module)["forward"] = _Recomputed(module)
+        state_of(model).replace_forward(module, None if rewritten else _Recomputed(module))
 
 
 def _matching_modules(model: nn.Module, globs: list[str]) -> list[str]:

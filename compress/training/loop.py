@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from compress.config.training import TrackSettings, TrainSettings
 from compress.core.devices import random_state, set_random_state
 from compress.core.modules import in_mode, load_state, predict, relative_error, stored_tensors
+from compress.core.state import is_quantized, state_of
 from compress.errors import CompressError, Interrupted
-from compress.quantization.quantized import is_quantized
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.task import Task
 from compress.training.checkpoint import snapshot_of
@@ -43,9 +43,9 @@ class Trainer:
             settings,
             metrics_log,
         )
-        self.timeline = scheduler.context.timeline
+        self.timeline = scheduler.timeline
         self.group = group or ProcessGroup()
-        scheduler.context.broadcast = self.group.broadcast
+        scheduler.samples.broadcast = self.group.broadcast
         self.stepper = Stepper(model.train(), task, scheduler, settings, self.group)
         self._scores_own_outputs = self._can_score_own_outputs()
         self.logs = Cadence(settings.log_every, self.timeline)
@@ -127,7 +127,7 @@ class Trainer:
         self.progress["finished"] = True
 
     def _can_score_own_outputs(self) -> bool:
-        settings, example = self.settings, self.scheduler.context.example_input()
+        settings, example = self.settings, self.scheduler.samples.example()
         plain = (
             settings.precision == "fp32"
             and settings.accumulate * self.group.size == 1
@@ -242,7 +242,7 @@ class Trainer:
         self.scheduler.load_state_dict(
             state["scheduler"] | ({"policies": own["policies"]} if "policies" in own else {})
         )
-        self.scheduler.context.restructured({})  # policies have just decided which parameters learn
+        state_of(self.model).edited()  # policies have just decided which parameters learn
         load_state(self.model, saved["state"] | own.get("state", {}))
         self.stepper.load_state_dict(own.get("stepper") or state["stepper"])
         self.stepper.replica.load_state_dict([worker["replica"] for worker in workers])

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from compress.core.internals import foreach_add_, foreach_lerp, foreach_lerp_, foreach_mul_
+
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 
 
@@ -52,7 +54,7 @@ class Muon(torch.optim.Optimizer):
         for group in self.param_groups:
             if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
                 if group["weight_decay"]:
-                    torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+                    foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
                 (self._step_hidden if group["hidden"] else self._step_rest)(parameters, group)
 
     def _states(self, parameters: list[Tensor], key: str) -> list[Tensor]:
@@ -63,13 +65,13 @@ class Muon(torch.optim.Optimizer):
 
     def _step_hidden(self, parameters: list[Any], group: dict[str, Any]) -> None:
         gradients, momenta = [parameter.grad for parameter in parameters], self._states(parameters, "momentum")
-        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
-        ahead = torch._foreach_lerp(gradients, momenta, group["momentum"])  # Nesterov
+        foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        ahead = foreach_lerp(gradients, momenta, group["momentum"])  # Nesterov
         for shape in dict.fromkeys(parameter.shape for parameter in parameters):
             same = [index for index, parameter in enumerate(parameters) if parameter.shape == shape]
             updates = orthogonalize(torch.stack([ahead[index] for index in same]).flatten(2))
             size = 0.2 * max(updates.shape[1:]) ** 0.5
-            torch._foreach_add_(
+            foreach_add_(
                 [parameters[index] for index in same], updates.reshape(-1, *shape).unbind(), alpha=-group["lr"] * size
             )
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, nn
 
-from compress.core.policy import Cut
+from compress.core.state import Cut
 
 if TYPE_CHECKING:
     from compress.training.stepper import Stepper

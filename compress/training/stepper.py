@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from compress.config.training import TrainSettings
-from compress.core.policy import Batch, Cut
+from compress.core.internals import compiler_error
+from compress.core.samples import Batch
+from compress.core.state import Cut
 from compress.errors import InputError, first_line, under
 from compress.graph.rewritten import Rewritten
 from compress.scheduling.scheduler import PolicyScheduler
@@ -36,7 +38,7 @@ class Stepper:
         with under("optimizer"):
             self.optimizer = scheduler.optimizer = build_optimizer(model, settings.optimizer)
         with under("lr_schedule"):
-            self.learning_rate = LearningRate(settings.lr_schedule, settings.optimizer.lr, scheduler.context.timeline)
+            self.learning_rate = LearningRate(settings.lr_schedule, settings.optimizer.lr, scheduler.timeline)
         dtype = _DTYPES.get(settings.precision)
         self.autocast: Any = partial(torch.autocast, device, dtype, cache_enabled=False) if dtype else nullcontext
         self.scaler = torch.amp.GradScaler(device) if settings.precision == "fp16" else None
@@ -48,7 +50,7 @@ class Stepper:
         scheduler.listeners.append(self._restructured)
 
     def _arrange(self) -> None:
-        model, example = self.model, self.scheduler.context.example_input()
+        model, example = self.model, self.scheduler.samples.example()
         if self.settings.channels_last:
             use_channels_last(model, example)
             self.scheduler.layout_changed()
@@ -81,7 +83,7 @@ class Stepper:
             self.forward = compiled
             try:
                 return compiled(inputs)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except compiler_error() as error:
                 log.warning(f"Training without torch.compile, which failed: {first_line(error)}")
                 self.forward = model
                 return model(inputs)

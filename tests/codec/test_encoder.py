@@ -12,7 +12,7 @@ from compress.codec.container import read, unpack
 from compress.codec.encoder import encode, pack_within
 from compress.codec.model import CodecSiren
 from compress.codec.rendering import picture_psnr, render
-from compress.core.policy import Context
+from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.training.muon import Muon
 from tests.codec.helpers import FIXTURES, cat, mean_colour
@@ -98,7 +98,7 @@ def test_what_is_no_picture_for_the_format_is_refused(picture, message):
 @pytest.mark.parametrize(("deadline", "steps"), [(500, 500), (-5, pacing.FEWEST_STEPS)])
 def test_the_schedule_ends_at_the_deadline_but_skips_no_phase(monkeypatch, deadline, steps):
     monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=count().__next__))
-    scheduler = pacing.PacedScheduler([], Context(torch.nn.Linear(1, 1)), deadline, None)
+    scheduler = pacing.PacedScheduler([], Samples(torch.nn.Linear(1, 1)), deadline, None)
     while scheduler.steps_done < pacing.TIMELINE.total:
         scheduler.begin_step()
         scheduler.end_step()

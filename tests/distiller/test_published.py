@@ -12,7 +12,7 @@ from torch import nn
 from torchvision.models import vgg
 
 import compress
-from compress.core.masks import Masks
+from compress.core.state import state_of
 from compress.distiller.schedules import load_schedule
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
@@ -88,7 +88,7 @@ def test_a_converted_schedule_gives_the_same_masks(shared, cli):
     for _ in range(6):
         scheduler.step()
     assert ours.conv2.weight.shape == (40, 18, 5, 5)
-    assert all(torch.equal(mask, Masks.of(ours)[name]) for name, mask in Masks.of(theirs).items())
+    assert all(torch.equal(mask, state_of(ours).masks[name]) for name, mask in state_of(theirs).masks.items())
 
 
 def test_reference_models_have_the_same_parameters(shared):
@@ -106,7 +106,7 @@ def test_the_checkpoint_loads_with_its_masks(shared):
     logits = model(torch.ones(1, 3, 32, 32))[0, :4].tolist()
     assert logits == pytest.approx([0.00725, -0.02333, -0.01306, 0.08562], abs=1e-5)
     for name, count in {"conv2.weight": 1200, "fc1.weight": 38400}.items():
-        assert (model.get_parameter(name) == 0).sum() == (Masks.of(model)[name] == 0).sum() == count
+        assert (model.get_parameter(name) == 0).sum() == (state_of(model).masks[name] == 0).sum() == count
 
 
 def test_post_training_ranges_come_from_the_statistics_file(shared):

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import compress
-from compress.core.masks import Masks
+from compress.core.state import state_of
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
 from compress.pipeline.experiment import Experiment
@@ -90,7 +90,7 @@ def test_a_thinned_checkpoint_loads_without_its_pickled_classes(monkeypatch):
     model = Experiment(loaded).initial.model
     assert (
         same_state(model.state_dict(), loop.model.module.state_dict())
-        and (Masks.of(model)["conv1.weight"] == 0).sum() == 75
+        and (state_of(model).masks["conv1.weight"] == 0).sum() == 75
     )
     torch.save(content | {"thinning_recipes": [Path()]}, "best.pth.tar")
     with pytest.raises(InputError, match="pickled objects"):

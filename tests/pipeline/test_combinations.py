@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import compress
-from compress.core.modules import layer_weights, predict, relative_error
+from compress.core.layers import layer_weights
+from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline import launch
 from compress.training import checkpoint

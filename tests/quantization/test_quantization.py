@@ -11,7 +11,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import compress
-from compress.core.modules import layer_weights, predict, relative_error
+from compress.core.layers import layer_weights
+from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import OnnxModel, operator_counts
 from compress.quantization.grid import Grid
 from compress.quantization.quantized import quantizers_of

@@ -13,7 +13,7 @@ import compress
 from compress.config.times import Timeline
 from compress.config.training import LrScheduleSettings
 from compress.core import devices
-from compress.core.modules import tensors_in
+from compress.core.inputs import tensors_in
 from compress.training import checkpoint
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.optimizers import LearningRate

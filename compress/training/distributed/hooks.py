@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.futures import Future
 
-from compress.core.policy import Cut
+from compress.core.state import Cut
 from compress.training.distributed.compressors import BLOCK, Compressor
 
 if TYPE_CHECKING:

@@ -14,10 +14,11 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from compress.config.distributed import CompressionSettings, DistributedSettings, SyncSettings
+from compress.core.internals import foreach_copy_, remove_ddp_hooks
 from compress.core.modules import preserve_state, stored_tensors
-from compress.core.policy import Cut
+from compress.core.state import Cut, is_quantized
 from compress.errors import InputError
-from compress.quantization.quantized import is_quantized, quantizers_of
+from compress.quantization.quantized import quantizers_of
 from compress.training.averaging import swapped_in
 from compress.training.distributed import compressors
 from compress.training.distributed.hooks import Bucket, Compressed, Exchange, PowerSgd
@@ -71,7 +72,7 @@ class _Distributed(Replica):
     def unite(self) -> None:
         live, values = self._united()
         if live:
-            torch._foreach_copy_(live, values)
+            foreach_copy_(live, values)
 
     @contextmanager
     def consensus(self) -> Iterator[None]:
@@ -87,7 +88,7 @@ class _Distributed(Replica):
     def after_backward(self) -> None:
         own = [parameter for policy in self.stepper.scheduler.active for parameter in policy.own_parameters()]
         if gradients := [parameter.grad for parameter in (*own, *self.outside_ddp) if parameter.grad is not None]:
-            torch._foreach_copy_(gradients, self._mean(gradients))
+            foreach_copy_(gradients, self._mean(gradients))
 
     def traffic(self) -> dict[str, float]:
         return dict(self.figures)
@@ -107,7 +108,7 @@ class AveragingReplica(_Distributed):
             return Exchange(self.handle, getattr(default_hooks, f"{settings.name}_compress_hook"), 2)
         if settings.name == "powersgd":
             return PowerSgd(self.handle, settings.rank, self.stepper.task.device)
-        warmup, clip = self.stepper.scheduler.context.timeline.steps(settings.warmup), settings.clip
+        warmup, clip = self.stepper.scheduler.timeline.steps(settings.warmup), settings.clip
         momentum = self._take_over_momentum() if settings.name == "dgc" else 0.0
         compressor: compressors.Compressor = {
             "randomk": compressors.RandomK(settings.ratio, warmup),
@@ -129,7 +130,7 @@ class AveragingReplica(_Distributed):
     def wrap(self, model: nn.Module) -> nn.Module:
         self.unite()
         if self.ddp:
-            self.ddp._remove_autograd_hooks()  # they would otherwise last until the garbage collector finds the wrapper
+            remove_ddp_hooks(self.ddp)
         # DDP waits for every parameter that it knows, so it is not told of those that the task's loss doesn't reach.
         # Nor of single numbers, such as a quantizer's scale, on which torch's PowerSGD fails.
         scalars = [parameter for parameter in model.parameters() if parameter.requires_grad and not parameter.ndim]
@@ -218,7 +219,7 @@ class PeriodicReplica(_Distributed):
 
     def wrap(self, model: nn.Module) -> nn.Module:
         self.weights = [parameter.detach() for parameter in model.parameters()]
-        self.period = self.stepper.scheduler.context.timeline.interval(self.settings.sync.period)
+        self.period = self.stepper.scheduler.timeline.interval(self.settings.sync.period)
         self.unite()
         return model
 
@@ -230,7 +231,7 @@ class PeriodicReplica(_Distributed):
         if self.stepper.scheduler.steps_done % self.period == 0:
             started, flat = time.perf_counter(), _flatten(self.weights)
             exchange_weights(self.settings.sync, flat, self.centre, self.group)
-            torch._foreach_copy_(self.weights, _unflatten(flat, self.weights))
+            foreach_copy_(self.weights, _unflatten(flat, self.weights))
             self.stepper.scheduler.masks.apply()
             self.figures["communication_seconds"] += time.perf_counter() - started
             self.figures["bytes_sent"] += 2 * (self.group.size - 1) / self.group.size * flat.nbytes

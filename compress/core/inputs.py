@@ -1,0 +1,109 @@
+"""A model's inputs and outputs as trees of tensors: calling with them, moving, slicing and describing them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.errors import InputError
+
+Inputs = Any
+"""A tensor, a tuple of positional arguments, or a dict of keyword arguments. Arguments may be trees themselves."""
+
+
+def call(model: Callable[..., Any], inputs: Inputs) -> Any:
+    if isinstance(inputs, Tensor):
+        return model(inputs)
+    return model(**inputs) if isinstance(inputs, Mapping) else model(*inputs)
+
+
+def as_inputs(given: Any) -> Inputs:
+    """Inputs as users give them: in any kind of mapping or sequence, and with arrays for tensors."""
+    if isinstance(given, Mapping):
+        inputs: Inputs = {name: _as_argument(value) for name, value in given.items()}
+    else:
+        inputs = tuple(map(_as_argument, given)) if isinstance(given, list | tuple) else _as_argument(given)
+    if not any(tensor.ndim for tensor in tensors_in(inputs)):
+        raise InputError(
+            f"inputs must hold a batch, but this {type(given).__name__} doesn't. Give a tensor such as "
+            "torch.randn(1, 3, 32, 32), a tuple of arguments, or a mapping such as a tokenizer's with "
+            "return_tensors='pt'."
+        )
+    return inputs
+
+
+def _as_argument(value: Any) -> Any:
+    return torch.as_tensor(value) if hasattr(value, "__array__") else value
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, Mapping) or (dataclasses.is_dataclass(tree) and not isinstance(tree, type)):
+        tree = list((tree if isinstance(tree, Mapping) else vars(tree)).values())
+    return [tensor for item in tree for tensor in tensors_in(item)] if isinstance(tree, list | tuple) else []
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return function(tree)
+    if isinstance(tree, Mapping):
+        return {key: map_tensors(function, item) for key, item in tree.items()}
+    if isinstance(tree, list | tuple):
+        return getattr(type(tree), "_make", type(tree))(map_tensors(function, item) for item in tree)
+    return tree
+
+
+def moved(tree: Any, device: torch.device | str) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device), tree)
+
+
+def cloned(tree: Any) -> Any:
+    """For a model that overwrites its input."""
+    return map_tensors(Tensor.clone, tree)
+
+
+def as_float32(tree: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, tree)
+
+
+def batch_size(inputs: Inputs) -> int:
+    return next(len(tensor) for tensor in tensors_in(inputs) if tensor.ndim)
+
+
+def values_per_input(inputs: Inputs) -> int:
+    return max(1, sum(tensor.numel() for tensor in tensors_in(inputs)) // batch_size(inputs))
+
+
+def _map_batched(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
+    """A tensor of another length, such as a mask that all inputs share, has no batch axis."""
+    size = batch_size(inputs)
+    return map_tensors(lambda tensor: function(tensor) if tensor.shape[:1] == (size,) else tensor, inputs)
+
+
+def take(inputs: Inputs, start: int, stop: int) -> Inputs:
+    return _map_batched(lambda tensor: tensor[start:stop], inputs)
+
+
+def split_batch(inputs: Inputs, size: int) -> list[Inputs]:
+    return [take(inputs, start, start + size) for start in range(0, batch_size(inputs), size)]
+
+
+def resize_batch(example: Inputs, size: int) -> Inputs:
+    """A batch of `size` inputs. Where the example has too few it is repeated, with real values moved about."""
+    may_move = all(tensor.is_floating_point() for tensor in tensors_in(example))
+
+    def resized(tensor: Tensor) -> Tensor:
+        shifts = range(-(-size // len(tensor)))
+        return torch.cat([tensor.roll(n, -1) if may_move and tensor.ndim > 1 else tensor for n in shifts])[
+            :size
+        ].detach()
+
+    return _map_batched(resized, example)
+
+
+def shapes_of(inputs: Inputs) -> str:
+    """For messages."""
+    return str(map_tensors(lambda tensor: list(tensor.shape), inputs))

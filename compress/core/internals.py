@@ -1,0 +1,40 @@
+"""The one place that uses torch's private names, so that a change in torch shows here."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+
+foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
+foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    return module._forward_pre_hooks
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Several times as quick as looking up the module's attributes."""
+    return module._parameters
+
+
+def replace_children(module: nn.Module, children: dict[str, nn.Module | None]) -> None:
+    """For a shallow copy, which would otherwise share its table of children with the original."""
+    module._modules = children
+
+
+def remove_ddp_hooks(wrapper: nn.parallel.DistributedDataParallel) -> None:
+    """They would otherwise last until the garbage collector finds the wrapper."""
+    wrapper._remove_autograd_hooks()
+
+
+def compiler_error() -> type[Exception]:
+    """The base of torch.compile's errors. Asking for it imports the compiler."""
+    error: type[Exception] = import_module("torch._dynamo.exc").TorchDynamoException
+    return error

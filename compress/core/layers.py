@@ -1,0 +1,121 @@
+"""Layers: weights with an input axis and an output axis. A new type of layer is a row of `LAYER_TYPES`."""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+
+@dataclass(frozen=True)
+class LayerType:
+    kind: str
+    """How the weight is applied: as a `conv`, a `transposed_conv`, a `linear` map or an `embedding`."""
+    package: str
+    classes: str
+    functions: str = ""
+    """torch's functions that do the same with (input, weight, bias)."""
+    output_axis: int = 0
+    """The weight's first or second axis. The other has the inputs, and any further ones a kernel."""
+    widths: tuple[str, ...] = ()
+    """The module's attributes for its numbers of outputs and inputs."""
+    weights: str = "weight"
+
+    @property
+    def modules(self) -> tuple[type[nn.Module], ...]:
+        """Nothing is imported for this, as a package that isn't loaded has no instances."""
+        package = sys.modules.get(self.package)
+        return tuple(getattr(package, name) for name in self.classes.split()) if package else ()
+
+    @property
+    def input_axis(self) -> int:
+        return 1 - self.output_axis
+
+
+_CHANNELS = ("out_channels", "in_channels")
+LAYER_TYPES = [
+    LayerType("conv", "torch.nn", "Conv1d Conv2d Conv3d", "conv1d conv2d conv3d", 0, _CHANNELS),
+    LayerType(
+        "transposed_conv",
+        "torch.nn",
+        "ConvTranspose1d ConvTranspose2d ConvTranspose3d",
+        "conv_transpose1d conv_transpose2d conv_transpose3d",
+        1,
+        _CHANNELS,
+    ),
+    LayerType("linear", "torch.nn", "Linear", "linear", 0, ("out_features", "in_features")),
+    LayerType("linear", "transformers.pytorch_utils", "Conv1D", "", 1, ("nf", "nx")),
+    LayerType("embedding", "torch.nn", "Embedding", "embedding", 1, ("embedding_dim", "num_embeddings")),
+    LayerType(
+        "attention",
+        "torch.nn",
+        "MultiheadAttention",
+        weights="in_proj_weight q_proj_weight k_proj_weight v_proj_weight",
+    ),
+]
+
+
+def type_of(module: nn.Module) -> LayerType | None:
+    return next((row for row in LAYER_TYPES if isinstance(module, row.modules)), None)
+
+
+def plain_type_of(module: nn.Module) -> LayerType | None:
+    """Of a module that computes what its type does, as a subclass with its own `forward` may not."""
+    found = type_of(module)
+    return found if found and any(type(module).forward is base.forward for base in found.modules) else None
+
+
+def type_of_function(name: str) -> LayerType | None:
+    return next((row for row in LAYER_TYPES if name in row.functions.split()), None)
+
+
+@dataclass(frozen=True)
+class Layer:
+    type: LayerType
+    module: Any
+    weight: nn.Parameter
+
+    @property
+    def groups(self) -> int:
+        return int(getattr(self.module, "groups", 1))
+
+    def outputs_first(self, tensor: Tensor) -> Tensor:
+        """A tensor of the weight's shape as (outputs, inputs of a group, kernel...), or the other way round."""
+        return swap_axes(tensor, self.groups) if self.type.output_axis else tensor
+
+
+def swap_axes(weight: Tensor, groups: int = 1) -> Tensor:
+    """Exchange a weight's inputs and outputs, within each group."""
+    return (
+        torch.unflatten(weight, 0, (groups, -1)).transpose(1, 2).flatten(0, 1) if groups > 1 else weight.transpose(0, 1)
+    )
+
+
+def layers_of(model: nn.Module) -> dict[str, Layer]:
+    """By the name of the weight. A tied one appears once, as the layer that holds it first."""
+    found: dict[int, Layer] = {}
+    for module in model.modules():
+        if row := type_of(module):
+            for weight in (_stored(module, attribute) for attribute in row.weights.split()):
+                if weight is not None:
+                    found.setdefault(id(weight), Layer(row, module, weight))
+    return {name: found[id(parameter)] for name, parameter in model.named_parameters() if id(parameter) in found}
+
+
+def _stored(module: nn.Module, attribute: str) -> nn.Parameter | None:
+    """The weight or, under weight norm, spectral norm and the like, the tensor behind it."""
+    if parametrize.is_parametrized(module, attribute):
+        return max(module.get_submodule(f"parametrizations.{attribute}").parameters(), key=Tensor.numel)
+    own = dict(module.named_parameters(recurse=False))
+    return next((own[name] for name in (attribute, f"{attribute}_v", f"{attribute}_orig") if name in own), None)
+
+
+def layer_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The weights that are multiplied, and so pruned and counted unless others are named: all but embeddings."""
+    return {name: layer.weight for name, layer in layers_of(model).items() if layer.type.kind != "embedding"}
+
+
+def layer_name(weight: str) -> str:
+    return weight.removesuffix(".weight")

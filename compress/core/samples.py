@@ -1,0 +1,61 @@
+"""The data that a policy may look at."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from compress.core.inputs import Inputs, as_inputs, batch_size, moved, take
+from compress.core.modules import device_of
+from compress.errors import InputError
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    targets: Any = None
+    ids: Tensor | None = None
+    """Numbers of the examples, given only where a number always stands for exactly the same input."""
+
+
+Loss = Callable[[Any, Any], Tensor]
+"""Of (outputs, targets)."""
+
+
+@dataclass
+class Samples:
+    """What is missing is reported when a policy asks for it. All of it comes on the device of `model`."""
+
+    model: nn.Module
+    given_example: Inputs | None = None
+    data: Callable[[], Iterable[Any]] | None = None
+    """Training batches for scoring and calibration: inputs, or (inputs, targets)."""
+    loss: Loss | None = None
+    broadcast: Callable[[Tensor], Tensor] = lambda scores: scores
+    """Gives every worker the first one's version of something that was computed from data."""
+
+    @property
+    def has_example(self) -> bool:
+        return self.given_example is not None or self.data is not None
+
+    def example(self) -> Inputs:
+        if not self.has_example:
+            raise InputError("this needs the model's graph. Pass example=, a batch of inputs to trace it with.")
+        if self.given_example is None:
+            self.given_example = take(next(self.batches(1)).inputs, 0, 2)
+        if not batch_size(example := as_inputs(self.given_example)):
+            raise InputError("the example is empty. Give a batch of at least one input.")
+        return moved(example, device_of(self.model))
+
+    def batches(self, limit: int | None = None) -> Iterator[Batch]:
+        if self.data is None:
+            raise InputError("this needs training data. Pass data=, an iterable of (inputs, targets) batches.")
+        device, empty = device_of(self.model), True
+        for item in islice(self.data(), limit):
+            given, targets, *_ = (*item, None) if isinstance(item, list | tuple) else (item, None)
+            if batch_size(inputs := as_inputs(given)):
+                empty = False
+                yield Batch(moved(inputs, device), moved(targets, device))
+        if empty:
+            raise InputError("the calibration data is empty. Give at least one batch of inputs.")

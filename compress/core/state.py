@@ -1,0 +1,123 @@
+"""All that compression adds to a model, in one object that lives on the model and is copied with it."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from compress.core.masks import Masks
+from compress.core.modules import stored_tensors
+
+QUANTIZERS = "_quantizers"
+"""The child that holds a model's quantizers, so that its state dict has them."""
+_ATTRIBUTE = "_nncompress"
+_held: "weakref.WeakSet[CompressionState]" = weakref.WeakSet()
+
+Patches = dict[str, dict[str, list[Any]]]
+"""By mode and node key, the sizes that replace literals in the code."""
+Placement = dict[str, Any]
+"""Where the quantizers are, as plain data."""
+
+
+@dataclass
+class Cut:
+    """A tensor that thinning replaced. `take` cuts anything of the old shape in the same way."""
+
+    old: Tensor
+    new: Tensor
+    take: Callable[[Tensor], Tensor]
+
+
+class CompressionState:
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.masks = model, Masks(model)
+        self.patches: Patches | None = None
+        """None while the model runs its own code."""
+        self.placement: Placement | None = None
+        self.hooks: list[RemovableHandle] = []
+        self._replaced: list[nn.Module] = []
+        self._observer: weakref.WeakMethod[Callable[[Mapping[str, Cut]], None]] | None = None
+        self._holds_masks = False
+
+    def replace_forward(self, module: nn.Module, forward: Callable[..., Any] | None) -> None:
+        """The module keeps its identity, class and names. With None, it runs its own code again."""
+        vars(module).pop("forward", None)
+        self._replaced = [other for other in self._replaced if other is not module]
+        if forward is not None:
+            vars(module)["forward"] = forward
+            self._replaced.append(module)
+
+    def attach_quantizers(self, quantizers: nn.Module, placement: Placement) -> None:
+        self.placement = placement
+        self.model.add_module(QUANTIZERS, quantizers.train(self.model.training))
+
+    def observe_edits(self, method: Callable[[Mapping[str, Cut]], None]) -> None:
+        """For the scheduler that trains this model. It stops hearing of edits when it is gone, and of a copy's."""
+        self._observer = weakref.WeakMethod(method)
+
+    def edited(self, cuts: Mapping[str, Cut] | None = None) -> None:
+        """To be called after the model's shapes or graph have changed."""
+        if method := self._observer and self._observer():
+            method(cuts or {})
+
+    def hold_masks(self) -> None:
+        """Apply the masks after each step of any optimizer that trains this model, where no scheduler does."""
+        self._holds_masks = True
+        _watch_optimizers()
+        _held.add(self)
+
+    def structure(self) -> dict[str, Any]:
+        """The edits as plain data, which `scheduling.structure.restore` repeats on a newly built model."""
+        shapes = {name: list(tensor.shape) for name, tensor in stored_tensors(self.model).items()}
+        return {"shapes": shapes, "patches": self.patches, "quantization": self.placement}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"structure": self.structure(), "masks": self.masks.state_dict()}
+
+    def detach(self) -> None:
+        """Leave a plain model that runs its own code. It keeps its widths and its zeros."""
+        for module in self._replaced:
+            del module.forward
+        for hook in self.hooks:
+            hook.remove()
+        if self.placement:
+            delattr(self.model, QUANTIZERS)
+        _held.discard(self)
+        delattr(self.model, _ATTRIBUTE)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_observer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._holds_masks:
+            self.hold_masks()
+
+
+def state_of(model: nn.Module) -> CompressionState:
+    if _ATTRIBUTE not in vars(model):
+        setattr(model, _ATTRIBUTE, CompressionState(model))
+    state: CompressionState = getattr(model, _ATTRIBUTE)
+    return state
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return hasattr(model, QUANTIZERS)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A user's optimizer may not exist yet when the model is pruned, so only torch's hook on all of them can tell."""
+
+    def apply_masks(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for state in _held:
+            if state.masks.trained_by(optimizer):
+                state.masks.apply()
+
+    register_optimizer_step_post_hook(apply_masks)
