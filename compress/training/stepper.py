@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from compress.config.training import TrainSettings
 from compress.core.internals import compiler_error
+from compress.core.rates import LearningRate
 from compress.core.samples import Batch
 from compress.core.state import Cut
 from compress.errors import InputError, first_line, under
@@ -20,7 +21,7 @@ from compress.tasks.task import Task
 from compress.training.averaging import WeightAverage
 from compress.training.cuda_graph import CapturedPass
 from compress.training.layout import checkpoint_activations, use_channels_last
-from compress.training.optimizers import LearningRate, align_state, build_optimizer
+from compress.training.optimizers import align_state, build_optimizer
 from compress.training.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)

@@ -14,9 +14,9 @@ from compress.config.times import Timeline
 from compress.config.training import LrScheduleSettings
 from compress.core import devices
 from compress.core.inputs import tensors_in
+from compress.core.rates import LearningRate
 from compress.training import checkpoint
 from compress.training.layout import checkpoint_activations, use_channels_last
-from compress.training.optimizers import LearningRate
 from tests.helpers import (
     Net,
     conv,
