@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.common import WORK, from_baseline
 from compress.optimizing import budget
 from compress.optimizing.landscape import Allocation, Landscape
-from compress.pipeline.baselines import trained_baseline
 from compress.pipeline.folder import read_report
 from compress.pipeline.recipes import load_recipe
+from compress.pipeline.running import trained_baseline
 from compress.reporting.tables import table
 
 CASES = {

@@ -1,6 +1,5 @@
-"""The command line. Each verb is a module with `configure(parser)` and `main(args)`, which imports torch late."""
+"""The command line. A verb checks its arguments, calls the layers below and prints. It imports torch late."""
 
-import argparse
 import io
 import logging
 import os
@@ -9,25 +8,17 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from importlib import import_module
 
+from compress.cli.codec import decode, encode
+from compress.cli.legacy import convert, distiller
+from compress.cli.models import compare, evaluate, export, sensitivity, summary
+from compress.cli.recipes import init, profile, run, search
 from compress.errors import CompressError, InputError, first_line, suggest
 from compress.training.distributed.environment import is_follower, run_workers, worker_count
 
-VERBS = {
-    "init": "write a starting recipe and schedule for your model and data",
-    "summary": "show a model's layers: shape, parameters, sparsity, MACs",
-    "evaluate": "measure a checkpoint or an ONNX file",
-    "export": "write a checked ONNX file from a run or a checkpoint",
-    "sensitivity": "measure the metric against sparsity, layer by layer",
-    "search": "find and run a schedule that meets a budget",
-    "profile": "show where a training step's time and memory go",
-    "compare": "set several runs side by side",
-    "convert": "rewrite a Distiller schedule as one of ours",
-    "distiller": "run the flags of Distiller's compress_classifier.py as a recipe",
-    "encode": "compress a picture into a .siren file",
-    "decode": "turn a .siren file back into a picture",
-}
+_NAMED = (init, summary, evaluate, export, sensitivity, search, profile, compare, convert, distiller, encode, decode)
+VERBS = {verb.name: verb for verb in _NAMED}
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,9 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 1
         except (RuntimeError, MemoryError) as error:
-            if not isinstance(error, MemoryError) and not any(
-                s in str(error) for s in ("out of memory", "can't allocate memory")
-            ):
+            if not isinstance(error, MemoryError) and not any(words in str(error) for words in _OUT_OF_MEMORY):
                 raise
             fixes = (
                 "In a recipe, raise train.accumulate, set train.activation_checkpointing, or use train.precision: bf16."
@@ -58,30 +47,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    verb = arguments[0] if arguments and not arguments[0].startswith("-") else None
-    if verb is not None and verb not in VERBS:
-        raise InputError(f"'{verb}' is not a verb. {suggest(verb, VERBS)} To run a recipe, write --recipe {verb}")
-    module = import_module(f"compress.cli.{verb or 'run'}")
-    parser = argparse.ArgumentParser(
-        prog=f"nncompress {verb or ''}".strip(),
-        description=module.__doc__,
-        epilog=None
-        if verb
-        else "verbs, each with its own --help:\n" + "\n".join(f"  {name:13}{text}" for name, text in VERBS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    module.configure(parser)
-    args = parser.parse_args(arguments[1:] if verb else arguments)
+    if not arguments or (name := arguments[0]).startswith("-"):
+        listing = "".join(f"\n  {verb.name:13}{verb.purpose}" for verb in VERBS.values())
+        verb, args = run, run.parse(arguments, f"verbs, each with its own --help:{listing}")
+    elif name in VERBS:
+        verb, args = VERBS[name], VERBS[name].parse(arguments[1:])
+    else:
+        raise InputError(f"'{name}' is not a verb. {suggest(name, VERBS)} To run a recipe, write --recipe {name}")
     if worker_count() > 1 and not hasattr(args, "processes"):
-        raise InputError(f"`{verb}` runs in one process. Start it without torchrun.")
+        raise InputError(f"`{verb.name}` runs in one process. Start it without torchrun.")
     if (workers := getattr(args, "processes", 1)) > 1 and worker_count() == 1:
         return run_workers(workers, arguments)
     if workers not in (1, worker_count()):
         raise InputError(f"--workers is {workers}, but torchrun has started {worker_count()}. Leave it out.")
     with redirect_stdout(io.StringIO()) if is_follower() else nullcontext():
-        status: int | None = module.main(args)
-    return status or 0
+        return verb.action(args) or 0
 
 
 class _Messages(logging.Handler):

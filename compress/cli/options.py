@@ -1,10 +1,42 @@
-"""Options that several verbs share."""
+"""How a verb is declared, and the options that several verbs share."""
 
 import argparse
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from inspect import getdoc
 from pathlib import Path
 from typing import Any
 
-from compress.config.document import parse_assignment
+from compress.config.document import Overrides, parse_assignment
+
+Option = Callable[[argparse.ArgumentParser], object]
+Action = Callable[[Namespace], int | None]
+
+
+@dataclass(frozen=True)
+class Verb:
+    name: str
+    purpose: str
+    options: Sequence[Option]
+    action: Action
+    """Its docstring heads the verb's --help, and it returns the exit status."""
+
+    def parse(self, arguments: Sequence[str], epilog: str | None = None) -> Namespace:
+        parser = argparse.ArgumentParser(
+            prog=f"nncompress {self.name}".strip(),
+            description=getdoc(self.action),
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        for add_to in self.options:
+            add_to(parser)
+        return parser.parse_args(arguments)
+
+
+def verb(name: str, purpose: str, *options: Option) -> Callable[[Action], Verb]:
+    return lambda action: Verb(name, purpose, options, action)
 
 
 def path(text: str) -> Path:
@@ -29,41 +61,22 @@ def count(text: str) -> int:
     return value
 
 
-def add_recipe(parser: argparse.ArgumentParser, required: bool = False) -> None:
-    parser.add_argument("--recipe", required=required, help="a recipe's file, or the name of a shipped one such as agp")
-    add_set(parser)
+def option(*names: str, **keys: Any) -> Option:
+    return lambda parser: parser.add_argument(*names, **keys)
 
 
-def add_set(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="replace a value, as in train.epochs=4; repeatable",
-    )
+def recipe(required: bool = False) -> Option:
+    return option("--recipe", required=required, help="a recipe's file, or the name of a shipped one such as agp")
 
 
-def add_sweep(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--sweep", action="append", default=[], metavar="KEY=a,b,c", help="once for each value; repeat it for a grid"
-    )
+def out(metavar: str, help: str, default: Path | None = None) -> Option:
+    return option("-o", "--out", type=path, default=default, metavar=metavar, help=help)
 
 
-def add_workers(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--workers",
-        dest="processes",
-        type=count,
-        default=1,
-        metavar="N",
-        help="train in N local processes, as torchrun would",
-    )
+SET = option("--set", action="append", default=[], metavar="KEY=VALUE", help="as in train.epochs=4; repeatable")
+WORKERS = option("--workers", dest="processes", type=count, default=1, metavar="N", help="train in N local processes")
+TRUST = option("--trust-code", action="store_true", help="allow a checkpoint to import the code that it names")
 
 
-def add_trust(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--trust-code", action="store_true", help="allow a checkpoint to import the code that it names")
-
-
-def overrides(args: argparse.Namespace) -> list[tuple[str, Any]]:
+def overrides(args: Namespace) -> Overrides:
     return [parse_assignment(text) for text in args.set]

@@ -12,6 +12,7 @@ from compress.config.reader import Parsed, parse_file
 from compress.errors import InputError, Key, dotted
 
 log = logging.getLogger(__name__)
+Overrides = list[tuple[str, Any]]
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from compress.config.usercode import names_code
 from compress.errors import suggest
 
 BUILT_IN = {
-    "lenet5": "lenet:LeNet5",
+    "lenet5": "classics:LeNet5",
     "resnet20_cifar": "resnet:resnet20",
     "resnet56_cifar": "resnet:resnet56",
     "resnet32_cifar": "resnet:resnet32",
     "resnet44_cifar": "resnet:resnet44",
     "plain20_cifar": "resnet:plain20",
-    "preact_resnet20_cifar": "preact_resnet:preact_resnet20",
-    "preact_resnet20_cifar_conv_ds": "preact_resnet:preact_resnet20_conv_ds",
+    "preact_resnet20_cifar": "resnet:preact_resnet20",
+    "preact_resnet20_cifar_conv_ds": "resnet:preact_resnet20_conv_ds",
     "vgg16_cifar": "classics:CifarVgg16",
-    "simplenet_mnist": "lenet:LeNet5",
+    "simplenet_mnist": "classics:LeNet5",
     "simplenet_cifar": "classics:CifarSimpleNet",
     "mobilenet": "classics:MobileNet",
     "alexnet_bn": "classics:AlexNetBN",

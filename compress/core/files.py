@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 
 from compress.errors import CompressError, InputError
@@ -55,3 +56,19 @@ def _inert(cell: object) -> object:
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")) / "nncompress"
     return Path(os.environ.get("NNCOMPRESS_CACHE", default)).expanduser()
+
+
+def require_destination(out: Path, *inputs: Path | None) -> None:
+    """Whatever is wrong with the name of an output has to show before the work, not after."""
+    if any(out.resolve() == given.resolve() for given in inputs if given):
+        raise InputError(f"{out} is the input itself. Name another file to write, with -o.")
+    if out.is_dir():
+        raise InputError(f"{out} is a folder. Give the name of a file to write.")
+    if not (folder := next(parent for parent in out.absolute().parents if parent.exists())).is_dir():
+        raise InputError(f"{folder} is not a folder. Name another file to write, with -o.")
+
+
+def unused_paths(first: Path) -> Iterator[Path]:
+    """Those of `first`, `first-2`, `first-3`, ... that don't exist."""
+    numbered = (first.with_name(f"{first.name}-{number}") for number in count(2))
+    return (path for path in chain([first], numbered) if not path.exists())

@@ -2,6 +2,7 @@
 
 import _thread
 import logging
+import math
 import signal
 import threading
 import time
@@ -17,6 +18,8 @@ import yaml
 from torch import nn
 
 from compress.config.schedule import Schedule
+from compress.config.times import Timeline
+from compress.config.training import TrainSettings
 from compress.core.files import write_file
 from compress.core.modules import copy_model
 from compress.errors import Interrupted
@@ -25,7 +28,6 @@ from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.graph.costs import total_costs
 from compress.optimizing.allotment import allot, as_schedule
 from compress.optimizing.landscape import Allocation, Landscape
-from compress.optimizing.race import loss_after_training
 from compress.pipeline import launch
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
@@ -250,3 +252,21 @@ def _stopping_at(deadline: float) -> Iterator[None]:
         log.warning(f"The time limit was reached. {stop}")
     finally:
         timer.cancel()
+
+
+def loss_after_training(experiment: Experiment, baseline: nn.Module, schedule: Schedule, steps: int) -> float:
+    """The validation loss or, for a task that reports none, the metric with lower as better.
+
+    Sensitivity is measured on one part at a time and without training. Training undoes some damage and not other, so
+    the allocation that harms least at first often loses to one with more even widths.
+    """
+    model, recipe = copy_model(baseline), experiment.recipe
+    kept = {"optimizer", "precision", "accumulate", "activation_checkpointing", "clip_grad_norm", "channels_last"}
+    settings = TrainSettings.parse({"lr_schedule": {"name": "one_cycle"}, "validate_every": "100%"})
+    settings = settings.model_copy(update={key: getattr(recipe.train, key) for key in kept})
+    scheduler = experiment.policy_factory(model, Timeline(1, steps)).scheduler(schedule)
+    for _ in experiment.trainer("train", scheduler, settings).steps():
+        pass
+    metrics = experiment.evaluate(model, "validation")
+    loss = metrics["loss"] if "loss" in metrics else -experiment.merit(model)
+    return math.inf if math.isnan(loss) else loss

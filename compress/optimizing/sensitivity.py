@@ -2,17 +2,21 @@
 
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from compress.core.files import write_csv, write_file
 from compress.optimizing.probing import Prober
 from compress.pipeline.experiment import Experiment
+from compress.reporting import plots
+from compress.reporting.tables import table
 
 log = logging.getLogger(__name__)
 
 
-def sensitivity(
+def sensitivity_curves(
     experiment: Experiment, model: nn.Module, sparsities: Sequence[float], **keys: Any
 ) -> dict[str, list[float]]:
     prober, metric = Prober(experiment, model, **keys), experiment.task.metric
@@ -25,3 +29,21 @@ def sensitivity(
                 values.append(experiment.evaluate(prober.model, "validation")[metric] if sparsity else intact)
         curves[part.name] = values
     return curves
+
+
+def write_sensitivity(
+    folder: Path, curves: dict[str, list[float]], sparsities: Sequence[float], pattern: str, metric: str
+) -> str:
+    """Write sensitivity.csv and sensitivity.png, and return the table."""
+    rows = [[name, *point] for name, values in curves.items() for point in zip(sparsities, values, strict=True)]
+    write_csv(folder / "sensitivity.csv", ["layer", "sparsity", metric], rows)
+    lines = {_shortened(name): (sparsities, values) for name, values in curves.items()}
+    figure = plots.line_plot(lines, f"{pattern} sparsity", f"validation {metric}", large=True)
+    write_file(folder / "sensitivity.png", plots.render(figure, "png"))
+    header = [f"validation {metric}", *(f"{100 * sparsity:g}%" for sparsity in sparsities)]
+    return table(header, [[name, *values] for name, (_, values) in lines.items()])
+
+
+def _shortened(name: str) -> str:
+    first, *coupled = name.split(" + ")
+    return f"{first} and {len(coupled)} coupled" if coupled else first

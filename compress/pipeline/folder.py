@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from compress.core.files import unused_paths
 from compress.errors import InputError
 
 REPORT_FORMAT = 1
@@ -27,13 +27,13 @@ _PRODUCTS = (
 
 
 def new_folder(name: str) -> Path:
-    stem = f"{name}-{datetime.now():%Y%m%d-%H%M%S}"
-    for attempt in count(1):
-        path = Path("runs") / (stem if attempt == 1 else f"{stem}-{attempt}")
-        with suppress(FileExistsError), _creating(path):
-            path.mkdir(parents=True)
-            return path
-    raise AssertionError
+    paths = unused_paths(Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}"))
+    while True:
+        with _creating(path := next(paths)):
+            path.parent.mkdir(exist_ok=True)
+            with suppress(FileExistsError):  # another process may be quicker
+                path.mkdir()
+                return path
 
 
 @contextmanager
@@ -41,8 +41,6 @@ def _creating(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if isinstance(error, FileExistsError) and path.is_dir():
-            raise
         raise InputError(f"cannot write to {path}: {error.strerror}. Choose another folder with --out.") from None
 
 
@@ -78,20 +76,24 @@ def discard_claim(folder: Path) -> None:
         folder.rmdir()
 
 
-def read_report(run: Path) -> dict[str, Any]:
-    path = run / "report.json" if run.is_dir() else run
+def read_versioned(path: Path, newest: int, repair: str) -> dict[str, Any]:
+    """One of our JSON files, which all give their `format`."""
     try:
-        report: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
-        version = report["format"]
-    except FileNotFoundError:
-        raise InputError(f"{path} does not exist. Name a finished run; --resume finishes one.") from None
+        content: dict[str, Any] = json.loads(path.read_bytes())
+        is_newer = content["format"] > newest
     except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or was not written by nncompress. {repair}") from None
+    if is_newer:
         raise InputError(
-            f"{path} is not a report of nncompress, or is damaged. Remove it, and --resume writes it again."
-        ) from None
-    if version > REPORT_FORMAT:
-        raise InputError(f"{path} has format {version}, and this nncompress reads up to {REPORT_FORMAT}. Upgrade it.")
-    return report
+            f"{path} has format {content['format']}, and this nncompress reads up to {newest}. Upgrade it."
+        )
+    return content
+
+
+def read_report(run: Path) -> dict[str, Any]:
+    if not (path := run / "report.json" if run.is_dir() else run).exists():
+        raise InputError(f"{path} does not exist. Name a finished run; --resume finishes one.")
+    return read_versioned(path, REPORT_FORMAT, "Remove it, and --resume writes it again.")
 
 
 def finished_report(folder: Path) -> dict[str, Any] | None:

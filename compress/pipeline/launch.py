@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
@@ -12,6 +12,9 @@ from compress.errors import InputError, Interrupted
 from compress.pipeline.folder import discard_claim, finished_report, locked, new_folder, require_no_run
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.training.distributed.environment import is_follower, worker_count
+
+if TYPE_CHECKING:
+    from compress.pipeline.running import Run
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +29,7 @@ def start(
     with locked(folder):
         require_no_run(folder)
         write_file(folder / "recipe.yaml", loaded.recipe.as_yaml())
-        with _explaining_stops(folder), loaded.document.locating(), assembled(loaded.recipe) as (recipe, group):
-            from compress.pipeline.running import Run
-
-            try:
-                run = Run(recipe, folder, group)
-            except Exception:
-                discard_claim(folder)
-                raise
+        with _first_workers_run(loaded, folder, is_new=True) as run:
             for name, path in (borrowed or {}).items():
                 write_file(folder / name, path.read_bytes())
             return folder, run.execute()
@@ -49,23 +45,41 @@ def resume(folder: Path) -> dict[str, Any]:
         with assembled(None):  # the other workers are waiting to hear that
             return report
     loaded = load_recipe(folder / "recipe.yaml")
-    with (
-        locked(folder),
-        _explaining_stops(folder),
-        loaded.document.locating(),
-        assembled(loaded.recipe) as (recipe, group),
-    ):
-        from compress.pipeline.running import Run
+    with locked(folder), _first_workers_run(loaded, folder, is_new=False) as run:
+        return run.execute()
 
-        return Run(recipe, folder, group).execute()
+
+def dry_run(loaded: LoadedRecipe) -> str:
+    """Check everything, and return the plan."""
+    with loaded.document.locating():
+        return _run(loaded.recipe, Path()).plan
+
+
+def _run(recipe: Recipe, folder: Path, group: Any = None) -> "Run":
+    from compress.pipeline.running import Run
+
+    return Run(recipe, folder, group)
+
+
+@contextmanager
+def _first_workers_run(loaded: LoadedRecipe, folder: Path, is_new: bool) -> Iterator["Run"]:
+    try:
+        with loaded.document.locating(), assembled(loaded.recipe) as (recipe, group):
+            try:
+                run = _run(recipe, folder, group)
+            except Exception:
+                if is_new:
+                    discard_claim(folder)
+                raise
+            yield run
+    except (Interrupted, KeyboardInterrupt) as stop:
+        raise Interrupted(f"{str(stop) or 'Stopped.'} Continue with --resume {folder}") from None
 
 
 def _follow() -> dict[str, Any]:
     """Workers but the first get their recipe and checkpoints from it, so they need no shared disk."""
-    from compress.pipeline.running import Run
-
     with assembled(None) as (recipe, group):
-        return Run(recipe, Path(), group).execute() if recipe else {}
+        return _run(recipe, Path(), group).execute() if recipe else {}
 
 
 @contextmanager
@@ -80,11 +94,3 @@ def assembled(recipe: Recipe | None) -> Iterator[tuple[Any, Any]]:
         data = from_leader(recipe.as_data() if recipe else None)
         recipe = Recipe.parse(data) if data else None
         yield recipe, recipe and DistributedGroup(recipe.distributed, recipe.device)
-
-
-@contextmanager
-def _explaining_stops(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (Interrupted, KeyboardInterrupt) as stop:
-        raise Interrupted(f"{str(stop) or 'Stopped.'} Continue with --resume {folder}") from None

@@ -1,9 +1,11 @@
 """Profiling a recipe's main stage."""
 
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
+from compress.config.document import Overrides
 from compress.config.sources import RecipeSource
 from compress.config.times import split_time
 from compress.core.internals import compiler_error
@@ -15,7 +17,7 @@ from compress.training.profiling import Profile, advice, peak_resident_bytes, pr
 
 
 def profile_recipe(
-    source: RecipeSource, overrides: list[tuple[str, Any]], steps: int, at: str | None, trace: Path | None
+    source: RecipeSource, overrides: Overrides, steps: int, at: str | None, trace: Path | None
 ) -> tuple[Profile, str]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     compiler_error()  # the optimizer would import the compiler later, and it would count as training's memory
@@ -32,6 +34,12 @@ def profile_recipe(
             trainer.scheduler.skip_to(trainer.timeline.steps(_checked_time(at)))
         result = profile(trainer, steps, after_imports, None if trainer.group.rank else trace)
     return result, advice(result, trainer)
+
+
+def profile_apart(source: RecipeSource, overrides: Overrides, steps: int, at: str | None) -> Profile:
+    """In a new process, because a process's peak memory never falls."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(profile_recipe, source, overrides, steps, at, None).result()[0]
 
 
 def _checked_time(at: str) -> str:

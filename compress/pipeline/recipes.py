@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from compress.config.document import Document
+from compress.config.models import LIBRARIES, known_model
 from compress.config.recipe import Recipe
 from compress.config.sources import RecipeSource, read_source, resolve_paths
 from compress.distiller.schedules import translate_schedule
 from compress.distiller.translation import is_distiller
-from compress.errors import under
+from compress.errors import InputError, under
 
 
 @dataclass
@@ -41,3 +42,15 @@ def _inline_schedule(document: Document) -> None:
             document.graft(
                 ("schedule",), read_source(source, "schedules", document.origin(("schedule",)).folder, is_distiller)
             )
+
+
+def recipe_for_model(name: str) -> dict[str, object]:
+    """With random data of the size that the model is usually given."""
+    try:
+        name = known_model(name)
+    except ValueError as error:
+        raise InputError(f"there is no file {name}, and {error}") from None
+    if name in ("siren", "lenet5"):
+        return {"task": "siren" if name == "siren" else "classification", "model": {"name": name}}
+    usual = {"size": 224, "classes": 1000} if name.startswith(LIBRARIES) else {}
+    return {"model": {"name": name}, "data": {"name": "random", "limit": 8, **usual}}

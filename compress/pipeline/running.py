@@ -19,6 +19,7 @@ from compress.exporting.exporter import deployable
 from compress.exporting.writer import require_exportable
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.loading import Loaded, ModelSource, adapted_teacher, load_teacher, named_teacher
+from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.results import Results
 from compress.reporting.tables import plan_text
 from compress.scheduling.scheduler import PolicyScheduler
@@ -196,3 +197,15 @@ class Run:
                     stage, self.experiment.scheduler(copy_model(loaded.model), settings, None), settings
                 )
         return plan_text(trainer.scheduler.policies, trainer.timeline)
+
+
+def trained_baseline(loaded: LoadedRecipe, folder: Path) -> tuple[Experiment, nn.Module, str]:
+    """The experiment without its schedule, the baseline, and a value of `model.weights` that loads it again."""
+    recipe = loaded.recipe.model_copy(update={"schedule": None, "teacher": None, "control": False})
+    with loaded.document.locating():
+        if not (recipe.pretrain or recipe.model.weights):
+            raise InputError("this needs a trained baseline. Give model.weights or a pretrain block.", ("model",))
+        run = Run(recipe, folder)
+        model = run.train_baseline()
+    weights = (folder / "baseline.ckpt").resolve() if recipe.pretrain else recipe.model.weights
+    return run.experiment, model, str(weights)

@@ -1,9 +1,9 @@
 """Working with what a run has left: its checkpoints and ONNX files."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from compress.config.document import Overrides
 from compress.config.exporting import ExportSettings
 from compress.config.models import ModelSettings
 from compress.config.schedule import Schedule
@@ -15,11 +15,11 @@ from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
+from compress.pipeline.results import describe_layers
+from compress.reporting.tables import summary_text
 from compress.tasks.catalog import build_task
 from compress.training import checkpoint
 from compress.training.checkpoint import Checkpoint
-
-Overrides = Iterable[tuple[str, Any]]
 
 
 def checkpoint_path(path: Path, name: str = "best.ckpt") -> Path:
@@ -112,3 +112,15 @@ def evaluate_onnx(
     if (own := list(task.example().shape[1:])) != shape:
         raise InputError(f"{path} takes inputs of shape {shape}, but this data gives {own}.")
     return {name: float(value) for name, value in task.evaluate(model, split).items()}
+
+
+def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:
+    """The layers of a checkpoint's model, or of a recipe's as it starts."""
+    if isinstance(source, Path):
+        stored = checkpoint.read(checkpoint_path(source))
+        model, example = checkpoint.rebuild(stored, trust_code=trust_code), checkpoint.example_for(stored)
+    else:
+        with source.document.locating():
+            experiment = Experiment(source.recipe)
+        model, example = experiment.initial.model, experiment.example
+    return f"{summary_text(describe_layers(model, example))}\nFor one input of shape {list(example.shape[1:])}."

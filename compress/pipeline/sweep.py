@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compress.config.document import parse_assignment
+from compress.config.document import Overrides, parse_assignment
 from compress.core.files import write_csv, write_file
 from compress.errors import CompressError, InputError, Interrupted
 from compress.pipeline import launch
-from compress.pipeline.folder import locked, new_folder, require_no_run
+from compress.pipeline.folder import locked, new_folder, read_versioned, require_no_run
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 
 log = logging.getLogger(__name__)
-Overrides = list[tuple[str, Any]]
 SWEEP_FORMAT = 1
+_MANIFEST = "sweep.json"
 COLUMNS = ("metric", "sparsity", "nonzeros", "macs", "bytes", "latency_ms")
 SHARED_BY_STAGES = ("task", "seed", "device", "data", "track")
 _TRAINED_FROM = {"baseline.ckpt": ("model", "pretrain"), "teacher.ckpt": ("teacher",)}
@@ -39,6 +39,10 @@ def label(point: Overrides) -> str:
     return ", ".join(f"{address}={value}" for address, value in point)
 
 
+def is_sweep(folder: Path) -> bool:
+    return (folder / _MANIFEST).exists()
+
+
 @dataclass
 class Sweep:
     folder: Path
@@ -53,29 +57,16 @@ class Sweep:
             described.append({"name": f"{index}-{name}", "values": dict(point), "recipe": loaded.recipe.as_data()})
         sweep = cls(out.expanduser() if out else new_folder(f"{points[0][1].name}-sweep"), described)
         require_no_run(sweep.folder)
-        if not sweep.manifest(sweep.folder).exists():
-            write_file(
-                sweep.manifest(sweep.folder), json.dumps({"format": SWEEP_FORMAT, "points": described}, indent=1)
-            )
+        if not is_sweep(sweep.folder):
+            write_file(sweep.folder / _MANIFEST, json.dumps({"format": SWEEP_FORMAT, "points": described}, indent=1))
         elif cls.open(sweep.folder).points != described:
             raise InputError(f"{out} holds another sweep. Continue it with --resume {out}, or choose another --out.")
         return sweep
 
-    @staticmethod
-    def manifest(folder: Path) -> Path:
-        return folder / "sweep.json"
-
     @classmethod
     def open(cls, folder: Path) -> "Sweep":
-        try:
-            content = json.loads(cls.manifest(folder).read_text(encoding="utf-8-sig"))
-            version = content["format"]
-        except (ValueError, KeyError, TypeError):
-            fix = "Remove it and repeat the sweep's command with the same --out, which keeps the finished runs."
-            raise InputError(f"{cls.manifest(folder)} is damaged. {fix}") from None
-        if version > SWEEP_FORMAT:
-            raise InputError(f"{folder} was written by a newer nncompress. Upgrade to continue it.")
-        return cls(folder, content["points"])
+        repair = "Remove it and repeat the sweep's command with the same --out, which keeps the finished runs."
+        return cls(folder, read_versioned(folder / _MANIFEST, SWEEP_FORMAT, repair)["points"])
 
     def run(self) -> tuple[list[str], list[list[Any]], int]:
         """The closing table's header and rows, and how many points failed."""
@@ -99,10 +90,8 @@ class Sweep:
         if (folder / "recipe.yaml").exists():
             return launch.resume(folder)
         for file, own_keys in _TRAINED_FROM.items():
-            keys = (*SHARED_BY_STAGES, *own_keys)
             for other in self.points:
-                if (self.folder / other["name"] / file).exists() and all(
-                    other["recipe"][key] == point["recipe"][key] for key in keys
-                ):
-                    borrowed[file] = self.folder / other["name"] / file
+                agrees = all(other["recipe"][key] == point["recipe"][key] for key in (*SHARED_BY_STAGES, *own_keys))
+                if agrees and (trained := self.folder / other["name"] / file).exists():
+                    borrowed[file] = trained
         return launch.start(load_recipe(point["recipe"]), folder, borrowed)[1]

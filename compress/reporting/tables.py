@@ -10,6 +10,7 @@ from compress.config.times import Timeline
 
 if TYPE_CHECKING:
     from compress.core.policy import Policy
+    from compress.training.profiling import Profile
 
 Rows = list[list[str]]
 _FIGURES: list[tuple[str, str, Callable[[Any], str]]] = [
@@ -144,3 +145,35 @@ def report_text(report: Mapping[str, Any]) -> str:
     return "\n\n".join(
         [*parts, table(["", "baseline", "compressed", "gain"], comparison_rows(report)), "\n".join(findings(report))]
     )
+
+
+def summary_text(layers: Sequence[Mapping[str, Any]]) -> str:
+    header, rows = layer_rows(layers)
+    sums = {key: sum(layer[key] for layer in layers) for key in ("params", "weights", "nonzeros", "macs")}
+    total = ["total", "", sums["params"], f"{1 - sums['nonzeros'] / max(sums['weights'], 1):.2%}", sums["macs"]]
+    return table(header, [*rows, total + [""] * (len(header) - len(total))], left=2)
+
+
+def profile_text(profile: "Profile", workers: int) -> str:
+    total, names = sum(profile.phases.values()), {"data": "data wait"}
+    rows = [[names.get(name, name), f"{1000 * s:.3f}", f"{s / total:.0%}"] for name, s in profile.phases.items()]
+    lines = [
+        table(["phase", "ms a step", "share"], rows),
+        f"\nA step takes {1000 * profile.step_seconds:.3g} ms and an epoch {profile.epoch_seconds:.3g} s: "
+        f"{profile.examples_per_second:,.0f} images a second.",
+        f"Peak memory: {profile.peak_bytes / 2**20:,.0f} MB, net of imports.",
+    ]
+    if profile.busy_share is not None:
+        peak = (profile.device_peak_bytes or 0) / 2**20
+        lines.append(f"The GPU is busy {profile.busy_share:.0%} of the time, with a peak of {peak:,.0f} MB.")
+    if profile.bytes_sent is not None:
+        lines.append(f"Each of the {workers} workers sends {profile.bytes_sent:,.0f} bytes a step.")
+    return "\n".join(lines)
+
+
+def arrangements_text(profiles: Iterable[tuple[str, "Profile"]]) -> str:
+    rows = [
+        [name, 1000 * p.step_seconds, p.examples_per_second, (p.device_peak_bytes or p.peak_bytes) / 2**20]
+        for name, p in profiles
+    ]
+    return table(["arrangement", "ms a step", "images a second", "peak MB"], rows)

@@ -1,0 +1,54 @@
+"""From a picture's file, or a trained network, to a .siren file's content and how it compares."""
+
+import logging
+import time
+from pathlib import Path
+
+from PIL import Image
+from torch import Tensor
+
+from compress.codec.container import unpack
+from compress.codec.encoder import encode
+from compress.codec.rendering import picture_psnr, render
+from compress.codec.rivals import Score, rival_scores
+from compress.codec.trained import encode_trained, load_trained
+from compress.data.images import open_image, to_pixels
+from compress.reporting.tables import table
+
+log = logging.getLogger(__name__)
+_EXIT_SECONDS = 2.5
+_MARGIN = 0.02
+_COMPARING_SECONDS_PER_PIXEL = 1.5e-6
+
+
+def fit_picture(image: Path, bpp: float, deadline: float, steps: int | None, seed: int) -> tuple[bytes, Tensor]:
+    picture = to_pixels(open_image(image))
+    if image.is_file():  # a pipe can't be read twice
+        with Image.open(image) as file:
+            if file.has_transparency_data:
+                log.warning("A .siren file has no alpha channel, so what is transparent is laid on white.")
+    left = deadline - time.monotonic()
+    afterwards = min(_EXIT_SECONDS + _COMPARING_SECONDS_PER_PIXEL * picture[0].numel(), left / 3)
+    return encode(picture, bpp, left * (1 - _MARGIN) - afterwards, steps, seed), picture
+
+
+def code_trained(checkpoint: Path, image: Path | None, bpp: float | None) -> tuple[bytes, Tensor]:
+    trained = load_trained(checkpoint, image)
+    content = encode_trained(trained, bpp)
+    if trained.picture is None:
+        log.warning("The run's picture is gone, so PSNR is against the network's own. Name the picture to change that.")
+        return content, trained.render()
+    log.info(f"Before coding, the network's weights give {picture_psnr(trained.picture, trained.render()):.2f} dB.")
+    return content, trained.picture
+
+
+def comparison(content: bytes, picture: Tensor) -> str:
+    own = Score(len(content), picture_psnr(picture, render(unpack(content))))
+    rows: list[list[object]] = []
+    for name, score in {".siren": own, **rival_scores(picture, own.bytes)}.items():
+        if score is None:
+            rows.append([name, None, None, None, "can't write this picture"])
+        else:
+            note = "its smallest file" if score.bytes > own.bytes else "better" if score.psnr > own.psnr else ""
+            rows.append([name, score.bytes, f"{8 * score.bytes / picture[0].numel():.4f}", f"{score.psnr:.2f}", note])
+    return table(["format", "bytes", "bpp", "PSNR (dB)", ""], rows)
