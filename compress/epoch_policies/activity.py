@@ -31,11 +31,10 @@ class Activity:
             self._attach()
 
     def _attach(self) -> None:
-        model = self.model
         for name in self.weights:
-            layer = owner_of(model, name)[0]
+            layer = owner_of(self.model, name)[0]
             self._hooks.append(layer.register_forward_hook(lambda *_, name=name: self._waiting.add(name)))
-        for module in model.modules():
+        for module in self.model.modules():
             if isinstance(module, nn.ReLU | nn.ReLU6):
                 # A lambda, since copying the model would copy a bound method's object too.
                 self._hooks.append(module.register_forward_hook(lambda relu, _, y: self._see(y, relu.training)))
@@ -54,7 +53,7 @@ class Activity:
 
     def collect(self) -> None:
         if self.samples.data is not None:
-            self.forget()
+            self.totals, self._modes = {}, {}
             self._attach()
             try:
                 with preserve_state(self.model), torch.no_grad():
@@ -73,9 +72,6 @@ class Activity:
                 "must have run on some data before the policy starts."
             )
         return self.samples.broadcast(scores)
-
-    def forget(self) -> None:
-        self.totals, self._modes = {}, {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"totals": {name: dict(totals) for name, totals in self.totals.items()}, "modes": dict(self._modes)}

@@ -1,7 +1,6 @@
 """Setting the optimizer's rate at the end of an epoch, to a curve's value at the next one."""
 
 import logging
-import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -14,16 +13,11 @@ from torch.optim import lr_scheduler
 from compress.config.epoch_policies import RateSettings
 from compress.config.times import Window
 from compress.core.policy import Plan
+from compress.core.rates import Decay
 from compress.epoch_policies.policy import EpochPolicy
 from compress.errors import InputError, first_line, suggest
 
 log = logging.getLogger(__name__)
-_CURVES: dict[str, Any] = {
-    "step": lambda s, epoch: s.gamma ** (epoch // s.step_size),
-    "exponential": lambda s, epoch: s.gamma**epoch,
-    "multistep": lambda s, epoch: math.prod(g for at, g in zip(s.milestones, s.gammas, strict=True) if at <= epoch),
-    "polynomial": lambda s, epoch: max(0, 1 - epoch / s.span) ** s.power,
-}
 _TORCH_CLASSES: dict[str, Any] = {name: getattr(lr_scheduler, name) for name in lr_scheduler.__all__}
 
 
@@ -38,7 +32,7 @@ class RatePolicy(EpochPolicy):
         self._warned = False
         self.plan = Plan(f"set the learning rate ({settings.scheduler or settings.curve})")
         if settings.scheduler:
-            self._replica(1.0)
+            self._replica(1.0)  # so that wrong arguments are reported before training
 
     def _torch_scheduler(self, optimizer: torch.optim.Optimizer) -> Any:
         name = str(self.settings.scheduler)
@@ -64,8 +58,8 @@ class RatePolicy(EpochPolicy):
             self.end_epoch(self.window.epochs[past - 1])
 
     def rate(self, initial: float, epoch: int) -> float:
-        if self.settings.curve in _CURVES:
-            return float(initial * _CURVES[self.settings.curve](self.settings, epoch))
+        if not self.settings.scheduler:
+            return initial * Decay(**self.settings.model_dump(exclude_defaults=True)).at(epoch)
         # Stepping a replica up from epoch 0 gives the closed form, which few of torch's classes expose.
         replica = self._replica(initial)
         with warnings.catch_warnings(action="ignore"):

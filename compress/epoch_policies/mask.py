@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from compress.config.epoch_policies import MaskSettings
 from compress.config.times import Window
@@ -18,15 +18,9 @@ from compress.epoch_policies.policy import EpochPolicy
 
 class Masker(EpochPolicy):
     def __init__(
-        self,
-        settings: MaskSettings,
-        window: Window,
-        model: nn.Module,
-        samples: Samples,
-        seed: int,
-        memory: dict[str, Any],
+        self, settings: MaskSettings, window: Window, samples: Samples, seed: int, memory: dict[str, Any]
     ) -> None:
-        super().__init__(model, window)
+        super().__init__(samples.model, window)
         self.settings, self.rule = settings, MaskRule(settings, self.window, samples, seed, memory)
         self.needs_gradients = settings.needs_gradients
         self.idle_between_updates = not (settings.forward_only or settings.refresh_steps or settings.discard)
@@ -46,18 +40,18 @@ class Masker(EpochPolicy):
     def reached_after(self) -> int:
         if self.settings.discard or (self.settings.forward_only and not self.settings.keep):
             return -1
-        last = self.last_update_in_run()
-        return last + self.window.length - 1 if self.settings.forward_only and last >= 0 else last
+        return self.last_update_in_run(at_its_end=self.settings.forward_only)
 
     def _tensor(self, name: str) -> Tensor:
         return tensor_at(self.model, name)
 
-    def _previous(self, name: str) -> Tensor | None:
-        store = self.masks
-        return self.passing.get(name, store[name] if name in store else None)  # noqa: SIM401
+    @torch.no_grad()
+    def _multiply(self, factors: Mapping[str, Tensor | float]) -> None:
+        for name, factor in factors.items():
+            self._tensor(name).mul_(factor)
 
     def _compute(self, epoch: int, index: int) -> None:
-        masks = self.rule.masks(epoch, index, self._previous)
+        masks = self.rule.masks(epoch, index, dict(self.masks.items()) | self.passing)
         if self.settings.criterion == "bernoulli":
             self.gains |= {name: mask.numel() / int(mask.sum()) for name, mask in masks.items()}
         if self.settings.forward_only or self.settings.discard:
@@ -102,12 +96,9 @@ class Masker(EpochPolicy):
         if index == 0 or refreshes or step == 1:
             self.masks.apply()
 
-    @torch.no_grad()
     def apply_passing(self) -> None:
-        for name, mask in self.passing.items():
-            self._tensor(name).mul_(mask)
-        for name, gain in self.gains.items():
-            self._tensor(name).mul_(gain)
+        self._multiply(self.passing)
+        self._multiply(self.gains)
         if not self.settings.dense_copy:
             self.gains = {}  # scaling the same weights at every step would blow them up
 
@@ -124,13 +115,11 @@ class Masker(EpochPolicy):
             name, values = self.dense.popitem()
             self._tensor(name).copy_(values)
 
-    @torch.no_grad()
     def end_batch(self, epoch: int) -> None:
         self._restore_dense()  # still there if mixed precision skipped the optimizer
         if self.settings.discard:
             if not self.settings.forward_only:
-                for name, mask in self.passing.items():
-                    self._tensor(name).mul_(mask)
+                self._multiply(self.passing)
             self.passing, self.gains = {}, {}
 
     def end_epoch(self, epoch: int) -> None:
@@ -152,12 +141,8 @@ class Masker(EpochPolicy):
     def state_dict(self) -> dict[str, Any]:
         tensors = {key: dict(getattr(self, key)) for key in ("passing", "dense", "silenced")}
         activity = self.rule.activity and self.rule.activity.state_dict()
-        return tensors | {
-            "gains": dict(self.gains),
-            "begun": self.begun,
-            "memory": dict(self.rule.memory),
-            "activity": activity,
-        }
+        rule = {"memory": dict(self.rule.memory), "activity": activity}
+        return tensors | rule | {"gains": dict(self.gains), "begun": self.begun}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         device = device_of(self.model)

@@ -1,6 +1,6 @@
 """Which weights of each named tensor a `mask` policy keeps in an epoch."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,16 +10,14 @@ from compress.config.epoch_policies import MaskSettings
 from compress.config.times import EpochWindow
 from compress.core.devices import seeded
 from compress.core.modules import tensor_at
+from compress.core.rates import ramp_value
 from compress.core.samples import Samples
 from compress.epoch_policies.activity import Activity
 from compress.epoch_policies.companions import Companions
-from compress.epoch_policies.groups import Grouping, named_amounts, require_fit
+from compress.epoch_policies.policy import first_axis_tiling, named_amounts
 from compress.errors import InputError
 from compress.pruning.criteria import ACTIVATION_CRITERIA, weight_gradient_products
-from compress.pruning.ramps import ramp_value
-from compress.pruning.selection import SMALLEST_SCORE, keep_flags
-
-Previous = Callable[[str], Tensor | None]
+from compress.pruning.selection import SMALLEST_SCORE, keep_flags, lowest_flags
 
 
 class MaskRule:
@@ -31,8 +29,7 @@ class MaskRule:
         amounts = named_amounts(model, settings.tensors)
         skips_zero = settings.method == "level" and settings.random_up_to is None
         self.amounts = {name: amount for name, amount in amounts.items() if amount or not skips_zero}
-        for name in self.amounts:
-            require_fit(name, tensor_at(model, name), settings.group, settings.block)
+        self.tiling = first_axis_tiling(model, self.amounts, settings.group, settings.block)
         if settings.initial_sparsity is not None and len(window.epochs) < 2:
             raise InputError("a ramp needs at least two epochs to act in. Move its end later, or act more often.")
         if settings.method == "two_slope" and window.epochs[0] + settings.knee > window.stop:
@@ -46,7 +43,7 @@ class MaskRule:
             self._check_followers()
 
     def _check_followers(self) -> None:
-        counts = {name: len(self._magnitudes(tensor_at(self.model, name).to("meta"))) for name in self.amounts}
+        counts = {name: self.tiling.count(tensor_at(self.model, name)) for name in self.amounts}
         leader = next(iter(counts), "")
         for name, count in counts.items():
             if count != counts[leader]:
@@ -54,13 +51,7 @@ class MaskRule:
                     f"{name} has {count} groups and its leader {leader} has {counts[leader]}. List it apart."
                 )
 
-    def _grouping(self, weight: Tensor) -> Grouping:
-        return Grouping(weight, self.settings.group, self.settings.block)
-
-    def _magnitudes(self, weight: Tensor) -> Tensor:
-        return self._grouping(weight).scores(weight, self.settings.criterion)
-
-    def masks(self, epoch: int, index: int, previous: Previous) -> dict[str, Tensor]:
+    def masks(self, epoch: int, index: int, previous: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Flags of the weights that stay. A tensor that is left out keeps the mask that it has."""
         if self.activity:
             self.activity.collect()
@@ -71,11 +62,11 @@ class MaskRule:
         for name in self.amounts:
             weight = self._weight(name)
             if self.settings.method != "level":
-                masks[name] = self._by_threshold(name, weight, epoch, previous(name))
+                masks[name] = self._by_threshold(name, weight, epoch, previous.get(name))
             elif self.settings.group == "element":
-                masks[name] = _by_level(weight, self._share(name, epoch, index), previous(name))
+                masks[name] = _by_level(weight, self._share(name, epoch, index), previous.get(name))
             elif (flags := led if self.settings.leader else self._ranked(name, epoch, index)) is not None:
-                masks[name] = self._grouping(weight).spread(flags.to(weight.device))
+                masks[name] = self.tiling.spread(flags.to(weight.device), weight)
         return masks
 
     def _weight(self, name: str) -> Tensor:
@@ -89,9 +80,8 @@ class MaskRule:
     def _share(self, name: str, epoch: int, index: int) -> float:
         settings, amount, epochs = self.settings, self.amounts[name], self.window.epochs
         if settings.initial_sparsity is not None:
-            return ramp_value(
-                "cubic", settings.initial_sparsity, amount, (epoch - epochs[0]) / (epochs[-1] - epochs[0])
-            )
+            progress = (epoch - epochs[0]) / (epochs[-1] - epochs[0])
+            return ramp_value("cubic", settings.initial_sparsity, amount, progress)
         if settings.random_up_to is not None:
             draw = torch.rand((), generator=seeded(self.seed, "share", name, epoch, index))
             return amount + (settings.random_up_to - amount) * float(draw)
@@ -109,22 +99,24 @@ class MaskRule:
 
     def _ranked(self, name: str, epoch: int, index: int) -> Tensor | None:
         settings, share = self.settings, self._share(name, epoch, index)
-        generator, scores = seeded(self.seed, "mask", name, epoch, index), self._magnitudes(self._weight(name))
+        generator, count = seeded(self.seed, "mask", name, epoch, index), self.tiling.count(tensor_at(self.model, name))
         if settings.criterion == "bernoulli":
-            flags = torch.rand(len(scores), generator=generator) >= share
+            flags = torch.rand(count, generator=generator) >= share
             return flags if flags.any() else None
-        drop = int(share * len(scores)) // settings.round_to * settings.round_to
+        drop = int(share * count) // settings.round_to * settings.round_to
         if not drop or (settings.criterion == "gradient" and name not in self._gradients):
             return None
         if self.activity:
-            scores = self.activity.scores(name, len(scores))
+            scores = self.activity.scores(name, count)
         elif settings.criterion == "gradient":
-            scores = self.samples.broadcast(self._gradients[name].flatten(1).sum(1))
+            scores = self.samples.broadcast(self.tiling.rows(self._gradients[name]).sum(1))
         elif settings.criterion == "random":
-            scores = torch.rand(len(scores), generator=generator)
+            scores = torch.rand(count, generator=generator)
+        else:
+            scores = self.tiling.scores(self._weight(name), settings.criterion)
         if torch.rand((), generator=generator) < settings.noise:
-            scores = scores * torch.randn(len(scores), generator=generator).to(scores.device)
-        return torch.ones_like(scores, dtype=torch.bool).index_fill_(0, scores.argsort(stable=True)[:drop], False)
+            scores = scores * torch.randn(count, generator=generator).to(scores.device)
+        return ~lowest_flags(scores, drop)
 
     def _weight_gradient_products(self) -> dict[str, Tensor]:
         names = list(self.amounts)
@@ -144,7 +136,7 @@ class MaskRule:
     def _by_threshold(self, name: str, weight: Tensor, epoch: int, previous: Tensor | None) -> Tensor:
         settings, limit, elapsed = self.settings, self.amounts[name], epoch - self.window.epochs[0]
         if settings.group != "element":
-            return self._grouping(weight).spread(self._magnitudes(weight) > limit)
+            return self.tiling.spread(self.tiling.scores(weight, settings.criterion) > limit, weight)
         magnitudes = weight.abs()
         if settings.method == "splice":
             # "Dynamic Network Surgery" (Guo 2016): within the band, a weight stays as it was.

@@ -11,46 +11,35 @@ from compress.core.modules import tensor_at
 from compress.core.policy import Plan
 from compress.core.samples import Batch, Samples
 from compress.epoch_policies.companions import Companions
-from compress.epoch_policies.groups import Grouping, named_amounts, require_fit
-from compress.epoch_policies.policy import EpochPolicy
-
-
-def group_norms(weight: Tensor, group: str) -> Tensor:
-    grouping = Grouping(weight, group)
-    if group == "channel" and weight.ndim > 2:
-        return (grouping.grouped(weight).square().sum(grouping.axes) + 1e-8).sqrt()
-    norms: Tensor = torch.linalg.vector_norm(grouping.grouped(weight), dim=grouping.axes)
-    return norms
+from compress.epoch_policies.policy import EpochPolicy, first_axis_tiling, named_amounts
+from compress.pruning.patterns import Tiling
+from compress.pruning.regularizer import penalty
 
 
 class Penalty(EpochPolicy):
     def __init__(self, settings: PenalizeSettings, window: Window, model: nn.Module, samples: Samples) -> None:
         super().__init__(model, window)
         self.settings, self.strengths = settings, named_amounts(model, settings.tensors)
-        for name in self.strengths:
-            for group in settings.groups:
-                require_fit(name, tensor_at(model, name), group)
+        self.tilings = {group: first_axis_tiling(model, self.strengths, group) for group in settings.groups}
         zeroes_filters = settings.zero_by and {"filter", "tensor"}.intersection(settings.groups)
         self.companions = Companions(samples, self.strengths) if zeroes_filters else None
         self.latest: dict[str, Tensor] = {}
         self.plan = Plan(f"penalize ({', '.join([settings.method, *settings.groups])})", list(self.strengths))
 
     def reached_after(self) -> int:
-        last = self.last_update_in_run()
-        return last + self.window.length - 1 if self.settings.keep and last >= 0 else -1
+        return self.last_update_in_run(at_its_end=True) if self.settings.keep else -1
 
     def _term(self, weight: Tensor) -> Tensor:
-        """Group lasso as in "Learning Structured Sparsity" (Wen 2016), and the variance term of Torfi (2018)."""
-        if self.settings.method == "l1":
-            return weight.abs().sum()
-        norms = [group_norms(weight, group) for group in self.settings.groups]
-        return torch.stack([n.sum() if self.settings.method == "group_lasso" else 1 / n.var() for n in norms]).sum()
+        method, groups = self.settings.method, self.settings.groups
+        # Distiller smooths the norms of a convolution's channels, and no others.
+        terms = [
+            penalty(method, self.tilings[g].rows(weight), 1e-8 * (g == "channel" and weight.ndim > 2)) for g in groups
+        ]
+        return torch.stack(terms).sum() if terms else penalty(method, weight)
 
     def penalty(self) -> Tensor:
-        model = self.model
-        return torch.stack(
-            [factor * self._term(tensor_at(model, name)) for name, factor in self.strengths.items()]
-        ).sum()
+        terms = [strength * self._term(tensor_at(self.model, name)) for name, strength in self.strengths.items()]
+        return torch.stack(terms).sum()
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         return loss + self.penalty()
@@ -59,12 +48,10 @@ class Penalty(EpochPolicy):
     def end_batch(self, epoch: int) -> None:
         if self.settings.zero_by is None:
             return
-        masks = {}
-        groups: list[str] = [*self.settings.groups] or ["element"]
+        masks, tilings = {}, list(self.tilings.values()) or [Tiling()]
         for name, limit in self.strengths.items():
-            weight = tensor_at(self.model, name)
-            groupings = [Grouping(weight, group) for group in groups]
-            flags = [grouping.spread(grouping.scores(weight, self.settings.zero_by) > limit) for grouping in groupings]
+            weight = tensor_at(self.model, name).float()
+            flags = [tiling.spread(tiling.scores(weight, self.settings.zero_by) > limit, weight) for tiling in tilings]
             masks[name] = torch.stack(flags).all(0)
             if self.companions:
                 masks |= dict.fromkeys(self.companions.shifts(name), masks[name].reshape(len(weight), -1).any(1))

@@ -17,8 +17,9 @@ from compress.core.state import state_of
 from compress.graph.coupling import Flags
 from compress.pipeline.experiment import Experiment
 from compress.pruning.channel_pruner import ChannelPruner
+from compress.pruning.patterns import tileable_targets
 from compress.pruning.quotas import unit_flags, weakest
-from compress.pruning.weight_pruner import WeightPruner, tileable_targets
+from compress.pruning.weight_pruner import WeightPruner
 
 
 @dataclass

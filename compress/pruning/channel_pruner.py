@@ -1,6 +1,5 @@
 """Pruning whole filters or input channels, together with everything that is coupled to them."""
 
-import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +10,8 @@ from torch import nn
 from compress.config.pruning import PruneSettings
 from compress.config.times import Window
 from compress.core.globs import match_parameters, select_parameters
-from compress.core.layers import layer_name, layer_weights
-from compress.core.policy import Plan, Policy
+from compress.core.layers import layer_name
+from compress.core.policy import Plan
 from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.graph.capture import capture
@@ -21,11 +20,9 @@ from compress.graph.coupling import Flags, Scores, Slot
 from compress.pruning.channel_scores import ChannelScorer
 from compress.pruning.quotas import Quota, unit_flags, weakest
 from compress.pruning.refitting import refit_readers
-from compress.pruning.thinning import silence, thin_model
+from compress.pruning.thinning import silence
 from compress.pruning.trial import unsafe_layers
 from compress.pruning.weight_pruner import Pruner
-
-log = logging.getLogger(__name__)
 
 
 class ChannelPruner(Pruner):
@@ -166,20 +163,3 @@ class ChannelPruner(Pruner):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._last_quotas = list(state["last_quotas"])
-
-
-class Thinner(Policy):
-    idle_between_updates = True
-
-    def __init__(self, window: Window, model: nn.Module, samples: Samples) -> None:
-        super().__init__(model, window)
-        self.samples = samples
-        capture(model, samples.example())
-        self.plan = Plan("thin: remove the channels that contribute nothing", list(layer_weights(model)))
-
-    def update(self, step: int) -> None:
-        if not thin_model(self.model, self.samples.example()) and step == self.window.last_update:
-            log.warning("thin found no channel to remove. It removes what filter or channel pruning has masked.")
-
-    def reached_after(self) -> int:
-        return self.window.start

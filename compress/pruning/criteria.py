@@ -26,11 +26,8 @@ def geometric_median(rows: Tensor) -> Tensor:
     return torch.cdist(rows, alive).sum(1)
 
 
-WEIGHT_CRITERIA: dict[str, Callable[[Tensor], Tensor]] = {"l1": l1, "l2": l2, "geometric_median": geometric_median}
-
-
-def mean_activation(rows: Tensor) -> Tensor:
-    return rows.abs().mean(1)
+def largest(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1)
 
 
 def apoz(rows: Tensor) -> Tensor:
@@ -38,7 +35,9 @@ def apoz(rows: Tensor) -> Tensor:
     return rows.ne(0).float().mean(1)
 
 
-ACTIVATION_CRITERIA: dict[str, Callable[[Tensor], Tensor]] = {"activation": mean_activation, "apoz": apoz}
+Criterion = Callable[[Tensor], Tensor]
+WEIGHT_CRITERIA: dict[str, Criterion] = {"l1": l1, "l2": l2, "max": largest, "geometric_median": geometric_median}
+ACTIVATION_CRITERIA: dict[str, Criterion] = {"activation": l1, "apoz": apoz}
 
 
 def taylor(

@@ -1,65 +1,97 @@
 """Which weights of a tensor stand and fall together."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compress.config.pruning import PatternSettings
+from compress.core.globs import select_parameters
+from compress.core.layers import Layer, layer_name, layers_of
+from compress.core.modules import tensor_at
+from compress.errors import InputError
+from compress.pruning.criteria import WEIGHT_CRITERIA
+
+_TILES = {"element": (1, 1, 1), "filter": (1, 0, 0), "channel": (0, 1, 0), "kernel": (1, 1, 0), "tensor": (0, 0, 0)}
 
 
 @dataclass(frozen=True)
 class Tiling:
     """Tiles over a weight seen as (outputs, inputs, kernel positions). A size of 0 spans the whole axis."""
 
-    outputs: int = 1
-    inputs: int = 1
-    positions: int = 1
+    tile: tuple[int, int, int] = (1, 1, 1)
+    layer: Layer | None = None
+    """It knows which axis has the outputs. Without one, the first has."""
+    wraps: bool = False
+    """Whether a tile may run on from one filter's inputs into the next one's."""
 
     @classmethod
-    def of(cls, settings: PatternSettings) -> Self:
-        if ratio := settings.n_of_m:
-            return cls(inputs=ratio[1])
-        sizes = {
-            "element": (1, 1, 1),
-            "filter": (1, 0, 0),
-            "channel": (0, 1, 0),
-            "kernel": (1, 1, 0),
-            "block": (*settings.block, 1),
-        }
-        return cls(*sizes[settings.pattern])
+    def of(cls, pattern: str, block: Sequence[int] = (1, 1)) -> Self:
+        if ":" in pattern:
+            return cls((1, int(pattern.partition(":")[2]), 1))
+        return cls((block[0], block[1], 1) if pattern == "block" else _TILES[pattern])
 
-    def _sizes(self, weight: Tensor) -> tuple[list[int], list[int]]:
-        extents = [len(weight), weight.shape[1] if weight.ndim > 1 else 1, weight.shape[2:].numel()]
-        tile = (self.outputs, self.inputs, self.positions)
-        return extents, [size or extent for size, extent in zip(tile, extents, strict=True)]
+    def _oriented(self, tensor: Tensor) -> Tensor:
+        return self.layer.outputs_first(tensor) if self.layer else tensor
+
+    def _extents(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        outputs, inputs, *kernel = (*shape, 1, 1)
+        return (1, outputs * inputs, math.prod(kernel)) if self.wraps else (outputs, inputs, math.prod(kernel))
+
+    def _grid(self, shape: Sequence[int]) -> list[int]:
+        """For each of the three axes, the number of tiles and then their size."""
+        axes = zip(self._extents(shape), self.tile, strict=True)
+        return [part for extent, size in axes for part in ((extent // size, size) if size else (1, extent))]
 
     def misfit(self, weight: Tensor) -> str | None:
         """Why the tiles don't cover this weight, if they don't."""
-        extents, tile = self._sizes(weight)
-        if (self.inputs, self.positions) == (1, 0) and self.outputs == 1 and weight.ndim < 3:
+        if self.tile == _TILES["kernel"] and weight.ndim < 3:
             return "it has no kernels"
-        for what, extent, size in zip(("outputs", "inputs"), extents, tile, strict=False):
-            if extent % size:
+        extents = self._extents(self._oriented(weight).shape)
+        for what, extent, size in zip(("outputs", "inputs"), extents, self.tile, strict=False):
+            if size and extent % size:
                 return f"its {extent} {what} are not a multiple of {size}"
         return None
 
+    def count(self, weight: Tensor) -> int:
+        return math.prod(self._grid(self._oriented(weight).shape)[::2])
+
     def rows(self, weight: Tensor) -> Tensor:
         """The weight as a matrix with one tile in each row."""
-        extents, tile = self._sizes(weight)
-        grid = [part for extent, size in zip(extents, tile, strict=True) for part in (extent // size, size)]
-        return weight.reshape(grid).permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(0, 2)
+        weight = self._oriented(weight)
+        return weight.reshape(self._grid(weight.shape)).permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(0, 2)
 
-    def restore(self, rows: Tensor, weight: Tensor) -> Tensor:
-        """The inverse of `rows`. A single column is repeated over its tile."""
-        extents, tile = self._sizes(weight)
-        counts = [extent // size for extent, size in zip(extents, tile, strict=True)]
-        full = rows.expand(-1, tile[0] * tile[1] * tile[2])
-        return full.reshape(*counts, *tile).permute(0, 3, 1, 4, 2, 5).reshape(weight.shape)
+    def scores(self, weight: Tensor, criterion: str) -> Tensor:
+        return WEIGHT_CRITERIA[criterion](self.rows(weight))
+
+    def spread(self, values: Tensor, weight: Tensor) -> Tensor:
+        """The inverse of `rows`. A single value for a tile is repeated over it."""
+        grid = self._grid(shape := self._oriented(weight).shape)
+        rows = values.reshape(len(values), -1).expand(-1, math.prod(grid[1::2]))
+        return self._oriented(rows.reshape(*grid[::2], *grid[1::2]).permute(0, 3, 1, 4, 2, 5).reshape(shape))
 
 
-def beyond_n_of_m(rows: Tensor, kept: int) -> Tensor:
-    """Flags the entries of each row that are not among its `kept` highest."""
-    order = rows.argsort(dim=1, stable=True)
-    return torch.zeros_like(rows, dtype=torch.bool).scatter_(1, order[:, : rows.shape[1] - kept], True)
+def tile_layers(
+    model: nn.Module, settings: PatternSettings, names: Iterable[str]
+) -> tuple[dict[str, Tiling], dict[str, str]]:
+    """The pattern along the axes of each weight that it fits, and for each other layer the reason why it doesn't."""
+    # An embedding is looked up, not multiplied, so it is tiled as it is stored, like an output layer tied to it.
+    layers = {name: layer for name, layer in layers_of(model).items() if layer.type.kind != "embedding"}
+    tilings, misfits = {}, {}
+    for name in names:
+        tiling = replace(Tiling.of(settings.pattern, settings.block), layer=layers.get(name))
+        if reason := tiling.misfit(tensor_at(model, name)):
+            misfits[layer_name(name)] = reason
+        else:
+            tilings[name] = tiling
+    return tilings, misfits
+
+
+def tileable_targets(model: nn.Module, settings: PatternSettings) -> tuple[list[str], dict[str, str]]:
+    tilings, misfits = tile_layers(model, settings, select_parameters(model, settings.targets, settings.exclude))
+    if not tilings:
+        layer, reason = next(iter(misfits.items()))
+        raise InputError(f"{settings.pattern} fits no target: in {layer}, {reason}.", ("pattern",))
+    return list(tilings), misfits

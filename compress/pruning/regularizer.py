@@ -11,14 +11,23 @@ from compress.core.globs import select_parameters
 from compress.core.modules import BATCH_NORMS, tensor_at
 from compress.core.policy import Plan, Policy
 from compress.core.samples import Batch
-from compress.pruning.patterns import Tiling, beyond_n_of_m
-from compress.pruning.weight_pruner import tileable_targets
+from compress.pruning.patterns import tile_layers, tileable_targets
+from compress.pruning.selection import lowest_flags
+
+
+def penalty(method: str, rows: Tensor, epsilon: float = 0.0) -> Tensor:
+    """Of groups of weights, one in each row: L1, group lasso as in "Learning Structured Sparsity" (Wen 2016), or the
+    variance term of Torfi (2018)."""
+    if method not in ("group_lasso", "group_variance"):
+        return rows.abs().sum()
+    norms: Tensor = (rows.square().sum(1) + epsilon).sqrt() if epsilon else torch.linalg.vector_norm(rows, dim=1)
+    return norms.sum() if method == "group_lasso" else 1 / norms.var()
 
 
 class Regularizer(Policy):
     def __init__(self, settings: RegularizeSettings, window: Window, model: nn.Module) -> None:
         super().__init__(model, window)
-        self.settings, self.tiling = settings, Tiling.of(settings)
+        self.settings = settings
         misfits: dict[str, str] = {}
         if settings.method == "bn_scale":
             modules = model.named_modules()
@@ -33,23 +42,18 @@ class Regularizer(Policy):
         self.restructured()
 
     def restructured(self) -> None:
-        weights = [tensor_at(self.model, name) for name in self.targets]
-        self.weights = [weight for weight in weights if not self.tiling.misfit(weight)]
+        tilings = tile_layers(self.model, self.settings, self.targets)[0]
+        self.weights = [(tensor_at(self.model, name), tiling) for name, tiling in tilings.items()]
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         if not self.weights:
             return loss
-        if self.settings.method != "group_lasso" and not self.settings.n_of_m:
-            penalty = torch.cat([weight.reshape(-1) for weight in self.weights]).abs().sum()
+        method, ratio = self.settings.method, self.settings.n_of_m
+        if method != "group_lasso" and not ratio:
+            total = penalty(method, torch.cat([weight.reshape(-1) for weight, _ in self.weights]))
         else:
-            penalty = torch.stack([self._grouped(weight) for weight in self.weights]).sum()
-        return loss.add(penalty, alpha=self.settings.strength)
-
-    def _grouped(self, weight: Tensor) -> Tensor:
-        """Group lasso as in "Learning Structured Sparsity" (Wen 2016). Under N:M, only the weights that will go
-        count."""
-        rows = self.tiling.rows(weight)
-        if ratio := self.settings.n_of_m:
-            rows = rows * beyond_n_of_m(rows.detach().abs(), ratio[0])
-        norms: Tensor = torch.linalg.vector_norm(rows, 2 if self.settings.method == "group_lasso" else 1, dim=1)
-        return norms.sum()
+            groups = [tiling.rows(weight) for weight, tiling in self.weights]
+            if ratio:  # only the weights that will go count
+                groups = [rows * lowest_flags(rows.detach().abs(), ratio[1] - ratio[0]) for rows in groups]
+            total = torch.stack([penalty(method, rows) for rows in groups]).sum()
+        return loss.add(total, alpha=self.settings.strength)

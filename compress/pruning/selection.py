@@ -1,4 +1,4 @@
-"""Exact selection without a sort, and without reading anything back from an accelerator."""
+"""Exact selection of the lowest scores, without reading anything back from an accelerator."""
 
 import numpy as np
 import torch
@@ -11,8 +11,13 @@ SMALLEST_SCORE = 1e-37
 _NEGLIGIBLE_BITS = 2**24 - 1
 
 
+def lowest_flags(scores: Tensor, count: int) -> Tensor:
+    """True at the `count` lowest of each row. It sorts, which suits short rows and allows negative scores."""
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, scores.argsort(stable=True)[..., :count], True)
+
+
 def keep_flags(scores: Tensor, drop: int) -> Tensor:
-    """False at the `drop` lowest scores of each row. Of equal scores, the first go."""
+    """False at the `drop` lowest scores of each row, found without a sort. Of equal scores, the first go."""
     if drop <= 0:
         return torch.ones_like(scores, dtype=torch.bool)
     if devices.reads_are_free(scores.device):

@@ -1,15 +1,19 @@
 """Physical removal of the channels that contribute nothing."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from compress.config.times import Window
 from compress.core.inputs import resize_batch
+from compress.core.layers import layer_weights
 from compress.core.modules import predict, relative_error, tensor_at
+from compress.core.policy import Plan, Policy
+from compress.core.samples import Samples
 from compress.core.state import Cut, Patches, state_of
 from compress.errors import CheckError, first_line
 from compress.graph.capture import capture
@@ -21,6 +25,30 @@ from compress.graph.widths import in_place_of, replace_tensors
 from compress.pruning.quotas import unit_flags, weakest
 
 log = logging.getLogger(__name__)
+
+
+class Thinner(Policy):
+    idle_between_updates = True
+    sides: Sequence[str | None] = (None,)
+    """Those of `dead_channels`, in the order in which they are removed."""
+
+    def __init__(self, window: Window, model: nn.Module, samples: Samples) -> None:
+        super().__init__(model, window)
+        self.samples = samples
+        capture(model, samples.example())
+        self.plan = Plan("thin: remove the channels that contribute nothing", list(layer_weights(model)))
+
+    def thin(self) -> bool:
+        """Returns whether anything was removed."""
+        cuts = [thin_model(self.model, self.samples.example(), side) for side in self.sides]
+        return any(cuts)
+
+    def update(self, step: int) -> None:
+        if not self.thin() and step == self.window.last_update:
+            log.warning("thin found no channel to remove. It removes what filter or channel pruning has masked.")
+
+    def reached_after(self) -> int:
+        return self.window.start
 
 
 def silence(model: nn.Module, coupling: Coupling, removed: Flags) -> None:
@@ -73,7 +101,8 @@ def thin_model(model: nn.Module, example: Tensor, side: str | None = None) -> di
     masks.replace({name: cuts[name].take(mask) if name in cuts else mask for name, mask in masks.items()})
     masks.awaits_thinning = False
     if cuts:
-        log.info(_removed_summary(cuts))
+        values = sum(cut.old.numel() - cut.new.numel() for cut in cuts.values())
+        log.info(f"Thinning removed {values:,} values from {len(cuts)} tensors.")
         state_of(model).edited(cuts)
     return cuts
 
@@ -141,8 +170,3 @@ def _mismatch(model: nn.Module, batch: Tensor, evaluated: list[Tensor], trained:
     if error > tolerance or shapes != [output.shape for output in trained]:
         return f"differs from the masked one by {error:.2g} of the largest output"
     return None
-
-
-def _removed_summary(cuts: Mapping[str, Cut]) -> str:
-    before, after = (sum(getattr(cut, side).numel() for cut in cuts.values()) for side in ("old", "new"))
-    return f"Thinning removed {before - after:,} values from {len(cuts)} tensors."

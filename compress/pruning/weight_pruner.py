@@ -2,27 +2,27 @@
 
 import logging
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping
-from itertools import groupby
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compress.config.pruning import PatternSettings, PruneSettings
+from compress.config.pruning import PruneSettings
 from compress.config.times import Window
 from compress.core.devices import seeded
-from compress.core.globs import select_parameters
 from compress.core.internals import foreach_copy_, foreach_mul_
-from compress.core.layers import layer_name
-from compress.core.modules import tensor_at
+from compress.core.modules import owner_of, tensor_at
 from compress.core.policy import Plan, Policy
+from compress.core.rates import ramp_value
 from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.pruning import criteria
-from compress.pruning.patterns import Tiling, beyond_n_of_m
-from compress.pruning.ramps import ramp_value
-from compress.pruning.selection import SMALLEST_SCORE, keep_flags
+from compress.pruning.patterns import Tiling, tile_layers, tileable_targets
+from compress.pruning.selection import SMALLEST_SCORE, keep_flags, lowest_flags
 
 log = logging.getLogger(__name__)
 
@@ -48,52 +48,51 @@ class Pruner(Policy):
         return f"prune {amount} ({s.criterion}, {s.ramp} ramp, {s.scope} scope)"
 
 
-def tileable_targets(model: nn.Module, settings: PatternSettings) -> tuple[list[str], dict[str, str]]:
-    """The targets that the pattern fits, and the reason for each one that it doesn't."""
-    tiling = Tiling.of(settings)
-    names = select_parameters(model, settings.targets, settings.exclude)
-    misfits = {name: reason for name in names if (reason := tiling.misfit(tensor_at(model, name)))}
-    if len(misfits) == len(names):
-        name = names[0]
-        raise InputError(f"{settings.pattern} fits no target: in {layer_name(name)}, {misfits[name]}.", ("pattern",))
-    return [name for name in names if name not in misfits], {layer_name(name): why for name, why in misfits.items()}
+class Scores:
+    """One buffer for all layers' tiles, with layers of one size side by side so that they are ranked in one call."""
+
+    def __init__(self, weights: list[Tensor], sizes: list[int], elementwise: bool) -> None:
+        self.all = torch.empty(sum(sizes), device=weights[0].device)
+        pieces = zip(self.all.split(sizes), weights, strict=True)
+        self.layers = [piece.view(weight.shape) if elementwise else piece for piece, weight in pieces]
+        runs = Counter(sizes)
+        blocks = self.all.split([size * count for size, count in runs.items()])
+        self.blocks = [block.view(-1, size) for block, size in zip(blocks, runs, strict=True)]
 
 
 class WeightPruner(Pruner):
     def __init__(self, settings: PruneSettings, window: Window, model: nn.Module, samples: Samples, seed: int) -> None:
         super().__init__(settings, window, model, samples, seed)
-        self.tiling = Tiling() if settings.n_of_m else Tiling.of(settings)
+        self.elementwise = settings.pattern == "element" or settings.n_of_m is not None
         self.targets, misfits = tileable_targets(model, settings)
         self.plan = Plan(self.describe(), self.targets, pinned=misfits)
         self.deviations: dict[str, Tensor] = {}
         self.restructured()
         if settings.scope == "global" and settings.sparsity is not None:
-            total, protected = len(self.scores), sum(map(self._protected, self.sizes))
+            total, protected = sum(self.sizes), sum(map(self._protected, self.sizes))
             if round(settings.sparsity * total) > total - protected:
                 most = f"at most {1 - protected / total:.4%} can go, as each layer keeps min_keep and at least one"
                 raise InputError(f"unreachable: {most}. Lower sparsity or min_keep.", ("sparsity",))
+        for index, gain in self.gains.items():
+            if gain.numel() > self.sizes[index] - round((settings.sparsity or 0) * self.sizes[index]):
+                log.warning(f"{self.names[index]} stays denser than asked: weight norm needs a weight in each slice.")
 
     def restructured(self) -> None:
-        """Lay out one buffer of scores, with layers of one size side by side so that they are ranked in one call."""
-        weights = {name: tensor_at(self.model, name).detach() for name in self.targets}
-        for name, weight in list(weights.items()):
-            if reason := Tiling.of(self.settings).misfit(weight):
-                log.warning(
-                    f"{layer_name(name)} is no longer pruned {self.settings.pattern}: after thinning, {reason}. "
-                    "Give the filter pruning a round_to."
-                )
-                del weights[name]
-        tiles = {name: len(self.tiling.rows(weight.to("meta"))) for name, weight in weights.items()}
-        self.names = sorted(weights, key=tiles.__getitem__)
-        self.weights, self.sizes = [weights[name] for name in self.names], [tiles[name] for name in self.names]
-        self.scores = torch.empty(sum(self.sizes), device=self.weights[0].device if weights else None)
-        self.pieces = list(self.scores.split(self.sizes)) if weights else []
-        runs = [(size, len(list(same))) for size, same in groupby(self.sizes)]
-        blocks = self.scores.split([size * count for size, count in runs]) if weights else ()
-        self.blocks = [block.view(-1, size) for block, (size, _) in zip(blocks, runs, strict=True)]
-        self.elementwise = self.tiling == Tiling()
-        if self.elementwise:
-            self.views = [piece.view(weight.shape) for piece, weight in zip(self.pieces, self.weights, strict=True)]
+        self.patterns, misfits = tile_layers(self.model, self.settings, self.targets)
+        for layer, reason in misfits.items():
+            log.warning(
+                f"{layer} is no longer pruned {self.settings.pattern}: after thinning, {reason}. "
+                "Give the filter pruning a round_to."
+            )
+        scored = dict.fromkeys(self.patterns, Tiling()) if self.elementwise else self.patterns
+        sizes = {name: tiling.count(tensor_at(self.model, name)) for name, tiling in scored.items()}
+        self.names = sorted(sizes, key=sizes.__getitem__)
+        self.sizes, self.tilings = sorted(sizes.values()), [scored[name] for name in self.names]
+        self.weights = [tensor_at(self.model, name).detach() for name in self.names]
+        gains = (_weight_norm_gain(self.model, name) for name in self.names)
+        self.gains = {index: gain for index, gain in enumerate(gains) if gain is not None}
+        self.scores: Scores | None = None
+        """As large as the weights, so it is held only from the first update to the last."""
         self.masks.reserve(self.names)
 
     def update(self, step: int) -> None:
@@ -101,86 +100,106 @@ class WeightPruner(Pruner):
             return
         if self.weights[0].data_ptr() != tensor_at(self.model, self.names[0]).data_ptr():
             self.restructured()  # the model has moved to another device or memory format
-        self._score(step)
+        scores = self.scores or Scores(self.weights, self.sizes, self.elementwise)
+        self.scores = scores if step < self.window.last_update else None
+        self._score(scores, step)
+        reserves = {index: self._reserve(scores.layers[index], index) for index in self.gains}
+        # Each of these overwrites the scores with ones and zeros.
         if self.settings.n_of_m:
-            self._select_n_of_m(step, *self.settings.n_of_m)
+            self._select_n_of_m(scores, step, *self.settings.n_of_m)
         elif self.settings.sparsity is None:
-            self._select_by_threshold(step)
+            self._select_by_threshold(scores, step)
         else:
-            self._select_by_level(self.ramped(self.settings.initial_sparsity, self.settings.sparsity, step))
-        # The selection has overwritten the scores with ones and zeros.
-        keep = (
-            self.views
-            if self.elementwise
-            else [
-                self.tiling.restore(piece[:, None], weight)
-                for piece, weight in zip(self.pieces, self.weights, strict=True)
-            ]
+            self._select_by_level(scores, self.ramped(self.settings.initial_sparsity, self.settings.sparsity, step))
+        keep = list(
+            scores.layers if self.elementwise else map(Tiling.spread, self.tilings, scores.layers, self.weights)
         )
+        for index, reserve in reserves.items():
+            emptied = keep[index].sum_to_size(self.gains[index].shape) == 0
+            keep[index] = keep[index].masked_fill(reserve & emptied, 1)
         self.masks.narrow(self.names, keep)
 
-    def _score(self, step: int) -> None:
+    def close(self) -> None:
+        self.scores = None
+
+    def _score(self, scores: Scores, step: int) -> None:
         criterion, masks = self.settings.criterion, [self.masks[name] for name in self.names]
         if criterion == "random":
-            self.scores.uniform_(generator=seeded(self.seed, "prune", step, device=self.scores.device))
+            scores.all.uniform_(generator=seeded(self.seed, "prune", step, device=scores.all.device))
         elif criterion == "taylor":
-            self.scores.copy_(criteria.taylor(self.samples, self.names, self.settings.score_batches, self._tile_sums))
+            scores.all.copy_(criteria.taylor(self.samples, self.names, self.settings.score_batches, self._tile_sums))
         elif self.elementwise:
-            foreach_copy_(self.views, self.weights)
-            self.scores.abs_()
+            foreach_copy_(scores.layers, self.weights)
+            scores.all.abs_()
         else:
-            scores = [criteria.WEIGHT_CRITERIA[criterion](self.tiling.rows(weight)) for weight in self.weights]
-            foreach_copy_(self.pieces, scores)
+            foreach_copy_(scores.layers, list(map(Tiling.scores, self.tilings, self.weights, repeat(criterion))))
         # What is masked already ranks below everything else, even below weights that happen to be zero.
-        self.scores.clamp_(min=SMALLEST_SCORE)
-        if self.elementwise:
-            foreach_mul_(self.views, masks)
-        else:
-            foreach_mul_(self.pieces, [self.tiling.rows(mask).amax(1) for mask in masks])
+        scores.all.clamp_(min=SMALLEST_SCORE)
+        if not self.elementwise:
+            masks = [rows.amax(1) for rows in map(Tiling.rows, self.tilings, masks)]
+        foreach_mul_(scores.layers, masks)
 
     def _tile_sums(self, tensors: list[Tensor]) -> Tensor:
-        return torch.cat([self.tiling.rows(tensor).sum(1) for tensor in tensors])
+        return torch.cat([rows.sum(1) for rows in map(Tiling.rows, self.tilings, tensors)])
+
+    def _reserve(self, scores: Tensor, index: int) -> Tensor:
+        """Flags the best tile of each slice that weight norm divides by its norm, as an empty one would give NaN."""
+        tiling, weight, gain = self.tilings[index], self.weights[index], self.gains[index]
+        axis = max(range(gain.ndim), key=gain.shape.__getitem__, default=0)
+        slices = tiling.spread(scores.flatten(), weight).movedim(axis, 0)
+        best = keep_flags(slices.reshape(gain.numel(), -1), weight.numel() // gain.numel() - 1)
+        tiles = tiling.rows(best.reshape(slices.shape).movedim(0, axis)).any(1)
+        if not self.settings.n_of_m:
+            scores.view(-1).masked_fill_(tiles, math.inf)  # others go in their place, so the share is still met
+        return tiling.spread(tiles, weight)
 
     def _protected(self, size: int) -> int:
         return max(1, math.ceil(self.settings.surviving_share * size - 1e-9))
 
-    def _select_by_level(self, sparsity: float) -> None:
+    def _select_by_level(self, scores: Scores, sparsity: float) -> None:
         if self.settings.scope == "layer":
-            for block in self.blocks:
+            for block in scores.blocks:
                 size = block.shape[1]
                 block.copy_(keep_flags(block, min(round(sparsity * size), size - 1)))
             return
-        for block in self.blocks:
+        for block in scores.blocks:
             size = block.shape[1]
             block.masked_fill_(keep_flags(block, size - self._protected(size)), math.inf)
-        droppable = len(self.scores) - sum(map(self._protected, self.sizes))
-        self.scores.copy_(keep_flags(self.scores[None], min(round(sparsity * len(self.scores)), droppable))[0])
+        droppable = len(scores.all) - sum(map(self._protected, self.sizes))
+        scores.all.copy_(keep_flags(scores.all[None], min(round(sparsity * len(scores.all)), droppable))[0])
 
-    def _select_by_threshold(self, step: int) -> None:
+    def _select_by_threshold(self, scores: Scores, step: int) -> None:
         """With a multiple of the deviation, this is "Learning both Weights and Connections" (Han 2015)."""
         limit = self.ramped(0, self.settings.threshold or self.settings.threshold_std or 0, step)
         if self.settings.threshold:
-            self.scores.gt_(limit)
+            scores.all.gt_(limit)
             return
         if not self.deviations:
             pooled = torch.cat([w.flatten() for w in self.weights]).std() if self.settings.scope == "global" else None
             for name, weight in zip(self.names, self.weights, strict=True):
                 self.deviations[name] = (weight.std() if pooled is None else pooled).nan_to_num()
-        for name, piece in zip(self.names, self.pieces, strict=True):
-            piece.gt_(limit * self.deviations[name].to(piece.device))
+        for name, layer in zip(self.names, scores.layers, strict=True):
+            layer.gt_(limit * self.deviations[name].to(layer.device))
 
-    def _select_n_of_m(self, step: int, kept: int, group: int) -> None:
+    def _select_n_of_m(self, scores: Scores, step: int, kept: int, group: int) -> None:
         """A ramp takes the lowest of the weights that the pattern will have to remove."""
         sparsity = self.ramped(self.settings.initial_sparsity, 1 - kept / group, step)
-        groups = Tiling(inputs=group)
-        for scores in self.views:
-            doomed = groups.restore(beyond_n_of_m(groups.rows(scores), kept), scores)
-            candidates = scores.masked_fill(~doomed, math.inf).view(1, -1)
-            drop = min(round(sparsity * scores.numel()), scores.numel() // group * (group - kept))
-            scores.copy_(keep_flags(candidates, drop).view_as(scores))
+        for name, layer in zip(self.names, scores.layers, strict=True):
+            groups = self.patterns[name]
+            doomed = groups.spread(lowest_flags(groups.rows(layer), group - kept), layer)
+            candidates = layer.masked_fill(~doomed, math.inf).reshape(1, -1)
+            drop = min(round(sparsity * layer.numel()), layer.numel() // group * (group - kept))
+            layer.copy_(keep_flags(candidates, drop).view_as(layer))
 
     def state_dict(self) -> dict[str, Any]:
         return {"deviations": self.deviations}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.deviations = dict(state["deviations"])
+
+
+def _weight_norm_gain(model: nn.Module, name: str) -> Tensor | None:
+    """Under either form of weight norm, the g of g·v/‖v‖. It has an entry for each slice of v that is normed."""
+    module, attribute = owner_of(model, name)
+    gain = re.sub(r"^original1$", "original0", re.sub(r"_v$", "_g", attribute))
+    return getattr(module, gain, None) if gain != attribute else None

@@ -18,8 +18,9 @@ from compress.epoch_policies.mask import Masker
 from compress.epoch_policies.penalize import Penalty
 from compress.epoch_policies.shrink import Shrinker
 from compress.errors import InputError, under
-from compress.pruning.channel_pruner import ChannelPruner, Thinner
+from compress.pruning.channel_pruner import ChannelPruner
 from compress.pruning.regularizer import Regularizer
+from compress.pruning.thinning import Thinner
 from compress.pruning.weight_pruner import WeightPruner
 from compress.quantization.ptq import PostTrainingQuantization
 from compress.quantization.qat import QuantizationAwareTraining
@@ -66,7 +67,7 @@ class PolicyFactory:
                 return QuantizationAwareTraining(settings, window, model, samples, self.target, self.timeline)
             case "mask":
                 memory = self._memories.setdefault(settings.name, {}) if settings.name else {}
-                return Masker(settings, window, model, samples, self.seed, memory)
+                return Masker(settings, window, samples, self.seed, memory)
             case "penalize":
                 return Penalty(settings, window, model, samples)
             case "shrink":

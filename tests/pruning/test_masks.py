@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import compress
 from compress.core import devices
-from compress.pruning.ramps import ramp_value
+from compress.core.rates import ramp_value
 from compress.pruning.selection import keep_flags
 from tests.helpers import fit, head, images, mlp, same_state, tiny_recipe, train_with, unit, zeros
 
