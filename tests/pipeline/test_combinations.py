@@ -1,4 +1,4 @@
-"""Each policy and each pair of them, through train, kill, resume and export."""
+"""Each kind of policy, alone and with all that it may meet, through train, kill, resume and export."""
 
 import contextlib
 import itertools
@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import compress
+from compress.config.schedule import PolicySpec
 from compress.core.layers import layer_weights
 from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import OnnxModel
@@ -25,8 +26,48 @@ POLICIES = {
     "qat": [{"quantize": {"method": "qat", "weight_bits": 4}, "start": 2}],
     "ptq": [{"quantize": {"method": "ptq"}}],
 }
-COMBINATIONS = [names for size in (1, 2) for names in itertools.combinations(POLICIES, size) if names != ("qat", "ptq")]
-COMBINATIONS += [(*list(POLICIES)[:5], quantizer) for quantizer in ("qat", "ptq")]
+WEIGHTS = {
+    "classification": ["conv1.weight", "conv2.weight", "fc1.weight"],
+    "siren": ["layers.0.weight", "layers.1.weight", "layers.1.weight"],
+}
+
+
+def examples(task):
+    """The policies that count in epochs name their tensors, which differ with the task."""
+    first, second, third = WEIGHTS[task]
+    lasso = {"tensors": {second: 1e-3}, "method": "group_lasso", "groups": "channel", "zero_by": "max"}
+    return POLICIES | {
+        "mask": [{"mask": {"tensors": {third: 0.3}, "initial_sparsity": 0.1}, "end": 2}],
+        "penalize": [{"penalize": lasso}],
+        "shrink": [
+            {"mask": {"tensors": {first: 0.25}, "group": "filter"}, "epochs": [0]},
+            {"shrink": {}, "epochs": [1]},
+        ],
+        "pact": [{"fake_quantize": {"method": "pact", "weight_bits": 8, "activation_bits": 8, "clip_decay": 0.01}}],
+        "learning_rate": [{"learning_rate": {"curve": "exponential", "gamma": 0.8}}],
+    }
+
+
+EXAMPLES = examples("classification")
+QUANTIZERS, NARROWING = {"qat", "ptq", "pact"}, {"filter", "thin", "shrink"}
+REFUSED = dict.fromkeys(itertools.combinations(sorted(QUANTIZERS), 2), "quantized once")
+REFUSED |= {("pact", name): "can't be removed from a fake-quantized model" for name in sorted(NARROWING)}
+TOGETHER = [
+    [name for name in EXAMPLES if not any({name, quantizer} == set(pair) for pair in REFUSED)]
+    for quantizer in sorted(QUANTIZERS)
+]
+"""Each quantizer with everything that may go with it."""
+RUNS = [("classification", [name]) for name in EXAMPLES]
+RUNS += [("siren", [name]) for name in ("thin", "qat", "ptq")] + [
+    (task, names) for task in WEIGHTS for names in TOGETHER
+]
+
+
+def test_no_kind_and_no_pair_is_left_out():
+    kinds = PolicySpec.model_fields.keys() - {"start", "end", "every", "epochs"}
+    assert {PolicySpec.parse(policies[-1]).kind for policies in EXAMPLES.values()} == kinds
+    for pair in itertools.combinations(EXAMPLES, 2):
+        assert any(set(pair) <= set(names) for names in (*TOGETHER, *REFUSED)), pair
 
 
 @pytest.fixture(scope="module")
@@ -51,10 +92,9 @@ def check_resuming(recipe, steps, export=True):
     return report
 
 
-@pytest.mark.parametrize("task", ["classification", "siren"])
-@pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
+@pytest.mark.parametrize(("task", "names"), RUNS, ids=[f"{task}-{'+'.join(names)}" for task, names in RUNS])
 def test_policies_combine(names, task, baselines, no_page):
-    policies = [policy for name in names for policy in POLICIES[name]]
+    policies = [policy for name in names for policy in examples(task)[name]]
     recipe = tiny_recipe(
         *policies,
         task=task,
@@ -63,8 +103,8 @@ def test_policies_combine(names, task, baselines, no_page):
     )
     report = check_resuming(recipe, steps=[2, 8])
     assert report["best"][0]["meets_targets"] and all(check["passed"] for check in report["checks"])
-    assert ("quantization" in report) == bool({"qat", "ptq"} & set(names))
-    assert (report["compressed"]["macs"] < report["baseline"]["macs"]) == bool({"filter", "thin"} & set(names))
+    assert ("quantization" in report) == bool(QUANTIZERS & set(names))
+    assert (report["compressed"]["macs"] < report["baseline"]["macs"]) == bool(NARROWING & set(names))
     assert "agp" not in names or report["compressed"]["sparsity"] > 0.595
     example = checkpoint.example_for(checkpoint.read(Path("run/best.ckpt")))
     assert (
@@ -138,7 +178,8 @@ def test_a_kill_at_any_step_of_any_stage_changes_nothing():
     [
         ([{"thin": {}}], "nothing has been pruned by then"),
         ([{"thin": {}}, *POLICIES["filter"]], "nothing has been pruned by then"),
-        ([*POLICIES["qat"], *POLICIES["ptq"]], "quantized once"),
+        *(([*EXAMPLES[first], *EXAMPLES[second]], message) for (first, second), message in REFUSED.items()),
+        ([{"quantize": {"method": "qat"}}, *EXAMPLES["shrink"]], "once QAT has begun"),
         ([{"quantize": {"method": "qat"}}, *POLICIES["thin"]], "once QAT has begun"),
         ([{"distill": {}}], "no 'baseline' to learn from"),
     ],
@@ -146,3 +187,10 @@ def test_a_kill_at_any_step_of_any_stage_changes_nothing():
 def test_orders_that_make_no_sense_are_refused(policies, message):
     with pytest.raises(compress.InputError, match=message):
         trainer_for(tiny_recipe(*policies))
+
+
+@pytest.mark.parametrize(("epoch", "noted"), [(1, False), (3, True)])
+def test_the_plan_says_when_a_mask_undoes_pruning(epoch, noted):
+    recipe = tiny_recipe(*POLICIES["agp"], {"mask": {"tensors": {"fc1.weight": 0.1}}, "epochs": [epoch]})
+    notes = trainer_for(recipe).scheduler.policies[1].plan.notes
+    assert any("replaces the masks of fc1.weight" in note for note in notes) == noted
