@@ -111,10 +111,10 @@ def throughput(name: str, workers: int) -> None:
         trainer = Run(agreed, Path()).rehearsal(group)
         steps, count = trainer.steps(), 2 if workers > 1 and name in ("plain DDP", "fp16", "bf16") else 4
         list(islice(steps, 3 if name == "powersgd" else 1))
-        before, wire, start = trainer.stepper.replica.traffic(), _wire_bytes(), time.perf_counter()
+        before, wire, start = trainer.traffic(), _wire_bytes(), time.perf_counter()
         list(islice(steps, count))
         rate = 4 * workers * count / (time.perf_counter() - start)
-        sent = (trainer.stepper.replica.traffic().get("bytes_sent", 0) - before.get("bytes_sent", 0)) / count
+        sent = (trainer.traffic().get("bytes_sent", 0) - before.get("bytes_sent", 0)) / count
     if not trainer.group.rank:
         label = name if workers > 1 else "one worker"
         print(

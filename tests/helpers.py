@@ -140,16 +140,16 @@ class Killed(BaseException):
 
 @contextmanager
 def _killed_when(condition):
-    from compress.training.stepper import Stepper
+    from compress.training.step import Step
 
-    update = Stepper.update_weights
+    update = Step.update_weights
 
-    def guarded(stepper):
-        if condition(stepper.scheduler.steps_done):
+    def guarded(step, plan):
+        if condition(plan.number):
             raise Killed
-        update(stepper)
+        update(step, plan)
 
-    with mock.patch.object(Stepper, "update_weights", guarded):
+    with mock.patch.object(Step, "update_weights", guarded):
         yield
 
 

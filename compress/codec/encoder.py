@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -10,19 +11,22 @@ from torch import Tensor
 from compress.codec.container import boundary, pack
 from compress.codec.model import LEARNING_RATE, CodecSiren
 from compress.codec.network import MAX_MAGNITUDE, LimitError, byte_budget
-from compress.codec.pacing import TIMELINE, PacedScheduler
 from compress.codec.planning import layout_for, minimum_bytes, plan_seconds, plan_steps
 from compress.codec.policies import GradualRounding, RateControl
-from compress.codec.task import PixelSampling
-from compress.config.times import Window
-from compress.config.training import TrackSettings, TrainSettings
+from compress.codec.sampling import PixelSampling
+from compress.config.times import Timeline, Window
+from compress.config.training import TrainSettings
 from compress.core.devices import keep_freed_memory, seeded
 from compress.core.samples import Samples
 from compress.errors import InputError
-from compress.training.loop import Trainer
-from compress.training.metrics_log import MetricsLog
+from compress.scheduling.scheduler import PolicyScheduler
+from compress.training.muon import Muon
+from compress.training.step import Step
 
 log = logging.getLogger(__name__)
+_TIMELINE = Timeline(1, 10**9)
+"""The number of steps is not known beforehand, so the schedule counts moments: billionths of the run."""
+_FEWEST_STEPS = 100
 _ROUNDING_FROM = "80%"
 _PROGRESS_LINES = 10
 _PACKING_SECONDS = 0.2
@@ -47,43 +51,54 @@ def encode(picture: Tensor, bpp: float, seconds: float = 120.0, steps: int | Non
     )
     offset = (torch.from_numpy(picture.numpy().mean((1, 2))) / 255).half().tolist()
     model = CodecSiren(layout, offset, seeded(seed, "weights"))
-    task = PixelSampling(picture, model, effort.batch_size, effort.dtype, seed)
-    weights = _train(model, task, budget, deadline - 1.25 * effort.rendering_seconds - _PACKING_SECONDS, steps)
+    pixels = PixelSampling(picture, model, effort.batch_size, effort.dtype, seed)
+    deadline -= 1.25 * effort.rendering_seconds + _PACKING_SECONDS
+    weights = _train(model, pixels, budget, _evenly(steps) if steps else _by_the_clock(deadline))
     return pack_within(model, weights, budget)
 
 
 def _check(picture: Tensor, steps: int | None) -> None:
     if picture.dtype != torch.uint8 or picture.ndim != 3 or len(picture) not in (1, 3) or not picture.numel():
         raise InputError("the picture must be a uint8 tensor of (channels, height, width), with 1 or 3 channels.")
-    if steps is not None and not 1 <= steps <= TIMELINE.total:
-        raise InputError(f"the number of steps must be from 1 to {TIMELINE.total:,}, but is {steps}.")
+    if steps is not None and not 1 <= steps <= _TIMELINE.total:
+        raise InputError(f"the number of steps must be from 1 to {_TIMELINE.total:,}, but is {steps}.")
     try:
         layout_for(picture.shape, 0).check_limits()
     except LimitError as error:
         raise InputError(f"the picture has {error}. Scale it down, or cut it into parts.") from None
 
 
-def _train(model: CodecSiren, task: PixelSampling, budget: int, deadline: float, steps: int | None) -> Tensor:
+def _train(model: CodecSiren, pixels: PixelSampling, budget: int, moments: Iterator[int]) -> Tensor:
     """Returns the weights, as they were before each was rounded."""
-    rounding = GradualRounding(model, budget, Window(TIMELINE.steps(_ROUNDING_FROM), TIMELINE.total))
-    rate = RateControl(rounding, Window(0, TIMELINE.total))
-    scheduler = PacedScheduler([rounding, rate], Samples(model, task.example()), deadline, steps)
-    optimizer = {"name": "muon", "lr": LEARNING_RATE, "momentum": 0.9, "include_first": True}
-    settings = TrainSettings.parse({"optimizer": optimizer, "lr_schedule": {"name": "linear", "warmup": "3%"}})
-    metrics_log, lines = MetricsLog(None, "encode", 0), 0
-    trainer = Trainer(model, task, scheduler, settings, TrackSettings(keep=1), metrics_log)
-    metrics_log.open(0, 0.0)
-    try:
-        for done in trainer.steps():
-            if (due := done * _PROGRESS_LINES // TIMELINE.total) > lines:
-                lines, decibels = due, -10 * math.log10(max(task.mse, 1e-10))
-                log.info(
-                    f"{done / TIMELINE.total:.0%}, step {scheduler.steps_taken:,}: "
-                    f"about {decibels:.1f} dB in {rate.bytes:,.0f} bytes"
-                )
-    finally:
-        metrics_log.close()
+    rounding = GradualRounding(model, budget, Window(_TIMELINE.steps(_ROUNDING_FROM), _TIMELINE.total))
+    rate = RateControl(rounding, Window(0, _TIMELINE.total))
+    scheduler = PolicyScheduler([rounding, rate], Samples(model), _TIMELINE)
+    optimizer = Muon(model.parameters(), LEARNING_RATE, momentum=0.9, include_first=True)
+    settings = TrainSettings.parse({"lr_schedule": {"name": "linear", "warmup": "3%"}, "channels_last": False})
+    steps, lines = Step(model, pixels.loss, optimizer, pixels.batches, scheduler, settings).run(), 0
+    for taken, moment in enumerate(moments):
+        if (due := moment * _PROGRESS_LINES // _TIMELINE.total) > lines:
+            lines, decibels = due, -10 * math.log10(max(pixels.mse, 1e-10))
+            share = moment / _TIMELINE.total
+            log.info(f"{share:.0%}, step {taken:,}: about {decibels:.1f} dB in {rate.bytes:,.0f} bytes")
+        scheduler.steps_done = moment
+        next(steps)
     return rounding.unrounded()
+
+
+def _evenly(steps: int) -> Iterator[int]:
+    return (_TIMELINE.total * step // steps for step in range(steps))
+
+
+def _by_the_clock(deadline: float) -> Iterator[int]:
+    """Each step advances the schedule by its share of the time that was left, so that it ends at the deadline."""
+    moment, began, total = 0, time.monotonic(), _TIMELINE.total
+    while moment < total:
+        yield moment
+        now = time.monotonic()
+        share, began = (now - began) / max(deadline - began, 1e-9), now
+        # Even when time has run out, no phase of the schedule may be skipped.
+        moment += min(max(1, round(share * (total - moment))), total // _FEWEST_STEPS)
 
 
 def pack_within(model: CodecSiren, weights: Tensor, budget: int) -> bytes:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from compress.codec.container import boundary, estimate_bytes
 from compress.codec.model import CodecSiren
-from compress.codec.pacing import TIMELINE
 from compress.config.times import Window
-from compress.core.policy import Plan, Policy
+from compress.core.policy import Policy
 from compress.core.samples import Batch
 
 _FINEST, _COARSEST = 1 / 8, 8.0
@@ -29,7 +28,7 @@ class _Occasional(Policy):
 
     def update(self, step: int) -> None:
         self._waited += 1
-        if self._waited >= 20 or step - self._acted_at >= 0.004 * TIMELINE.total:
+        if self._waited >= 20 or step - self._acted_at >= 0.004 * self.window.end:
             self.act(step)
             self._waited, self._acted_at = 0, step
 
@@ -45,7 +44,6 @@ class GradualRounding(_Occasional):
 
     def __init__(self, model: CodecSiren, budget: int, window: Window) -> None:
         super().__init__(model, budget, window)
-        self.plan = Plan("round gradually", [name for name, _ in model.named_parameters()])
         self.begun = False
         self.fixed = torch.zeros(model.layout.parameters, dtype=torch.bool)
         self._unrounded, self._rounded, self._steps = torch.zeros(3, len(self.fixed))
@@ -84,7 +82,6 @@ class RateControl(_Occasional):
 
     def __init__(self, rounding: GradualRounding, window: Window) -> None:
         super().__init__(rounding.model, rounding.budget, window)
-        self.plan = Plan(f"regularize (l1, to {self.budget:,} bytes)", rounding.plan.tensors)
         self.rounding = rounding
         self.bytes = 0.0
         self._integral, self._progress = 0.0, 0.0

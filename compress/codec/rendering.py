@@ -10,6 +10,7 @@ from torch import Tensor
 from compress.codec.network import Bands, Layout, LimitError, Network
 from compress.errors import InputError
 from compress.tasks.fidelity import psnr
+from compress.tasks.siren import centres, in_tiles
 
 TILE = 4096
 _VALUES_PER_COMPARISON = 1 << 20
@@ -31,14 +32,14 @@ class Features:
 
 
 def _axis(layout: Layout, extent: int, samples: int) -> Tensor:
-    encoding, odd = layout.encoding, 2 * torch.arange(samples)[:, None] + 1
+    encoding, indices = layout.encoding, torch.arange(samples)[:, None]
     if isinstance(encoding, Bands):
         # In float32, as the model was trained: at high frequencies its rounding is part of the picture.
-        centres = odd.float() / samples - 1
-        angles = centres * torch.tensor(encoding.values, dtype=torch.float32)
-        return torch.cat([centres, angles.sin(), angles.cos()], 1)
+        positions = centres(indices, samples)
+        angles = positions * torch.tensor(encoding.values, dtype=torch.float32)
+        return torch.cat([positions, angles.sin(), angles.cos()], 1)
     cycles = 0.5 * (2 * encoding.top) ** torch.linspace(0, 1, encoding.count, dtype=torch.float64)
-    angles = (odd.double() / samples - 1) * (extent / max(layout.height, layout.width)) * math.pi * cycles
+    angles = centres(indices.double(), samples) * (extent / max(layout.height, layout.width)) * math.pi * cycles
     return torch.cat([angles.sin(), angles.cos()], 1)
 
 
@@ -74,11 +75,11 @@ def render(network: Network, scale: float = 1.0) -> Tensor:
 def render_tensors(layout: Layout, tensors: Sequence[Tensor], offset: Sequence[float], scale: float = 1.0) -> Tensor:
     shown = _scaled(layout, scale)
     features, shift = Features(layout, shown), torch.tensor(offset)
-    levels = torch.empty(shown.pixels, shown.channels, dtype=torch.uint8)
-    for start in range(0, shown.pixels, TILE):
-        outputs = evaluate(tensors, features.of(torch.arange(start, min(start + TILE, shown.pixels))))
-        levels[start : start + TILE] = outputs.add_(shift).mul_(255).round_().clamp_(0, 255)
-    return levels.view(shown.height, shown.width, -1).permute(2, 0, 1)
+
+    def levels_of(numbers: Tensor) -> Tensor:
+        return evaluate(tensors, features.of(numbers)).add_(shift).mul_(255).round_().clamp_(0, 255)
+
+    return in_tiles(levels_of, shown.height, shown.width, TILE)
 
 
 def picture_psnr(first: Tensor, second: Tensor) -> float:

@@ -22,9 +22,9 @@ from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.catalog import build_task
 from compress.training import checkpoint
 from compress.training.distributed.environment import worker_count
+from compress.training.distributed.group import ProcessGroup
 from compress.training.loop import Trainer
 from compress.training.metrics_log import MetricsLog
-from compress.training.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 _SETTINGS_OF_STAGE = {"teacher": ("teacher", "train"), "pretrain": ("pretrain",)}

@@ -88,9 +88,9 @@ def assembled(recipe: Recipe | None) -> Iterator[tuple[Any, Any]]:
     if worker_count() == 1:
         yield recipe, None
         return
-    from compress.training.distributed.group import DistributedGroup, explaining_lost_workers, from_leader
+    from compress.training.distributed.group import ProcessGroup, explaining_lost_workers, from_leader
 
     with explaining_lost_workers():
         data = from_leader(recipe.as_data() if recipe else None)
         recipe = Recipe.parse(data) if data else None
-        yield recipe, recipe and DistributedGroup(recipe.distributed, recipe.device)
+        yield recipe, recipe and ProcessGroup(recipe.distributed, recipe.device)

@@ -113,7 +113,7 @@ class Results:
             return entry._asdict() | {"epoch": trainer.timeline.epoch(entry.step), "sparsity": round(entry.sparsity, 7)}
 
         epochs, seconds = trainer.timeline.epoch(trainer.scheduler.steps_done), max(trainer.progress["seconds"], 1e-9)
-        if traffic := trainer.stepper.replica.traffic():
+        if traffic := trainer.traffic():
             traffic["compute_seconds"] = seconds - traffic["compression_seconds"] - traffic["communication_seconds"]
         waiting = trainer.progress["data_seconds"] / seconds
         if waiting > 0.5 and seconds > 2:

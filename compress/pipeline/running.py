@@ -24,8 +24,8 @@ from compress.pipeline.results import Results
 from compress.reporting.tables import plan_text
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training import checkpoint
+from compress.training.distributed.group import ProcessGroup
 from compress.training.loop import Trainer
-from compress.training.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compress.config.times import Timeline
+from compress.core.inputs import Inputs
 from compress.core.masks import Masks
 from compress.core.modules import stored_tensors, tensor_at
 from compress.core.policy import Policy
@@ -34,6 +35,7 @@ class PolicyScheduler:
         self._timed = [policy for policy in policies if not policy.after_training]
         self.targets_met_after = max((policy.reached_after() for policy in self._timed), default=-1)
         self._begun = -1
+        self._lay_out: Callable[[nn.Module, Inputs], object] | None = None
         state_of(self.model).observe_edits(self._restructured)
 
     @property
@@ -112,13 +114,21 @@ class PolicyScheduler:
         for policy in self.policies:
             policy.observe(self.steps_done, {"loss": loss, "metric": metric})
 
-    def end_step(self) -> None:
+    def after_optimizer(self) -> None:
         self.masks.apply()
         for policy in self.active:
             policy.after_step(self.steps_done)
-            if self.steps_done + 1 == policy.window.end:
-                policy.close()
+
+    def advance(self) -> None:
+        """Count the step, and close the windows that end with it."""
         self.steps_done += 1
+        for policy in self.active:
+            if self.steps_done == policy.window.end:
+                policy.close()
+
+    def end_step(self) -> None:
+        self.after_optimizer()
+        self.advance()
 
     def close(self) -> None:
         """End the windows that are still open, as they are when a run stops early."""
@@ -135,14 +145,18 @@ class PolicyScheduler:
         if policy.needs_thinned_model and self.masks.awaits_thinning and not is_quantized(self.model):
             thin_model(self.model, self.samples.example())
 
-    def layout_changed(self) -> None:
-        """To be called after parameters have changed their memory format."""
-        self.masks.replace(dict(self.masks.items()))
+    def keep_layout(self, lay_out: Callable[[nn.Module, Inputs], object]) -> None:
+        """Have `lay_out` set the parameters' memory format, now and after each structural edit."""
+        self._lay_out = lay_out
+        self._restructured({})
 
     def _restructured(self, cuts: Mapping[str, Cut]) -> None:
         """The one place that brings everything else in line with a structural edit."""
         if self.optimizer:
             _cut_optimizer(self.optimizer, cuts)
+        if self._lay_out:  # first, since the others take views of the parameters' memory
+            self._lay_out(self.model, self.samples.example())
+            self.masks.replace(dict(self.masks.items()))
         for policy in self.policies:
             policy.cut(cuts)
             policy.restructured()

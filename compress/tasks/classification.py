@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compress.core.inputs import tensors_in
+from compress.core.inputs import Inputs, call, tensors_in
 from compress.core.modules import predict
 from compress.errors import InputError
 from compress.tasks.task import Task
@@ -61,5 +61,5 @@ class Agreement(Classification):
         self.reference = copy.deepcopy(model).eval()
 
     @torch.no_grad()
-    def prepare(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return inputs, targets if self.reference is None else tensors_in(self.reference(inputs))[0].argmax(1)
+    def prepare(self, inputs: Inputs, targets: Tensor) -> tuple[Inputs, Tensor]:
+        return inputs, targets if self.reference is None else tensors_in(call(self.reference, inputs))[0].argmax(1)

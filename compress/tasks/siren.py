@@ -1,6 +1,6 @@
 """Fitting one image: from a pixel's coordinates to its colour."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -17,16 +17,20 @@ from compress.data.images import fit_image, open_image, png_bytes, save_png, to_
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
 from compress.tasks.fidelity import psnr, ssim
-from compress.tasks.task import Predictor, Task
+from compress.tasks.task import Parts, Predictor, Task
 
 _TILE = 8192
 _LARGEST_TABLE = 1 << 22
 
 
+def centres(indices: Tensor, extent: int) -> Tensor:
+    """Where pixels lie along a side of the image, which reaches from -1 to 1."""
+    return (2 * indices + 1) / extent - 1
+
+
 def coordinates(numbers: Tensor, height: int, width: int) -> Tensor:
-    """The (row, column) of pixel centres, on a square from -1 to 1 that the image fills."""
-    rows, columns = numbers.div(width, rounding_mode="floor"), numbers % width
-    return torch.stack([(2 * rows + 1) / height - 1, (2 * columns + 1) / width - 1], dim=1)
+    """The (row, column) of pixels that are numbered row by row."""
+    return torch.stack([centres(numbers // width, height), centres(numbers % width, width)], dim=1)
 
 
 def to_levels(outputs: Tensor) -> Tensor:
@@ -35,13 +39,18 @@ def to_levels(outputs: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def render(predict: Predictor, height: int, width: int, device: torch.device | str = "cpu") -> Tensor:
-    """The image as uint8 (channels, height, width), computed tile by tile."""
-    tiles = []
-    for start in range(0, height * width, _TILE):
-        numbers = torch.arange(start, min(start + _TILE, height * width), device=device)
-        tiles.append(to_levels(predict(coordinates(numbers, height, width))).to("cpu", torch.uint8))
-    return torch.cat(tiles).view(height, width, -1).permute(2, 0, 1)
+def in_tiles(levels_of: Callable[[Tensor], Tensor], height: int, width: int, tile: int) -> Tensor:
+    """An image as uint8 (channels, height, width), from a function of pixel numbers that gets `tile` at a time."""
+    pixels, image = height * width, torch.empty(0)
+    for start in range(0, pixels, tile):
+        levels = levels_of(torch.arange(start, min(start + tile, pixels)))
+        image = image if start else torch.empty(pixels, levels.shape[1], dtype=torch.uint8)
+        image[start : start + tile] = levels
+    return image.view(height, width, -1).permute(2, 0, 1)
+
+
+def render(predict: Predictor, height: int, width: int) -> Tensor:
+    return in_tiles(lambda numbers: to_levels(predict(coordinates(numbers, height, width))), height, width, _TILE)
 
 
 class ImageFitting(Task):
@@ -69,9 +78,8 @@ class ImageFitting(Task):
     def _batch(self, positions: Tensor) -> Batch:
         numbers = positions.to(self.device, non_blocking=True)
         if self._whole:
-            return Batch(
-                self._whole.inputs.index_select(0, numbers), self._whole.targets.index_select(0, numbers), positions
-            )
+            inputs, targets, _ = self._whole
+            return Batch(inputs.index_select(0, numbers), targets.index_select(0, numbers), positions)
         return Batch(coordinates(numbers, self.height, self.width), self.levels[numbers] / 127.5 - 1, positions)
 
     def size_of(self, split: str) -> int:
@@ -80,9 +88,7 @@ class ImageFitting(Task):
     def load(self, split: str, requests: Iterable[tuple[Tensor, int | None]]) -> Iterator[Batch]:
         return (self._batch(positions) for positions, _ in requests)
 
-    def steps(
-        self, first: int, stop: int, parts: int = 1, mine: range = range(1)
-    ) -> Iterator[list[tuple[Batch, float]]]:
+    def steps(self, first: int, stop: int, parts: int = 1, mine: range = range(1)) -> Iterator[Parts]:
         if self._whole and self.trains_on_validation_batch and parts == 1:
             return repeat([(self._whole, 1.0)], stop - first)
         return super().steps(first, stop, parts, mine)

@@ -1,6 +1,7 @@
 """The base of all tasks. The training loop knows nothing but this."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import tee
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.devices import seeded
-from compress.core.inputs import Inputs
+from compress.core.inputs import Inputs, batch_size, call, tensors_in, values_per_input
 from compress.core.samples import Batch
 from compress.data.dataset import Data
 from compress.errors import InputError
 
-Predictor = Callable[[Tensor], Any]
+Predictor = Callable[..., Any]
 """A torch model in evaluation mode, or an ONNX file."""
+Parts = list[tuple[Batch, float]]
+"""One step's batch in pieces, each with its share of the whole."""
 _DEFAULT_BATCH = 128
 _VALUES_PER_EVALUATION = 1 << 18
 
@@ -36,7 +39,7 @@ class Task:
         self.data, self.seed, self.device, self.settings = data, seed, data.device, data.settings
         self.batch_size = self.settings.batch_size or _DEFAULT_BATCH
 
-    def prepare(self, inputs: Inputs, targets: Any) -> tuple[Tensor, Any]:
+    def prepare(self, inputs: Inputs, targets: Any) -> tuple[Inputs, Any]:
         """From a batch of the data, already on the device, to the model's inputs and the loss's targets."""
         return inputs, targets
 
@@ -54,7 +57,7 @@ class Task:
 
     def model_facts(self) -> dict[str, Any]:
         """Offered to a model's factory, which takes those that it has a parameter for."""
-        shape = self.example().shape
+        shape = tensors_in(self.example())[0].shape
         facts = {"in_channels": shape[1], "input_size": list(shape[2:])} if len(shape) == 4 else {}
         return facts | ({"num_classes": len(self.data.labels)} if self.classifies and self.data.labels else {})
 
@@ -94,10 +97,8 @@ class Task:
         whole, rest = divmod(self.size_of("train"), self.batch_size)
         return max(1, whole + (rest > 1))
 
-    def steps(
-        self, first: int, stop: int, parts: int = 1, mine: range = range(1)
-    ) -> Iterator[list[tuple[Batch, float]]]:
-        """For each step, `mine` of the `parts` that its batch is cut into, each with its share of the batch."""
+    def steps(self, first: int, stop: int, parts: int = 1, mine: range = range(1)) -> Iterator[Parts]:
+        """For each step, `mine` of the `parts` that its batch is cut into."""
         ahead, behind = tee(self._positions(first, stop, parts))
         batches = self.load("train", ((pieces[part], epoch) for pieces, epoch in ahead for part in mine))
         for pieces, _ in behind:
@@ -123,10 +124,9 @@ class Task:
     def example(self, count: int = 2) -> Inputs:
         return next(self.load("train", [(torch.arange(count) % self.size_of("train"), None)])).inputs
 
-    def evaluation_batch_size(self) -> int:
-        if not hasattr(self, "_evaluation_batch"):
-            self._evaluation_batch = max(8, min(_VALUES_PER_EVALUATION // self.example()[0].numel(), 4096))
-        return self._evaluation_batch
+    @cached_property
+    def _evaluation_batch_size(self) -> int:
+        return max(8, min(_VALUES_PER_EVALUATION // values_per_input(self.example()), 4096))
 
     @torch.no_grad()
     def evaluate(
@@ -138,15 +138,13 @@ class Task:
         total: Callable[[Tensor], Tensor] | None = None,
     ) -> dict[str, Tensor]:
         """The metrics, which stay on the device. Workers each take some batches, and `total` adds up their sums."""
-        pieces = torch.arange(self.size_of(split)).split(self.evaluation_batch_size())
+        pieces = torch.arange(self.size_of(split)).split(self._evaluation_batch_size)
         sums: dict[str, Tensor] = {}
         # A worker without a batch of its own still has to learn the measures' names.
         for batch in self.load(split, ((piece, None) for piece in pieces[worker::workers] or pieces[:1])):
-            for name, values in self.measure(predict(batch.inputs), batch.targets).items():
-                sums[name] = sums.get(name, 0) + values.float().mean() * (
-                    len(batch.inputs) if worker < len(pieces) else 0
-                )
+            count = batch_size(batch.inputs) if worker < len(pieces) else 0
+            for name, values in self.measure(call(predict, batch.inputs), batch.targets).items():
+                sums[name] = sums.get(name, 0) + values.float().mean() * count
         stacked = torch.stack(list(sums.values()))
-        return self.summarize(
-            dict(zip(sums, (total(stacked) if total else stacked) / self.size_of(split), strict=True))
-        )
+        means = (total(stacked) if total else stacked) / self.size_of(split)
+        return self.summarize(dict(zip(sums, means, strict=True)))

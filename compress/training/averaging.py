@@ -1,7 +1,7 @@
 """An exponential moving average of the weights."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -34,29 +34,27 @@ class WeightAverage:
 
     def restructured(self, cuts: Mapping[str, Cut]) -> None:
         # A zero point must stay a whole number, so quantizers are not averaged.
-        skipped = (
-            set(map(id, stored_tensors(quantizers_of(self.model)).values())) if is_quantized(self.model) else set()
-        )
-        tensors = dict(self.model.named_parameters()) | {
-            name: t for name, t in self.model.named_buffers() if ".running_" in f".{name}"
-        }
+        grids = stored_tensors(quantizers_of(self.model)) if is_quantized(self.model) else {}
+        statistics = {name: buffer for name, buffer in self.model.named_buffers() if ".running_" in f".{name}"}
+        tensors, skipped = dict(self.model.named_parameters()) | statistics, set(map(id, grids.values()))
         self.live = {name: t.detach() for name, t in tensors.items() if t.is_floating_point() and id(t) not in skipped}
         earlier = {name: cuts[name].take(value) if name in cuts else value for name, value in self.averages.items()}
         self.averages = {
             name: torch.empty_like(live).copy_(earlier.get(name, live)) for name, live in self.live.items()
         }
 
-    def update(self) -> None:
+    def next_weight(self) -> float:
+        """The newest weights' share in the coming update."""
         self.updates += 1
-        decay = min(self.decay, self.updates / (self.updates + 9))  # early on, forget the initial weights quickly
-        foreach_lerp_(list(self.averages.values()), list(self.live.values()), 1 - decay)
+        return 1 - min(self.decay, self.updates / (self.updates + 9))  # early on, forget the initial weights quickly
+
+    def update(self, weight: float) -> None:
+        foreach_lerp_(list(self.averages.values()), list(self.live.values()), weight)
         if masked := list(state_of(self.model).masks.items()):
             foreach_mul_([self.averages[name] for name, _ in masked], [mask for _, mask in masked])
 
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        with swapped_in(list(self.live.values()), list(self.averages.values())):
-            yield
+    def in_place(self) -> AbstractContextManager[None]:
+        return swapped_in(list(self.live.values()), list(self.averages.values()))
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self.updates, "averages": self.averages}

@@ -1,7 +1,7 @@
 """The tracker's entries together with their weights, which are kept in memory that is used again and again."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,6 @@ from compress.core import devices
 from compress.core.internals import foreach_copy_
 from compress.core.modules import device_of, stored_tensors
 from compress.core.state import state_of
-from compress.training.tracked_weights import TrackedWeights
 from compress.training.tracker import Entry, Tracker
 
 Snapshot = dict[str, Any]
@@ -19,6 +18,8 @@ Snapshot = dict[str, Any]
 
 
 class Checkpointer:
+    """A snapshot on the host for each entry. On an accelerator, frequent offers first wait in `TrackedWeights`."""
+
     def __init__(self, tracker: Tracker, model: nn.Module, offers_are_frequent: bool) -> None:
         self.tracker, self.model, self.masks = tracker, model, state_of(model).masks
         self.snapshots: dict[int, Snapshot] = {}
@@ -39,16 +40,15 @@ class Checkpointer:
         """The metric belongs to the weights that the model has now."""
         sparsity = self.masks.sparsity
         if self._tracked:
-            self._tracked.offer(
-                step, meets_targets, sparsity, metric.float(), self.tracker.rank(sparsity, metric, meets_targets)
-            )
+            rank = self.tracker.rank(sparsity, metric, meets_targets)
+            self._tracked.offer(step, meets_targets, sparsity, metric.float(), rank)
         else:
             self._push(Entry(step, float(sparsity), float(metric), meets_targets), list(self._live.values()))
 
     def settle(self) -> None:
         """Bring the tracker up to date with what the device has been holding."""
-        for *figures, values in self._tracked.drain() if self._tracked else ():
-            self._push(Entry(*figures), values)  # type: ignore[arg-type]
+        for entry, values in self._tracked.drain() if self._tracked else ():
+            self._push(entry, values)
 
     def _push(self, entry: Entry, values: Sequence[Tensor] | None) -> None:
         self.latest = entry
@@ -83,3 +83,50 @@ class Checkpointer:
             self.tracker.push(Entry(*(saved[field] for field in Entry._fields)))
             self.snapshots[saved["step"]] = saved["snapshot"]
         self.tracker.front = [Entry(**saved) for saved in state["front"]]
+
+
+class TrackedWeights:
+    """The best recent weights on an accelerator. Each offer overwrites the lowest slot, which the device finds itself.
+
+    With one slot more than the tracker keeps, no entry that it would keep is lost before the next `drain`.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], slots: int) -> None:
+        self.tensors, device = list(tensors), tensors[0].device
+        self.sizes = [tensor.numel() for tensor in tensors]
+        self.weights = torch.empty(slots, sum(self.sizes), device=device)
+        self.slot_numbers = torch.arange(slots, device=device)
+        self.offers: list[tuple[int, bool]] = []
+        self.figures: list[Tensor] = []
+        self.ranks: Tensor | None = None
+
+    def offer(self, step: int, meets_targets: bool, sparsity: Tensor, metric: Tensor, rank: Sequence[Any]) -> None:
+        number = len(self.offers)
+        # Of equal ranks the later one is the lower, as in the tracker.
+        parts = [part.float() if isinstance(part, Tensor) else metric.new_full((), part) for part in (*rank, -number)]
+        row = torch.stack(parts).nan_to_num(-math.inf)[None]
+        if self.ranks is None:
+            self.ranks = row.new_zeros(len(self.weights), len(parts))
+        slot = self.slot_numbers[number : number + 1] if number < len(self.weights) else self._lowest(self.ranks)
+        self.ranks.index_copy_(0, slot, row)
+        self.weights.index_copy_(0, slot, torch.cat([tensor.reshape(-1) for tensor in self.tensors]).float()[None])
+        self.offers.append((step, meets_targets))
+        self.figures.append(torch.stack([sparsity, metric]))
+
+    @staticmethod
+    def _lowest(ranks: Tensor) -> Tensor:
+        contending = torch.ones_like(ranks[:, 0], dtype=torch.bool)
+        for column in ranks.unbind(1):
+            contending &= column == column.where(contending, math.inf).min()
+        return contending.int().argmax(0, keepdim=True)
+
+    def drain(self) -> Iterator[tuple[Entry, list[Tensor] | None]]:
+        """Each offer with its weights, if they are still here. This reads the device."""
+        if self.ranks is None or not self.offers:
+            return
+        offers, figures, self.offers, self.figures = self.offers, torch.stack(self.figures).tolist(), [], []
+        slot_of = {round(-number): slot for slot, number in enumerate(self.ranks[: len(offers), -1].tolist())}
+        for number, ((step, meets_targets), (sparsity, metric)) in enumerate(zip(offers, figures, strict=True)):
+            pieces = self.weights[slot_of[number]].split(self.sizes) if number in slot_of else None
+            values = pieces and [piece.view(tensor.shape) for piece, tensor in zip(pieces, self.tensors, strict=True)]
+            yield Entry(step, sparsity, metric, meets_targets), values or None

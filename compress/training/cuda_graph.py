@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.core.inputs import cloned, shapes_of, tensors_in
+from compress.core.internals import foreach_copy_
 from compress.core.modules import preserve_state
 from compress.core.samples import Batch
 
@@ -16,7 +18,7 @@ _WARM_UP_PASSES = 3
 class CapturedPass:
     def __init__(self, run: Pass, model: nn.Module, batch: Batch) -> None:
         # Without ids, nothing inside decides on the host what to compute.
-        self.batch = Batch(batch.inputs.clone(), batch.targets.clone())
+        self.batch = Batch(cloned(batch.inputs), cloned(batch.targets))
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with preserve_state(model, training=True):
@@ -31,11 +33,10 @@ class CapturedPass:
         self.gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
 
     def fits(self, batch: Batch) -> bool:
-        return bool(batch.inputs.shape == self.batch.inputs.shape and batch.targets.shape == self.batch.targets.shape)
+        return shapes_of(batch[:2]) == shapes_of(self.batch[:2])
 
     def replay(self, batch: Batch) -> tuple[Tensor, Any]:
-        self.batch.inputs.copy_(batch.inputs)
-        self.batch.targets.copy_(batch.targets)
+        foreach_copy_(tensors_in(self.batch), tensors_in(batch[:2]))
         self.graph.replay()
         for parameter, gradient in self.gradients:
             parameter.grad = gradient

@@ -5,9 +5,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from compress.core.modules import predict
+from compress.core.inputs import Inputs, tensors_in
+from compress.core.modules import device_of, predict
 from compress.core.state import state_of
 from compress.errors import InputError, first_line, suggest
 from compress.graph.capture import capture, check_faithful
@@ -18,11 +19,12 @@ log = logging.getLogger(__name__)
 _AVX2_LANES = 8
 
 
-def use_channels_last(model: nn.Module, example: Tensor) -> bool:
+def use_channels_last(model: nn.Module, example: Inputs) -> bool:
     """Returns whether the model works in that format. If it doesn't, it is left as it was."""
-    if example.ndim != 4 or example.device.type == "mps":
+    device = device_of(model).type
+    if device == "mps" or all(tensor.ndim != 4 for tensor in tensors_in(example)):
         return False
-    if example.device.type == "cpu" and any(map(_crashes_in_channels_last, model.modules())):
+    if device == "cpu" and any(map(_crashes_in_channels_last, model.modules())):
         _set_format(model, torch.contiguous_format)
         log.info("Training without channels_last, in which torch can't train a narrow 1×1 convolution with a stride.")
         return False
@@ -65,7 +67,7 @@ class _Recomputed:
         return type(self.module).forward(self.module, *args, **kwargs)
 
 
-def checkpoint_activations(model: nn.Module, example: Tensor, where: int | list[str]) -> None:
+def checkpoint_activations(model: nn.Module, example: Inputs, where: int | list[str]) -> None:
     """To be repeated after each structural edit."""
     regions = where if isinstance(where, int) else _matching_modules(model, where)
     if isinstance(regions, int) and not Rewritten.of(model):

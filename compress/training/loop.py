@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -11,17 +11,19 @@ from torch import Tensor, nn
 
 from compress.config.training import TrackSettings, TrainSettings
 from compress.core.devices import random_state, set_random_state
+from compress.core.inputs import map_tensors
 from compress.core.modules import in_mode, load_state, predict, relative_error, stored_tensors
 from compress.core.state import is_quantized, state_of
-from compress.errors import CompressError, Interrupted
+from compress.errors import CompressError, Interrupted, under
 from compress.scheduling.scheduler import PolicyScheduler
-from compress.tasks.task import Task
+from compress.tasks.task import Parts, Task
 from compress.training.checkpoint import snapshot_of
 from compress.training.checkpointer import Checkpointer
+from compress.training.distributed.group import ProcessGroup
 from compress.training.metrics_log import LossMeter, MetricsLog
+from compress.training.optimizers import build_optimizer
 from compress.training.pacing import Cadence, deferred_signals
-from compress.training.process_group import ProcessGroup
-from compress.training.stepper import Stepper
+from compress.training.step import Step
 from compress.training.tracker import Tracker
 
 
@@ -36,17 +38,17 @@ class Trainer:
         metrics_log: MetricsLog,
         group: ProcessGroup | None = None,
     ) -> None:
-        self.model, self.task, self.scheduler, self.settings, self.metrics_log = (
-            model,
-            task,
-            scheduler,
-            settings,
-            metrics_log,
-        )
-        self.timeline = scheduler.timeline
-        self.group = group or ProcessGroup()
+        self.model, self.task, self.scheduler, self.settings = model.train(), task, scheduler, settings
+        self.metrics_log, self.timeline, self.group = metrics_log, scheduler.timeline, group or ProcessGroup()
         scheduler.samples.broadcast = self.group.broadcast
-        self.stepper = Stepper(model.train(), task, scheduler, settings, self.group)
+        self.replica = None
+        if self.group.size > 1:
+            from compress.training.distributed.replicas import replicate  # not every build of torch can import it
+
+            self.replica = replicate(self.group, scheduler, task)
+        with under("optimizer"):
+            optimizer = build_optimizer(model, settings.optimizer)
+        self.step = Step(model, task.loss, optimizer, self._batches, scheduler, settings, self.replica)
         self._scores_own_outputs = self._can_score_own_outputs()
         self.logs = Cadence(settings.log_every, self.timeline)
         self.validations = Cadence(settings.validate_every or (1 if self._scores_own_outputs else None), self.timeline)
@@ -61,6 +63,7 @@ class Trainer:
         """Train to the end, calling `save` whenever a checkpoint is due."""
         if self.progress["finished"]:
             return
+        stage = self.metrics_log.stage
         self.metrics_log.open(self.scheduler.steps_done, self.progress["seconds"])
         try:
             with deferred_signals() as stop:
@@ -74,37 +77,20 @@ class Trainer:
                     if stops or saves or self.checkpoints.due(done):
                         self._save(save)
                     if stops:
-                        raise Interrupted(
-                            f"Stopped at epoch {self.timeline.epoch(done)} of {self.metrics_log.stage}, and saved."
-                        )
+                        raise Interrupted(f"Stopped at epoch {self.timeline.epoch(done)} of {stage}, and saved.")
                 self._conclude()
                 self._save(save)
                 if self.group.all_reduce(torch.tensor(float(stop.pending))):
-                    raise Interrupted(f"Stopped at the end of {self.metrics_log.stage}, and saved.")
+                    raise Interrupted(f"Stopped at the end of {stage}, and saved.")
         finally:
             self.metrics_log.close()
 
     def steps(self) -> Iterator[int]:
         """Take each remaining step, and yield how many are done, up to but not for the last."""
-        scheduler, stepper, group = self.scheduler, self.stepper, self.group
-        parts, asked = self.settings.accumulate * group.size, time.perf_counter()
-        for batches in self.task.steps(
-            scheduler.steps_done, self.timeline.total, parts, range(group.rank, parts, group.size)
-        ):
-            self.progress["data_seconds"] += time.perf_counter() - asked
-            stepper.lap("data")
-            if group.size > 1 and scheduler.updates_now:
-                stepper.replica.unite()
-            scheduler.begin_step()
-            stepper.lap("compression")
-            loss, outputs = stepper.compute_gradients(batches)
-            if self._scores_own_outputs and scheduler.steps_done and self.validations.due(scheduler.steps_done):
-                # These outputs came from the weights as they still are, so they spare a forward pass.
-                self._record(self.task.summarize(self.task.measure(outputs.detach(), batches[0][0].targets)))
-            stepper.update_weights()
+        for loss in self.step.run(self._score if self.task.trains_on_validation_batch else None):
             self.losses.add(loss)
             self.metrics_log.bar.update()
-            if (done := scheduler.steps_done) == self.timeline.total:
+            if (done := self.scheduler.steps_done) == self.timeline.total:
                 return
             if self.validations.due(done):
                 if not self._scores_own_outputs:
@@ -112,10 +98,24 @@ class Trainer:
                 if self._patience_is_over():
                     return
             yield done
+
+    def _batches(self, first: int) -> Iterator[Parts]:
+        """This worker's parts of each batch. It counts the time that they take to come."""
+        count, asked = self.settings.accumulate * self.group.size, time.perf_counter()
+        for parts in self.task.steps(first, self.timeline.total, count, range(self.group.rank, count, self.group.size)):
+            self.progress["data_seconds"] += time.perf_counter() - asked
+            yield parts
             asked = time.perf_counter()
 
+    def _score(self, outputs: Any, targets: Any) -> None:
+        """A step's outputs came from the weights as they still are, so they can spare a validation pass."""
+        if self._scores_own_outputs and (done := self.scheduler.steps_done) and self.validations.due(done):
+            self._record(self.task.summarize(self.task.measure(map_tensors(Tensor.detach, outputs), targets)))
+            self.step.plan_learning_rate()  # a plateau lowers this very step's rate
+
     def _conclude(self) -> None:
-        self.stepper.replica.unite()
+        if self.replica:
+            self.replica.unite()
         if self.timeline.total == 0:
             self.scheduler.begin_step()  # one-shot policies act even in a run without training
         self.checkpointer.settle()
@@ -128,13 +128,8 @@ class Trainer:
 
     def _can_score_own_outputs(self) -> bool:
         settings, example = self.settings, self.scheduler.samples.example()
-        plain = (
-            settings.precision == "fp32"
-            and settings.accumulate * self.group.size == 1
-            and not settings.ema
-            and not is_quantized(self.model)
-        )
-        if not (plain and self.task.trains_on_validation_batch):
+        is_plain = settings.precision == "fp32" and settings.accumulate * self.group.size == 1 and not settings.ema
+        if not (is_plain and self.task.trains_on_validation_batch) or is_quantized(self.model):
             return False
         return relative_error(predict(self.model, example, training=True), predict(self.model, example)) == 0
 
@@ -142,17 +137,14 @@ class Trainer:
         self.checkpointer.restructured()
         self._scores_own_outputs = self._can_score_own_outputs()
 
+    def _consensus(self) -> AbstractContextManager[None]:
+        return self.replica.consensus() if self.replica else nullcontext()
+
     def _validate(self) -> None:
-        average = self.stepper.average
-        with (
-            average.in_place() if average else nullcontext(),
-            self.stepper.replica.consensus(),
-            in_mode(self.model, False),
-        ):
+        average, group = self.step.average, self.group
+        with average.in_place() if average else nullcontext(), self._consensus(), in_mode(self.model, False):
             self.scheduler.masks.apply()
-            self._record(
-                self.task.evaluate(self.model, "validation", self.group.rank, self.group.size, self.group.all_reduce)
-            )
+            self._record(self.task.evaluate(self.model, "validation", group.rank, group.size, group.all_reduce))
 
     def _record(self, metrics: Mapping[str, Tensor]) -> None:
         if self.task.metric not in metrics:
@@ -162,7 +154,7 @@ class Trainer:
             metric = metric.where(metrics["loss"].isfinite(), torch.nan)  # NaN logits still have a top-1
         self.checkpointer.offer(self.scheduler.steps_done, metric, self.scheduler.targets_met)
         self.scheduler.observe(metrics.get("loss"), metric)
-        self.stepper.learning_rate.observe(self.scheduler.steps_done, metric if self.task.higher_is_better else -metric)
+        self.step.learning_rate.observe(self.scheduler.steps_done, metric if self.task.higher_is_better else -metric)
 
     def _patience_is_over(self) -> bool:
         stopping, tracker = self.settings.early_stopping, self.checkpointer.tracker
@@ -182,22 +174,22 @@ class Trainer:
         self._require_finite_losses()
         self.checkpointer.settle()
         done, latest = self.scheduler.steps_done, self.checkpointer.latest
-        figures = {
-            "loss": float(self.group.all_reduce(torch.tensor(self.losses.mean()))) / self.group.size,
-            "sparsity": float(self.scheduler.masks.sparsity),
-        }
+        loss = float(self.group.all_reduce(torch.tensor(self.losses.mean()))) / self.group.size
+        figures = {"loss": loss, "sparsity": float(self.scheduler.masks.sparsity)}
         if latest and latest.step > done - self.losses.count - self._scores_own_outputs:
             figures[self.task.metric] = latest.metric
-        self.metrics_log.record(
-            done, self.timeline.epoch(done), figures | {"lr": self.stepper.optimizer.param_groups[0]["lr"]}
-        )
+        figures["lr"] = self.step.optimizer.param_groups[0]["lr"]
+        self.metrics_log.record(done, self.timeline.epoch(done), figures)
         self.losses = LossMeter()
 
+    def traffic(self) -> dict[str, float]:
+        """What this worker has sent so far, and the time that took. Empty for one process."""
+        return dict(self.replica.traffic) if self.replica else {}
+
     def _require_finite_losses(self) -> None:
-        own = torch.zeros(self.group.size).index_fill_(
-            0, torch.tensor(self.group.rank), self.losses.steps_since_failure()
-        )
-        if since := int(self.group.all_reduce(own).max()):
+        by_worker = torch.zeros(self.group.size)
+        by_worker[self.group.rank] = self.losses.steps_since_failure()
+        if since := int(self.group.all_reduce(by_worker).max()):
             raise self._diverged("loss", self.scheduler.steps_done - since + 1)
 
     def _diverged(self, what: str, step: int) -> CompressError:
@@ -220,32 +212,31 @@ class Trainer:
             "stage": self.metrics_log.stage,
             "progress": dict(self.progress),
             "scheduler": self.scheduler.state_dict(),
-            "stepper": self.stepper.state_dict(),
+            "stepper": self.step.state_dict(),
             "tracker": self.checkpointer.state_dict(),
         }
-        own: dict[str, Any] = {"random": random_state(self.task.device), "replica": self.stepper.replica.state_dict()}
-        if self.group.size > 1:
-            apart = self.stepper.replica.trains_apart
-            differing = {
-                name: t for name, t in stored_tensors(self.model).items() if apart or not isinstance(t, nn.Parameter)
-            }
-            own |= {"state": {name: tensor.detach().cpu().clone() for name, tensor in differing.items()}}
+        own: dict[str, Any] = {"random": random_state(self.task.device), "replica": {}}
+        if self.replica:
+            apart, tensors = self.replica.trains_apart, stored_tensors(self.model)
+            differing = [name for name, tensor in tensors.items() if apart or not isinstance(tensor, nn.Parameter)]
+            own["state"] = {name: tensors[name].detach().cpu().clone() for name in differing}
+            own["replica"] = self.replica.state_dict()
             own |= {"policies": training["scheduler"]["policies"], "stepper": training["stepper"] if apart else None}
         training["workers"] = self.group.gather(own)
-        with self.stepper.replica.consensus():
+        with self._consensus():
             return copy.deepcopy(snapshot_of(self.model)) | {"training": training}
 
     def resume_from(self, saved: Mapping[str, Any]) -> None:
         """With another number of workers, all of them start from the model that the earlier ones agreed on."""
         state, workers = saved["training"], saved["training"]["workers"]
         own = workers[self.group.rank] if len(workers) == self.group.size else {}
-        self.scheduler.load_state_dict(
-            state["scheduler"] | ({"policies": own["policies"]} if "policies" in own else {})
-        )
+        policies = own.get("policies", state["scheduler"]["policies"])
+        self.scheduler.load_state_dict(state["scheduler"] | {"policies": policies})
         state_of(self.model).edited()  # policies have just decided which parameters learn
         load_state(self.model, saved["state"] | own.get("state", {}))
-        self.stepper.load_state_dict(own.get("stepper") or state["stepper"])
-        self.stepper.replica.load_state_dict([worker["replica"] for worker in workers])
+        self.step.load_state_dict(own.get("stepper") or state["stepper"])
+        if self.replica:
+            self.replica.load_state_dict([worker["replica"] for worker in workers])
         self.checkpointer.load_state_dict(state["tracker"])
         self.progress = dict(state["progress"])
         if own:

@@ -78,16 +78,16 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
 
     advance(WARM_UP_STEPS)
     step_seconds = advance(steps) / steps
-    stopwatch, idle = _Stopwatch(device), trainer.stepper.lap
+    stopwatch, idle = _Stopwatch(device), trainer.step.lap
     source = task.data.splits["train"].source if hasattr(task, "data") else None
-    watched = [trainer.stepper, *([source] if isinstance(source, Streamed) else [])]
+    watched = [trainer.step, *([source] if isinstance(source, Streamed) else [])]
     for part in watched:
         part.lap = stopwatch.lap  # type: ignore[attr-defined]
-    before = trainer.stepper.replica.traffic()
+    before = trainer.traffic()
     advance(steps)
-    traffic = {key: value - before[key] for key, value in trainer.stepper.replica.traffic().items()}
+    traffic = {key: value - before[key] for key, value in trainer.traffic().items()}
     # Gradients are coded and sent inside the backward pass, and weights after the policies have acted.
-    within = "compression" if trainer.stepper.replica.trains_apart else "backward"
+    within = "compression" if trainer.replica and trainer.replica.trains_apart else "backward"
     for phase in ("compression", "communication") if traffic else ():
         stopwatch.totals[within] -= traffic[f"{phase}_seconds"]
         stopwatch.totals[phase] += traffic[f"{phase}_seconds"]

@@ -79,9 +79,7 @@ def test_an_exception_in_user_code_keeps_its_traceback(cli):
 
 
 def test_running_out_of_memory_suggests_what_to_set(cli, monkeypatch):
-    monkeypatch.setattr(
-        "compress.training.stepper.Stepper.update_weights", lambda _: torch.empty(2**60, dtype=torch.uint8)
-    )
+    monkeypatch.setattr("compress.training.step.Step.update_weights", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     status, _, errors = cli("--recipe", recipe_file(tiny_recipe()))
     assert status == 1 and "train.accumulate" in errors
 

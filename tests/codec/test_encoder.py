@@ -7,12 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compress.codec import encoder, pacing, planning, rendering, task
+from compress.codec import encoder, planning, rendering, sampling
 from compress.codec.container import read, unpack
 from compress.codec.encoder import encode, pack_within
 from compress.codec.model import CodecSiren
 from compress.codec.rendering import picture_psnr, render
-from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.training.muon import Muon
 from tests.codec.helpers import FIXTURES, cat, mean_colour
@@ -95,14 +94,10 @@ def test_what_is_no_picture_for_the_format_is_refused(picture, message):
         encode(picture, 100)
 
 
-@pytest.mark.parametrize(("deadline", "steps"), [(500, 500), (-5, pacing.FEWEST_STEPS)])
+@pytest.mark.parametrize(("deadline", "steps"), [(500, 500), (-5, 100)])
 def test_the_schedule_ends_at_the_deadline_but_skips_no_phase(monkeypatch, deadline, steps):
-    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=count().__next__))
-    scheduler = pacing.PacedScheduler([], Samples(torch.nn.Linear(1, 1)), deadline, None)
-    while scheduler.steps_done < pacing.TIMELINE.total:
-        scheduler.begin_step()
-        scheduler.end_step()
-    assert scheduler.steps_taken == steps
+    monkeypatch.setattr(encoder, "time", SimpleNamespace(monotonic=count().__next__))
+    assert len(list(encoder._by_the_clock(deadline))) == steps
 
 
 @pytest.mark.parametrize(("bf16_cost", "dtype"), [(1e-6, torch.bfloat16), (3e-5, torch.float32)])
@@ -118,13 +113,13 @@ def test_training_works_in_bf16_and_with_cells_of_many_pixels(monkeypatch):
     picture = cat(23, 35)
     effort = planning.Effort(planning.layout_for(picture.shape, 500), torch.bfloat16, 256, 0)
     monkeypatch.setattr(encoder, "plan_steps", lambda *_: effort)
-    monkeypatch.setattr(task, "_MOST_CELLS", 100)
+    monkeypatch.setattr(sampling, "_MOST_CELLS", 100)
     back = render(unpack(encode(picture, 3, steps=250)))
     assert picture_psnr(picture, back) > picture_psnr(picture, mean_colour(picture)) + 3
 
 
 def test_drawing_by_error_leaves_the_loss_unbiased():
-    errors = task.ErrorMap(20, 30)
+    errors = sampling.ErrorMap(20, 30)
     errors.errors[:] = torch.linspace(0, 1, 600) ** 4
     errors.refresh()
     drawn = errors.errors[errors.pool]

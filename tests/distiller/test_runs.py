@@ -107,7 +107,7 @@ def test_resume_from_goes_on_at_the_next_epoch(cli):
     flags = ("--resume-from", "checkpoint.pth.tar", "--compress", "theirs.yaml", "--epochs", 4, "--dry-run")
     assert cli(*MNIST, *flags)[0] == 0
     trainer = trainer_for(next(Path("logs").glob("*/recipe.yaml")))
-    assert trainer.timeline.epochs == 1 and trainer.stepper.optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
+    assert trainer.timeline.epochs == 1 and trainer.step.optimizer.param_groups[0]["lr"] == pytest.approx(0.01)
     trainer.fit(lambda: None)
     assert (trainer.model.conv1.weight == 0).sum() == 250
 

@@ -11,17 +11,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compress
 from compress.config.times import Timeline
-from compress.config.training import LrScheduleSettings
+from compress.config.training import LrScheduleSettings, TrackSettings, TrainSettings
 from compress.core import devices
 from compress.core.inputs import tensors_in
 from compress.core.rates import LearningRate
+from compress.core.samples import Samples
+from compress.scheduling.scheduler import PolicyScheduler
+from compress.tasks.classification import Classification
 from compress.training import checkpoint
 from compress.training.layout import checkpoint_activations, use_channels_last
+from compress.training.loop import Trainer
+from compress.training.metrics_log import MetricsLog
+from compress.training.step import Step
 from tests.helpers import (
     Net,
     conv,
     difference,
     fit,
+    head,
     images,
     same_state,
     small_cnn,
@@ -197,16 +204,14 @@ def test_early_stopping_waits_for_the_schedules_targets():
 
 
 def test_a_nan_loss_says_when_and_keeps_the_last_good_checkpoint(monkeypatch):
-    from compress.training.stepper import Stepper
+    compute = Step.compute_gradients
 
-    compute = Stepper.compute_gradients
-
-    def poisoned(stepper, parts):
-        if stepper.scheduler.steps_done == 7:
+    def poisoned(step, plan, parts):
+        if plan.number == 7:
             parts[0][0].inputs.fill_(torch.nan)
-        return compute(stepper, parts)
+        return compute(step, plan, parts)
 
-    monkeypatch.setattr(Stepper, "compute_gradients", poisoned)
+    monkeypatch.setattr(Step, "compute_gradients", poisoned)
     with pytest.raises(compress.CompressError, match="NaN or infinite at step 8"):
         compress.run(tiny_recipe(train={"checkpoint_every": 1}), out="run")
     last = checkpoint.read(Path("run/last.ckpt"))
@@ -257,3 +262,32 @@ def test_the_memory_format_changes_no_mask():
         return fit(tiny_recipe(policy, train={"channels_last": channels_last})).model.conv2.weight == 0
 
     assert (pruned(True) != pruned(False)).sum() <= 2
+
+
+class Difference(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(conv(1, 4), nn.ReLU(), head(4, 10))
+
+    def forward(self, image, background=None):
+        return self.layers(image if background is None else image - background)
+
+
+@pytest.mark.parametrize("as_tree", [lambda x: (x + 1, x.new_ones(())), lambda x: {"background": -x, "image": 0 * x}])
+def test_a_tree_of_inputs_trains_as_one_tensor_does(as_tree):
+    def trained(wrap):
+        class Wrapping(Classification):
+            def prepare(self, inputs, targets):
+                return wrap(inputs), targets
+
+        torch.manual_seed(0)
+        model, task = Difference(), Wrapping(trainer_for(tiny_recipe()).task.data, 0)
+        scheduler = PolicyScheduler([], Samples(model, task.example()), Timeline(2, task.steps_per_epoch()))
+        settings = TrainSettings.parse({"optimizer": {"name": "sgd", "lr": 0.1}, "accumulate": 2})
+        trainer = Trainer(model, task, scheduler, settings, TrackSettings(), MetricsLog(None, "train", 6))
+        trainer.fit(lambda: None)
+        assert model.layers[0].weight.stride(1) == 1 and task.model_facts()["in_channels"] == 1
+        return model, task.evaluate(model, "test")["loss"]
+
+    (model, loss), (plain, expected) = trained(as_tree), trained(lambda x: x)
+    assert difference(model, plain, torch.randn(4, 1, 8, 8)) < 1e-4 and torch.isclose(loss, expected)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compress.config.training import TrackSettings
-from compress.training.tracked_weights import TrackedWeights
+from compress.training.checkpointer import TrackedWeights
 from compress.training.tracker import FRONT_SIZE, Entry, Tracker
 
 HISTORIES = st.lists(
@@ -51,7 +51,7 @@ def test_the_front_is_bounded_and_keeps_its_ends():
 
 @pytest.mark.parametrize("settings", [{}, {"floor": 5}, {"order": "sparsity", "floor": 5}])
 @given(HISTORIES, st.integers(1, 4), st.integers(1, 30))
-def test_the_devices_shortlist_loses_no_weights_that_the_tracker_keeps(settings, entries, keep, drain_every):
+def test_the_device_loses_no_weights_that_the_tracker_keeps(settings, entries, keep, drain_every):
     weights, held = torch.zeros(3), {}
     tracker, tracked_weights = tracked([], keep=keep, **settings), TrackedWeights([weights], keep + 1)
     for entry in entries:
@@ -60,10 +60,8 @@ def test_the_devices_shortlist_loses_no_weights_that_the_tracker_keeps(settings,
         tracked_weights.offer(
             entry.step, entry.meets_targets, sparsity, metric, tracker.rank(sparsity, metric, entry.meets_targets)
         )
-        for *figures, values in (
-            tracked_weights.drain() if entry.step % drain_every == 0 or entry is entries[-1] else ()
-        ):
-            tracker.push(Entry(*figures))
-            held[figures[0]] = values and values[0][0].item()
+        for drained, values in tracked_weights.drain() if entry.step % drain_every == 0 or entry is entries[-1] else ():
+            tracker.push(drained)
+            held[drained.step] = values and values[0][0].item()
     assert tracker.ranked() == tracked(entries, keep=keep, **settings).ranked()
     assert all(held[entry.step] == entry.step for entry in tracker.ranked())

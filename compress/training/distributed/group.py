@@ -1,10 +1,10 @@
-"""A group of processes: gloo on CPUs, NCCL on GPUs."""
+"""The processes that train together: gloo on CPUs, NCCL on GPUs."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,10 +12,8 @@ from torch import Tensor
 
 from compress.config.distributed import DistributedSettings
 from compress.errors import CompressError, InputError, first_line
-from compress.training.distributed.replicas import AveragingReplica, PeriodicReplica
-from compress.training.process_group import ProcessGroup, Replica, T
-from compress.training.stepper import Stepper
 
+T = TypeVar("T")
 _RENDEZVOUS = timedelta(minutes=5)
 
 
@@ -41,9 +39,14 @@ def explaining_lost_workers() -> Iterator[None]:
         ) from None
 
 
-class DistributedGroup(ProcessGroup):
-    def __init__(self, settings: DistributedSettings, device: str) -> None:
-        self.settings, self.rank, self.size = settings, dist.get_rank(), dist.get_world_size()
+class ProcessGroup:
+    """Without settings it is this process alone, and leaves torch.distributed untouched."""
+
+    def __init__(self, settings: DistributedSettings | None = None, device: str = "cpu") -> None:
+        self.settings, self.rank, self.size = settings, 0, 1
+        if settings is None:
+            return
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
         on_cuda = device.startswith("cuda") or (device == "auto" and torch.cuda.is_available())
         if on_cuda:
             local = int(os.environ.get("LOCAL_RANK", 0))
@@ -59,6 +62,9 @@ class DistributedGroup(ProcessGroup):
         self._poll: tuple[Any, Tensor] | None = None
 
     def share(self, work: Callable[[], T]) -> T:
+        """The first worker does the work, and every worker gets its result or its error."""
+        if self.size == 1:
+            return work()
         outcome: list[Any] = [None, None]
         if self.rank == 0:
             try:
@@ -73,29 +79,36 @@ class DistributedGroup(ProcessGroup):
 
     def gather(self, value: T) -> list[T]:
         """Only the first worker gets the list."""
-        values: list[Any] = [None] * self.size
-        dist.gather_object(value, values if self.rank == 0 else None, 0, self.control)
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.gather_object(value, values if self.rank == 0 else None, 0, self.control)
         return values
 
     def all_reduce(self, values: Tensor) -> Tensor:
+        if self.size == 1:
+            return values
         summed = values.to(self.device, copy=True)
         dist.all_reduce(summed, group=self.tensors)
         return summed.to(values.device)
 
+    def bytes_to_all_reduce(self, size: float) -> float:
+        """What each worker sends, as a ring would."""
+        return 2 * (self.size - 1) / self.size * size
+
     def broadcast(self, values: Tensor) -> Tensor:
+        if self.size == 1:
+            return values
         first = values.to(self.device, copy=True).contiguous()
         dist.broadcast(first, 0, self.tensors)
         return first.to(values.device)
 
     def any(self, flags: Sequence[bool]) -> Sequence[bool]:
-        """The answer is to the last step's question, which has travelled while this step was computed."""
+        """Whether any worker has raised each flag. All hear of it a step later, so that it travels meanwhile."""
+        if self.size == 1:
+            return flags
         earlier, votes = self._poll, torch.tensor(flags, dtype=torch.uint8)
         self._poll = (dist.all_reduce(votes, dist.ReduceOp.MAX, self.control, async_op=True), votes)
         if earlier is None:
             return [False] * len(flags)
         earlier[0].wait()
         return earlier[1].bool().tolist()
-
-    def replica(self, stepper: Stepper) -> Replica:
-        kind = AveragingReplica if self.settings.sync.name == "average" else PeriodicReplica
-        return kind(self, self.tensors, self.settings, stepper)

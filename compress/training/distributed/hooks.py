@@ -1,7 +1,7 @@
 """DDP communication hooks. Each bucket is on its way while the backward pass computes the next."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.futures import Future
 
 from compress.core.state import Cut
 from compress.training.distributed.compressors import BLOCK, Compressor
+from compress.training.distributed.group import ProcessGroup
 
 if TYPE_CHECKING:
     Bucket = Any  # torch's stubs lack the class
@@ -20,20 +21,18 @@ else:
 
 
 class Exchange:
-    """One of torch's own hooks. It counts the bytes that this worker sends, and the time that it spends coding."""
+    """One of torch's own hooks. It adds to `traffic` the bytes that this worker sends, and its time spent coding."""
 
-    def __init__(self, group: Any, hook: Any = default_hooks.allreduce_hook, bytes_per_value: int = 4) -> None:
-        self.group, self.hook, self.bytes_per_value = group, hook, bytes_per_value
-        self.workers = dist.get_world_size(group)
-        self.step = 0
-        self.bytes_sent = self.coding_seconds = 0.0
+    def __init__(self, group: ProcessGroup, traffic: dict[str, float], half: str | None = None) -> None:
+        self.group, self.traffic, self.half = group, traffic, half
 
-    def _count_all_reduce(self, size: float) -> None:
-        self.bytes_sent += 2 * (self.workers - 1) / self.workers * size  # as a ring sends it
+    def _count(self, values: int) -> None:
+        self.traffic["bytes_sent"] += self.group.bytes_to_all_reduce(values * (2 if self.half else 4))
 
-    def send(self, bucket: Bucket) -> Future[Tensor]:
-        self._count_all_reduce(len(bucket.buffer()) * self.bytes_per_value)
-        future: Future[Tensor] = self.hook(self.group, bucket)
+    def send(self, bucket: Bucket, step: int) -> Future[Tensor]:
+        self._count(len(bucket.buffer()))
+        hook = getattr(default_hooks, f"{self.half}_compress_hook" if self.half else "allreduce_hook")
+        future: Future[Tensor] = hook(self.group.tensors, bucket)
         return future
 
     def cut(self, cuts: Mapping[str, Cut]) -> None:
@@ -49,23 +48,20 @@ class Exchange:
 class PowerSgd(Exchange):
     _SAVED = ("error_dict", "p_memory_dict", "q_memory_dict")
 
-    def __init__(self, group: Any, rank: int, device: torch.device) -> None:
-        super().__init__(group)
-        self.rank, self.device = rank, device
-        self.cut({})
+    def __init__(self, group: ProcessGroup, traffic: dict[str, float], rank: int) -> None:
+        super().__init__(group, traffic)
+        self.rank = rank
 
     def cut(self, cuts: Mapping[str, Cut]) -> None:
         """torch keeps its memory by bucket, so after a structural edit it starts again."""
-        self.state = powerSGD_hook.PowerSGDState(self.group, self.rank, start_powerSGD_iter=2)
+        self.state = powerSGD_hook.PowerSGDState(self.group.tensors, self.rank, start_powerSGD_iter=2)
 
-    def send(self, bucket: Bucket) -> Future[Tensor]:
+    def send(self, bucket: Bucket, step: int) -> Future[Tensor]:
         before, is_plain = self.state.total_numel_after_compression, self.state.iter < self.state.start_powerSGD_iter
         future = powerSGD_hook.powerSGD_hook(self.state, bucket)
-        if self.device.type == "cpu":
+        if self.group.device.type == "cpu":
             future.wait()  # gloo's callbacks would otherwise start two buckets' collectives in any order
-        self._count_all_reduce(
-            4 * (len(bucket.buffer()) if is_plain else self.state.total_numel_after_compression - before)
-        )
+        self._count(len(bucket.buffer()) if is_plain else self.state.total_numel_after_compression - before)
         return future
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,21 +70,26 @@ class PowerSgd(Exchange):
         }
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
-        if len(states) == self.workers:
-            own = states[dist.get_rank(self.group)]
+        if len(states) == self.group.size:
+            own = states[self.group.rank]
             self.state.iter = own["iter"]
             for key in self._SAVED:
-                setattr(self.state, key, {index: tensor.to(self.device) for index, tensor in own[key].items()})
+                setattr(self.state, key, {index: tensor.to(self.group.device) for index, tensor in own[key].items()})
 
 
 class Compressed(Exchange):
     """Residuals lie flat, as their bucket does, but are known by parameter: buckets change, and so do shapes."""
 
     def __init__(
-        self, group: Any, compressor: Compressor, model: nn.Module, loss_scale: Callable[[], Tensor] | None
+        self,
+        group: ProcessGroup,
+        traffic: dict[str, float],
+        compressor: Compressor,
+        model: nn.Module,
+        scaler: torch.amp.GradScaler | None,
     ) -> None:
-        super().__init__(group)
-        self.compressor, self.model, self.loss_scale = compressor, model, loss_scale
+        super().__init__(group, traffic)
+        self.compressor, self.model, self.scaler = compressor, model, scaler
         self.residuals: dict[str, list[Tensor]] = {}
         self._flat: dict[int, tuple[list[int], list[Tensor]]] = {}
 
@@ -110,10 +111,10 @@ class Compressed(Exchange):
             self._flat[bucket.index()] = (layout, flats)
         return self._flat[bucket.index()][1]
 
-    def send(self, bucket: Bucket) -> Future[Tensor]:
+    def send(self, bucket: Bucket, step: int) -> Future[Tensor]:
         gradient: Tensor = bucket.buffer()
-        started, step = time.perf_counter(), self.step
-        scale = self.loss_scale() if self.loss_scale else None
+        started = time.perf_counter()
+        scale = self.scaler.scale(gradient.new_ones(())) if self.scaler else None
         if scale is not None:
             # Residuals are kept unscaled and finite. An overflow travels as a NaN, so that all workers skip the step.
             is_finite = gradient.isfinite().all()
@@ -121,10 +122,10 @@ class Compressed(Exchange):
         message = self.compressor.encode(gradient, self._residuals_of(bucket), step)
         if scale is not None:
             message = torch.cat([message, torch.where(is_finite, 0.0, torch.nan)[None].view(message.dtype)])
-        messages = message.new_empty(self.workers, len(message))
-        work = dist.all_gather(list(messages), message, self.group, async_op=True)
-        self.bytes_sent += (self.workers - 1) * message.nbytes
-        self.coding_seconds += time.perf_counter() - started
+        messages = message.new_empty(self.group.size, len(message))
+        work = dist.all_gather(list(messages), message, self.group.tensors, async_op=True)
+        self.traffic["bytes_sent"] += (self.group.size - 1) * message.nbytes
+        self.traffic["compression_seconds"] += time.perf_counter() - started
 
         def decode(done: Future[Any]) -> Tensor:
             done.value()  # raises if the exchange failed
@@ -132,7 +133,7 @@ class Compressed(Exchange):
             self.compressor.decode(messages[:, :payload], gradient, step)
             if scale is not None:
                 gradient.mul_(scale + messages[:, payload:].contiguous().view(torch.float32).sum())
-            self.coding_seconds += time.perf_counter() - started
+            self.traffic["compression_seconds"] += time.perf_counter() - started
             return gradient
 
         assert work
@@ -149,7 +150,7 @@ class Compressed(Exchange):
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
         """With another number of workers each gets the mean, which leaves what they owe together unchanged."""
-        own = [states[dist.get_rank(self.group)]] if len(states) == self.workers else states
+        own = [states[self.group.rank]] if len(states) == self.group.size else states
         self.residuals = {
             name: [torch.stack(parts).mean(0) for parts in zip(*(state[name] for state in own), strict=True)]
             for name in own[0]

@@ -4,26 +4,27 @@ import inspect
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from compress.config.distributed import CompressionSettings, DistributedSettings, SyncSettings
+from compress.config.distributed import DistributedSettings, SyncSettings
+from compress.core.inputs import call
 from compress.core.internals import foreach_copy_, remove_ddp_hooks
 from compress.core.modules import preserve_state, stored_tensors
 from compress.core.state import Cut, is_quantized
-from compress.errors import InputError
 from compress.quantization.quantized import quantizers_of
+from compress.quantization.quantizers import ActivationQuantizer
+from compress.scheduling.scheduler import PolicyScheduler
+from compress.tasks.task import Task
 from compress.training.averaging import swapped_in
 from compress.training.distributed import compressors
+from compress.training.distributed.group import ProcessGroup
 from compress.training.distributed.hooks import Bucket, Compressed, Exchange, PowerSgd
-from compress.training.process_group import ProcessGroup, Replica
-from compress.training.stepper import Stepper
 
 # Buffers are averaged when they are needed, not broadcast at each step. torch has renamed the argument for that.
 _IS_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -38,19 +39,31 @@ def _unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return [piece.view(tensor.shape) for piece, tensor in zip(flat.split([t.numel() for t in like]), like, strict=True)]
 
 
-class _Distributed(Replica):
-    def __init__(self, group: ProcessGroup, handle: Any, settings: DistributedSettings, stepper: Stepper) -> None:
-        if stepper.settings.cuda_graph:
-            raise InputError("can't be used with several workers.", ("cuda_graph",))
-        self.group, self.handle, self.settings, self.stepper, self.model = (
-            group,
-            handle,
-            settings,
-            stepper,
-            stepper.model,
-        )
+class Replica:
+    """One worker's copy of a model, and how it keeps up with the others."""
+
+    trains_apart = False
+    """Whether workers have weights and optimizer states of their own between exchanges."""
+
+    def __init__(
+        self, group: ProcessGroup, settings: DistributedSettings, scheduler: PolicyScheduler, task: Task
+    ) -> None:
+        self.group, self.settings, self.scheduler, self.task = group, settings, scheduler, task
+        self.model = scheduler.model
         self.outside_ddp: list[nn.Parameter] = []
-        self.figures = {"steps": 0.0, "bytes_sent": 0.0, "compression_seconds": 0.0, "communication_seconds": 0.0}
+        self.traffic = {"steps": 0.0, "bytes_sent": 0.0, "compression_seconds": 0.0, "communication_seconds": 0.0}
+
+    def bind_optimizer(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
+        """Called once, before `wrap`."""
+
+    def wrap(self, cuts: Mapping[str, Cut]) -> nn.Module:
+        """The module to train through. To be repeated after each structural edit."""
+        self.unite()
+        return self.model
+
+    def accumulating(self) -> AbstractContextManager[object]:
+        """Around the passes of a step but its last."""
+        return nullcontext()
 
     def _mean(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return _unflatten(self.group.all_reduce(_flatten(tensors)) / self.group.size, tensors) if tensors else []
@@ -58,77 +71,71 @@ class _Distributed(Replica):
     def _united(self) -> tuple[list[Tensor], list[Tensor]]:
         """The tensors that differ between workers, and their common values. A zero point can't be averaged."""
         grids = list(quantizers_of(self.model).buffers()) if is_quantized(self.model) else []
-        stored = {
-            id(t): t
-            for t in stored_tensors(self.model).values()
-            if t.is_floating_point() and all(t is not g for g in grids)
-        }
+        stored = {id(t): t for t in stored_tensors(self.model).values() if t.is_floating_point()}
+        for grid in grids:
+            stored.pop(id(grid), None)
         own = [t.detach() for t in stored.values() if self.trains_apart or not isinstance(t, nn.Parameter)]
-        return [*own, *grids], [
-            *self._mean(own),
-            *(_unflatten(self.group.broadcast(_flatten(grids)), grids) if grids else ()),
-        ]
+        firsts = _unflatten(self.group.broadcast(_flatten(grids)), grids) if grids else []
+        return own + grids, self._mean(own) + firsts
 
     def unite(self) -> None:
+        """Give all workers one model, as they need before a policy acts on it."""
         live, values = self._united()
         if live:
             foreach_copy_(live, values)
 
-    @contextmanager
-    def consensus(self) -> Iterator[None]:
-        with swapped_in(*self._united()):
-            yield
+    def consensus(self) -> AbstractContextManager[None]:
+        """That one model, for a moment only."""
+        return swapped_in(*self._united())
 
-    def after_step(self) -> None:
-        self.figures["steps"] += 1
-        if is_quantized(self.model) and (tracked := [q for q in quantizers_of(self.model).activations if q.tracking]):
-            for quantizer, bounds in zip(tracked, self._mean([q.bounds for q in tracked]), strict=True):
-                quantizer.cover(*bounds)
+    def after_step(self, step: int) -> None:
+        self.traffic["steps"] += 1
+        activations = quantizers_of(self.model).activations if is_quantized(self.model) else ()
+        tracked = [each for each in activations if isinstance(each, ActivationQuantizer) and each.tracking]
+        for quantizer, bounds in zip(tracked, self._mean([each.bounds for each in tracked]), strict=True):
+            quantizer.cover(*bounds)
 
     def after_backward(self) -> None:
-        own = [parameter for policy in self.stepper.scheduler.active for parameter in policy.own_parameters()]
+        own = [parameter for policy in self.scheduler.active for parameter in policy.own_parameters()]
         if gradients := [parameter.grad for parameter in (*own, *self.outside_ddp) if parameter.grad is not None]:
             foreach_copy_(gradients, self._mean(gradients))
 
-    def traffic(self) -> dict[str, float]:
-        return dict(self.figures)
+    def state_dict(self) -> dict[str, Any]:
+        return {"figures": self.traffic}
+
+    def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
+        """From the states of all the workers that there were, whose number may have changed."""
+        self.traffic.update(states[0].get("figures", {}))
 
 
-class AveragingReplica(_Distributed):
-    def __init__(self, group: ProcessGroup, handle: Any, settings: DistributedSettings, stepper: Stepper) -> None:
-        super().__init__(group, handle, settings, stepper)
-        self.exchange = self._exchange(settings.compression)
-        self.ddp: DistributedDataParallel | None = None
-        self._rehearsing, self._last_sent = False, (0.0, 0.0)
+class AveragingReplica(Replica):
+    ddp: DistributedDataParallel | None = None
+    _rehearsing, _last_sent = False, (0.0, 0.0)
 
-    def _exchange(self, settings: CompressionSettings | None) -> Exchange:
+    def bind_optimizer(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
+        self.exchange = self._exchange(optimizer, scaler)
+
+    def _exchange(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> Exchange:
+        settings, group, traffic = self.settings.compression, self.group, self.traffic
         if settings is None:
-            return Exchange(self.handle)
+            return Exchange(group, traffic)
         if settings.name in ("fp16", "bf16"):
-            return Exchange(self.handle, getattr(default_hooks, f"{settings.name}_compress_hook"), 2)
+            return Exchange(group, traffic, settings.name)
         if settings.name == "powersgd":
-            return PowerSgd(self.handle, settings.rank, self.stepper.task.device)
-        warmup, clip = self.stepper.scheduler.timeline.steps(settings.warmup), settings.clip
-        momentum = self._take_over_momentum() if settings.name == "dgc" else 0.0
-        compressor: compressors.Compressor = {
+            return PowerSgd(group, traffic, settings.rank)
+        warmup, clip = self.scheduler.timeline.steps(settings.warmup), settings.clip
+        momentum = _take_over_momentum(optimizer) if settings.name == "dgc" else 0.0
+        top_k = compressors.TopK(settings.ratio, warmup, momentum, clip and clip * math.sqrt(group.size))
+        compressor = {
             "randomk": compressors.RandomK(settings.ratio, warmup),
             "sign": compressors.Sign(),
-            "qsgd": compressors.Qsgd(settings.levels, self.group.rank),
-        }.get(settings.name) or compressors.TopK(
-            settings.ratio, warmup, momentum, clip and clip * math.sqrt(self.group.size)
-        )
-        scaler, one = self.stepper.scaler, torch.ones((), device=self.stepper.task.device)
-        return Compressed(self.handle, compressor, self.model, (lambda: scaler.scale(one)) if scaler else None)
+            "qsgd": compressors.Qsgd(settings.levels, group.rank),
+        }.get(settings.name, top_k)
+        return Compressed(group, traffic, compressor, self.model, scaler)
 
-    def _take_over_momentum(self) -> float:
-        """Momentum must act once. Weight decay would have passed through it, so it is raised to match."""
-        momentum: float = self.stepper.optimizer.defaults["momentum"]
-        for group in self.stepper.optimizer.param_groups:
-            group.update(momentum=0, weight_decay=group["weight_decay"] / (1 - momentum))
-        return momentum
-
-    def wrap(self, model: nn.Module) -> nn.Module:
-        self.unite()
+    def wrap(self, cuts: Mapping[str, Cut]) -> nn.Module:
+        self.exchange.cut(cuts)
+        model = super().wrap(cuts)
         if self.ddp:
             remove_ddp_hooks(self.ddp)
         # DDP waits for every parameter that it knows, so it is not told of those that the task's loss doesn't reach.
@@ -137,23 +144,21 @@ class AveragingReplica(_Distributed):
         self.outside_ddp = [*scalars, *(parameter for parameter in self._rehearse(model) if parameter.ndim)]
         for parameter in self.outside_ddp:
             parameter.requires_grad_(False)
-        self.ddp = DistributedDataParallel(model, process_group=self.handle, **_LEAVE_BUFFERS)
+        self.ddp = DistributedDataParallel(model, process_group=self.group.tensors, **_LEAVE_BUFFERS)
         for parameter in self.outside_ddp:
             parameter.requires_grad_(True)
-        self.ddp.register_comm_hook(self, _send)
+        self.ddp.register_comm_hook(self, AveragingReplica.send)
         # DDP rebuilds its buckets after its first pass. Taking that now makes a resumed run select as an unbroken one.
         self._rehearse(self.ddp)
         return self.ddp
 
     def _rehearse(self, model: nn.Module) -> list[nn.Parameter]:
         """A pass that changes and sends nothing. Returns the parameters that got no gradient."""
-        self._rehearsing, task = True, self.stepper.task
+        self._rehearsing, task = True, self.task
         with preserve_state(self.model, training=True):
             batch = next(task.load("train", [(torch.arange(2) % task.size_of("train"), None)]))
-            task.loss(model(batch.inputs), batch.targets).backward()
-        unused = [
-            parameter for parameter in self.model.parameters() if parameter.requires_grad and parameter.grad is None
-        ]
+            task.loss(call(model, batch.inputs), batch.targets).backward()
+        unused = [p for p in self.model.parameters() if p.requires_grad and p.grad is None]
         self.model.zero_grad()
         self._rehearsing = False
         return unused
@@ -163,9 +168,8 @@ class AveragingReplica(_Distributed):
             untouched: Future[Tensor] = Future()
             untouched.set_result(bucket.buffer())
             return untouched
-        self.exchange.step = self.stepper.scheduler.steps_done
-        future = self.exchange.send(bucket)
-        self._last_sent = (time.perf_counter(), self.exchange.coding_seconds)
+        future = self.exchange.send(bucket, self.scheduler.steps_done)
+        self._last_sent = (time.perf_counter(), self.traffic["compression_seconds"])
         return future
 
     def accumulating(self) -> AbstractContextManager[object]:
@@ -174,29 +178,26 @@ class AveragingReplica(_Distributed):
 
     def after_backward(self) -> None:
         # Communication is what the backward pass had to wait for after its last bucket had left.
-        waited = time.perf_counter() - self._last_sent[0] - (self.exchange.coding_seconds - self._last_sent[1])
-        self.figures["communication_seconds"] += max(waited, 0)
-        self.figures.update(bytes_sent=self.exchange.bytes_sent, compression_seconds=self.exchange.coding_seconds)
+        sent_at, coding_before = self._last_sent
+        waited = time.perf_counter() - sent_at - (self.traffic["compression_seconds"] - coding_before)
+        self.traffic["communication_seconds"] += max(waited, 0)
         super().after_backward()
 
-    def cut(self, cuts: Mapping[str, Cut]) -> None:
-        self.exchange.cut(cuts)
-
     def state_dict(self) -> dict[str, Any]:
-        return {"figures": self.figures, "exchange": self.exchange.state_dict()}
+        return super().state_dict() | {"exchange": self.exchange.state_dict()}
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
+        super().load_state_dict(states)
         if states[0]:
-            self.figures = dict(states[0]["figures"])
-            self.exchange.bytes_sent, self.exchange.coding_seconds = (
-                self.figures["bytes_sent"],
-                self.figures["compression_seconds"],
-            )
             self.exchange.load_state_dict([state["exchange"] for state in states])
 
 
-def _send(replica: AveragingReplica, bucket: Bucket) -> Future[Tensor]:
-    return replica.send(bucket)
+def _take_over_momentum(optimizer: torch.optim.Optimizer) -> float:
+    """Momentum must act once. Weight decay would have passed through it, so it is raised to match."""
+    momentum: float = optimizer.defaults["momentum"]
+    for group in optimizer.param_groups:
+        group.update(momentum=0, weight_decay=group["weight_decay"] / (1 - momentum))
+    return momentum
 
 
 def exchange_weights(rule: SyncSettings, weights: Tensor, centre: Tensor, group: ProcessGroup) -> None:
@@ -214,34 +215,54 @@ def exchange_weights(rule: SyncSettings, weights: Tensor, centre: Tensor, group:
         weights.copy_(group.all_reduce(weights) / group.size)
 
 
-class PeriodicReplica(_Distributed):
+class PeriodicReplica(Replica):
     trains_apart = True
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        self.weights = [parameter.detach() for parameter in model.parameters()]
-        self.period = self.stepper.scheduler.timeline.interval(self.settings.sync.period)
-        self.unite()
-        return model
+    def wrap(self, cuts: Mapping[str, Cut]) -> nn.Module:
+        self.weights = [parameter.detach() for parameter in self.model.parameters()]
+        self.period = self.scheduler.timeline.interval(self.settings.sync.period)
+        return super().wrap(cuts)
 
     def unite(self) -> None:
         super().unite()
+        self._take_first_masks()
         self.centre = _flatten(self.weights)
 
-    def after_step(self) -> None:
-        if self.stepper.scheduler.steps_done % self.period == 0:
+    @contextmanager
+    def consensus(self) -> Iterator[None]:
+        own = {name: mask.clone() for name, mask in self.scheduler.masks.items()}
+        with super().consensus():
+            self._take_first_masks()
+            yield
+        self.scheduler.masks.assign(own)
+
+    def _take_first_masks(self) -> None:
+        """A policy that masks between its updates has seen only this worker's weights."""
+        masks = self.scheduler.masks
+        masks.assign({name: self.group.broadcast(mask) for name, mask in masks.items()})
+        masks.apply()
+
+    def after_step(self, step: int) -> None:
+        if (step + 1) % self.period == 0:
             started, flat = time.perf_counter(), _flatten(self.weights)
             exchange_weights(self.settings.sync, flat, self.centre, self.group)
             foreach_copy_(self.weights, _unflatten(flat, self.weights))
-            self.stepper.scheduler.masks.apply()
-            self.figures["communication_seconds"] += time.perf_counter() - started
-            self.figures["bytes_sent"] += 2 * (self.group.size - 1) / self.group.size * flat.nbytes
-        super().after_step()
+            self.scheduler.masks.apply()
+            self.traffic["communication_seconds"] += time.perf_counter() - started
+            self.traffic["bytes_sent"] += self.group.bytes_to_all_reduce(flat.nbytes)
+        super().after_step(step)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"figures": self.figures, "centre": self.centre.cpu()}
+        return super().state_dict() | {"centre": self.centre.cpu()}
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
         self.centre = _flatten(self.weights)
         if len(states) == self.group.size:
-            self.figures = dict(states[0]["figures"])
+            super().load_state_dict(states)
             self.centre.copy_(states[0]["centre"])
+
+
+def replicate(group: ProcessGroup, scheduler: PolicyScheduler, task: Task) -> Replica:
+    assert group.settings
+    kind = AveragingReplica if group.settings.sync.name == "average" else PeriodicReplica
+    return kind(group, group.settings, scheduler, task)

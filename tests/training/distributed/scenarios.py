@@ -2,14 +2,20 @@
 
 import contextlib
 import copy
+import gc
 import sys
 import traceback
+from functools import partial
 from pathlib import Path
+from typing import get_args
+from unittest import mock
 
 import torch
 from torch import nn
 
 from compress.config.distributed import SyncSettings
+from compress.config.epoch_policies import FILTER_CRITERIA
+from compress.config.quantization import FakeQuantizeSettings
 from compress.pipeline.launch import assembled
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.running import Run
@@ -29,6 +35,29 @@ METHODS = {
 METHODS |= {name: {"sync": {"name": name, "period": "2 steps"}} for name in ("local", "easgd", "downpour")} | {
     "average": {}
 }
+HALF = {"tensors": {"conv2.weight": 0.5}}
+FILTERS = HALF | {"group": "filter"}
+BITS = {"weight_bits": 4, "activation_bits": 4}
+POLICIES = {
+    "prune": [CHAIN[0]],
+    "thin": CHAIN[:2],
+    "regularize": [{"regularize": {}}],
+    "distill": [{"distill": {"features": [{"student": "relu2"}]}}],
+    "quantize": [{"quantize": {"method": "qat"}}],
+    "quantize ptq": [{"quantize": {"method": "ptq"}}],
+    "mask": [{"mask": HALF}],
+    "mask refreshed": [{"mask": HALF | {"refresh_steps": 1}}],
+    **{f"mask {name}": [{"mask": FILTERS | {"criterion": name}}] for name in FILTER_CRITERIA},
+    "penalize": [{"penalize": {"tensors": {"conv2.weight": 0.02}, "zero_by": "max", "keep": True}, "end": 1}],
+    "shrink": [{"mask": FILTERS, "epochs": [1]}, {"shrink": {}, "epochs": [1]}],
+    **{
+        f"fake_quantize {name}": [{"fake_quantize": {"method": name} | BITS}]
+        for name in get_args(FakeQuantizeSettings.model_fields["method"].annotation)
+    },
+    "learning_rate": [{"learning_rate": {"curve": "exponential", "gamma": 0.5}}],
+}
+"""Each label begins with a kind of policy."""
+SYNCS = ("average", "local")
 UNEVEN = {"limit": 99, "batch_size": 32, "crop": 2}
 PLAIN = {
     "classification": tiny_recipe(*CHAIN, data=UNEVEN, train={"checkpoint_every": "1 steps"}),
@@ -49,7 +78,7 @@ def trained(recipe, folder, kills=()):
             baseline = run.train_baseline()
             trainer = run._fit("train", run._scheduler(baseline, run.recipe.schedule), run.recipe.train, run.student)
     entries = [tuple(entry) for entry in trainer.checkpointer.tracker.ranked()]
-    return checkpoint.snapshot_of(trainer.model) | {"entries": entries, "traffic": trainer.stepper.replica.traffic()}
+    return checkpoint.snapshot_of(trainer.model) | {"entries": entries, "traffic": trainer.traffic()}
 
 
 def method(name):
@@ -64,6 +93,17 @@ def method(name):
     recipe["train"] |= {"checkpoint_every": "7 steps", "accumulate": 2}
     recipe["model"] = {"name": f"{__file__}:with_batch_norm", "weights": "start.pt"}
     return trained(recipe, f"{name}-whole"), trained(recipe, f"{name}-resumed", kills=[8])
+
+
+def policy(label, sync):
+    recipe = tiny_recipe(
+        *POLICIES[label],
+        model={"weights": "lenet.pt"},
+        data={"limit": 24, "batch_size": 8},
+        train={"epochs": 2},
+        distributed=METHODS[sync],
+    )
+    return trained(recipe, f"{label}-{sync}")
 
 
 def with_batch_norm():
@@ -84,23 +124,26 @@ def one_step(name):
         results = []
         for group in (None, run.group):
             trainer = run.rehearsal(group)
-            trainer.stepper.compute_gradients(next(trainer.task.steps(0, 1, 2, range(run.group.rank, 2, 2))))
+            trainer.step.compute_gradients(
+                trainer.step.plan(), next(trainer.task.steps(0, 1, 2, range(run.group.rank, 2, 2)))
+            )
             results.append(torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()]))
-    return 2 * results[0], results[1], trainer.stepper.optimizer.param_groups[0]["momentum"]
+    return 2 * results[0], results[1], trainer.step.optimizer.param_groups[0]["momentum"]
 
 
 def overflow():
     with running(tiny_recipe(distributed={"compression": "dgc"}, train={"precision": "fp16"}), "none") as run:
-        stepper = run.rehearsal(run.group).stepper
+        step = run.rehearsal(run.group).step
         before, parts = (
-            copy.deepcopy(stepper.model.state_dict()),
-            next(stepper.task.steps(0, 1, 2, range(run.group.rank, 2, 2))),
+            copy.deepcopy(step.model.state_dict()),
+            next(step.batches(0)),
         )
         parts[0][0].inputs.mul_(torch.inf if run.group.rank else 1)
-        stepper.compute_gradients(parts)
-        stepper.update_weights()
-    finite = all(residual.isfinite().all() for kept in stepper.replica.exchange.residuals.values() for residual in kept)
-    return same_state(stepper.model.state_dict(), before), stepper.scaler.get_scale(), finite
+        plan = step.plan()
+        step.compute_gradients(plan, parts)
+        step.update_weights(plan)
+    finite = all(residual.isfinite().all() for kept in step.replica.exchange.residuals.values() for residual in kept)
+    return same_state(step.model.state_dict(), before), step.scaler.get_scale(), finite
 
 
 def rules():
@@ -127,12 +170,15 @@ def interrupted():
         run.execute()
 
 
-SCENARIOS = {f"plain {task}": lambda task=task: trained(PLAIN[task], task) for task in PLAIN}
-SCENARIOS |= {f"method {name}": lambda name=name: method(name) for name in METHODS}
-SCENARIOS |= {f"step {name}": lambda name=name: one_step(name) for name in ("dgc", "fp16", "bf16")}
+SCENARIOS = {f"plain {task}": partial(trained, PLAIN[task], task) for task in PLAIN}
+SCENARIOS |= {f"method {name}": partial(method, name) for name in METHODS}
+SCENARIOS |= {f"step {name}": partial(one_step, name) for name in ("dgc", "fp16", "bf16")}
+SCENARIOS |= {f"policy {label} {sync}": partial(policy, label, sync) for label in POLICIES for sync in SYNCS}
 SCENARIOS |= {"overflow": overflow, "rules": rules, "interrupted": interrupted}
 
 if __name__ == "__main__":
+    mock.patch("compress.pipeline.running.require_exportable").start()  # a trial export takes longer than a scenario
+    gc.freeze()
     outcomes = {}
     for label, scenario in SCENARIOS.items():
         try:

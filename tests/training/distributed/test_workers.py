@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import compress
+from compress.config.schedule import PolicySpec
 from compress.core.modules import relative_error
 from compress.training import checkpoint
 from compress.training.metrics_log import read_metrics
@@ -24,6 +27,7 @@ pytestmark = pytest.mark.xdist_group("workers")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
     torch.save(scenarios.with_batch_norm().state_dict(), folder / "start.pt")
+    torch.save(compress.models.build("lenet5", widths=[4, 8, 16]).state_dict(), folder / "lenet.pt")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         shared = {
@@ -42,14 +46,40 @@ def folder(tmp_path_factory):
     return folder
 
 
+load = functools.cache(torch.load)
+
+
 def outcomes(folder, label):
-    both = [torch.load(folder / f"{rank}.pt")[label] for rank in "01"]
-    assert not [outcome for outcome in both if isinstance(outcome, str)]
+    both = [load(folder / f"{rank}.pt")[label] for rank in "01"]
+    for outcome in both:
+        assert not isinstance(outcome, str), outcome
     return both
 
 
 def close(first, second):
     return all(torch.allclose(first[name], second[name], atol=2e-5) for name in first)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
+def test_a_hung_worker_ends_the_job_and_the_run_resumes(request):
+    recipe = tiny_recipe(train={"epochs": 40, "checkpoint_every": 1}, distributed={"compression": "dgc", "timeout": 20})
+    command = [sys.executable, ROOT / "apps/compress.py", "--workers", "2"]
+    with subprocess.Popen(
+        [*command, "--recipe", recipe_file(recipe), "--out", "run"], stderr=subprocess.PIPE, text=True
+    ) as job:
+        while job.poll() is None and len(read_metrics(Path("run/metrics.jsonl"))) < 3:
+            time.sleep(0.005)
+        os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[1]), signal.SIGSTOP)
+        request.getfixturevalue("folder")  # the other tests' workers run while this job waits for its timeout
+        errors = job.communicate()[1]
+    assert job.returncode == 1 and "did not answer" in errors and "Traceback" not in errors
+    assert checkpoint.read(Path("run/last.ckpt"))["training"]["scheduler"]["steps_done"] >= 6
+    Path("run/recipe.yaml").write_text(Path("run/recipe.yaml").read_text().replace("timeout: 20", "timeout: 300"))
+    resumed = subprocess.run([*command, "--resume", "run"], capture_output=True, text=True)
+    assert resumed.returncode == 0 and resumed.stdout.count("2 workers") == 1 and "Warning" not in resumed.stderr, (
+        resumed.stderr
+    )
+    assert json.loads(Path("run/report.json").read_text())["training"]["steps"] == 120
 
 
 @pytest.mark.parametrize("task", scenarios.PLAIN)
@@ -68,6 +98,20 @@ def test_all_workers_end_with_one_model_and_resume_exactly(name, folder):
     assert whole["state"]["second.weight"].shape[:2] == (8, 4) and whole["structure"]["quantization"]
     plain = outcomes(folder, "method average")[0][0]["traffic"]["bytes_sent"]
     assert name == "average" or 0 < whole["traffic"]["bytes_sent"] < plain
+
+
+def test_the_scenarios_cover_every_kind_of_policy():
+    kinds = PolicySpec.model_fields.keys() - {"start", "end", "every", "epochs"}
+    assert {label.split()[0] for label in scenarios.POLICIES} == kinds
+
+
+@pytest.mark.parametrize("sync", scenarios.SYNCS)
+@pytest.mark.parametrize("label", scenarios.POLICIES)
+def test_every_policy_leaves_the_workers_with_one_model(label, sync, folder):
+    first, second = outcomes(folder, f"policy {label} {sync}")
+    assert same_state(first["masks"]["masks"], second["masks"]["masks"])
+    assert same_state(first["state"], second["state"]) and first["entries"] == second["entries"]
+    assert first["traffic"]["steps"] == 6
 
 
 def test_hooks_give_what_a_plain_reference_does(folder):
@@ -93,24 +137,3 @@ def test_one_process_resumes_what_two_began(folder):
     recipe = scenarios.PLAIN["classification"]
     assert len(checkpoint.read(folder / "to-resume/last.ckpt")["training"]["workers"]) == 2
     assert close(train_only(recipe, folder / "to-resume")["state"], train_only(recipe, Path("whole"))["state"])
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="finds the workers in /proc")
-def test_a_hung_worker_ends_the_job_and_the_run_resumes():
-    recipe = tiny_recipe(train={"epochs": 40, "checkpoint_every": 1}, distributed={"compression": "dgc", "timeout": 20})
-    command = [sys.executable, ROOT / "apps/compress.py", "--workers", "2"]
-    with subprocess.Popen(
-        [*command, "--recipe", recipe_file(recipe), "--out", "run"], stderr=subprocess.PIPE, text=True
-    ) as job:
-        while job.poll() is None and len(read_metrics(Path("run/metrics.jsonl"))) < 3:
-            time.sleep(0.005)
-        os.kill(int(Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()[1]), signal.SIGSTOP)
-        errors = job.communicate()[1]
-    assert job.returncode == 1 and "did not answer" in errors and "Traceback" not in errors
-    assert checkpoint.read(Path("run/last.ckpt"))["training"]["scheduler"]["steps_done"] >= 6
-    Path("run/recipe.yaml").write_text(Path("run/recipe.yaml").read_text().replace("timeout: 20", "timeout: 300"))
-    resumed = subprocess.run([*command, "--resume", "run"], capture_output=True, text=True)
-    assert resumed.returncode == 0 and resumed.stdout.count("2 workers") == 1 and "Warning" not in resumed.stderr, (
-        resumed.stderr
-    )
-    assert json.loads(Path("run/report.json").read_text())["training"]["steps"] == 120

@@ -1,4 +1,4 @@
-"""The encoder's task: fitting one picture, and drawing most often the pixels that it fits worst."""
+"""The encoder's batches and loss. The pixels that the network fits worst are drawn most often."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -12,7 +12,7 @@ from compress.codec.model import CodecSiren
 from compress.codec.rendering import Features
 from compress.core.devices import seeded
 from compress.core.samples import Batch
-from compress.tasks.task import Task
+from compress.tasks.task import Parts
 
 _MOST_CELLS = 1 << 19
 _SLOTS_PER_CELL = 4
@@ -44,18 +44,15 @@ class ErrorMap:
         self.pool, self.weights = torch.repeat_interleave(slots.long()), slots.mean() / slots
 
 
-class PixelSampling(Task):
+class PixelSampling:
     def __init__(self, picture: Tensor, model: CodecSiren, batch_size: int, dtype: torch.dtype, seed: int) -> None:
-        self.layout, self.batch_size, self.seed, self.device = model.layout, batch_size, seed, picture.device
+        self.layout, self.batch_size = model.layout, batch_size
         self.levels = picture.permute(1, 2, 0).reshape(-1, len(picture))
         self.features, self.offset = Features(self.layout, dtype=dtype), torch.tensor(model.offset)
         self.map = ErrorMap(self.layout.height, self.layout.width)
         self.generator = seeded(seed, "pixels")
         self.mse = 0.05
         """A running mean over the latest batches."""
-
-    def example(self, count: int = 2) -> Tensor:
-        return self.features.of(torch.arange(count) % self.layout.pixels)
 
     def _draw(self) -> Batch:
         errors, layout, size = self.map, self.layout, (self.batch_size,)
@@ -68,10 +65,8 @@ class PixelSampling(Task):
         colours = self.levels.index_select(0, rows * layout.width + columns) / 255 - self.offset
         return Batch(self.features.at(rows, columns), Targets(colours, cells, errors.weights.index_select(0, cells)))
 
-    def steps(
-        self, first: int, stop: int, parts: int = 1, mine: range = range(1)
-    ) -> Iterator[list[tuple[Batch, float]]]:
-        for step in range(first, stop):
+    def batches(self, first: int) -> Iterator[Parts]:
+        for step in count(first):
             if step and step % _STEPS_PER_POOL == 0:
                 self.map.refresh()
             yield [(self._draw(), 1.0)]
