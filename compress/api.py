@@ -2,23 +2,21 @@
 
 import logging
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from compress.calibration.spool import Spool
 from compress.config.exporting import ExportSettings
 from compress.config.pruning import PruneSettings
 from compress.config.quantization import QuantizeSettings
 from compress.config.schedule import PolicySpec
 from compress.config.sources import RecipeSource
-from compress.config.times import Window
-from compress.core.inputs import Inputs
+from compress.config.times import Timeline, Window
+from compress.core.inputs import Inputs, as_float32, cloned
 from compress.core.modules import unwrap
 from compress.core.samples import Loss, Samples
 from compress.core.state import is_quantized, state_of
@@ -75,10 +73,9 @@ def prune(
     """
     settings = PruneSettings.parse(keys)
     settings.refuse("in a single step. compress.Scheduler prunes gradually", "ramp")
-    with _repeatable(data, settings.score_batches) as batches:
-        factory = PolicyFactory(Samples(unwrap(model), example, batches, loss), seed=seed)
-        policy = factory.build(PolicySpec(prune=settings), Window())
-        policy.update(0)
+    samples = Samples(unwrap(model), example, _repeatable(data, settings.score_batches), loss)
+    policy = PolicyFactory(samples, seed=seed).build(PolicySpec(prune=settings), Window())
+    policy.update(0)
     for name, reason in policy.plan.pinned.items():
         log.log(logging.WARNING if settings.targets else logging.INFO, f"{name} is not pruned: {reason}.")
     state_of(unwrap(model)).hold_masks()
@@ -97,15 +94,14 @@ def thin(model: nn.Module, example: Inputs) -> nn.Module:
 def quantize(model: nn.Module, calibration: Iterable[Any], *, target: str = "portable", **keys: Any) -> nn.Module:
     """Quantize in place, with the keys of the `quantize` policy. `calibration` is an iterable of input batches."""
     settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
-    with _repeatable(calibration) as batches:
-        factory = PolicyFactory(
-            Samples(unwrap(model), data=batches), target=ExportSettings.parse({"target": target}).target
-        )
-        scheduler = PolicyScheduler(
-            [factory.build(PolicySpec(quantize=settings), Window())], factory.samples, factory.timeline
-        )
-        scheduler.begin_step()
-        scheduler.finish()
+    samples, target = (
+        Samples(unwrap(model), data=_repeatable(calibration)),
+        ExportSettings.parse({"target": target}).target,
+    )
+    policy = PolicyFactory(samples, target=target).build(PolicySpec(quantize=settings), Window())
+    scheduler = PolicyScheduler([policy], samples, Timeline(0, 1))
+    scheduler.begin_step()
+    scheduler.finish()
     return model
 
 
@@ -113,10 +109,9 @@ def export(
     model: nn.Module, example: Inputs, path: str | Path, *, metadata: Mapping[str, Any] | None = None, **keys: Any
 ) -> Path:
     """Write an ONNX file, with the keys of the `export` block, once it has been checked against the model."""
-    model, example, path = unwrap(model), _checked(model, example), Path(path).expanduser()
+    model, example, path = unwrap(model), as_float32(_checked(model, example)), Path(path).expanduser()
     placement = state_of(model).placement
     settings = ExportSettings.parse(({"target": placement["target"]} if placement else {}) | keys)
-    example = example.float() if example.is_floating_point() else example
     write_checked(deployable(model, example), example, path, settings, metadata or {})
     return path
 
@@ -125,18 +120,11 @@ def _checked(model: nn.Module, example: Inputs) -> Inputs:
     return Samples(unwrap(model), example).example()
 
 
-@contextmanager
-def _repeatable(data: Iterable[Any] | None, limit: int | None = None) -> Iterator[Callable[[], Iterable[Any]] | None]:
+def _repeatable(data: Iterable[Any] | None, limit: int | None = None) -> Callable[[], Iterable[Any]] | None:
     """Data that can be read again and again. What can be read only once is put on the disk, so memory stays flat."""
-    if isinstance(data, Tensor):
-        data = [data]
-    if not isinstance(data, Iterator):
-        yield None if data is None else lambda: data
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        paths = []
-        for index, item in enumerate(islice(data, limit)):
-            paths.append(Path(folder) / f"{index}.pt")
-            parts = item if isinstance(item, list | tuple) else [item]
-            torch.save([torch.as_tensor(part).clone() for part in parts[:2]], paths[-1])
-        yield lambda: (torch.load(path, weights_only=True) for path in paths)
+    if isinstance(data, Iterator):
+        spool = Spool(0)
+        kept = [spool.keep(cloned(item)) for item in islice(data, limit)]
+        return lambda: (load() for load in kept)
+    batches = [data] if isinstance(data, Tensor | Mapping) else data
+    return None if batches is None else lambda: batches

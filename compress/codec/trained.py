@@ -84,9 +84,9 @@ def _effective(model: nn.Module, name: str) -> tuple[Tensor, Tensor, Tensor | No
     for layer in quantizers_of(model).layers if is_quantized(model) else ():
         if layer.name == name and layer.enabled:
             form = layer.integer_form()
-            bias = form.bias if form.bias_scale is None else form.bias * form.bias_scale
             fits = form.weight.abs().max() <= MAX_MAGNITUDE
-            return form.weight * form.scale, bias, form.scale.flatten() if fits else None
+            weight, bias = form.dequantized()
+            return weight, bias, form.scale.flatten() if fits else None
     linear: Any = model.get_submodule(name)
     return linear.weight, linear.bias, None
 

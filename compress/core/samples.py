@@ -1,5 +1,6 @@
 """The data that a policy may look at."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -7,9 +8,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from compress.core.inputs import Inputs, as_inputs, batch_size, moved, take
+from compress.core.inputs import Inputs, as_float32, as_inputs, batch_size, moved, split_batch, take, values_per_input
 from compress.core.modules import device_of
 from compress.errors import InputError
+
+_VALUES_PER_PIECE = 1 << 21
 
 
 class Batch(NamedTuple):
@@ -59,3 +62,11 @@ class Samples:
                 yield Batch(moved(inputs, device), moved(targets, device))
         if empty:
             raise InputError("the calibration data is empty. Give at least one batch of inputs.")
+
+    def inputs(self, batches: int | None = None, limit: int = sys.maxsize) -> Iterator[Inputs]:
+        """Up to so many batches and inputs, in pieces that bound the memory which large images take."""
+        for batch in self.batches(batches):
+            inputs = as_float32(take(batch.inputs, 0, limit))
+            yield from split_batch(inputs, max(1, _VALUES_PER_PIECE // values_per_input(inputs)))
+            if (limit := limit - batch_size(inputs)) <= 0:
+                return

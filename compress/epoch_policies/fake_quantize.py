@@ -9,8 +9,8 @@ from compress.core.policy import Plan
 from compress.core.state import state_of
 from compress.epoch_policies.policy import EpochPolicy
 from compress.errors import InputError
-from compress.quantization.low_bit import insert_rounders, place_rounders
-from compress.quantization.quantized import quantizers_of
+from compress.quantization.quantized import insert_quantizers, quantizers_of
+from compress.quantization.rounders import place_rounders
 
 
 class FakeQuantization(EpochPolicy):
@@ -18,7 +18,7 @@ class FakeQuantization(EpochPolicy):
         super().__init__(model, window)
         self.settings, placement = settings, place_rounders(model, settings, target)
         if (earlier := state_of(model).placement) is None:
-            insert_rounders(model, placement)
+            insert_quantizers(model, placement)
         elif earlier != placement:
             raise InputError("the model is quantized already, and in another way. Start from its float version.")
         bits = f"weights {settings.weight_bits or 'float'}, activations {settings.activation_bits or 'float'}"

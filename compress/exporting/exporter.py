@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
@@ -16,7 +16,8 @@ from compress.core.files import write_file
 from compress.core.modules import copy_model
 from compress.core.state import is_quantized, state_of
 from compress.errors import CheckError, InputError
-from compress.exporting.packing import FOUR_BIT_OPSET, pack, shorten_names
+from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
+from compress.exporting.rewrites import ShortenNames
 from compress.exporting.runtime import FULL_RANGE_KEY, full_range_overflows
 from compress.exporting.verification import Check, verify
 from compress.exporting.writer import to_onnx
@@ -50,16 +51,19 @@ def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metad
         )
     narrow = placement and any(layer["grid"][1] <= 7 for layer in placement["layers"].values())
     four_bits = narrow and settings.packs_four_bits
-    proto = to_onnx(model, example, FOUR_BIT_OPSET if four_bits else TARGETS[settings.target].opset, settings.batch)
+    exported = to_onnx(model, example, FOUR_BIT_OPSET if four_bits else TARGETS[settings.target].opset, settings.batch)
     if settings.packs or four_bits:
-        pack(proto, sparse=settings.packs)
-        if proto.ByteSize() < _KEEPS_ITS_NAMES_ABOVE:
-            shorten_names(proto.graph)
+        PackWeights(sparse=settings.packs)(exported)
+        if (
+            sum(value.const_value.nbytes for value in exported.graph.initializers.values() if value.const_value)
+            < _KEEPS_ITS_NAMES_ABOVE
+        ):
+            ShortenNames()(exported)
     if placement and TARGETS[settings.target].full_range:
         metadata = {**metadata, FULL_RANGE_KEY: True}
-    onnx.helper.set_model_props(
-        proto, {key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()}
-    )
+    exported.metadata_props.update({key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()})
+    proto = ir.to_proto(exported)
+    del proto.graph.value_info[:]  # it only repeats the initializers' shapes
     return bytes(proto.SerializeToString())
 
 

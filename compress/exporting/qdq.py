@@ -1,5 +1,7 @@
 """Stand-ins for the quantizers that export as QuantizeLinear and DequantizeLinear, with integers on disk."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -36,27 +38,27 @@ class _Layer(nn.Module):
     weight: Tensor
     scale: Tensor
     zero_point: Tensor
-    bias: Tensor
+    bias: Tensor | None
     bias_scale: Tensor | None
 
-    def __init__(self, layer: QuantizedLayer, source: _Activation | None) -> None:
+    def __init__(self, layer: QuantizedLayer | WeightRounder, source: _Activation | None) -> None:
         super().__init__()
-        self.operation, self.source = layer.operation, source
-        form, shape = layer.integer_form(), (-1,) if layer.per_channel else ()
-        self.register_buffer("weight", (form.weight + form.zero_point).to(torch.int8).contiguous())
-        self.register_buffer("scale", form.scale.reshape(shape))
-        self.register_buffer("zero_point", form.zero_point.reshape(shape).to(torch.int8))
-        self.register_buffer("bias", form.bias.clone() if form.bias_scale is None else form.bias.to(torch.int32))
+        self.operation, self.source, form = layer.operation, source, layer.integer_form()
+        rows, shape = form.weight.reshape(form.scale.numel(), -1), (-1,) if form.scale.ndim else ()
+        low, high = rows.amin(1).clamp(max=0), rows.amax(1).clamp(min=0)
+        zero_point = form.zero_point.flatten().clamp(-128 - low, 127 - high)
+        fits = layer.grid.bits < 32 and (high - low).max() <= 255  # otherwise the rounded floats are stored
+        weight = (rows + zero_point[:, None]).view_as(form.weight).to(torch.int8) if fits else form.dequantized()[0]
+        self.register_buffer("weight", weight.contiguous())
+        self.register_buffer("scale", form.scale.reshape(shape).clone())
+        self.register_buffer("zero_point", zero_point.reshape(shape).to(torch.int8))
+        bias_type = torch.float32 if form.bias_scale is None else torch.int32
+        self.register_buffer("bias", None if form.bias is None else form.bias.to(bias_type, copy=True))
         self.register_buffer("bias_scale", None if form.bias_scale is None else form.bias_scale.reshape(shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = _onnx("DequantizeLinear", [self.weight, self.scale, self.zero_point], torch.float32)
-        bias = (
-            self.bias
-            if self.bias_scale is None
-            else _onnx("DequantizeLinear", [self.bias, self.bias_scale], torch.float32)
-        )
-        if self.operation.stride or x.ndim == 2:
+        weight, bias = _dequantized(self.weight, self.scale, self.zero_point), _dequantized(self.bias, self.bias_scale)
+        if self.operation.kind != "linear" or x.ndim == 2:
             return self.operation(x, weight, bias, self.source)
         # As a two-dimensional Gemm, the product and its bias fuse into one integer operator.
         rows = x.reshape(-1, x.shape[-1])
@@ -65,39 +67,20 @@ class _Layer(nn.Module):
         )
 
 
-class _RoundedWeight(nn.Module):
-    """Bytes where the steps fit into them, and otherwise the rounded floats."""
-
-    values: Tensor
-    scale: Tensor
-    zero_point: Tensor
-
-    def __init__(self, rounder: WeightRounder) -> None:
-        super().__init__()
-        steps, unit = rounder.steps()
-        rows = steps.reshape(unit.numel(), -1)
-        low, high = rows.amin(1).clamp(max=0), rows.amax(1).clamp(min=0)
-        zero_point = (-128 - low).clamp(min=0) + (127 - high).clamp(max=0)
-        self.fits, shape = bool((high - low).max() <= 255), (-1,) if unit.numel() > 1 else ()
-        values = (rows + zero_point[:, None]).view_as(steps).to(torch.int8) if self.fits else steps * unit
-        self.register_buffer("values", values.contiguous())
-        self.register_buffer("scale", unit.reshape(shape).clone())
-        self.register_buffer("zero_point", zero_point.reshape(shape).to(torch.int8))
-
-    def forward(self) -> Tensor:
-        if not self.fits:
-            return self.values
-        return _onnx("DequantizeLinear", [self.values, self.scale, self.zero_point], torch.float32)
+def _dequantized(stored: Any, *grid: Any) -> Any:
+    return (
+        stored
+        if stored is None or stored.is_floating_point()
+        else _onnx("DequantizeLinear", [stored, *grid], torch.float32)
+    )
 
 
 @torch.no_grad()
 def use_onnx_operators(model: nn.Module) -> None:
     """In place. The stand-ins compute nothing outside the exporter, so give this a copy."""
     quantizers = quantizers_of(model)
-    if "method" in quantizers.placement:
-        for rounder in quantizers.layers:
-            rounder.stand_in = _RoundedWeight(rounder) if rounder.grid.bits < 32 else None
-        return
-    activations = {quantizer: _Activation(quantizer) for quantizer in quantizers.activations}
+    activations = {q: _Activation(q) for q in quantizers.activations if isinstance(q, ActivationQuantizer)}
     quantizers.layers = nn.ModuleList(_Layer(layer, activations.get(layer.source)) for layer in quantizers.layers)
-    quantizers.activations = nn.ModuleList(activations.values())
+    quantizers.activations = nn.ModuleList(
+        activations.get(quantizer, quantizer) for quantizer in quantizers.activations
+    )

@@ -6,9 +6,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 
-import onnx
+import onnx_ir as ir
 import torch
-from onnx import numpy_helper
 from torch import Tensor, nn
 
 from compress.core.inputs import resize_batch
@@ -16,10 +15,11 @@ from compress.core.modules import copy_model, predict
 from compress.core.state import is_quantized
 from compress.errors import CompressError, InputError, first_line
 from compress.exporting.qdq import use_onnx_operators
+from compress.exporting.rewrites import TIDY
 from compress.graph.rewritten import Rewritten
 
 
-def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) -> onnx.ModelProto:
+def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) -> ir.Model:
     # A batch of one would be taken for a constant.
     example = resize_batch(example, batch or 2)
     try:
@@ -49,10 +49,7 @@ def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) ->
             cause = "its code fixes the batch size. Use x.size(0) there, or give the export a `batch`."
         raise CompressError(f"torch cannot export {type(model).__name__} to ONNX: {cause}") from error
     assert program is not None
-    proto = program.model_proto
-    _restore_global_pools(proto.graph)
-    _strip(proto)
-    return proto
+    return TIDY(program.model).model
 
 
 def require_exportable(model: nn.Module, example: Tensor) -> None:
@@ -78,37 +75,3 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(earlier)
-
-
-def _restore_global_pools(graph: onnx.GraphProto) -> None:
-    """The exporter writes them as ReduceMean, which has no integer kernel."""
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in (*graph.value_info, *graph.input)}
-    for node in graph.node:
-        if node.op_type == "ReduceMean" and node.input[-1] in constants and (rank := ranks.get(node.input[0], 0)) > 2:
-            axes = sorted(numpy_helper.to_array(constants[node.input[-1]]).ravel() % rank)
-            if axes == list(range(2, rank)) and all(option.i for option in node.attribute if option.name == "keepdims"):
-                node.op_type = "GlobalAveragePool"
-                del node.input[1:], node.attribute[:]
-
-
-def _strip(model: onnx.ModelProto) -> None:
-    """Drop the exporter's notes, which hold paths of this machine and outweigh a small model's weights."""
-    graph = model.graph
-    del graph.value_info[:]
-    for item in (model, graph, *graph.node, *graph.initializer, *graph.input, *graph.output):
-        del item.metadata_props[:]  # type: ignore[attr-defined]
-    if not any(option.HasField("g") for node in graph.node for option in node.attribute):
-        used = {name for node in graph.node for name in node.input} | {value.name for value in graph.output}
-        for tensor in [tensor for tensor in graph.initializer if tensor.name not in used]:
-            graph.initializer.remove(tensor)
-    opset = next(entry.version for entry in model.opset_import if entry.domain == "")
-    for node in graph.node:
-        if not node.domain:
-            defaults = onnx.defs.get_schema(node.op_type, opset).attributes
-            for option in list(node.attribute):
-                default = defaults[option.name].default_value
-                if default.name and onnx.helper.get_attribute_value(default) == onnx.helper.get_attribute_value(option):
-                    node.attribute.remove(option)
-    model.producer_name, model.producer_version = "nncompress", ""
-    model.ir_version = onnx.helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)

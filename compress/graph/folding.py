@@ -5,7 +5,7 @@ from collections import Counter
 from torch import fx, nn
 
 from compress.core.modules import tensor_at
-from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
+from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names, weight_name
 from compress.graph.rewritten import Graphs
 
 
@@ -43,8 +43,8 @@ def _foldable(graph: fx.Graph, model: nn.Module) -> dict[str, str]:
         if operator_of(norm, model).kind != "batch_norm" or "running_var" not in (tensor_names(norm, model) or {}):
             continue
         layer = source_of(norm)
-        if operator_of(layer, model).kind in ("conv", "linear") and (names := tensor_names(layer, model)):
-            weight = tensor_at(model, names["weight"])
+        if name := weight_name(layer, model):
+            weight = tensor_at(model, name)
             same_axis = len(shape_of(layer) or ()) == weight.ndim
             if same_axis and readers(layer, model) == [norm] and uses[id(weight)] == 1:
                 found[layer.meta["key"]] = norm.meta["key"]

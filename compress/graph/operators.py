@@ -1,5 +1,6 @@
 """The one table of operator facts. Whatever it doesn't know pins its channels and stays in float."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -160,3 +161,9 @@ def tensor_names(node: fx.Node, model: nn.Module) -> dict[str, str] | None:
     names = {role: str(value.target) for role, value in given.items()}
     learned = all(isinstance(tensor_at(model, names[role]), nn.Parameter) for role in ("weight",) if role in names)
     return names if learned or "running_mean" in names else None
+
+
+def weight_name(node: fx.Node, model: nn.Module, kinds: Collection[str] = ("conv", "linear")) -> str | None:
+    """Of a layer of one of these kinds, if it reads a stored weight."""
+    names = tensor_names(node, model) if operator_of(node, model).kind in kinds else None
+    return names.get("weight") if names else None

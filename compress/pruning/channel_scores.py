@@ -1,17 +1,20 @@
 """The criteria, gathered over all the layers that share a channel."""
 
-from typing import Any
+from collections import Counter
+from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 
+from compress.calibration.engine import observe
 from compress.config.pruning import PruneSettings
 from compress.core.devices import derive_seed
-from compress.core.modules import preserve_state, tensor_at
+from compress.core.modules import tensor_at
 from compress.core.samples import Samples
 from compress.graph.costs import weight_macs
 from compress.graph.coupling import Coupling, Labels, Role, Scores, Slot
+from compress.graph.folding import by_key
 from compress.graph.operators import operator_name, operator_of, tensor_names
 from compress.graph.rewritten import Graphs
 from compress.pruning import criteria
@@ -96,40 +99,32 @@ class ChannelScorer:
         return keys
 
     def _activation_scores(self) -> list[tuple[Labels, Scores]]:
-        watched = {key: self.coupling.activations[key] for key in self._activation_keys()}
-        watcher = _ActivationWatcher(self.model, self.graphs["eval"], watched, self.settings.criterion)
-        inputs = 0
-        with preserve_state(self.model), torch.no_grad():
-            for batch in self.samples.batches(self.settings.score_batches):
-                watcher.weight, inputs = len(batch.inputs), inputs + len(batch.inputs)
-                watcher.run(batch.inputs.clone())
+        nodes, score = by_key(self.graphs["eval"]), criteria.ACTIVATION_CRITERIA[self.settings.criterion]
+        totals: dict[str, Scores] = {}
+        counts = Counter[str]()
+
+        def see(key: str, value: Tensor) -> None:
+            dim, labels = self.coupling.activations[key]
+            if value.shape[dim] == len(labels):
+                rows = value.movedim(dim, 0).reshape(len(labels), -1)
+                totals[key] = totals.get(key, 0) + _numpy(score(rows)) * rows.shape[1]
+                counts[key] += rows.shape[1]
+
+        observers = {nodes[key]: partial(see, key) for key in self._activation_keys()}
+        observe(
+            self.model,
+            self.graphs["eval"],
+            partial(self.samples.inputs, self.settings.score_batches),
+            outputs=observers,
+        )
         comparable = _relative if self.settings.criterion == "activation" else lambda scores: scores
-        return [(watched[key][1], comparable(total / inputs)) for key, total in watcher.totals.items()]
+        return [(self.coupling.activations[key][1], comparable(total / counts[key])) for key, total in totals.items()]
 
     def _macs(self) -> Scores:
         macs = weight_macs(self.model, self.samples.example())
         slots = [slot for slot in self.coupling.slots.values() if slot.tensor in macs]
         shares = [(slot.labels, np.full(len(slot.labels), macs[slot.tensor] / len(slot.labels))) for slot in slots]
         return np.maximum(unit_totals(self.coupling, shares), 1)
-
-
-class _ActivationWatcher(fx.Interpreter):
-    def __init__(
-        self, model: nn.Module, graph: fx.Graph, watched: dict[str, tuple[int, Labels]], criterion: str
-    ) -> None:
-        super().__init__(model, graph=graph)
-        self.watched, self.score = watched, criteria.ACTIVATION_CRITERIA[criterion]
-        self.totals: dict[str, Scores] = {}
-        self.weight = 1
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if (key := n.meta.get("key")) in self.watched:
-            dim, labels = self.watched[key]
-            if result.shape[dim] == len(labels):
-                scores = _numpy(self.score(result.movedim(dim, 0).reshape(len(labels), -1)))
-                self.totals[key] = self.totals.get(key, 0) + scores * self.weight
-        return result
 
 
 def _numpy(tensor: Tensor) -> Scores:

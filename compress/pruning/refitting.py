@@ -4,16 +4,20 @@ Each removed channel is regressed on the kept ones, and the layers that read it 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
 
+import numpy as np
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from compress.core.modules import preserve_state, tensor_at
+from compress.calibration.engine import observe
+from compress.calibration.hessian import Hessian
+from compress.core.modules import tensor_at
 from compress.core.samples import Samples
 from compress.graph.coupling import Coupling, Flags, Labels, Slot
-from compress.graph.operators import operator_of, source_of, tensor_names
+from compress.graph.operation import Operation
+from compress.graph.operators import weight_name
 
 _RIDGE = 1e-3
 _WIDEST = 1024  # memory grows with the square of a block's width, and time with the cube
@@ -25,7 +29,6 @@ class Block:
 
     weight: Tensor
     """A view of the part of the layer's weight that reads them."""
-    channels: slice
     labels: Labels
     moments: Tensor
     """Σ x·xᵀ over those channels."""
@@ -36,47 +39,33 @@ class Block:
         return damped
 
 
-def _blocks_of(weight: Tensor, slot: Slot) -> list[Block]:
-    blocks, start = [], 0
-    for group in weight.detach().chunk(slot.parts):
-        for part in group.tensor_split(-(-group.shape[1] // _WIDEST), dim=1):
-            channels, width = slice(start, start + part.shape[1]), part.shape[1]
-            blocks.append(Block(part, channels, slot.labels[channels], torch.zeros(width, width, device=part.device)))
-            start += width
-    return blocks
-
-
-class _Observer(fx.Interpreter):
-    def __init__(self, model: nn.Module, graph: fx.Graph, readers: dict[fx.Node, list[Block]]) -> None:
-        super().__init__(model, graph=graph)
-        self.readers = readers
-
-    def run_node(self, n: fx.Node) -> Any:
-        if blocks := self.readers.get(n):
-            inputs: Any = self.env[source_of(n)]
-            rows = inputs.movedim(1 - blocks[0].weight.ndim, -1).flatten(0, -2).float()
-            for block in blocks:
-                block.moments += rows[:, block.channels].t() @ rows[:, block.channels]
-        return super().run_node(n)
-
-
-@torch.no_grad()
 def observe_readers(samples: Samples, graph: fx.Graph, slots: Iterable[Slot], batches: int) -> list[list[Block]]:
     """The blocks of each layer that one of these slots belongs to."""
-    model, readers = samples.model, {}
-    by_weight = {slot.tensor: _blocks_of(tensor_at(model, slot.tensor), slot) for slot in slots}
+    model, by_weight = samples.model, {slot.tensor: slot for slot in slots}
+    hessians: dict[str, Hessian] = {}
+    observers = {}
     for node in graph.nodes:
-        names = tensor_names(node, model) if operator_of(node, model).kind in ("conv", "linear") else None
-        if names and names["weight"] in by_weight:
-            readers[node] = by_weight[names["weight"]]
-    observer = _Observer(model, graph, readers)
-    with preserve_state(model):
-        for batch in samples.batches(batches):
-            observer.run(batch.inputs.clone())
-    for blocks in by_weight.values():
-        for block in blocks:
-            block.moments = samples.broadcast(block.moments)
-    return list(by_weight.values())
+        if (name := weight_name(node, model)) in by_weight:
+            operation = Operation.of_node(node, model)
+            ones = (1,) * len(operation.kernel)  # channels stand in for each other at the same position
+            pointwise = replace(operation, kernel=ones, stride=ones, dilation=ones, padding=())
+            observers[node] = hessians.setdefault(name, Hessian(pointwise, widest=_WIDEST)).see
+    observe(model, graph, partial(samples.inputs, batches), inputs=observers)
+    return [_blocks_of(samples, by_weight[name], hessian) for name, hessian in hessians.items()]
+
+
+def _blocks_of(samples: Samples, slot: Slot, hessian: Hessian) -> list[Block]:
+    weight = hessian.operation.outputs_first(tensor_at(samples.model, slot.tensor).detach())
+    matrices = [samples.broadcast(matrix) for matrix in hessian.matrices()]
+    return [
+        Block(part, labels, matrix[group])
+        for group, (rows, channels) in enumerate(
+            zip(weight.chunk(slot.parts), np.split(slot.labels, slot.parts), strict=True)
+        )
+        for part, labels, matrix in zip(
+            rows.tensor_split(len(matrices), 1), np.array_split(channels, len(matrices)), matrices, strict=True
+        )
+    ]
 
 
 def reconstruction_errors(blocks: list[Block]) -> list[tuple[Labels, Tensor]]:

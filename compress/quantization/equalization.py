@@ -4,18 +4,17 @@ A channel can be scaled where it is written and scaled back where it is read, if
 between. That evens out channels which must share one quantizer, and leaves the float result as it was.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from compress.core.modules import preserve_state, tensor_at
+from compress.core.modules import tensor_at
 from compress.core.state import Placement
 from compress.graph.folding import by_key, foldable_norms, readers, weight_uses
-from compress.graph.operators import argument, operator_of, shape_of, source_of, tensor_names
+from compress.graph.operators import argument, layer_type, operator_of, shape_of, source_of, tensor_names, weight_name
 from compress.graph.rewritten import Graphs
-from compress.quantization.calibration import Batches
 
 # Gentle, because a channel that was quiet in calibration gets clipped when other inputs wake it.
 _GENTLY = (0.25, 4.0)  # the exponent, and the largest factor
@@ -33,19 +32,10 @@ class _Stream:
 
 
 @torch.no_grad()
-def equalize(model: nn.Module, graphs: Graphs, placement: Placement, samples: Batches) -> None:
-    streams = _streams(model, graphs)
-    quantized = {
-        node: None for stream in streams for node in stream.values if node.meta["key"] in placement["activations"]
-    }
-    ranges = _ChannelRanges(model, graphs["eval"], quantized)
-    if quantized:
-        with preserve_state(model):
-            for batch in samples():
-                ranges.run(batch.clone())
+def equalize(model: nn.Module, graphs: Graphs, placement: Placement, peaks: Mapping[str, Tensor]) -> None:
     shared_scale = {entry["norm"] or key for key, entry in placement["layers"].items() if not entry["per_channel"]}
-    for stream in streams:
-        spans = [ranges.found[node] for node in stream.values if node in quantized]
+    for stream in _streams(model, graphs):
+        spans = [peaks[node.meta["key"]] for node in stream.values if node.meta["key"] in peaks]
         rows = [_written_range(model, node) for node in stream.writers if node.meta["key"] in shared_scale]
         spans, (exponent, largest) = spans + rows, _FULLY if rows else _GENTLY
         if spans and (span := torch.stack([s / s.max().clamp_min(1e-20) for s in spans]).amax(0)).isfinite().all():
@@ -56,8 +46,9 @@ def _streams(model: nn.Module, graphs: Graphs) -> list[_Stream]:
     uses, in_training = weight_uses(graphs["train"], model), by_key(graphs["train"])
 
     def is_own_layer(node: fx.Node, *kinds: str) -> bool:
-        names = tensor_names(node, model) if operator_of(node, model).kind in kinds else None
-        if not names or "weight" not in names or uses[id(weight := tensor_at(model, names["weight"]))] != 1:
+        if not (name := weight_name(node, model, kinds)) or uses[id(weight := tensor_at(model, name))] != 1:
+            return False
+        if (layer := layer_type(node, model)) and layer.output_axis:
             return False
         return weight.ndim in (1, len(shape_of(node) or ()))  # so that the channels are axis 1
 
@@ -88,20 +79,6 @@ def _streams(model: nn.Module, graphs: Graphs) -> list[_Stream]:
         if closed and stream.readers:
             streams.append(stream)
     return streams
-
-
-class _ChannelRanges(fx.Interpreter):
-    def __init__(self, model: nn.Module, graph: fx.Graph, watched: dict[fx.Node, None]) -> None:
-        super().__init__(model, graph=graph)
-        self.watched = watched
-        self.found: dict[fx.Node, Tensor] = {}
-
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if n in self.watched:
-            largest = result.abs().amax([dim for dim in range(result.ndim) if dim != 1])
-            self.found[n] = torch.maximum(self.found.get(n, largest), largest)
-        return result
 
 
 def _tensors(model: nn.Module, node: fx.Node) -> dict[str, Tensor]:

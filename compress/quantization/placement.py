@@ -14,7 +14,7 @@ from compress.core.modules import tensor_at
 from compress.core.state import Placement
 from compress.errors import InputError, under
 from compress.graph.folding import by_key, foldable_norms, is_identity, readers, through_relu
-from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names
+from compress.graph.operators import operator_name, operator_of, shape_of, source_of, weight_name
 from compress.graph.rewritten import Graphs
 from compress.quantization.rules import GraphRules
 
@@ -75,15 +75,18 @@ def _layers(
             options[weight] |= override.model_dump(exclude={"targets"}, exclude_none=True)
     norms, layers = foldable_norms(graphs, model), {}
     for key, node in by_key(graphs["eval"]).items():
-        names = tensor_names(node, model) if operator_of(node, model).kind in ("conv", "linear") else None
-        if names and names["weight"] not in in_float and (chosen := options.get(id(tensor_at(model, names["weight"])))):
+        if (
+            (name := weight_name(node, model))
+            and name not in in_float
+            and (chosen := options.get(id(tensor_at(model, name))))
+        ):
             if by_rule and not (chosen := by_rule.weight_options(node)):
                 continue
             if TARGETS[target].symmetric_only and not chosen["symmetric_weights"]:
                 raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
             half, limit = 2 ** (chosen["weight_bits"] - 1), TARGETS[target].weight_limit
             grid = [max(-half + chosen.get("restricted", 0), -limit), min(half - 1, limit), chosen["symmetric_weights"]]
-            layers[key] = {"weight": names["weight"], "norm": norms.get(key), "grid": grid, "source": None}
+            layers[key] = {"weight": name, "norm": norms.get(key), "grid": grid, "source": None}
             layers[key]["per_channel"] = chosen["per_channel"]
     if not layers:
         raise InputError("no target is a convolution or linear layer that the graph can see.", ("targets",))

@@ -2,30 +2,37 @@
 
 import logging
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import fx, nn
+from torch import Tensor, nn
 
 from compress.config.quantization import QuantizeSettings
 from compress.config.times import Window
+from compress.core.inputs import Inputs
 from compress.core.layers import layer_name
 from compress.core.modules import copy_model, predict
 from compress.core.policy import Plan, Policy
 from compress.core.samples import Samples
-from compress.core.state import Placement, state_of
+from compress.core.state import state_of
 from compress.errors import InputError, under
 from compress.graph.capture import capture, check_faithful
-from compress.quantization.calibration import calibrate_activations, calibrate_weights, require_finite, sample_source
-from compress.quantization.comparison import correct_biases, float_copy, measure_errors, worst_first
+from compress.graph.rewritten import copy_graph
 from compress.quantization.equalization import equalize
+from compress.quantization.fitting import fit_quantizers
 from compress.quantization.placement import left_in_float, place
-from compress.quantization.quantized import insert_quantizers
-from compress.quantization.rounding import round_weights
-from compress.quantization.statistics import measure, ranges_of, read_records
+from compress.quantization.quantized import insert_quantizers, quantizers_of
+from compress.quantization.quantizers import Quantizer
+from compress.quantization.ranges import calibrate_weights
+from compress.quantization.statistics import ranges_by_rule, read_records
+from compress.quantization.survey import Survey
 
 log = logging.getLogger(__name__)
+_BATCHES_FOR_RANKING = 2
 
 
 class Quantization(Policy):
@@ -38,7 +45,7 @@ class Quantization(Policy):
     ) -> None:
         super().__init__(model, window)
         self.settings, self.samples, self.target = settings, samples, target
-        self.inputs = sample_source(samples, settings.calibration_samples)
+        self.inputs = partial(samples.inputs, limit=settings.calibration_samples)
         next(self.inputs())
         graphs = capture(model, samples.example())
         check_faithful(model, graphs, samples.example())
@@ -52,31 +59,22 @@ class Quantization(Policy):
         self.plan = Plan(f"quantize to {what} ({settings.method}, {target} target)", weights)
         self.plan.pinned = left_in_float(model, placement, settings)
 
-    def calibrate(self, model: nn.Module, in_float: Collection[str] = (), equalized: bool = False) -> None:
-        graphs = capture(model, self.samples.example())
-        placement = place(model, graphs, self.settings, self.target, in_float)
-        require_finite(model, graphs["eval"], self.inputs)
-        if equalized:
-            equalize(model, graphs, placement, self.inputs)
-        # Rules go by the float model's statistics, so these are taken before the graph changes.
-        ranges = self._ranges_by_rule(model, graphs["eval"], placement) if self.settings.rules else None
-        quantizers = insert_quantizers(model, graphs, placement)
+    def calibrate(
+        self, model: nn.Module, in_float: Collection[str] = (), settings: QuantizeSettings | None = None
+    ) -> nn.Module:
+        settings, graphs = settings or self.settings, capture(model, self.samples.example())
+        placement, graph = place(model, graphs, settings, self.target, in_float), copy_graph(graphs["eval"])
+        survey = Survey(model, graph, placement, self.inputs)
+        if settings.equalize and settings.method == "ptq":
+            equalize(model, graphs, placement, survey.peaks)
+        ranges = ranges_by_rule(model, graph, placement, settings.statistics, self.inputs) if settings.rules else {}
+        quantizers = insert_quantizers(model, placement, graphs)
         for layer in quantizers.layers:
-            calibrate_weights(layer, may_clip=ranges is None)
-        if ranges is None:
-            calibrate_activations(model, self.inputs, self.settings)
-        else:
-            for quantizer in quantizers.activations:
-                quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
-
-    def _ranges_by_rule(
-        self, model: nn.Module, graph: fx.Graph, placement: Placement
-    ) -> dict[str, tuple[float, float]]:
-        if self.settings.statistics:
-            records = read_records(Path(self.settings.statistics), model, graph, placement)
-        else:
-            records = measure(model, graph, placement, self.inputs)
-        return ranges_of(records, model, graph, placement)
+            calibrate_weights(layer, may_clip=not settings.rules)
+        for quantizer in quantizers.activations if ranges else ():
+            quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
+        fit_quantizers(model, graph, self.inputs, survey, settings)
+        return model
 
 
 class PostTrainingQuantization(Quantization):
@@ -100,30 +98,21 @@ class PostTrainingQuantization(Quantization):
         if len(in_float) == len(self.plan.tensors):
             log.warning("No layer can be quantized within max_drop, so the model stays in float.")
             return
-        self._quantize(self.model, in_float)
+        self.calibrate(self.model, in_float)
         state_of(self.model).edited()
-
-    def _quantize(self, model: nn.Module, in_float: Collection[str]) -> nn.Module:
-        self.calibrate(model, in_float, self.settings.equalize)
-        reference = float_copy(model)
-        if self.settings.rounding == "compensated":
-            round_weights(model, self.inputs)
-        if self.settings.bias_correction:
-            correct_biases(model, reference, self.inputs)
-        measure_errors(model, reference, self.inputs)
-        return model
 
     def _fewest_in_float(self, max_drop: float) -> list[str]:
         model, validate = self.model, self.validate or self._agreement
         floor = validate(model) - max_drop
-        if validate(self._quantize(copy_model(model), ())) >= floor:
+        if validate(self.calibrate(copy_model(model), ())) >= floor:
             return []
-        probe = copy_model(model)
-        self.calibrate(probe, equalized=self.settings.equalize)
-        ranked = worst_first(probe, self.inputs)
+        plain = self.settings.model_copy(update={"rounding": "nearest", "bias_correction": False})
+        ranked = _worst_first(
+            self.calibrate(copy_model(model), settings=plain), list(islice(self.inputs(), _BATCHES_FOR_RANKING))
+        )
 
         def suffices(count: int) -> bool:
-            return validate(self._quantize(copy_model(model), ranked[:count])) >= floor
+            return validate(self.calibrate(copy_model(model), ranked[:count])) >= floor
 
         # Doubling first, as a few layers usually do most of the damage.
         low, high = 1, 1
@@ -142,3 +131,20 @@ class PostTrainingQuantization(Quantization):
             for batch in self.inputs()
         ]
         return 100 * float(torch.cat(same).float().mean())
+
+
+def _worst_first(model: nn.Module, batches: list[Inputs]) -> list[str]:
+    """The weights, in the order of how much quantizing each one's layer alone disturbs the model's output."""
+    quantizers = quantizers_of(model)
+    activations = {quantizer.name: quantizer for quantizer in quantizers.activations}
+
+    def outputs(*enabled: Quantizer | None) -> Tensor:
+        with quantizers.only(*enabled):
+            return torch.cat([predict(model, batch)[0].flatten() for batch in batches])
+
+    expected, damage = outputs(), defaultdict[str, float](float)
+    for layer, entry in zip(quantizers.layers, quantizers.placement["layers"].values(), strict=True):
+        damage[entry["weight"]] += float(
+            (outputs(layer, layer.source, activations.get(entry.get("result"))) - expected).square().mean()
+        )
+    return sorted(damage, key=lambda name: -damage[name])

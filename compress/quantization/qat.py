@@ -1,6 +1,7 @@
 """Quantization-aware training."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from compress.core.policy import SideOptimizer
 from compress.core.samples import Samples
 from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
-from compress.quantization.comparison import float_copy, measure_errors
+from compress.graph.capture import capture
+from compress.quantization.fitting import measure_errors
 from compress.quantization.ptq import Quantization
 from compress.quantization.quantized import quantizers_of
 
@@ -80,9 +82,9 @@ class QuantizationAwareTraining(Quantization):
                 quantizer.log_scale.clamp_(max=(6 / (quantizer.grid.highest - quantizer.zero_point)).log())
 
     def finish(self) -> None:
-        model = self.model
-        if is_quantized(model):
-            measure_errors(model, float_copy(model), self.inputs)
+        if is_quantized(self.model):
+            graph = capture(self.model, self.samples.example())["eval"]
+            measure_errors(self.model, graph, lambda: islice(self.inputs(), 2))
 
     def state_dict(self) -> dict[str, Any]:
         if not is_quantized(self.model):

@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-import numpy as np
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from compress.config.targets import TARGETS
 from compress.core.layers import layer_name
-from compress.core.modules import device_of, owner_of, tensor_at
+from compress.core.modules import device_of, owner_of
 from compress.core.state import QUANTIZERS, Placement, state_of
 from compress.errors import InputError
 from compress.graph.folding import by_key
-from compress.graph.operators import argument, operator_of, source_of, tensor_names
+from compress.graph.operation import Operation
+from compress.graph.operators import argument, source_of, tensor_names
 from compress.graph.rewritten import Graphs, Rewritten
 from compress.quantization.grid import Grid
-from compress.quantization.quantizers import ActivationQuantizer, Norm, Operation, QuantizedLayer, Quantizer
+from compress.quantization.quantizers import ActivationQuantizer, Norm, QuantizedLayer, Quantizer
+from compress.quantization.rounders import INPUT, ActivationRounder, WeightRounder
 
 
 class Quantizers(nn.Module):
@@ -32,6 +34,9 @@ class Quantizers(nn.Module):
     def forward(self, x: Any) -> Any:
         """A model that is an nn.Sequential runs this child too."""
         return x
+
+    def run_layer(self, index: int, x: Tensor) -> Any:
+        return self.layers[index](x)
 
     @contextmanager
     def only(self, *enabled: Quantizer | None) -> Iterator[None]:
@@ -51,10 +56,36 @@ def quantizers_of(model: nn.Module) -> Quantizers:
     return quantizers
 
 
-def insert_quantizers(model: nn.Module, graphs: Graphs, placement: Placement) -> Quantizers:
-    nodes, quantizers = by_key(graphs["eval"]), Quantizers(placement)
-    if missing := [key for key in (*placement["layers"], *placement["activations"]) if key not in nodes]:
+def insert_quantizers(model: nn.Module, placement: Placement, graphs: Graphs | None = None) -> Quantizers:
+    """A placement with a `method` names modules, and needs no graphs. Any other names their nodes."""
+    quantizers, state = Quantizers(placement), state_of(model)
+    known = by_key(graphs["eval"]) if graphs else [INPUT, *dict(model.named_modules())]
+    if missing := [key for key in (*placement["layers"], *placement["activations"]) if key not in known]:
         raise InputError(f"the model's code has changed since it was quantized: it no longer has '{missing[0]}'.")
+    if graphs:
+        _insert_into_graphs(model, quantizers, graphs)
+    else:
+        _insert_into_modules(model, quantizers)
+    state.attach_quantizers(quantizers.to(device_of(model)), placement)
+    return quantizers
+
+
+def _insert_into_modules(model: nn.Module, quantizers: Quantizers) -> None:
+    placement, state = quantizers.placement, state_of(model)
+    for index, (name, entry) in enumerate(placement["layers"].items()):
+        quantizers.layers.append(WeightRounder(model, name, entry, placement["method"]))
+        state.replace_forward(model.get_submodule(name), partial(quantizers.run_layer, index))
+    for name, bits in placement["activations"].items():
+        quantizers.activations.append(rounder := ActivationRounder(name, bits, placement["method"]))
+        state.hooks.append(
+            model.register_forward_pre_hook(rounder.before)
+            if name == INPUT
+            else model.get_submodule(name).register_forward_hook(rounder.after)
+        )
+
+
+def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs) -> None:
+    nodes, placement = by_key(graphs["eval"]), quantizers.placement
     activations = {
         key: ActivationQuantizer(key, Grid(*entry["grid"]), tuple(entry["useful"]))
         for key, entry in placement["activations"].items()
@@ -66,18 +97,16 @@ def insert_quantizers(model: nn.Module, graphs: Graphs, placement: Placement) ->
                 layer_name(entry["weight"]),
                 Grid(*entry["grid"]),
                 entry["per_channel"],
-                _operation(nodes[key], model),
+                Operation.of_node(nodes[key], model),
                 _references(nodes[key], model),
                 entry["norm"] and _norm(nodes[entry["norm"]], model),
                 activations.get(entry["source"]),
                 TARGETS[placement["target"]].integer_bias,
             )
         )
-    state_of(model).attach_quantizers(quantizers.to(device_of(model)), placement)
     for graph in graphs.values():
         _rewrite(graph, placement)
     Rewritten.install(model, graphs)
-    return quantizers
 
 
 def _references(node: fx.Node, model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -88,29 +117,6 @@ def _norm(node: fx.Node, model: nn.Module) -> Norm:
     references = _references(node, model)
     momentum = getattr(references["running_var"][0], "momentum", 0.1)
     return Norm(references, argument(node, model, 7, "eps", 1e-5), 0.1 if momentum is None else momentum)
-
-
-def _operation(node: fx.Node, model: nn.Module) -> Operation:
-    if operator_of(node, model).kind == "linear":
-        return Operation()
-    kernel = tensor_at(model, (tensor_names(node, model) or {})["weight"]).shape[2:]
-
-    def per_axis(value: Any) -> tuple[int, ...]:
-        return tuple(np.broadcast_to(value, len(kernel)).tolist())
-
-    dilation, padding = per_axis(argument(node, model, 5, "dilation", 1)), argument(node, model, 4, "padding", 0)
-    if padding == "same":
-        totals = [spacing * (size - 1) for spacing, size in zip(dilation, kernel, strict=True)]
-    else:
-        totals = [2 * amount for amount in per_axis(0 if padding == "valid" else padding)]
-    mode = argument(node, model, 7, "padding_mode", "zeros")
-    return Operation(
-        per_axis(argument(node, model, 3, "stride", 1)),
-        tuple((total // 2, total - total // 2) for total in totals),
-        dilation,
-        argument(node, model, 6, "groups", 1),
-        "constant" if mode == "zeros" else mode,
-    )
 
 
 def _rewrite(graph: fx.Graph, placement: Placement) -> None:

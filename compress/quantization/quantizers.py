@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.graph.operation import Operation
 from compress.quantization.grid import SMALLEST_SCALE, Grid
 
 _TRACKING_RATE = 0.01
@@ -67,31 +68,6 @@ class ActivationQuantizer(Quantizer):
         return self.grid.round(x, self.scale, self.zero_point)
 
 
-@dataclass(frozen=True)
-class Operation:
-    """A convolution or, without `stride`, a linear layer, as a function of its weights."""
-
-    stride: tuple[int, ...] = ()
-    padding: tuple[tuple[int, int], ...] = ()
-    dilation: tuple[int, ...] = ()
-    groups: int = 1
-    padding_mode: str = "constant"
-
-    def pad(self, x: Tensor) -> Tensor:
-        return F.pad(x, [amount for sides in reversed(self.padding) for amount in sides], self.padding_mode)
-
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, requantize: nn.Module | None = None) -> Tensor:
-        if not self.stride:
-            return F.linear(x, weight, bias)
-        convolve: Any = (F.conv1d, F.conv2d, F.conv3d)[len(self.stride) - 1]
-        plain = self.padding_mode == "constant" and all(before == after for before, after in self.padding)
-        padding = [before if plain else 0 for before, _ in self.padding]
-        if not plain:
-            x = requantize(self.pad(x)) if requantize else self.pad(x)
-        result: Tensor = convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
-        return result
-
-
 @dataclass
 class Norm:
     tensors: Mapping[str, Reference]
@@ -107,9 +83,12 @@ class IntegerForm(NamedTuple):
     """Steps from zero, still as floats."""
     scale: Tensor
     zero_point: Tensor
-    bias: Tensor
+    bias: Any
     bias_scale: Tensor | None
     """None where the bias stays in float."""
+
+    def dequantized(self) -> tuple[Tensor, Tensor]:
+        return self.weight * self.scale, self.bias if self.bias_scale is None else self.bias * self.bias_scale
 
 
 class QuantizedLayer(Quantizer):
@@ -129,7 +108,7 @@ class QuantizedLayer(Quantizer):
         source: ActivationQuantizer | None,
         integer_bias: bool,
     ) -> None:
-        weight = getattr(*tensors["weight"])
+        weight = operation.outputs_first(getattr(*tensors["weight"]))
         super().__init__(name, grid, (len(weight), *[1] * (weight.ndim - 1)) if per_channel else ())
         self.per_channel, self.operation, self.tensors, self.norm = per_channel, operation, tensors, norm
         self._source, self.integer_bias = (source,), integer_bias  # in a tuple, so that it is no submodule
@@ -142,9 +121,13 @@ class QuantizedLayer(Quantizer):
         return self._source[0]
 
     @property
-    def weight(self) -> Tensor:
+    def stored_weight(self) -> Tensor:
         weight: Tensor = getattr(*self.tensors["weight"])
         return weight
+
+    @property
+    def weight(self) -> Tensor:
+        return self.operation.outputs_first(self.stored_weight)
 
     @property
     def bias(self) -> Tensor | None:
@@ -177,6 +160,10 @@ class QuantizedLayer(Quantizer):
         rows = (self.weight.detach() * self.gain()).reshape(self.log_scale.numel(), -1)
         return rows.amin(1).view_as(self.log_scale), rows.amax(1).view_as(self.log_scale)
 
+    def float_form(self) -> tuple[Tensor, Tensor]:
+        factor, bias = self.folding()
+        return self.weight * factor, bias
+
     def integer_form(self) -> IntegerForm:
         factor, bias = self.folding()
         scale = (self.scale * factor.abs() if self.per_channel else self.scale).clamp_min(SMALLEST_SCALE)
@@ -195,17 +182,12 @@ class QuantizedLayer(Quantizer):
             return self._train(x)
         if self.enabled:
             with torch.no_grad():
-                form = self.integer_form()
-            weight, bias = (
-                form.weight * form.scale,
-                form.bias if form.bias_scale is None else form.bias * form.bias_scale,
-            )
+                weight, bias = self.integer_form().dequantized()
             if torch.is_grad_enabled():  # straight through, for criteria that score by gradients
                 weight = weight + (self.weight - self.weight.detach()) * self.folding()[0]
         else:
-            factor, bias = self.folding()
-            weight = self.weight * factor
-        weight.stands_for = self.weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
+            weight, bias = self.float_form()
+        weight.stands_for = self.stored_weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
         return self.operation(x, weight, bias)
 
     def _train(self, x: Tensor) -> Tensor:

@@ -5,12 +5,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from compress.core.state import state_of
+from compress.config.quantization import FakeQuantizeSettings
+from compress.core.layers import type_of
+from compress.core.state import Placement, state_of
+from compress.errors import InputError
+from compress.graph.operation import Operation
+from compress.quantization.quantizers import IntegerForm
+from compress.quantization.rules import require_matches, rule_for
 
 Steps = tuple[Tensor, Tensor]
 """Whole numbers, and the value of one of them."""
+
+INPUT = ":input"
+_ROUNDED = ("conv", "linear", "embedding")
 
 
 class Width(NamedTuple):
@@ -56,16 +64,45 @@ def linear(values: Tensor, bits: int, grid: str, low: Tensor, high: Tensor) -> S
     return _through(scale * values, steps), 1 / scale
 
 
+def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str) -> Placement:
+    modules = dict(model.named_modules())
+    require_matches(settings.rules, modules)
+    layers, activations = {}, {INPUT: settings.input_bits} if settings.input_bits else {}
+    for name, module in modules.items():
+        rule = rule_for(settings.rules, [name]) or settings
+        if (
+            (layer := type_of(module))
+            and layer.kind in _ROUNDED
+            and type(module) in layer.modules
+            and (rule.weight_bits or rule.bias_bits)
+        ):
+            levels = 2 ** (rule.weight_bits or 32) - 1
+            entry = {"weight": f"{name}.weight".lstrip("."), "grid": [-levels, levels, True]}
+            layers[name] = entry | {"bits": rule.weight_bits, "bias_bits": rule.bias_bits}
+        elif type(module) is nn.ReLU and rule.activation_bits:
+            activations[name] = rule.activation_bits
+    if not (layers or activations):
+        raise InputError("every module stays in float. Give bits for weights or activations.")
+    method = settings.model_dump(
+        include={"method", "clip_init", "weight_grid", "activation_grid", "per_channel", "ema_decay"}
+    )
+    return {"target": target, "method": method, "layers": layers, "activations": activations}
+
+
 class WeightRounder(nn.Module):
     """Runs a layer with rounded copies of its tensors, which stay in float under their own names."""
+
+    source = None
 
     def __init__(self, model: nn.Module, name: str, entry: Mapping[str, Any], method: Mapping[str, Any]) -> None:
         super().__init__()
         self.name, self.entry, self.method = name, entry, method
         self.grid, self.enabled = Width(entry["bits"] or 32), True
         self._held: tuple[nn.Module, Any] = (model, model.get_submodule(name))  # in a tuple, so they are no submodules
-        self.stand_in: nn.Module | None = None
-        """Gives the weight during export."""
+        module: Any = self._held[1]
+        layer = type_of(module)
+        assert layer
+        self.operation = Operation.of(layer, module.weight, lambda _, name, default: getattr(module, name, default))
 
     def _steps(self, values: Tensor, bits: int, per_channel: bool) -> Steps:
         if self.method["method"] != "linear":
@@ -74,41 +111,31 @@ class WeightRounder(nn.Module):
         low, high = values.detach().amin(axes, keepdim=True), values.detach().amax(axes, keepdim=True)
         return linear(values, bits, self.method["weight_grid"], low, high)
 
-    def steps(self) -> Steps:
-        model, layer = self._held
-        steps, unit = self._steps(layer.weight, self.entry["bits"], self.method["per_channel"])
-        # DoReFa's grid has no zero, but what is pruned must stay so.
-        return steps * (layer.weight != 0) if self.entry["weight"] in state_of(model).masks else steps, unit
-
-    def rounded_weight(self) -> Tensor:
-        weight: Tensor = self._held[1].weight
-        if self.stand_in is not None:
-            return self.stand_in()  # type: ignore[no-any-return]
-        if not (self.entry["bits"] and self.enabled):
-            return weight
-        rounded = torch.mul(*self.steps())
-        if not torch.compiler.is_compiling():
-            rounded.stands_for = weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
-        return rounded
+    def integer_form(self) -> IntegerForm:
+        """Without bits, the float weights count as steps of 1."""
+        (model, layer), bits = self._held, {key: self.entry[key] for key in ("bits", "bias_bits") if self.enabled}
+        weight, bias = self.operation.outputs_first(layer.weight), getattr(layer, "bias", None)
+        steps, unit = weight, weight.new_ones(())
+        if bits.get("bits"):
+            steps, unit = self._steps(weight, bits["bits"], self.method["per_channel"])
+            if self.entry["weight"] in state_of(model).masks:  # DoReFa's grid has no zero, but what is pruned stays so
+                steps = steps * (weight != 0)
+        if bias is not None and bits.get("bias_bits"):
+            bias = torch.mul(*self._steps(bias, bits["bias_bits"], False))
+        return IntegerForm(steps, unit, torch.zeros_like(unit), bias, None)
 
     @property
     def error_db(self) -> Tensor:
         """The weights' power over that of their rounding error."""
-        weight: Tensor = self._held[1].weight.detach()
-        error = (self.rounded_weight().detach() - weight).square().sum() / weight.square().sum().clamp_min(1e-30)
-        return -10 * error.clamp_min(1e-12).log10()
+        weight = self.operation.outputs_first(self._held[1].weight)
+        error = (self.integer_form().dequantized()[0] - weight).square().sum() / weight.square().sum().clamp_min(1e-30)
+        return -10 * error.detach().clamp_min(1e-12).log10()
 
-    def run(self, x: Tensor) -> Tensor:
-        layer, weight = self._held[1], self.rounded_weight()
-        if isinstance(layer, nn.Embedding):
-            return F.embedding(x, weight, layer.padding_idx, layer.max_norm, layer.norm_type, layer.scale_grad_by_freq)
-        bias = layer.bias
-        if bias is not None and self.entry["bias_bits"] and self.enabled:
-            bias = torch.mul(*self._steps(bias, self.entry["bias_bits"], False))
-        output: Tensor = (
-            F.linear(x, weight, bias) if isinstance(layer, nn.Linear) else layer._conv_forward(x, weight, bias)
-        )
-        return output
+    def forward(self, x: Tensor) -> Tensor:
+        weight, bias = self.integer_form().dequantized()
+        if not torch.compiler.is_compiling():
+            weight.stands_for = self._held[1].weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
+        return self.operation(x, weight, bias)
 
 
 class ActivationRounder(nn.Module):

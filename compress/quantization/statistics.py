@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from compress.calibration.engine import Batches, observe
 from compress.config.quantization import ActivationRule
 from compress.config.reader import parse_file
-from compress.core.modules import preserve_state
 from compress.core.state import Placement
 from compress.errors import InputError
 from compress.graph.folding import by_key
 from compress.graph.operators import source_of
-from compress.quantization.calibration import Batches
 from compress.quantization.rules import is_relu, node_names
 
 Record = Mapping[str, float]
@@ -56,9 +56,10 @@ def clipped_range(record: Record, rule: ActivationRule, before_relu: bool) -> tu
     return (max(low, 0), max(high, 0)) if before_relu else (low, high)
 
 
-def ranges_of(
-    records: Mapping[str, Record], model: nn.Module, graph: fx.Graph, placement: Placement
+def ranges_by_rule(
+    model: nn.Module, graph: fx.Graph, placement: Placement, file: str | None, batches: Batches
 ) -> dict[str, tuple[float, float]]:
+    records = read_records(Path(file), model, graph, placement) if file else _measure(model, graph, placement, batches)
     nodes = by_key(graph)
     return {
         key: clipped_range(records[key], ActivationRule.parse(entry["rule"]), is_relu(nodes[key], model))
@@ -74,27 +75,20 @@ def _described(model: nn.Module, graph: fx.Graph, placement: Placement) -> dict[
     }
 
 
-class _Recorder(fx.Interpreter):
-    rows: dict[fx.Node, list[Tensor]]
+def _measure(model: nn.Module, graph: fx.Graph, placement: Placement, samples: Batches) -> dict[str, Record]:
+    described = _described(model, graph, placement)
+    figures: dict[fx.Node, list[Tensor]] = {node: [] for node in described.values()}
 
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        if n in self.rows:
-            x = result.float().reshape(len(result), -1)
-            figures = [x.amin(1), x.amax(1), x.mean(1), x.square().mean(1), (x - x.mean()).abs().mean(1)]
-            self.rows[n].append(torch.stack(figures).cpu())
-        return result
+    def see(node: fx.Node, value: Tensor) -> None:
+        x = value.float().reshape(len(value), -1)
+        figures[node].append(
+            torch.stack([x.amin(1), x.amax(1), x.mean(1), x.square().mean(1), (x - x.mean()).abs().mean(1)]).cpu()
+        )
 
-
-def measure(model: nn.Module, graph: fx.Graph, placement: Placement, samples: Batches) -> dict[str, Record]:
-    described, recorder = _described(model, graph, placement), _Recorder(model, graph=graph)
-    recorder.rows = {node: [] for node in described.values()}
-    with preserve_state(model), torch.no_grad():
-        for batch in samples():
-            recorder.run(batch.clone())
+    observe(model, graph, samples, outputs={node: partial(see, node) for node in figures})
     records: dict[str, Record] = {}
     for key, node in described.items():
-        rows = torch.cat(recorder.rows[node], 1).double()
+        rows = torch.cat(figures[node], 1).double()
         low, high, mean, square, deviation = rows.mean(1).tolist()
         extremes = {"min": float(rows[0].min()), "max": float(rows[1].max()), "avg_min": low, "avg_max": high}
         records[key] = extremes | {"mean": mean, "std": max(square - mean**2, 0) ** 0.5, "b": deviation}

@@ -12,7 +12,6 @@ from compress.graph.capture import capture
 from compress.graph.patches import apply_patches
 from compress.graph.rewritten import Rewritten
 from compress.graph.widths import in_place_of, replace_tensors
-from compress.quantization.low_bit import insert_rounders
 from compress.quantization.quantized import insert_quantizers
 
 
@@ -32,10 +31,8 @@ def restore(
         apply_patches(graphs, structure["patches"])
         Rewritten.install(model, graphs, structure["patches"])
     if structure["quantization"] and not state_of(model).placement:
-        if "method" in structure["quantization"]:
-            insert_rounders(model, structure["quantization"])
-        else:
-            insert_quantizers(model, capture(model, example()), structure["quantization"])
+        by_module = "method" in structure["quantization"]
+        insert_quantizers(model, structure["quantization"], None if by_module else capture(model, example()))
 
 
 def fit_widths(model: nn.Module, shapes: Mapping[str, list[int]], may_widen: bool = False) -> None:

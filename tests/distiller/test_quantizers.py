@@ -70,7 +70,7 @@ def test_an_exact_key_wins_and_pruned_weights_stay_zero():
     source = merged(quantizer("Dorefa", bits_weights=4, overrides=overrides), pruner)
     layers = Loop(cnn(), source).epoch(0, images()).model._quantizers.layers
     assert {layer.name: layer.grid.bits for layer in layers} == {"0": 2, "6": 4}
-    assert (layers[1].rounded_weight() == 0).sum() == 256
+    assert (layers[1].integer_form().weight == 0).sum() == 256
 
 
 def test_linear_training_exports_and_reloads(tmp_path):

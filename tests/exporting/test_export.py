@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime
 import pytest
 import torch
@@ -12,9 +13,11 @@ from torch import nn
 
 import compress
 from compress.core.modules import predict, relative_error
-from compress.exporting import exporter
-from compress.exporting.packing import pack, shorten_names
+from compress.exporting.packing import PackWeights
+from compress.exporting.rewrites import ShortenNames
 from compress.exporting.runtime import OnnxModel
+from compress.exporting.verification import verify
+from compress.quantization.quantized import quantizers_of
 from tests.helpers import ROOT, Net, enliven, images, small_cnn, unit
 
 
@@ -30,6 +33,12 @@ def constant_model(tensor, opset):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
+def after_packing(proto):
+    packed = ir.to_proto(ir.passes.Sequential(PackWeights(), ShortenNames())(ir.from_proto(proto)).model)
+    del packed.graph.value_info[:]
+    return packed
+
+
 @given(
     st.lists(st.integers(1, 60), min_size=1, max_size=3),
     st.sampled_from([0, 0.0002, 0.003, 0.05, 0.2, 0.6, 1]),
@@ -40,9 +49,8 @@ def constant_model(tensor, opset):
 def test_packing_equals_the_plain_tensor_and_is_never_larger(shape, density, kind, opset, seed):
     rng = np.random.default_rng(seed)
     tensor = (rng.uniform(-kind[1], kind[1], shape) * (rng.random(shape) < density)).astype(kind[0])
-    plain, packed = constant_model(tensor, opset), constant_model(tensor, opset)
-    pack(packed)
-    shorten_names(packed.graph)
+    plain = constant_model(tensor, opset)
+    packed = after_packing(plain)
     onnx.checker.check_model(packed, full_check=True)
     assert np.array_equal(onnxruntime.InferenceSession(packed.SerializeToString()).run(None, {})[0], tensor)
     assert packed.ByteSize() <= plain.ByteSize() + 40
@@ -57,7 +65,7 @@ def test_gaps_at_the_limits_of_their_types(gap):
     tensor = np.zeros(3 * gap + 3000, np.int8)
     tensor[[0, gap, 2 * gap, -1]] = 3
     tensor[-2000::5] = -2
-    pack(model := constant_model(tensor, 21))
+    model = after_packing(constant_model(tensor, 21))
     assert np.array_equal(onnxruntime.InferenceSession(model.SerializeToString()).run(None, {})[0], tensor)
 
 
@@ -90,12 +98,13 @@ def test_export_thins_by_itself_and_leaves_the_model_alone():
 
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_mismatch_fails_and_leaves_no_model_file(quantized, monkeypatch):
-    def shuffle_filters(model, sparse):
-        weight = next(tensor for tensor in model.graph.initializer if len(tensor.dims) == 4)
-        weight.CopyFrom(numpy_helper.from_array(np.roll(numpy_helper.to_array(weight), 1, 0), weight.name))
+    def shuffle_filters(_, model):
+        weight = next(value for value in model.graph.initializers.values() if len(value.shape) == 4)
+        weight.const_value = ir.tensor(np.roll(weight.const_value.numpy(), 1, 0))
+        return ir.passes.PassResult(model, True)
 
     model = enliven(small_cnn(), images())
-    monkeypatch.setattr(exporter, "pack", shuffle_filters)
+    monkeypatch.setattr(PackWeights, "call", shuffle_filters)
     with pytest.raises(compress.CheckError, match="matches torch"):
         compress.export(compress.quantize(model, [images(64)]) if quantized else model, images(), "model.onnx")
     assert [path.name for path in Path().iterdir()] == ["model.failed.onnx"]
@@ -107,3 +116,22 @@ def test_a_batch_axis_that_the_code_freezes_is_an_error(size):
     with pytest.raises(compress.CompressError, match="batch"):
         compress.export(model, torch.randn(size, 10), "model.onnx")
     assert OnnxModel(compress.export(model, torch.randn(size, 10), "model.onnx", batch=size)).fixed_batch == size
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0.0009, True), (0.0011, False)])
+def test_a_float_file_may_differ_by_a_thousandth_of_the_largest_output(error, passes):
+    model, other = nn.Linear(10, 5, bias=False), nn.Linear(10, 5, bias=False)
+    other.weight.data = model.weight.data * (1 + error)
+    content = compress.export(other, x := torch.randn(4, 10), "model.onnx").read_bytes()
+    assert verify(content, model, x, None)[0].passed == passes
+
+
+@pytest.mark.parametrize(("multiple", "passes"), [(1, True), (4, False)])
+def test_an_int8_file_may_differ_by_little_more_than_its_rounding_noise(multiple, passes):
+    x = torch.randn(64, 10)
+    model = compress.quantize(nn.Sequential(nn.Linear(10, 5)), [x])
+    content, quantizers = compress.export(model, x, "model.onnx").read_bytes(), quantizers_of(model)
+    with quantizers.only(*quantizers.layers):
+        without_noise = model(x)
+    quantizers.layers[0].shift += multiple * (model(x) - without_noise).abs().max().detach()
+    assert verify(content, model, x, None)[0].passed == passes

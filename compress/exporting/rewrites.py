@@ -1,0 +1,89 @@
+"""Passes that tidy an exported graph."""
+
+import string
+from itertools import count, product
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+
+class Rewrite(ir.passes.InPlacePass):
+    """A pass that looks at each node in turn."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        self.opset = model.opset_imports[""]
+        for node in list(model.graph.all_nodes()):
+            if node.graph is not None and not node.domain:
+                self.rewrite(node)
+        return ir.passes.PassResult(model, modified=True)
+
+    def rewrite(self, node: ir.Node) -> None:
+        raise NotImplementedError
+
+
+def constant_of(value: ir.Value | None) -> Any:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+class RestoreGlobalPools(Rewrite):
+    """The exporter writes them as ReduceMean, which has no integer kernel."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        if node.op_type != "ReduceMean" or not node.attributes.get_int("keepdims", 1):
+            return
+        source, axes = node.inputs[0], constant_of(node.inputs[-1])
+        rank = len(source.shape or ()) if source else 0
+        if rank > 2 and axes is not None and sorted(axes.ravel() % rank) == list(range(2, rank)):
+            node.op_type = "GlobalAveragePool"
+            node.resize_inputs(1)
+            node.attributes.clear()
+
+
+class DropNotes(Rewrite):
+    """The exporter's notes hold local paths. With shapes and defaults, they outweigh a small model's weights."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        graph = model.graph
+        annotated: list[Any] = [model, graph, *graph.inputs, *graph.initializers.values()]
+        for item in annotated:
+            item.metadata_props.clear()
+        for node in graph.all_nodes():
+            node.metadata_props.clear()
+            for value in node.outputs:
+                value.metadata_props.clear()
+                if not value.is_graph_output():
+                    value.type = value.shape = None
+        model.producer_name, model.producer_version = "nncompress", None
+        model.ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", graph.opset_imports[""])])
+        return super().call(model)
+
+    def rewrite(self, node: ir.Node) -> None:
+        for name, option in onnx.defs.get_schema(node.op_type, self.opset).attributes.items():
+            if (
+                option.default_value.name
+                and name in node.attributes
+                and node.attributes[name].value == ir.serde.deserialize_attribute(option.default_value).value
+            ):
+                del node.attributes[name]
+
+
+class ShortenNames(ir.passes.InPlacePass):
+    """In a tiny model the names outweigh the weights."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        graph = model.graph
+        values = [*graph.initializers.values(), *(value for node in graph.all_nodes() for value in node.outputs)]
+        taken = {value.name for value in (*graph.inputs, *values)}
+        short = ("".join(letters) for length in count(1) for letters in product(string.ascii_letters, repeat=length))
+        for value in values:
+            if value.name and not value.is_graph_output():
+                value.name = next(name for name in short if name not in taken)
+        for node in graph.all_nodes():
+            node.name = None
+        return ir.passes.PassResult(model, modified=True)
+
+
+TIDY = ir.passes.Sequential(RestoreGlobalPools(), common.RemoveUnusedNodesPass(), DropNotes())

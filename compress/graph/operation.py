@@ -1,0 +1,97 @@
+"""What a layer computes, as a function of its weight."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+
+from compress.core.layers import LayerType, swap_axes
+from compress.core.modules import tensor_at
+from compress.graph.operators import argument, layer_type, tensor_names
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Its weight has the outputs first, whichever way the layer stores it. An embedding's has a row for each token."""
+
+    kind: str = "linear"
+    swapped: bool = False
+    """Whether the layer stores its inputs first."""
+    groups: int = 1
+    kernel: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    padding: tuple[tuple[int, int], ...] = ()
+    padding_mode: str = "constant"
+    lookup: tuple[Any, ...] = ()
+    """An embedding's further arguments."""
+
+    @classmethod
+    def of_node(cls, node: fx.Node, model: nn.Module) -> Self:
+        layer, names = layer_type(node, model), tensor_names(node, model)
+        assert layer and names
+        return cls.of(layer, tensor_at(model, names["weight"]), partial(argument, node, model))
+
+    @classmethod
+    def of(cls, layer: LayerType, weight: Tensor, given: Callable[[int, str, Any], Any]) -> Self:
+        """`given` looks an argument up by its position, name and default."""
+        if layer.kind == "embedding":
+            defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False}
+            return cls(layer.kind, lookup=tuple(given(2 + n, *item) for n, item in enumerate(defaults.items())))
+        if not (kernel := tuple(weight.shape[2:])):
+            return cls(layer.kind, bool(layer.output_axis))
+
+        def per_axis(value: Any) -> tuple[int, ...]:
+            return tuple(np.broadcast_to(value, len(kernel)).tolist())
+
+        dilation, padding = per_axis(given(5, "dilation", 1)), given(4, "padding", 0)
+        if padding == "same":
+            totals = [spacing * (size - 1) for spacing, size in zip(dilation, kernel, strict=True)]
+        else:
+            totals = [2 * amount for amount in per_axis(0 if padding == "valid" else padding)]
+        sides, mode = tuple((total // 2, total - total // 2) for total in totals), given(8, "padding_mode", "zeros")
+        stride, mode = per_axis(given(3, "stride", 1)), "constant" if mode == "zeros" else mode
+        return cls(layer.kind, False, given(6, "groups", 1), kernel, stride, dilation, sides, mode)
+
+    def outputs_first(self, weight: Tensor) -> Tensor:
+        """From the stored weight to this operation's, or back."""
+        return swap_axes(weight, self.groups) if self.swapped else weight
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """This operation's weight as (groups, outputs of a group, weights of one output)."""
+        return weight.reshape(self.groups, len(weight) // self.groups, -1)
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, requantize: nn.Module | None = None) -> Tensor:
+        if not self.kernel:
+            return F.embedding(x, weight, *self.lookup) if self.lookup else F.linear(x, weight, bias)
+        convolve: Any = getattr(F, f"conv{len(self.kernel)}d")
+        plain = self.padding_mode == "constant" and all(before == after for before, after in self.padding)
+        padding = [before if plain else 0 for before, _ in self.padding]
+        if not plain:
+            x = requantize(self._padded(x)) if requantize else self._padded(x)
+        result: Tensor = convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+        return result
+
+    def _padded(self, x: Tensor) -> Tensor:
+        amounts = [amount for sides in reversed(self.padding) for amount in sides]
+        return F.pad(x, amounts, self.padding_mode) if any(amounts) else x
+
+    def patches(self, x: Tensor, share: float = 1.0, seed: int = 0) -> Tensor:
+        """What the matrix is multiplied by, as (groups, patches, weights of one output): all, or a share."""
+        if self.kernel:
+            x = self._padded(x)
+            for axis, (size, stride, spacing) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True)):
+                x = x.unfold(2 + axis, spacing * (size - 1) + 1, stride)[..., ::spacing]
+            x = x.movedim(1, 1 + len(self.kernel))
+        positions = x.shape[: x.ndim - 1 - len(self.kernel)]
+        if (count := math.ceil(share * positions.numel())) < positions.numel():
+            picked = np.random.default_rng(seed).choice(positions.numel(), count, replace=False)
+            x = x[tuple(torch.from_numpy(index).to(x.device) for index in np.unravel_index(np.sort(picked), positions))]
+        width = x.shape[x.ndim - 1 - len(self.kernel) :].numel() // self.groups
+        return x.reshape(-1, self.groups, width).transpose(0, 1).float()

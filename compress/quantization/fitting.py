@@ -1,0 +1,114 @@
+"""Fitting a model's quantizers to data: ranges, rounding and biases, in one walk over the float graph."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.calibration.engine import Batches, Calibration, observe
+from compress.calibration.hessian import WIDEST, Hessian, PatchStatistics
+from compress.config.quantization import QuantizeSettings
+from compress.graph.folding import by_key
+from compress.quantization.quantized import quantizers_of
+from compress.quantization.quantizers import QuantizedLayer
+from compress.quantization.ranges import Histogram
+from compress.quantization.rounding import round_compensated
+from compress.quantization.survey import Survey
+
+_BLOCK_BYTES = 1 << 27
+_ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 16_384
+
+
+def fit_quantizers(
+    model: nn.Module, graph: fx.Graph, batches: Batches, survey: Survey, settings: QuantizeSettings
+) -> None:
+    """Each layer is judged on the float model's input. Matching it through the quantized model instead spreads the
+    error of a few clipped outliers over every position, and on ResNet-50 that grows from layer to layer.
+    """
+    quantizers, nodes, refines = quantizers_of(model), by_key(graph), settings.method == "ptq"
+    histograms = {} if settings.rules else {nodes[q.name]: (q, Histogram(q.useful)) for q in quantizers.activations}
+    layers = dict(zip((nodes[key] for key in quantizers.placement["layers"]), quantizers.layers, strict=True))
+    calibration, collector = (
+        Calibration(model, graph, batches),
+        Hessian if settings.rounding == "compensated" else PatchStatistics,
+    )
+    for block, stop in _blocks(graph, layers if refines and collector is Hessian else {}):
+        statistics: dict[int, PatchStatistics] = {}
+        observers = {}
+        for node in filter(layers.__contains__, block if refines else ()):
+            layer = layers[node]
+            share = (
+                max(_FEWEST_ROWS, _ROWS_PER_COLUMN * layer.weight[0].numel())
+                * len(layer.weight)
+                / survey.outputs[node.meta["key"]]
+            )
+            observers[node] = statistics.setdefault(id(layer.stored_weight), collector(layer.operation, share)).see
+        watched = [node for node in block if node in histograms]
+        with quantizers.only():
+            calibration.advance(stop, observers, {node: histograms[node][1].see for node in watched})
+        for quantizer, histogram in map(histograms.pop, watched):
+            quantizer.cover(*histogram.chosen_range(quantizer.grid, settings).to(quantizer.bounds))
+        while statistics:
+            weight, seen = statistics.popitem()
+            _refine([layer for layer in quantizers.layers if id(layer.stored_weight) == weight], seen, settings)
+
+
+def _blocks(
+    graph: fx.Graph, layers: Mapping[fx.Node, QuantizedLayer]
+) -> Iterator[tuple[list[fx.Node], fx.Node | None]]:
+    """Runs of nodes whose Hessians fit in memory together, each with the node after it. Tied layers share one."""
+    block: list[fx.Node] = []
+    size, left = 0, Counter(id(layer.stored_weight) for layer in layers.values())
+    begun: set[int] = set()
+    for node in graph.nodes:
+        if layer := layers.get(node):
+            if size > _BLOCK_BYTES and not any(left[weight] for weight in begun):
+                yield block, node
+                block, size = [], 0
+            width = layer.weight[0].numel()
+            size += 4 * layer.operation.groups * width * min(width, WIDEST)
+            left[id(layer.stored_weight)] -= 1
+            begun.add(id(layer.stored_weight))
+        block.append(node)
+    yield block, None
+
+
+@torch.no_grad()
+def _refine(tied: list[QuantizedLayer], seen: PatchStatistics, settings: QuantizeSettings) -> None:
+    before = [layer.float_form() for layer in tied]
+    if isinstance(seen, Hessian):
+        round_compensated(tied[0], seen)
+    for layer, (weight, bias) in zip(tied, before, strict=True):
+        if settings.bias_correction:
+            # "Data-Free Quantization" (Nagel 2019): the layer is linear, so the mean input gives the mean shift.
+            lost = layer.operation.matrix(weight - layer.integer_form().dequantized()[0])
+            layer.shift += (lost @ seen.mean[..., None]).flatten()
+        _record_error(layer, (weight, bias), seen.sample)
+
+
+@torch.no_grad()
+def measure_errors(model: nn.Module, graph: fx.Graph, batches: Batches) -> None:
+    """For a model that has been trained through its quantizers, against the float weights beneath them."""
+    quantizers, nodes = quantizers_of(model), by_key(graph)
+    seen = [PatchStatistics(layer.operation) for layer in quantizers.layers]
+    with quantizers.only():
+        observe(
+            model,
+            graph,
+            batches,
+            {nodes[key]: own.see for key, own in zip(quantizers.placement["layers"], seen, strict=True)},
+        )
+    for layer, own in zip(quantizers.layers, seen, strict=True):
+        _record_error(layer, layer.float_form(), own.sample)
+
+
+def _record_error(layer: QuantizedLayer, float_form: tuple[Tensor, Tensor], patches: Tensor) -> None:
+    """The layer's own signal-to-noise ratio: its output on the float model's input, against float."""
+
+    def outputs(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return patches @ layer.operation.matrix(weight).mT + bias.view(len(patches), 1, -1)
+
+    exact = outputs(patches, *float_form)
+    noise = outputs(layer.source(patches) if layer.source else patches, *layer.integer_form().dequantized()) - exact
+    layer.error_db.copy_(10 * (exact.square().sum().clamp_min(1e-30) / noise.square().sum().clamp_min(1e-30)).log10())

@@ -1,0 +1,73 @@
+"""Choosing the ranges that quantizers cover."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from compress.config.quantization import QuantizeSettings
+from compress.core.devices import seeded
+from compress.quantization.grid import Grid
+from compress.quantization.quantizers import QuantizedLayer
+
+_BINS = 8192
+_MOST_VALUES = 1 << 20
+
+
+class Histogram:
+    """Of a value over all batches, in one pass: its bins double in width whenever a value lies beyond them."""
+
+    def __init__(self, useful: tuple[float, float]) -> None:
+        self.useful, self.low, self.high, self.reach = useful, 0.0, 0.0, 0.0
+        self.counts = torch.zeros(_BINS, dtype=torch.float64)
+
+    def see(self, x: Tensor) -> None:
+        low, high = torch.stack(x.aminmax()).clamp(*self.useful).tolist()
+        self.low, self.high = min(self.low, low), max(self.high, high)
+        self.reach = self.reach or max(-self.low, self.high)
+        while self.reach < max(-self.low, self.high):
+            self.counts, self.reach = F.pad(self.counts.view(-1, 2).sum(1), [_BINS // 4] * 2), 2 * self.reach
+        if self.reach:
+            values = x.flatten()
+            if x.numel() > _MOST_VALUES:
+                values = values[
+                    torch.randint(x.numel(), (_MOST_VALUES // 4,), generator=seeded(x.numel())).to(x.device)
+                ]
+            # Exact zeros lie on every grid, so they have no say in it.
+            counts = values[values != 0].float().clamp_(self.low, self.high).histc(_BINS, -self.reach, self.reach)
+            self.counts += counts.cpu() * (x.numel() / len(values))
+
+    def chosen_range(self, grid: Grid, settings: QuantizeSettings) -> Tensor:
+        extremes = torch.tensor([self.low, self.high], dtype=torch.float64)
+        if settings.observer == "minmax" or not self.counts.any():
+            return extremes
+        edges, used = torch.linspace(-self.reach, self.reach, _BINS + 1, dtype=torch.float64), self.counts > 0
+        if settings.observer == "mse":
+            return _least_squares_range(grid, (edges[1:] + edges[:-1])[used] / 2, self.counts[used], extremes)
+        below, share = self.counts.cumsum(0) / self.counts.sum(), settings.percentile / 100
+        first, last = torch.searchsorted(below, torch.tensor([1 - share, share])).clamp(max=_BINS - 1)
+        return torch.stack([edges[first], edges[last + 1]]).clamp(self.low, self.high)
+
+
+def _least_squares_range(grid: Grid, centres: Tensor, counts: Tensor, extremes: Tensor) -> Tensor:
+    shrink, best = torch.logspace(0, -1.5, 64, dtype=torch.float64), extremes
+    for side in ([0, 1], [0], [1]):
+        candidates = best.repeat(len(shrink), 1)
+        candidates[:, side] = shrink[:, None] * extremes[side]
+        scale, zero_point = grid.fit(candidates[:, :1], candidates[:, 1:])
+        errors = (grid.steps(centres, scale, zero_point) * scale - centres).square() @ counts
+        best = candidates[errors.argmin()]
+    return best
+
+
+@torch.no_grad()
+def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True) -> None:
+    """With few bits, clipping the largest weights can pay: take the range of least squared error."""
+    rows = (layer.weight * layer.gain()).reshape(layer.log_scale.numel(), -1)
+    low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
+    levels = layer.grid.highest - layer.grid.lowest
+    shrinks = torch.linspace(1, 0.2, 17, device=rows.device) if levels < 64 and may_clip else rows.new_ones(1)
+    errors = []
+    for shrink in shrinks:
+        errors.append((layer.grid.round(rows, *layer.grid.fit(low * shrink, high * shrink)) - rows).square().sum(1))
+    best = shrinks[torch.stack(errors).argmin(0)][:, None]
+    layer.cover((low * best).view_as(layer.log_scale), (high * best).view_as(layer.log_scale))

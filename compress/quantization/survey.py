@@ -1,0 +1,45 @@
+"""A first pass over the calibration data, so that bad data is found while the model is still unchanged."""
+
+from collections import Counter
+from functools import partial
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.calibration.engine import Batches, observe
+from compress.core.state import Placement
+from compress.errors import InputError
+from compress.graph.operators import shape_of
+
+
+class Survey:
+    def __init__(self, model: nn.Module, graph: fx.Graph, placement: Placement, batches: Batches) -> None:
+        self.placement = placement
+        self.peaks: dict[str, Tensor] = {}
+        """By the key of a quantized value, the largest magnitude of each channel along axis 1."""
+        self.outputs = Counter[str]()
+        """By key, how many numbers each layer has given."""
+        observe(
+            model,
+            graph,
+            batches,
+            outputs={node: partial(self._see, node) for node in graph.nodes if self._matters(node)},
+        )
+
+    def _matters(self, node: fx.Node) -> bool:
+        """Attention masks are infinite on purpose, but they are not what layers give or take."""
+        near_layer = any(other.meta.get("key") in self.placement["layers"] for other in (node, *node.users))
+        return node.op == "placeholder" or near_layer or node.meta.get("key") in self.placement["activations"]
+
+    def _see(self, node: fx.Node, value: Tensor) -> None:
+        key = node.meta["key"]
+        if not value.sum().isfinite():
+            where = (
+                "the calibration inputs have" if node.op == "placeholder" else f"the output of {key.lstrip(':')} has"
+            )
+            raise InputError(f"{where} NaN or infinite values. Check the data and the float model's weights.")
+        self.outputs[key] += value.numel()
+        if key in self.placement["activations"] and value.shape[1:2] == (shape_of(node) or ())[1:2] != ():
+            others = [dim for dim in range(value.ndim) if dim != 1]
+            largest = torch.maximum(value.amax(others), -value.amin(others))
+            self.peaks[key] = torch.maximum(self.peaks.get(key, largest), largest)
