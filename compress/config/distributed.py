@@ -1,24 +1,24 @@
 """The keys of a recipe's `distributed` block."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from compress.config.schema import Positive, PositiveCount, Settings, Share
 from compress.config.times import Interval, Time
 from compress.config.training import Named, TrainSettings
 from compress.errors import InputError
 
-_COMPRESSION_KEYS = {
-    "dgc": ("ratio", "warmup", "clip"),
-    "topk": ("ratio", "warmup"),
-    "randomk": ("ratio", "warmup"),
-    "qsgd": ("levels",),
-    "powersgd": ("rank",),
-}
-
 
 class CompressionSettings(Named):
+    own_keys = {
+        "dgc": ("ratio", "warmup", "clip"),
+        "topk": ("ratio", "warmup"),
+        "randomk": ("ratio", "warmup"),
+        "qsgd": ("levels",),
+        "powersgd": ("rank",),
+    }
+
     name: Literal["dgc", "topk", "randomk", "sign", "qsgd", "fp16", "bf16", "powersgd"]
     """How gradients are compressed before they are exchanged."""
     ratio: Annotated[Share, Field(gt=0)] = 0.001
@@ -32,16 +32,10 @@ class CompressionSettings(Named):
     rank: PositiveCount = 2
     """`powersgd`: the rank of the approximation."""
 
-    @model_validator(mode="after")
-    def _keys_of_this_method(self) -> Self:
-        others = {key for keys in _COMPRESSION_KEYS.values() for key in keys} - set(
-            _COMPRESSION_KEYS.get(self.name, ())
-        )
-        self.refuse(f"for {self.name}", *sorted(others))
-        return self
-
 
 class SyncSettings(Named):
+    own_keys = {"local": ("period",), "easgd": ("period", "elasticity"), "downpour": ("period", "averaged")}
+
     name: Literal["average", "local", "easgd", "downpour"] = "average"
     """`average` exchanges gradients at every step. The others train apart, and exchange weights now and then."""
     period: Interval = "4 steps"
@@ -50,16 +44,6 @@ class SyncSettings(Named):
     """`easgd`: how far the centre moves towards the workers' mean. Each worker moves by this over their number."""
     averaged: bool = True
     """`downpour`: add the mean of the workers' updates to the centre, not their sum."""
-
-    @model_validator(mode="after")
-    def _keys_of_this_rule(self) -> Self:
-        foreign = {
-            "period": self.name == "average",
-            "elasticity": self.name != "easgd",
-            "averaged": self.name != "downpour",
-        }
-        self.refuse(f"for {self.name}", *(key for key, is_foreign in foreign.items() if is_foreign))
-        return self
 
 
 class DistributedSettings(Settings):

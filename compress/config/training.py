@@ -1,6 +1,6 @@
 """The keys of a recipe's `train` and `track` blocks."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
@@ -12,10 +12,20 @@ from compress.errors import InputError
 class Named(Settings):
     """A block that may be written as its name alone."""
 
+    own_keys: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """By name, the keys that have a meaning only with some names."""
+
     @model_validator(mode="before")
     @classmethod
     def _bare_name(cls, data: Any) -> Any:
         return cls._check_names({"name": data}) if isinstance(data, str) else data  # type: ignore[operator]
+
+    @model_validator(mode="after")
+    def _keys_of_this_name(self) -> Self:
+        name = vars(self)["name"]
+        foreign = set().union(*self.own_keys.values()) - set(self.own_keys.get(name, ()))
+        self.refuse(f"for {name}", *sorted(foreign))
+        return self
 
 
 class OptimizerSettings(Named):
@@ -43,17 +53,16 @@ class OptimizerSettings(Named):
     """The learning rate, which `lr_schedule` multiplies."""
 
 
-_SCHEDULE_KEYS = {
-    "linear": ("final",),
-    "cosine": ("final",),
-    "step": ("step_size", "gamma"),
-    "multistep": ("milestones", "gamma"),
-    "exponential": ("gamma",),
-    "plateau": ("patience", "gamma"),
-}
-
-
 class LrScheduleSettings(Named):
+    own_keys = {
+        "linear": ("final",),
+        "cosine": ("final",),
+        "step": ("step_size", "gamma"),
+        "multistep": ("milestones", "gamma"),
+        "exponential": ("gamma",),
+        "plateau": ("patience", "gamma"),
+    }
+
     name: Literal["constant", "linear", "cosine", "one_cycle", "step", "multistep", "exponential", "plateau"] = (
         "constant"
     )
@@ -72,10 +81,8 @@ class LrScheduleSettings(Named):
     """`plateau`: drop after this long without a better validation metric."""
 
     @model_validator(mode="after")
-    def _keys_of_this_shape(self) -> Self:
-        own = _SCHEDULE_KEYS.get(self.name, ())
-        self.refuse(f"for {self.name}", *sorted({key for keys in _SCHEDULE_KEYS.values() for key in keys} - set(own)))
-        for key in set(own) & {"step_size", "milestones", "patience"}:
+    def _has_its_times(self) -> Self:
+        for key in {"step_size", "milestones", "patience"}.intersection(self.own_keys.get(self.name, ())):
             if not getattr(self, key):
                 raise InputError(f"the {self.name} schedule needs this key.", (key,))
         return self

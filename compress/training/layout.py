@@ -2,6 +2,7 @@
 
 import logging
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,18 +54,11 @@ def _set_format(model: nn.Module, memory_format: torch.memory_format) -> None:
                 parameter.data = torch.empty_like(parameter, memory_format=memory_format).copy_(parameter.data)
 
 
-class _Recomputed:
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return recompute(self._run, self.module, *args, **kwargs)
-
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
-        first = next(module for module in self.module.modules() if not any(module.children()))
-        if getattr(first, "inplace", False):  # it would overwrite the input that the second pass needs
-            args = (args[0].clone(), *args[1:])
-        return type(self.module).forward(self.module, *args, **kwargs)
+def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    first = next(inner for inner in module.modules() if not any(inner.children()))
+    if getattr(first, "inplace", False):  # it would overwrite the input that the second pass needs
+        args = (args[0].clone(), *args[1:])
+    return type(module).forward(module, *args, **kwargs)
 
 
 def checkpoint_activations(model: nn.Module, example: Inputs, where: int | list[str]) -> None:
@@ -78,7 +72,8 @@ def checkpoint_activations(model: nn.Module, example: Inputs, where: int | list[
         rewritten.recompute_in(regions)
     for path in [] if isinstance(regions, int) else regions:
         module = model.get_submodule(path)
-        state_of(model).replace_forward(module, None if rewritten else _Recomputed(module))
+        recomputed = partial(recompute, partial(_own_forward, module), module)
+        state_of(model).replace_forward(module, None if rewritten else recomputed)
 
 
 def _matching_modules(model: nn.Module, globs: list[str]) -> list[str]:

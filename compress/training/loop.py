@@ -66,12 +66,14 @@ class Trainer:
         stage = self.metrics_log.stage
         self.metrics_log.open(self.scheduler.steps_done, self.progress["seconds"])
         try:
-            with deferred_signals() as stop:
+            with deferred_signals() as signals:
                 if self.scheduler.steps_done == 0 and self.timeline.total:
                     self._save(save)  # so that there is a last good checkpoint whatever happens
                 for done in self.steps():
                     # Clocks and signals differ between workers, so they have to agree on them.
-                    logs, saves, stops = self.group.any([self.logs.elapsed(), self.checkpoints.elapsed(), stop.pending])
+                    logs, saves, stops = self.group.any(
+                        [self.logs.elapsed(), self.checkpoints.elapsed(), bool(signals)]
+                    )
                     if logs or self.logs.due(done):
                         self.log()
                     if stops or saves or self.checkpoints.due(done):
@@ -80,7 +82,7 @@ class Trainer:
                         raise Interrupted(f"Stopped at epoch {self.timeline.epoch(done)} of {stage}, and saved.")
                 self._conclude()
                 self._save(save)
-                if self.group.all_reduce(torch.tensor(float(stop.pending))):
+                if self.group.all_reduce(torch.tensor(float(len(signals)))):
                     raise Interrupted(f"Stopped at the end of {stage}, and saved.")
         finally:
             self.metrics_log.close()

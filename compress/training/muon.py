@@ -77,19 +77,7 @@ class Muon(torch.optim.Optimizer):
 
     def _step_rest(self, parameters: list[Any], group: dict[str, Any]) -> None:
         means, squares, steps = (self._states(parameters, key) for key in ("exp_avg", "exp_avg_sq", "step"))
-        first, second = group["betas"]
         gradients = [parameter.grad for parameter in parameters]
-        options: dict[str, Any] = {"amsgrad": False, "weight_decay": 0.0, "eps": 1e-12, "maximize": False}
-        adam(
-            parameters,
-            gradients,
-            means,
-            squares,
-            [],
-            steps,
-            fused=True,
-            beta1=first,
-            beta2=second,
-            lr=group["lr"],
-            **options,
-        )
+        options: dict[str, Any] = dict(zip(("beta1", "beta2"), group["betas"], strict=True))
+        options |= {"lr": group["lr"], "eps": 1e-12, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+        adam(parameters, gradients, means, squares, [], steps, fused=True, **options)

@@ -1,6 +1,7 @@
 """Optimizers by name, and the learning rate at each step."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,25 +19,21 @@ _FUSED = ("sgd", "adam", "adamw")
 
 
 def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    kind = _OPTIMIZERS[settings.name]
+    kind: Callable[..., torch.optim.Optimizer] = _OPTIMIZERS[settings.name]
     accepted = [name for name in inspect.signature(kind).parameters if name != "params"]
-    args = {
-        key: tuple(value) if isinstance(value, list) else value for key, value in (settings.model_extra or {}).items()
-    }
+    args = dict(settings.model_extra or {})
     for key, value in args.items():
         if key not in accepted:
             raise InputError(f"{settings.name} has no such argument. {suggest(key, accepted)}", (key,))
         if isinstance(value, str | dict):
             raise InputError(f"should be a number or true or false, but is {value!r}.", (key,))
+        args[key] = tuple(value) if isinstance(value, list) else value
     if settings.name in _FUSED and "foreach" not in args and device_of(model).type in ("cpu", "cuda"):
         args.setdefault("fused", True)
     try:
-        optimizer: torch.optim.Optimizer = kind(
-            [p for p in model.parameters() if p.requires_grad], lr=settings.lr, **args
-        )
+        return kind([p for p in model.parameters() if p.requires_grad], lr=settings.lr, **args)
     except (ValueError, TypeError) as error:
         raise InputError(f"{first_line(error)}.") from None
-    return optimizer
 
 
 def align_state(optimizer: torch.optim.Optimizer) -> None:

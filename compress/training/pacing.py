@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from compress.config.times import Timeline, split_time
 
@@ -31,25 +30,20 @@ class Cadence:
         return True
 
 
-@dataclass
-class StopRequest:
-    pending: bool = False
-
-
 @contextmanager
-def deferred_signals() -> Iterator[StopRequest]:
-    """Let Ctrl-C and SIGTERM wait for the end of the step. A second one doesn't wait."""
-    request = StopRequest()
+def deferred_signals() -> Iterator[list[int]]:
+    """Let Ctrl-C and SIGTERM wait for the end of the step. A second one doesn't wait. Yields those that have come."""
+    pending: list[int] = []
 
     def handle(number: int, frame: object) -> None:
-        if request.pending and number == signal.SIGINT:
+        if pending and number == signal.SIGINT:
             raise KeyboardInterrupt
-        request.pending = True
+        pending.append(number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield request
+        yield pending
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)

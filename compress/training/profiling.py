@@ -15,6 +15,7 @@ from compress.core.files import replacing
 from compress.data.sources import Streamed
 from compress.errors import InputError
 from compress.training.loop import Trainer
+from compress.training.step import Step
 
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "compression", "communication")
 WARM_UP_STEPS = 3
@@ -78,21 +79,20 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
 
     advance(WARM_UP_STEPS)
     step_seconds = advance(steps) / steps
-    stopwatch, idle = _Stopwatch(device), trainer.step.lap
+    stopwatch, before = _Stopwatch(device), trainer.traffic()
     source = task.data.splits["train"].source if hasattr(task, "data") else None
-    watched = [trainer.step, *([source] if isinstance(source, Streamed) else [])]
+    watched: list[Step | Streamed] = [trainer.step, source] if isinstance(source, Streamed) else [trainer.step]
     for part in watched:
-        part.lap = stopwatch.lap  # type: ignore[attr-defined]
-    before = trainer.traffic()
+        part.lap = stopwatch.lap
     advance(steps)
+    for part in watched:
+        part.lap = lambda phase: None
     traffic = {key: value - before[key] for key, value in trainer.traffic().items()}
     # Gradients are coded and sent inside the backward pass, and weights after the policies have acted.
     within = "compression" if trainer.replica and trainer.replica.trains_apart else "backward"
     for phase in ("compression", "communication") if traffic else ():
         stopwatch.totals[within] -= traffic[f"{phase}_seconds"]
         stopwatch.totals[phase] += traffic[f"{phase}_seconds"]
-    for part in watched:
-        part.lap = idle  # type: ignore[attr-defined]
     peak, on_cuda, busy_share = peak_resident_bytes() - after_imports, device.type == "cuda", None
     if trace or on_cuda or trainer.group.size > 1:  # workers must take the same steps
         with torch.profiler.profile() as profiler:

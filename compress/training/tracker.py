@@ -1,7 +1,6 @@
 """The best entries of a run, and its sparsity/metric front. Both are bounded, however long the run is."""
 
-import heapq
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from typing import Any, NamedTuple
 
 from compress.config.training import TrackSettings
@@ -19,10 +18,14 @@ class Entry(NamedTuple):
 class Tracker:
     def __init__(self, settings: TrackSettings, higher_is_better: bool = True) -> None:
         self.settings, self.sign = settings, 1 if higher_is_better else -1
-        self.best: Entry | None = None
         self.front: list[Entry] = []
         """By rising sparsity, and so by worsening metric."""
-        self._heap: list[tuple[tuple[Any, ...], Entry]] = []
+        self._kept: list[tuple[tuple[Any, ...], Entry]] = []
+        """By rising rank."""
+
+    @property
+    def best(self) -> Entry | None:
+        return self._kept[-1][1] if self._kept else None
 
     def rank(self, sparsity: Any, metric: Any, meets_targets: bool) -> tuple[Any, ...]:
         """Higher ranks are better. It is plain arithmetic, so it works on tensors as it does on numbers."""
@@ -34,22 +37,14 @@ class Tracker:
         by_sparsity = order == "sparsity" or (order == "targets" and not meets_targets)
         return acceptable, order == "targets" and meets_targets, acceptable * sparsity * by_sparsity, merit
 
-    def _key(self, entry: Entry) -> tuple[Any, ...]:
-        return *self.rank(entry.sparsity, entry.metric, entry.meets_targets), -entry.step
-
     def push(self, entry: Entry) -> Entry | None:
         """Returns the entry that this leaves out, which may be the new one."""
         self._extend_front(entry)
-        item = (self._key(entry), entry)
-        if self.best is None or item[0] > self._key(self.best):
-            self.best = entry
-        if len(self._heap) < self.settings.keep:
-            heapq.heappush(self._heap, item)
-            return None
-        return heapq.heappushpop(self._heap, item)[1]
+        insort(self._kept, ((*self.rank(entry.sparsity, entry.metric, entry.meets_targets), -entry.step), entry))
+        return self._kept.pop(0)[1] if len(self._kept) > self.settings.keep else None
 
     def ranked(self) -> list[Entry]:
-        return [entry for _, entry in sorted(self._heap, reverse=True)]
+        return [entry for _, entry in reversed(self._kept)]
 
     def _extend_front(self, entry: Entry) -> None:
         front, merit = self.front, self.sign * entry.metric

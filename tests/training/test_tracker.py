@@ -25,7 +25,7 @@ def tracked(entries, higher_is_better=True, **settings):
 
 
 @given(HISTORIES, st.integers(1, 6), st.sampled_from(sorted(ORDERS)), st.sampled_from([1, -1]))
-def test_the_heap_and_the_front_equal_a_full_sort(entries, keep, order, sign):
+def test_the_ranking_and_the_front_equal_a_full_sort(entries, keep, order, sign):
     tracker = tracked(entries, sign > 0, keep=keep, order=order)
     assert tracker.ranked() == sorted(entries, key=lambda entry: ORDERS[order](entry, sign), reverse=True)[:keep]
     points = {(entry.sparsity, sign * entry.metric) for entry in entries}
