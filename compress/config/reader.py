@@ -1,12 +1,12 @@
 """A safe YAML reader that keeps line numbers and takes files as people save them."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from compress.config.text import read_text
 from compress.errors import InputError, Key
 
 MAX_BYTES = 1_000_000
@@ -16,23 +16,24 @@ WHOLE_NUMBER = re.compile(r"^[-+]?\d[\d_]{0,30}$")
 NUMBER = re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?$")
 
 _TAG = "tag:yaml.org,2002:"
+_TOO_MANY = f"there are more than {MAX_VALUES:,} values, which is the limit"
+_BACKSLASH = r"between double quotes a backslash starts an escape. Write a path as 'C:\data' or as C:/data."
 
 
 class _Loader(yaml.SafeLoader):
     """Reads numbers as YAML 1.2 does: `1e-4` is one, while `2:4` and dates are text."""
 
-    depth = 0
+    depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise yaml.MarkedYAMLError(problem=f"nesting is limited to {MAX_DEPTH} levels", problem_mark=self.mark())
+        self.values += index is not None  # a key has none
+        if self.depth > MAX_DEPTH or self.values > MAX_VALUES:
+            problem = f"nesting is limited to {MAX_DEPTH} levels" if self.depth > MAX_DEPTH else _TOO_MANY
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=yaml.Mark("", 0, self.line, 0, None, 0))
         node = super().compose_node(parent, index)
         self.depth -= 1
         return node
-
-    def mark(self) -> yaml.Mark:
-        return yaml.Mark("", self.index, self.line, self.column, None, 0)
 
 
 _Loader.yaml_implicit_resolvers = {
@@ -51,7 +52,9 @@ class Parsed:
         self.source = source
         self.lines: dict[Key, int] = {}
         self.repeated: list[InputError] = []
-        self._values = 0
+        self._values = -1  # the root is not counted
+        if text.count(",") > MAX_VALUES:  # parsing up to the limit would take seconds
+            raise InputError(f"{_TOO_MANY}.", place=source)
         try:
             self._loader = _Loader(text)
             root = self._loader.get_single_node()
@@ -62,10 +65,18 @@ class Parsed:
             raise InputError("this is not a text file. Save it as UTF-8 YAML.", place=source) from None
 
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> InputError:
-        line = error.problem_mark.line if error.problem_mark else 0
+        lines, line = text.splitlines(), error.problem_mark.line if error.problem_mark else 0
         message = f"invalid YAML: {' '.join(filter(None, (error.context, error.problem)))}."
-        if "\t" in "".join(text.splitlines()[line : line + 1]):
+        if "expected ':'" in message or "mapping values" in message or "block end" in message:
+            # YAML takes `epochs:4` for the start of some text, and stumbles only on the next line that has any.
+            written = [(n, words) for n, s in enumerate(lines[: line + 1]) if (words := s.split("#")[0].strip("- "))]
+            for number, words in written[-2:]:
+                if slip := typing_slip(words):
+                    return InputError(slip, place=f"{self.source}:{number + 1}")
+        if "\t" in "".join(lines[line : line + 1]):
             message = "this line has a tab, which YAML forbids here. Use spaces."
+        elif "double-quoted" in message and "escape" in message:
+            message = _BACKSLASH
         elif "alias" in message:
             message += ' A glob that starts with * needs quotes: "*.conv1".'
         return InputError(message, place=f"{self.source}:{line + 1}")
@@ -76,9 +87,7 @@ class Parsed:
     def _construct(self, node: yaml.Node, key: Key, depth: int) -> Any:
         self._values += 1
         if self._values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self._error(
-                f"aliases expand past the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels.", (), node
-            )
+            raise self._error(f"aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels.", (), node)
         if node.tag.removeprefix(_TAG) not in ("map", "seq", "str", "int", "float", "bool", "null"):
             raise self._error(f"the tag {node.tag} is not allowed. Write plain values.", key, node)
         self.lines.setdefault(key, node.start_mark.line + 1)
@@ -86,6 +95,8 @@ class Parsed:
             return [self._construct(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self._construct_mapping(node, key, depth + 1)
+        if re.match(r"[A-Za-z]:[\x00-\x1f]", node.value):  # "C:\temp" is valid YAML, with a tab in it
+            raise self._error(_BACKSLASH, key, node)
         try:
             return self._loader.construct_object(node)
         except (ValueError, KeyError):
@@ -94,7 +105,7 @@ class Parsed:
     def _construct_mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
-        for name, value in node.value:
+        for index, (name, value) in enumerate(node.value):
             if name.tag == f"{_TAG}merge":
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(base, yaml.MappingNode):
@@ -103,6 +114,11 @@ class Parsed:
                 continue
             if not isinstance(name, yaml.ScalarNode):
                 raise self._error("a key must be a plain name.", key, name)
+            if node.flow_style and value.value == "":
+                # Between braces, `lr: 0,05` and `lr:0.05` are valid YAML that ends in a key without a value.
+                before = node.value[index - 1][1].value if index else ""
+                if slip := typing_slip(name.value) or typing_slip(f"{before},{name.value}"):
+                    raise self._error(slip, key, name)
             child = (*key, name.value)
             if name.value in own:
                 message = f"duplicate key, first given on line {self.lines[child]}. Keep one of them."
@@ -113,27 +129,15 @@ class Parsed:
 
 
 def parse_file(path: Path) -> Parsed:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"the file is over the limit of {MAX_BYTES:,} bytes. Is it really YAML?", place=str(path))
-    return Parsed(_decode(content), str(path))
-
-
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")  # what older Windows editors save
     # Text pasted from a web page often has no-break spaces, as indentation and after a key.
-    text = text.replace(":\u00a0", ": ")
-    return re.sub(r"(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), text)
+    text = read_text(path, MAX_BYTES).replace(":\u00a0", ": ")
+    return Parsed(re.sub(r"(?m)^[ \u00a0]+", lambda indent: " " * len(indent[0]), text), str(path))
+
+
+def typing_slip(text: object) -> str | None:
+    """Why this text is not the number or the `key: value` that it was meant as, if that shows."""
+    if re.fullmatch(r"[-+]?\d+(,\d+)+(e-?\d+)?%?", str(text)):
+        return f"{text} has a comma. Write decimals with a point (0.05), and thousands without a separator (1000)."
+    if glued := re.fullmatch(r"([A-Za-z_]\w+):([^\s:].*)", str(text)):
+        return f"a colon needs a space after it. Write {glued[1]}: {glued[2]}"
+    return None

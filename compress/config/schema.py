@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
-from compress.config.reader import NUMBER, WHOLE_NUMBER
+from compress.config.reader import NUMBER, WHOLE_NUMBER, typing_slip
 from compress.errors import InputError, Key, suggest
 
 
@@ -59,13 +59,16 @@ class Settings(BaseModel):
             if name not in cls.model_fields:
                 if cls.model_config["extra"] == "forbid":
                     raise InputError(f"unknown key. {suggest(name, cls.model_fields)}", (name,))
+                if slip := typing_slip(value):
+                    raise InputError(slip, (name,))
                 data[name] = _unquoted(value)
             elif _takes_only_numbers(cls.model_fields[name].annotation):
                 data[name] = _unquoted(value)
             elif isinstance(value, str) and (choices := list(_choices(cls.model_fields[name].annotation))):
                 spelled = {_letters(choice): choice for choice in choices}
                 if _letters(value) not in spelled:
-                    raise InputError(f"'{value}' is not a choice. {suggest(value, choices)}", (name,))
+                    message = typing_slip(value) or f"'{value}' is not a choice. {suggest(value, choices)}"
+                    raise InputError(message, (name,))
                 data[name] = spelled[_letters(value)]
         return data
 
@@ -103,6 +106,8 @@ class AsWritten(GenerateJsonSchema):
 
 def _unquoted(value: Any) -> Any:
     """Settings that went through PyYAML have `1e-4` as text, and people put numbers in quotes."""
+    if isinstance(value, list):
+        return [_unquoted(item) for item in value]
     if not isinstance(value, str) or not NUMBER.fullmatch(value):
         return value
     return (int if WHOLE_NUMBER.fullmatch(value) else float)(value.replace("_", ""))
@@ -111,7 +116,7 @@ def _unquoted(value: Any) -> Any:
 def _takes_only_numbers(annotation: Any) -> bool:
     if get_origin(annotation) is Annotated:
         return _takes_only_numbers(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
+    if get_origin(annotation) in (Union, UnionType, list):
         return all(map(_takes_only_numbers, get_args(annotation)))
     return annotation in (int, float, NoneType)
 
@@ -140,5 +145,9 @@ def _explain(details: ErrorDetails, data: Any) -> InputError:
         return InputError(str(cause), key)
     if details["type"] == "missing":
         return InputError("this key is required.", (*key, details["loc"][-1]))
+    if details["input"] is None:
+        return InputError("has no value. Give one, or remove the key.", key)
+    if slip := typing_slip(details["input"]):
+        return InputError(slip, key)
     expected = "should be a mapping of keys to values" if details["type"] == "model_type" else details["msg"]
     return InputError(f"{expected.removeprefix('Input ')}, but is {repr(details['input'])[:80]}.", key)

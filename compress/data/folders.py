@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from compress.config.data import DataSettings
+from compress.config.text import read_text
 from compress.core.files import cache_folder, replacing
 from compress.data.images import fit_image, open_image, to_pixels, unreadable, usual_format
 from compress.data.sources import Collection, InMemory, Source, Streamed
@@ -95,7 +96,7 @@ def tiny_imagenet(settings: DataSettings) -> Collection:
     root = root / "tiny-imagenet-200" if (root / "tiny-imagenet-200").is_dir() else root
     train, annotations = _by_class(root / "train"), root / "val" / "val_annotations.txt"
     if annotations.is_file() and (root / "val" / "images").is_dir():
-        rows = [line.split() for line in annotations.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        rows = [line.split() for line in read_text(annotations).splitlines() if line.strip()]
         if any(len(row) < 2 for row in rows):
             raise InputError(f"each line of {annotations} must have a file name and a class.", ("path",))
         test = [(root / "val" / "images" / row[0], row[1]) for row in rows]

@@ -25,6 +25,8 @@ def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opti
     for key, value in args.items():
         if key not in accepted:
             raise InputError(f"{settings.name} has no such argument. {suggest(key, accepted)}", (key,))
+        if value is None and inspect.signature(kind).parameters[key].default is not None:
+            raise InputError("has no value. Give one, or remove the key.", (key,))
         if isinstance(value, str | dict):
             raise InputError(f"should be a number or true or false, but is {value!r}.", (key,))
         args[key] = tuple(value) if isinstance(value, list) else value

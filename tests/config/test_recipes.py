@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from compress.config.sources import shipped
+from compress.config.text import read_text
 from compress.config.times import Timeline, Window
 from compress.errors import InputError
 from compress.pipeline.recipes import load_recipe
@@ -62,6 +63,16 @@ def write(recipe=RECIPE, schedule=SCHEDULE, folder=Path(), encoding="utf-8"):
             "momentm: 0.9",
             "recipe.yaml:5: train.optimizer.momentm: sgd has no such argument. Did you mean 'momentum'?",
         ),
+        ("lr: 0.0001", "weight_decay: ", "recipe.yaml:5: train.optimizer.weight_decay: has no value"),
+        ("epochs: 2", "epochs:", "recipe.yaml:4: train.epochs: has no value"),
+        ("0.0001", "0,05", "recipe.yaml:5: train.optimizer: 0,05 has a comma"),
+        ("0.9", "0,9", "schedule.yaml:3: schedule.policies.0.prune.sparsity: 0,9 has a comma"),
+        ("epochs: 2", "epochs:4", "recipe.yaml:4: a colon needs a space after it. Write epochs: 4"),
+        ("ramp: cubic", "ramp:cubic\n\n# why", "schedule.yaml:4: a colon needs a space after it. Write ramp: cubic"),
+        ("{limit: 64}", "{limit:64}", "recipe.yaml:2: data: a colon needs a space after it. Write limit: 64"),
+        ("{limit: 64}", "\n  limit:64", "recipe.yaml:2: data: a colon needs a space after it. Write limit: 64"),
+        ("limit: 64", r'path: "C:\Users\x"', "recipe.yaml:2: between double quotes a backslash starts an escape"),
+        ("limit: 64", r'path: "C:\temp"', "recipe.yaml:2: data.path: between double quotes a backslash"),
         ("schedule.yaml", "agpp.yaml", "recipe.yaml:6: schedule: "),
         (
             "0.9",
@@ -90,7 +101,7 @@ def test_bad_input_names_the_file_line_key_and_fix(old, new, expected, cli):
     assert status == 2 and expected in errors and "Traceback" not in errors and not Path("run").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
 def test_files_as_people_save_them_give_the_clean_result(encoding):
     recipe = "# café\n" + RECIPE.replace("0.0001", "1e-4").replace("sgd", "SGD").replace("lenet5", "LeNet5").replace(
         "epochs: 2", "epochs: 2.0"
@@ -98,6 +109,26 @@ def test_files_as_people_save_them_give_the_clean_result(encoding):
     schedule = SCHEDULE.replace("0.9", "90%").replace("cubic", "Cubic").replace("[conv1]", "conv1")
     messy = write(recipe.replace("\n", "\r\n"), schedule.replace("\n", "\r\n"), Path("mes modèles"), encoding)
     assert load_recipe(messy).recipe == load_recipe(write()).recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("text", ["seed: 1 # é", "seed: 1 # é\n", "data: {path: Müller}", "data: {path: años}\r\n"])
+def test_a_short_file_keeps_its_one_accented_letter(text, encoding):
+    assert read_text(write(text, encoding=encoding)) == text
+
+
+def test_a_quoted_size_is_a_number():
+    for size in ('"28"', '["28", 28]'):
+        assert load_recipe(write(RECIPE.replace("limit: 64", f"size: {size}"))).recipe.data.size == [28, 28]
+
+
+def test_a_long_flat_list_is_refused_unparsed_and_no_alias_is_blamed(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="more than 100,000 values"):
+        patch.delattr("compress.config.reader._Loader")
+        load_recipe(write("a: [" + "1," * 400_000 + "]"))
+    monkeypatch.setattr("compress.config.reader.MAX_VALUES", 10)
+    with pytest.raises(InputError, match="there are more than"):
+        load_recipe(write("a:\n" + "- 1\n" * 11))
 
 
 def test_numbers_may_be_text_as_pyyaml_and_quotes_leave_them():
