@@ -1,5 +1,6 @@
 """The keys of a recipe's `data` block."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -94,3 +95,7 @@ class DataSettings(Settings):
             kept = ("name", "path", "batch_size", "size", "channels")
             self.refuse("for a single image", *(key for key in type(self).model_fields if key not in kept))
         return self
+
+    def with_defaults(self, values: Mapping[str, Any]) -> Self:
+        """A copy, with these values for the keys that were left out."""
+        return self.model_copy(update={k: v for k, v in values.items() if getattr(self, k) is None}, deep=True)

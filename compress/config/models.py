@@ -25,7 +25,7 @@ BUILT_IN = {
     "mobilenet_v3_tiny": "mobilenet_v3:TinyMobileNetV3",
     "siren": "siren:Siren",
 }
-"""Each name's factory, as module:attribute within this package."""
+"""Each name's factory, as module:attribute within compress.models."""
 LIBRARIES = ("torchvision/", "timm/")
 
 

@@ -72,9 +72,8 @@ class Recipe(Settings):
             return data
         data = {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
         if isinstance(block := data.get("data", {}), dict) and block.get("name") is None:
-            data["data"] = block | {
-                "name": "image" if str(data.get("task")).lower() == "siren" else "fashion-mnist-sample"
-            }
+            is_siren = str(data.get("task")).lower() == "siren"
+            data["data"] = block | {"name": "image" if is_siren else "fashion-mnist-sample"}
         if "pretrain" in data:
             data["pretrain"] = _inherit(data["pretrain"], data.get("train"))
         if isinstance(teacher := data.get("teacher"), dict) and teacher.get("train") is not None:
@@ -129,19 +128,16 @@ def to_yaml(data: Any) -> str:
 class _Dumper(yaml.SafeDumper):
     """Quotes text that looks like a number to the reader, though not to PyYAML."""
 
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None)
 
-_Dumper.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None
-    ),
-)
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _inherit(own: Any, inherited: Any) -> Any:
     """An optimizer or schedule of another name inherits nothing, as its keys differ."""
-    if not (isinstance(own, dict) and isinstance(inherited, dict)) or own.get(
-        "name", inherited.get("name")
-    ) != inherited.get("name"):
+    are_mappings = isinstance(own, dict) and isinstance(inherited, dict)
+    if not are_mappings or ("name" in own and own["name"] != inherited.get("name")):
         return own
     return inherited | {key: _inherit(value, inherited.get(key)) for key, value in own.items()}

@@ -19,7 +19,6 @@ _MAY_BE_PATHS = {
     "schedule.policies.*.distill.teacher": ("baseline", "teacher", *BUILT_IN),
     "schedule.policies.*.distill.teacher.*": ("baseline", "teacher", *BUILT_IN),
 }
-
 """Keys that hold a path, each with the words that it may hold instead."""
 _MAY_BE_CODE = ("task", "data.name", "model.name", "teacher.model.name")
 

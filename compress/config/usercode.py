@@ -3,9 +3,10 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -55,3 +56,15 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def check_arguments(name: str, factory: Callable[..., Any], args: Mapping[str, Any]) -> None:
+    """So that a wrong argument is bad input, while an error inside the factory keeps its traceback."""
+    signature = inspect.signature(factory)
+    try:
+        signature.bind(**args)
+    except TypeError as error:
+        if "unexpected" in str(error) and (unknown := [key for key in args if key not in signature.parameters]):
+            hint = suggest(unknown[0], signature.parameters)
+            raise InputError(f"{name} has no such argument. {hint}", ("args", unknown[0])) from None
+        raise InputError(f"{name} can't be called with {dict(args)}: {error}.", ("args",)) from None

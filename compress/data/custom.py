@@ -1,6 +1,5 @@
 """Data from a user's factory, which returns torch data sets."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +11,10 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from compress.config import usercode
 from compress.config.data import DataSettings
-from compress.data.images import as_shown, fit_image, to_pixels, usual_format
-from compress.data.sources import Collection, InMemory, Source, Streamed
+from compress.data.images import as_shown, fitted_pixels, with_usual_format
+from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source, Streamed
 from compress.errors import InputError, suggest
 
-_SPLITS = {"train": "train", "val": "validation", "validation": "validation", "test": "test"}
 _SAMPLED = 32
 _BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "test")}
 
@@ -24,21 +22,23 @@ _BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "te
 def factory_data(settings: DataSettings) -> Collection:
     factory = usercode.resolve(str(settings.name))
     args = settings.args | ({"path": settings.path} if settings.path else {})
-    try:
-        inspect.signature(factory).bind(**args)
-    except TypeError as error:
-        raise InputError(f"{settings.name} can't be called with {args}: {error}.", ("args",)) from None
+    usercode.check_arguments(str(settings.name), factory, args)
     made = factory(**args)
     if not isinstance(made, Mapping):
         parts = made if isinstance(made, tuple) and len(made) in _BY_COUNT else (made,)
         made = dict(zip(_BY_COUNT[len(parts)], parts, strict=True))
-    if wrong := [key for key in made if key not in _SPLITS]:
-        raise InputError(f"{settings.name} returns a split '{wrong[0]}'. {suggest(wrong[0], _SPLITS)}", ("name",))
-    if "train" not in made:
+    if wrong := [key for key in made if key not in SPLIT_NAMES]:
+        raise InputError(f"{settings.name} returns a split '{wrong[0]}'. {suggest(wrong[0], SPLIT_NAMES)}", ("name",))
+    datasets = {
+        SPLIT_NAMES[key]: value.dataset if isinstance(value, DataLoader) else value for key, value in made.items()
+    }
+    if "train" not in datasets:
         raise InputError(f"{settings.name} returns no 'train' split.", ("name",))
-    datasets = {_SPLITS[key]: value.dataset if isinstance(value, DataLoader) else value for key, value in made.items()}
     for dataset in datasets.values():
-        _require_dataset(dataset, settings)
+        if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
+            expected = "a data set of (input, target) pairs that has a length, or a dict of them by split"
+            message = f"{settings.name} must return {expected}, not an empty or other {type(dataset).__name__}."
+            raise InputError(message, ("name",))
     settings = _with_image_format(settings, datasets["train"])
     splits = {split: _source(dataset, settings) for split, dataset in datasets.items()}
     return Collection(splits, _class_names(datasets["train"]))
@@ -59,22 +59,13 @@ def _class_names(dataset: Any) -> list[str] | None:
     return None
 
 
-def _require_dataset(dataset: Any, settings: DataSettings) -> None:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
-        expected = "a data set of (input, target) pairs that has a length, or a dict of them by split"
-        raise InputError(
-            f"{settings.name} must return {expected}, not an empty or other {type(dataset).__name__}.", ("name",)
-        )
-
-
 def _with_image_format(settings: DataSettings, dataset: Any) -> DataSettings:
     """PIL images may differ in size and mode, so a sample of them settles both."""
     items = [dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _SAMPLED))]
     pictures = [item[0] if isinstance(item, tuple | list) else item for item in items]
     if not isinstance(pictures[0], Image.Image):
         return settings
-    size, channels = usual_format([picture.size for picture in pictures], [picture.mode for picture in pictures])
-    return settings.model_copy(update={"size": settings.size or size, "channels": settings.channels or channels})
+    return with_usual_format(settings, [picture.size for picture in pictures], [picture.mode for picture in pictures])
 
 
 def _source(dataset: Any, settings: DataSettings) -> Source:
@@ -92,11 +83,8 @@ class _AsTensors:
         return len(self.dataset)
 
     def __getitem__(self, number: int) -> tuple[Tensor, Any]:
-        item, settings = self.dataset[number], self.settings
+        item = self.dataset[number]
         inputs, target = item if isinstance(item, tuple | list) else (item, 0)
-        if not isinstance(inputs, Image.Image):
-            return torch.as_tensor(inputs), target
-        image = as_shown(inputs)
-        if settings.size:
-            image = fit_image(image, settings.size, settings.center_crop or 1, settings.interpolation or "bilinear")
-        return to_pixels(image, settings.channels), target
+        if isinstance(inputs, Image.Image):
+            return fitted_pixels(as_shown(inputs), self.settings), target
+        return torch.as_tensor(inputs), target

@@ -40,9 +40,7 @@ class Data:
         self.device, self.labelled = device, collection.labelled
         self.splits = _complete_splits(collection, settings)
         self.labels = _labels(collection, settings)
-        self.settings = settings.model_copy(
-            update={k: v for k, v in collection.defaults.items() if getattr(settings, k) is None}
-        )
+        self.settings = settings.with_defaults(collection.defaults)
         first = self._raw(1)
         self.is_pixels = first.dtype == torch.uint8 and first.ndim == 4
         if self.is_pixels:
@@ -78,9 +76,7 @@ class Data:
             if max(values) > 2:
                 raise InputError("is for pixels in 0..1. Divide these values by 255.", (key,))
             setattr(settings, key, values * (settings.channels // len(values)))
-        mean, std = (
-            torch.tensor(values, device=self.device).view(-1, 1, 1) for values in (settings.mean, settings.std)
-        )
+        mean, std = torch.tensor([settings.mean, settings.std], device=self.device)[..., None, None]
         self._gain, self._offset = 1 / (255 * std), -mean / std
 
     def _conform(self, images: Tensor) -> Tensor:
@@ -98,9 +94,8 @@ class Data:
         ahead, behind = tee(requests)
         numbered = ((chosen.numbers[positions], derive_seed(seed, epoch)) for positions, epoch in ahead)
         drawn_for, draws = None, torch.empty(0)
-        for (inputs, targets), (positions, epoch) in zip(
-            chosen.source.fetch(numbered, self.device), behind, strict=False
-        ):
+        batches = chosen.source.fetch(numbered, self.device)
+        for (inputs, targets), (positions, epoch) in zip(batches, behind, strict=False):
             if not self.is_pixels:
                 yield inputs.float() if inputs.is_floating_point() else inputs, targets
                 continue
@@ -115,7 +110,7 @@ class Data:
 
 
 def _complete_splits(collection: Collection, settings: DataSettings) -> dict[str, Split]:
-    splits = {name: Split.whole(source) for name, source in collection.splits.items()}
+    splits = {name: Split(source, torch.arange(len(source))) for name, source in collection.splits.items()}
     train, generator = splits["train"], seeded("splits", settings.split_seed)
     count = max(1, min(round(settings.holdout * len(train)), _LARGEST_HOLDOUT))
     shuffled = train.numbers[torch.randperm(len(train), generator=generator)]
@@ -127,9 +122,8 @@ def _complete_splits(collection: Collection, settings: DataSettings) -> dict[str
     splits["train"] = Split(train.source, shuffled.sort().values)
     for split in splits.values():
         if settings.limit and len(split) > settings.limit:
-            split.numbers = split.numbers[
-                torch.randperm(len(split), generator=generator)[: settings.limit].sort().values
-            ]
+            kept = torch.randperm(len(split), generator=generator)[: settings.limit]
+            split.numbers = split.numbers[kept.sort().values]
     return splits
 
 

@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import math
 import os
 import unicodedata
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +13,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from compress.config.data import DataSettings
 from compress.config.text import read_text
 from compress.core.files import cache_folder, replacing
-from compress.data.images import fit_image, open_image, to_pixels, unreadable, usual_format
-from compress.data.sources import Collection, InMemory, Source, Streamed
+from compress.data.images import (
+    fitted_pixels,
+    open_image,
+    size_and_mode,
+    with_usual_format,
+)
+from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source, Streamed
 from compress.data.standard import AUGMENTED
 from compress.errors import InputError, suggest
 
@@ -39,15 +45,6 @@ _SUFFIXES = (
     ".pgm",
     ".jp2",
 )
-_SPLIT_FOLDERS = {
-    "train": "train",
-    "training": "train",
-    "val": "validation",
-    "valid": "validation",
-    "validation": "validation",
-    "test": "test",
-    "testing": "test",
-}
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -81,9 +78,8 @@ def _by_class(folder: Path) -> Listing:
 
 def image_folder(settings: DataSettings) -> Collection:
     root = Path(str(settings.path))
-    folders = {
-        _SPLIT_FOLDERS[p.name.lower()]: p for p in _entries(root) if p.is_dir() and p.name.lower() in _SPLIT_FOLDERS
-    }
+    inner = {path.name.lower(): path for path in _entries(root) if path.is_dir()}
+    folders = {SPLIT_NAMES[name]: path for name, path in inner.items() if name in SPLIT_NAMES}
     # A class may be called "train" too, but then it holds images and has other classes beside it.
     if "train" not in folders or (len(folders) == 1 and not any(path.is_dir() for path in _entries(folders["train"]))):
         folders = {"train": root}
@@ -108,29 +104,16 @@ def tiny_imagenet(settings: DataSettings) -> Collection:
 def _collect(listings: dict[str, Listing], settings: DataSettings, defaults: dict[str, Any]) -> Collection:
     labels = _labels(listings, settings)
     paths = [path for listing in listings.values() for path, _ in listing]
-    sizes, modes = zip(*map(_header, paths), strict=True)
-    usual_size, usual_channels = usual_format(sizes, modes)
-    size, channels = settings.size or usual_size, settings.channels or usual_channels
-    fits = len(paths) * channels * size[0] * size[1] <= settings.memory_mb * 2**20
+    sizes, modes = zip(*map(size_and_mode, paths), strict=True)
+    settings, splits = with_usual_format(settings, sizes, modes), {}
     number_of = {label: number for number, label in enumerate(labels)}
-    splits = {}
     for split, listing in listings.items():
         targets = torch.tensor([number_of[label] for _, label in listing])
-        files = ImageFiles(
-            [str(path) for path, _ in listing],
-            targets,
-            channels,
-            size,
-            settings.center_crop or 1,
-            settings.interpolation or "bilinear",
-        )
-        splits[split] = (
-            InMemory(torch.from_numpy(files.decode_into(np.empty(files.shape, np.uint8))), targets)
-            if fits
-            else _streamed(files, settings)
-        )
+        files = ImageFiles([str(path) for path, _ in listing], targets, settings)
+        fits = len(paths) * math.prod(files.shape) <= settings.memory_mb * 2**20
+        splits[split] = files.in_memory() if fits else files.streamed()
     labelled = labels != [""]
-    return Collection(dict(splits), labels if labelled else None, labelled, defaults)
+    return Collection(splits, labels if labelled else None, labelled, defaults)
 
 
 def _labels(listings: dict[str, Listing], settings: DataSettings) -> list[str]:
@@ -142,28 +125,16 @@ def _labels(listings: dict[str, Listing], settings: DataSettings) -> list[str]:
     if not isinstance(settings.classes, list) or found["train"] == {""}:
         return sorted(found["train"])
     if unlisted := sorted(found["train"] - set(settings.classes)):
-        raise InputError(
-            f"the folder '{unlisted[0]}' is not listed. {suggest(unlisted[0], settings.classes)}", ("classes",)
-        )
+        hint = suggest(unlisted[0], settings.classes)
+        raise InputError(f"the folder '{unlisted[0]}' is not listed. {hint}", ("classes",))
     return settings.classes
-
-
-def _header(path: Path) -> tuple[tuple[int, int], str]:
-    try:
-        with Image.open(path) as image:
-            return image.size, image.mode
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise unreadable(path, error) from None
 
 
 @dataclass
 class ImageFiles:
     paths: list[str]
     targets: Tensor
-    channels: int
-    size: list[int]
-    center_crop: float
-    interpolation: str
+    settings: DataSettings
     cache: Path | None = None
 
     def __len__(self) -> int:
@@ -171,41 +142,40 @@ class ImageFiles:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self), self.channels, *self.size
+        """Of one image."""
+        assert self.settings.channels and self.settings.size
+        return self.settings.channels, *self.settings.size
 
     def __getitem__(self, number: int) -> tuple[Tensor, Tensor]:
         if self.cache:
-            count = int(np.prod(self.shape[1:]))
-            pixels = torch.from_numpy(np.fromfile(self.cache, np.uint8, count, offset=number * count)).view(
-                self.shape[1:]
-            )
+            count = math.prod(self.shape)
+            pixels = torch.from_numpy(np.fromfile(self.cache, np.uint8, count, offset=number * count)).view(self.shape)
         else:
-            image = open_image(Path(self.paths[number]), at_least=2 * round(max(self.size) / self.center_crop))
-            pixels = to_pixels(fit_image(image, self.size, self.center_crop, self.interpolation), self.channels)
+            side = round(max(self.shape[1:]) / (self.settings.center_crop or 1))
+            pixels = fitted_pixels(open_image(Path(self.paths[number]), at_least=2 * side), self.settings)
         return pixels, self.targets[number]
 
-    def decode_into(self, store: Any) -> Any:
-        """Fill an array, or write to a file. Pillow releases the interpreter lock, so threads suffice."""
+    def _decoded(self) -> Iterator[Tensor]:
+        """Pillow releases the interpreter lock, so threads suffice. The chunks bound what waits in memory."""
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for start in range(0, len(self), 256):
-                chunk = np.stack(
-                    [pixels for pixels, _ in pool.map(self.__getitem__, range(start, min(start + 256, len(self))))]
-                )
-                if isinstance(store, np.ndarray):
-                    store[start : start + len(chunk)] = chunk
-                else:
-                    store.write(chunk.tobytes())
-        return store
+                yield from (pixels for pixels, _ in pool.map(self.__getitem__, range(len(self))[start : start + 256]))
 
+    def in_memory(self) -> Source:
+        images = torch.empty(len(self), *self.shape, dtype=torch.uint8)
+        for number, pixels in enumerate(self._decoded()):
+            images.numpy()[number] = pixels.numpy()
+        return InMemory(images, self.targets)
 
-def _streamed(files: ImageFiles, settings: DataSettings) -> Source:
-    if settings.cache:
-        stamps = [(path, Path(path).stat().st_mtime_ns) for path in files.paths]
-        identity = repr((stamps, files.shape, files.center_crop, files.interpolation)).encode()
-        path = cache_folder() / "decoded" / f"{hashlib.sha256(identity).hexdigest()[:24]}.uint8"
-        if not path.exists():
-            with replacing(path) as scratch, scratch.open("wb") as file:
-                files.decode_into(file)
-        files.cache = path
-    workers = min(8, os.cpu_count() or 1) if settings.workers is None else settings.workers
-    return Streamed(files, workers, repeats_exactly=True)
+    def streamed(self) -> Source:
+        settings = self.settings
+        if settings.cache:
+            stamps = [(path, Path(path).stat().st_mtime_ns) for path in self.paths]
+            recipe = (len(self), *self.shape), settings.center_crop or 1, settings.interpolation or "bilinear"
+            digest = hashlib.sha256(repr((stamps, *recipe)).encode()).hexdigest()
+            if not (path := cache_folder() / "decoded" / f"{digest[:24]}.uint8").exists():
+                with replacing(path) as scratch, scratch.open("wb") as file:
+                    file.writelines(pixels.numpy().tobytes() for pixels in self._decoded())
+            self.cache = path
+        workers = min(8, os.cpu_count() or 1) if settings.workers is None else settings.workers
+        return Streamed(self, workers, repeats_exactly=True)

@@ -2,7 +2,8 @@
 
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
+from compress.config.data import DataSettings
 from compress.core.files import write_file
 from compress.errors import InputError, first_line
 
@@ -17,42 +19,42 @@ GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _LARGEST_DEFAULT_SIDE = 224
 
 
-def unreadable(path: Path, error: Exception) -> InputError:
-    return InputError(f"cannot read the image {path}: {first_line(error)}. Replace or remove it.")
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            yield file
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path}: {first_line(error)}. Replace or remove it.") from None
+
+
+def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
+    with _opened(path) as file:
+        return file.size, file.mode
 
 
 def open_image(path: Path, at_least: int | None = None) -> Image.Image:
     """An upright, 8-bit grey or sRGB image. What is transparent lies on white."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
-            if at_least:
-                file.draft(None, (at_least, at_least))  # a JPEG can be decoded at a fraction of its size
-            return as_shown(ImageOps.exif_transpose(file))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise unreadable(path, error) from None
+    with _opened(path) as file:
+        if at_least:
+            file.draft(None, (at_least, at_least))  # a JPEG can be decoded at a fraction of its size
+        return as_shown(ImageOps.exif_transpose(file))
 
 
 def as_shown(image: Image.Image) -> Image.Image:
     profile, mode = image.info.get("icc_profile"), "L" if image.mode in GREY_MODES else "RGB"
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, np.float64)
-        white = (
-            65535
-            if image.mode.startswith("I;16")
-            else next((w for w in (1, 255, 65535) if values.max() <= w), values.max())
-        )
+        whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
+        white = next((white for white in whites if values.max() <= white), values.max())
         return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(mode)
     if profile and image.mode in ("RGB", "CMYK"):
-        try:
-            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        with suppress(OSError, ImageCms.PyCMSError):  # a viewer ignores a broken profile too
+            source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
             if "sRGB" not in ImageCms.getProfileDescription(source):
-                return (
-                    ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-                )
-        except (OSError, ImageCms.PyCMSError):
-            pass  # a viewer ignores a broken profile too
+                return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
     return image.convert(mode)
 
 
@@ -68,11 +70,18 @@ def to_image(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
 
 
-def usual_format(sizes: Sequence[tuple[int, int]], modes: Sequence[str]) -> tuple[list[int], int]:
-    """The [height, width] and channels that suit a set of images with these (width, height) and modes."""
+def with_usual_format(settings: DataSettings, sizes: Sequence[tuple[int, int]], modes: Sequence[str]) -> DataSettings:
+    """Fill in the size and channels that suit a set of images with these (width, height) and modes."""
     side = min(_LARGEST_DEFAULT_SIDE, int(np.median([min(size) for size in sizes])))
     is_uniform = len(set(sizes)) == 1 and max(sizes[0]) <= _LARGEST_DEFAULT_SIDE
-    return [sizes[0][1], sizes[0][0]] if is_uniform else [side, side], 1 if set(modes) <= set(GREY_MODES) else 3
+    size = [sizes[0][1], sizes[0][0]] if is_uniform else [side, side]
+    return settings.with_defaults({"size": size, "channels": 1 if set(modes) <= set(GREY_MODES) else 3})
+
+
+def fitted_pixels(image: Image.Image, settings: DataSettings) -> Tensor:
+    if settings.size:
+        image = fit_image(image, settings.size, settings.center_crop or 1, settings.interpolation or "bilinear")
+    return to_pixels(image, settings.channels)
 
 
 def fit_image(image: Image.Image, size: list[int], center_crop: float, interpolation: str) -> Image.Image:
@@ -82,9 +91,8 @@ def fit_image(image: Image.Image, size: list[int], center_crop: float, interpola
         return image
     zoom = min(image.width / width, image.height / height) * center_crop
     left, top = max(0, (image.width - width * zoom) / 2), max(0, (image.height - height * zoom) / 2)
-    return image.resize(
-        (width, height), Image.Resampling[interpolation.upper()], (left, top, image.width - left, image.height - top)
-    )
+    box = (left, top, image.width - left, image.height - top)
+    return image.resize((width, height), Image.Resampling[interpolation.upper()], box)
 
 
 def png_bytes(pixels: Tensor) -> bytes:

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from compress.core.devices import derive_seed, random_state, seed_everything, set_random_state
 from compress.errors import InputError
 
+_SPELLINGS = {"train": ("training",), "validation": ("val", "valid"), "test": ("testing",)}
+SPLIT_NAMES = {name: split for split, others in _SPELLINGS.items() for name in (split, *others)}
 Request = tuple[Tensor, int]
 """The numbers of some examples, and a seed for whatever is random about them."""
 
@@ -76,9 +78,7 @@ class Streamed(Dataset[Any]):
             if isinstance(batch, InputError):
                 raise batch
             self.lap("data")
-            inputs, targets = (
-                part.to(device, non_blocking=True) if isinstance(part, Tensor) else part for part in batch
-            )
+            inputs, targets = (x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in batch)
             self.lap("transfer")
             yield inputs, targets
 
@@ -95,10 +95,6 @@ def _leave_signals_to_the_trainer(worker: int) -> None:
 class Split:
     source: Source
     numbers: Tensor
-
-    @classmethod
-    def whole(cls, source: Source) -> "Split":
-        return cls(source, torch.arange(len(source)))
 
     def __len__(self) -> int:
         return len(self.numbers)

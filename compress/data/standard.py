@@ -36,27 +36,22 @@ def idx_data(settings: DataSettings) -> Collection:
 
 def _locate(settings: DataSettings, inside: tuple[str, ...], pattern: str, elsewhere: list[Path]) -> Path:
     """The folder with the files. Only the cache is ever downloaded to."""
+    roots = [Path(settings.path)] if settings.path else [cache_folder(), *elsewhere]
 
-    def search(roots: list[Path]) -> Path | None:
+    def search() -> Path | None:
         return next((root / inner for root in roots for inner in inside if any((root / inner).glob(pattern))), None)
 
+    if found := search():
+        return found
     if settings.path:
-        if found := search([Path(settings.path)]):
-            return found
-        raise InputError(
-            f"{settings.path} has no file like {pattern}. Fix the path, or remove it to download.", ("path",)
-        )
-    if not search([cache_folder(), *elsewhere]):
-        try:
-            getattr(import_module("torchvision.datasets"), _TORCHVISION_NAMES[str(settings.name)])(
-                cache_folder(), download=True
-            )
-        except (OSError, RuntimeError) as error:
-            fix = "Put its files in a folder, and give that as data.path."
-            raise InputError(
-                f"{settings.name} is not cached and can't be downloaded ({first_line(error)}). {fix}", ("name",)
-            ) from None
-    return search([cache_folder(), *elsewhere]) or cache_folder()
+        raise InputError(f"{roots[0]} has no file like {pattern}. Fix the path, or remove it to download.", ("path",))
+    dataset = getattr(import_module("torchvision.datasets"), _TORCHVISION_NAMES[str(settings.name)])
+    try:
+        dataset(cache_folder(), download=True)
+    except (OSError, RuntimeError) as error:
+        problem = f"{settings.name} is not cached and can't be downloaded ({first_line(error)})."
+        raise InputError(f"{problem} Put its files in a folder, and give that as data.path.", ("name",)) from None
+    return search() or cache_folder()
 
 
 def _idx_splits(folder: Path) -> dict[str, Source]:
@@ -88,13 +83,9 @@ def cifar(settings: DataSettings) -> Collection:
     ten = settings.name == "cifar10"
     meta, names, key = ("batches.meta", "label_names", "labels") if ten else ("meta", "fine_label_names", "fine_labels")
     folder = _locate(settings, ("", "cifar-10-batches-py" if ten else "cifar-100-python"), meta, [])
-    files = (
-        {"train": [f"data_batch_{n}" for n in range(1, 6)], "test": ["test_batch"]}
-        if ten
-        else {"train": ["train"], "test": ["test"]}
-    )
+    train, test = ([f"data_batch_{n}" for n in range(1, 6)], ["test_batch"]) if ten else (["train"], ["test"])
     splits: dict[str, Source] = {}
-    for split, file_names in files.items():
+    for split, file_names in (("train", train), ("test", test)):
         batches = [_read_cifar(folder / name, "data", key) for name in file_names]
         images, labels = (torch.from_numpy(np.concatenate(parts)) for parts in zip(*batches, strict=True))
         splits[split] = InMemory(images.view(-1, 3, 32, 32), labels.long())

@@ -4,6 +4,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,17 +21,22 @@ PRETRAINED_ARGUMENTS: dict[str, dict[str, Any]] = {
 _LOADING_ARGUMENTS = ("weights", "pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay")
 
 
+def build(name: str, **args: Any) -> nn.Module:
+    """A newly initialized model, for anything that a recipe's `model.name` may be."""
+    return build_model(name, args)
+
+
 def build_model(name: str, args: Mapping[str, Any]) -> nn.Module:
     factory = _factory(name)
     if usercode.names_code(name):
-        _check_arguments(name, factory, args)
+        usercode.check_arguments(name, factory, args)
         model = factory(**args)
         if not isinstance(model, nn.Module):
             raise InputError(f"{name} must return a torch.nn.Module, not {type(model).__name__}.", ("name",))
         return model
     if loading := [key for key in args if key in _LOADING_ARGUMENTS]:
         raise InputError("weights are chosen with model.weights, not here.", ("args", loading[0]))
-    _check_arguments(name, factory, args)
+    usercode.check_arguments(name, factory, args)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             built: nn.Module = factory(**args)
@@ -51,22 +57,10 @@ def _factory(name: str) -> Callable[..., Any]:
         module, _, attribute = BUILT_IN[name].partition(":")
         factory: Callable[..., Any] = getattr(import_module(f"compress.models.{module}"), attribute)
         return factory
-    zoo = import_extra("timm", "timm") if library == "timm" else import_module("torchvision.models")
+    zoo = _zoo(library)
     if inner.partition(".")[0] not in (names := zoo.list_models()):
         raise InputError(f"{library} has no model '{inner}'. {suggest(inner, names)}", ("name",))
     return lambda **args: (zoo.create_model if library == "timm" else zoo.get_model)(inner, **args)
-
-
-def _check_arguments(name: str, factory: Callable[..., Any], args: Mapping[str, Any]) -> None:
-    signature = inspect.signature(factory)
-    try:
-        signature.bind(**args)
-    except TypeError as error:
-        for key in args:
-            if key not in signature.parameters and "unexpected" in str(error):
-                message = f"{name} has no such argument. {suggest(key, signature.parameters)}"
-                raise InputError(message, ("args", key)) from None
-        raise InputError(f"{name} is {error}.", ("args",)) from None
 
 
 def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,43 +87,34 @@ def expected_inputs(name: str, pretrained: bool) -> dict[str, Any]:
         channels, *size = config.input_size
         mean, std, kept, interpolation = config.mean, config.std, config.crop_pct, config.interpolation
     else:
-        steps = _torchvision_weights(inner).transforms()
+        steps = _zoo(library).get_model_weights(inner).DEFAULT.transforms()
         channels, size, mean, std = 3, steps.crop_size * 2, steps.mean, steps.std
         kept, interpolation = steps.crop_size[0] / steps.resize_size[0], steps.interpolation.value
-    found = {
-        "channels": channels,
-        "size": list(size),
-        "mean": list(mean),
-        "std": list(std),
-        "center_crop": min(kept, 1.0),
-    }
-    return found | {"interpolation": "bicubic" if interpolation == "bicubic" else "bilinear"}
+    resizing = {"center_crop": min(kept, 1.0), "interpolation": "bicubic" if interpolation == "bicubic" else "bilinear"}
+    return {"channels": channels, "size": list(size), "mean": list(mean), "std": list(std), **resizing}
 
 
 def pretrained_state(name: str) -> dict[str, Tensor]:
     library, _, inner = name.partition("/")
     if library not in ("timm", "torchvision") or not inner:
         raise InputError(f"{name} has no published weights. Give a file, or train it with a pretrain block.")
+    zoo = _zoo(library)
     try:
-        if library == "torchvision":
-            return dict(
-                import_module("torchvision.models").get_model(inner, weights="DEFAULT", progress=False).state_dict()
-            )
-        return dict(import_extra("timm", "timm").create_model(inner, pretrained=True).state_dict())
-    except InputError:
-        raise
+        if library == "timm":
+            return dict(zoo.create_model(inner, pretrained=True).state_dict())
+        return dict(zoo.get_model(inner, weights="DEFAULT", progress=False).state_dict())
     except Exception as error:  # each download library has its own errors
         message = f"cannot fetch the weights of {name} ({first_line(error)}). Download them, and give the file here."
         raise InputError(message) from error
 
 
-def _torchvision_weights(name: str) -> Any:
-    return import_module("torchvision.models").get_model_weights(name).DEFAULT
+def _zoo(library: str) -> ModuleType:
+    return import_extra("timm", "timm") if library == "timm" else import_module("torchvision.models")
 
 
 def _timm_config(name: str) -> Any:
     try:
-        config = import_extra("timm", "timm").get_pretrained_cfg(name)
+        config = _zoo("timm").get_pretrained_cfg(name)
     except RuntimeError:
         config = None
     if config is None:

@@ -6,15 +6,20 @@ from functools import partial
 from torch import Tensor, nn
 
 
+def _pixels_left(input_size: Sequence[int]) -> int:
+    """After two 5×5 convolutions, each with its pooling."""
+    rows, columns = (((size - 4) // 2 - 4) // 2 for size in input_size)
+    if min(rows, columns) < 1:
+        raise ValueError("it needs images of at least 16×16 pixels")
+    return rows * columns
+
+
 class CifarSimpleNet(nn.Module):
     def __init__(self, num_classes: int = 10, in_channels: int = 3, input_size: Sequence[int] = (32, 32)) -> None:
         super().__init__()
-        rows, columns = (((size - 4) // 2 - 4) // 2 for size in input_size)
-        if min(rows, columns) < 1:
-            raise ValueError("it needs images of at least 16×16 pixels")
         self.conv1, self.relu_conv1, self.pool1 = nn.Conv2d(in_channels, 6, 5), nn.ReLU(), nn.MaxPool2d(2)
         self.conv2, self.relu_conv2, self.pool2 = nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)
-        self.fc1, self.relu_fc1 = nn.Linear(16 * rows * columns, 120), nn.ReLU()
+        self.fc1, self.relu_fc1 = nn.Linear(16 * _pixels_left(input_size), 120), nn.ReLU()
         self.fc2, self.relu_fc2 = nn.Linear(120, 84), nn.ReLU()
         self.fc3 = nn.Linear(84, num_classes)
 
@@ -94,6 +99,8 @@ class AlexNetBN(nn.Module):
 
 
 class LeNet5(nn.Module):
+    """In the widths that the pruning literature uses."""
+
     def __init__(
         self,
         num_classes: int = 10,
@@ -103,12 +110,9 @@ class LeNet5(nn.Module):
     ) -> None:
         super().__init__()
         first, second, hidden = widths
-        rows, columns = (((size - 4) // 2 - 4) // 2 for size in input_size)
-        if min(rows, columns) < 1:
-            raise ValueError("it needs images of at least 16×16 pixels")
         self.conv1, self.relu1, self.pool1 = nn.Conv2d(in_channels, first, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)
         self.conv2, self.relu2, self.pool2 = nn.Conv2d(first, second, 5), nn.ReLU(inplace=True), nn.MaxPool2d(2)
-        self.fc1, self.relu3 = nn.Linear(second * rows * columns, hidden), nn.ReLU(inplace=True)
+        self.fc1, self.relu3 = nn.Linear(second * _pixels_left(input_size), hidden), nn.ReLU(inplace=True)
         self.fc2 = nn.Linear(hidden, num_classes)
 
     def forward(self, x: Tensor) -> Tensor:

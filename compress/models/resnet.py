@@ -1,5 +1,6 @@
-"""The CIFAR networks of "Deep Residual Learning" (He 2016), for images of any size."""
+"""The CIFAR networks of "Deep Residual Learning" and, with pre-activation, of "Identity Mappings" (both He 2016)."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from torch import Tensor, nn
@@ -26,28 +27,28 @@ class Block(nn.Module):
         return output
 
 
+def _stages(block: Callable[[int, int, int], nn.Module], count: int, width: int) -> Iterator[nn.Sequential]:
+    for inputs, outputs, stride in ((width, width, 1), (width, 2 * width, 2), (2 * width, 4 * width, 2)):
+        yield nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(count - 1)))
+
+
+def _initialize(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+
 class CifarResNet(nn.Module):
     def __init__(
         self, blocks: int, num_classes: int = 10, in_channels: int = 3, width: int = 16, shortcuts: bool = True
     ) -> None:
         super().__init__()
-
-        def stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
-            return nn.Sequential(
-                Block(inputs, outputs, stride, shortcuts),
-                *(Block(outputs, outputs, 1, shortcuts) for _ in range(blocks - 1)),
-            )
-
         self.conv1 = nn.Conv2d(in_channels, width, 3, 1, 1, bias=False)
         self.bn1, self.relu = nn.BatchNorm2d(width), nn.ReLU(inplace=True)
-        self.layer1 = stage(width, width, 1)
-        self.layer2 = stage(width, 2 * width, 2)
-        self.layer3 = stage(2 * width, 4 * width, 2)
+        self.layer1, self.layer2, self.layer3 = _stages(partial(Block, shortcut=shortcuts), blocks, width)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
         self.fc = nn.Linear(4 * width, num_classes)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        _initialize(self)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.layer3(self.layer2(self.layer1(self.relu(self.bn1(self.conv1(x))))))
@@ -85,19 +86,12 @@ class PreactBlock(nn.Module):
 class PreactResNet(nn.Module):
     def __init__(self, blocks: int, projects: bool, num_classes: int = 10, in_channels: int = 3) -> None:
         super().__init__()
-
-        def stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
-            rest = (PreactBlock(outputs, outputs, 1, projects) for _ in range(blocks - 1))
-            return nn.Sequential(PreactBlock(inputs, outputs, stride, projects), *rest)
-
         self.conv1 = nn.Conv2d(in_channels, 16, 3, 1, 1, bias=False)
-        self.layer1, self.layer2, self.layer3 = stage(16, 16, 1), stage(16, 32, 2), stage(32, 64, 2)
+        self.layer1, self.layer2, self.layer3 = _stages(partial(PreactBlock, projects=projects), blocks, 16)
         self.final_bn, self.final_relu = nn.BatchNorm2d(64), nn.ReLU(inplace=True)
         self.avgpool = nn.AdaptiveAvgPool2d(1)
         self.fc = nn.Linear(64, num_classes)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+        _initialize(self)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.final_relu(self.final_bn(self.layer3(self.layer2(self.layer1(self.conv1(x))))))

@@ -64,16 +64,12 @@ def read_tensors(path: Path, inert: tuple[str, ...] = ()) -> Any:
 
 
 def find_state_dict(content: Any) -> dict[str, Tensor]:
-    if isinstance(content, Mapping):
-        for key in (*_NESTINGS, *content):
-            if (
-                isinstance(inner := content.get(key), Mapping)
-                and "optim" not in str(key)
-                and (found := find_state_dict(inner))
-            ):
-                return found
-        return {name: value for name, value in content.items() if isinstance(value, Tensor) and isinstance(name, str)}
-    return {}
+    if not isinstance(content, Mapping):
+        return {}
+    for key in (*_NESTINGS, *content):
+        if "optim" not in str(key) and (found := find_state_dict(content.get(key))):
+            return found
+    return {name: value for name, value in content.items() if isinstance(value, Tensor) and isinstance(name, str)}
 
 
 def without_wrappers(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -82,11 +78,8 @@ def without_wrappers(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) 
         name if name in wanted else ".".join(part for part in name.split(".") if part not in _WRAPPERS): value
         for name, value in state.items()
     }
-    prefixes = [
-        "",
-        *sorted({name.removesuffix(key) for key in list(wanted)[:1] for name in state if name.endswith(f".{key}")}),
-    ]
-    prefix = max(prefixes, key=lambda prefix: sum(prefix + name in state for name in wanted))
+    prefixes = {name.removesuffix(key) for key in list(wanted)[:1] for name in state if name.endswith(f".{key}")}
+    prefix = max(["", *sorted(prefixes)], key=lambda prefix: sum(prefix + name in state for name in wanted))
     return {name.removeprefix(prefix): value for name, value in state.items()}
 
 
@@ -98,13 +91,8 @@ def load_weights(model: nn.Module, content: Any) -> bool:
     unexpected = [name for name in state if name not in wanted]
     misfits = [name for name in wanted if name in state and state[name].shape != wanted[name].shape]
     head = [name for name in misfits if _is_head(name, model, state)]
-    problems = {
-        "missing": missing,
-        "not in the model": unexpected,
-        "of another shape": [
-            f"{name} {list(state[name].shape)} for {list(wanted[name].shape)}" for name in misfits if name not in head
-        ],
-    }
+    shapes = [f"{n} {list(state[n].shape)} for {list(wanted[n].shape)}" for n in misfits if n not in head]
+    problems = {"missing": missing, "not in the model": unexpected, "of another shape": shapes}
     if any(problems.values()):
         listed = "; ".join(f"{kind}: {_some(names)}" for kind, names in problems.items() if names)
         raise InputError(f"these weights don't fit the model. Check model.name and model.args. Keys {listed}.")

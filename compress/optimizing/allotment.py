@@ -1,7 +1,7 @@
 """Spending a budget: always the step that saves the most for the harm that it does."""
 
-import copy
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,13 +33,9 @@ def allot(landscape: Landscape, cost: Cost, budget: float, sparse: bool, start: 
 
 def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterator[tuple[Allocation, float]]:
     def changed(field: str, index: int, value: float) -> Allocation:
-        option = copy.copy(allocation)
-        setattr(
-            option,
-            field,
-            np.where(np.arange(len(getattr(allocation, field))) == index, value, getattr(allocation, field)),
-        )
-        return option
+        values = getattr(allocation, field).copy()
+        values[index] = value
+        return replace(allocation, **{field: values})
 
     for group, (share, width) in enumerate(zip(allocation.filters, landscape.widths, strict=True)):
         if (kept := int(round(width * (1 - share)) * _NARROW)) >= _FEWEST_FILTERS:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import count, islice
 from pathlib import Path
@@ -53,21 +53,18 @@ class Attempt:
     meets_budget: bool = False
 
 
+@dataclass
 class Search:
-    def __init__(
-        self,
-        experiment: Experiment,
-        baseline: nn.Module,
-        weights: str,
-        folder: Path,
-        limits: dict[str, float],
-        max_drop: float | None,
-    ) -> None:
-        self.experiment, self.baseline, self.weights, self.folder = experiment, baseline, weights, folder
-        self.limits, self.max_drop = limits, max_drop
-        self.quantize: dict[str, Any] | None = None
-        self.attempts: list[Attempt] = []
-        self._closest: dict[str, float] | None = None
+    experiment: Experiment
+    baseline: nn.Module
+    weights: str
+    """A value of `model.weights` that loads the baseline."""
+    folder: Path
+    limits: dict[str, float]
+    max_drop: float | None
+    quantize: dict[str, Any] | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    _closest: dict[str, float] | None = None
 
     def run(self, seconds: float) -> Attempt | None:
         """The attempt that meets the budget, if there is one within the time."""
@@ -179,26 +176,17 @@ class Search:
         figures: dict[str, float] = {"macs": total_costs(model, example)["macs"]}
         if self.limits.keys() - {"macs"}:
             content = serialize(model, example, experiment.recipe.export, experiment.task.metadata())
-            figures |= {
-                "bytes": len(content),
-                "latency_ms": latencies_ms([content], latency_inputs(experiment), 0.2)[0],
-            }
+            [latency] = latencies_ms([content], latency_inputs(experiment), 0.2)
+            figures |= {"bytes": len(content), "latency_ms": latency}
         self._closest = min(figures, self._closest or figures, key=partial(_usage, self.limits))
         return figures
 
     @cached_property
     def _seconds_a_step(self) -> float:
         """Of the dense model, which stands for a smaller one with a teacher."""
-        settings = self.experiment.recipe.train.model_copy(
-            update={
-                "epochs": 1000,
-                "validate_every": "100%",
-                "lr_schedule": type(self.experiment.recipe.train.lr_schedule)(),
-            }
-        )
-        trainer = self.experiment.trainer(
-            "train", self.experiment.scheduler(copy_model(self.baseline), settings, None), settings
-        )
+        endless = {"epochs": 1000, "validate_every": "100%", "lr_schedule": TrainSettings().lr_schedule}
+        settings = self.experiment.recipe.train.model_copy(update=endless)
+        trainer = self.experiment.trainer("train", self.experiment.idle_scheduler(self.baseline, settings), settings)
         stamps = [time.monotonic() for _ in islice(trainer.steps(), 6)]
         return (stamps[-1] - stamps[1]) / 4
 
@@ -217,22 +205,17 @@ class Search:
         plan = as_schedule(self.landscape, allocation, self.quantize, trains=epochs > 0)
         budget = ", ".join(f"{key} <= {limit:g}" for key, limit in self.limits.items())
         text = yaml.safe_dump(plan, sort_keys=False, default_flow_style=None, width=120)
-        write_file(
-            folder / "schedule.yaml", f"# Found by `nncompress search` for {budget}. It is yours to edit.\n{text}"
-        )
-        recipe: dict[str, Any] = experiment.recipe.as_data() | {
-            "pretrain": None,
-            "schedule": str((folder / "schedule.yaml").resolve()) if plan["policies"] else None,
-        }
+        file = folder.resolve() / "schedule.yaml"
+        write_file(file, f"# Found by `nncompress search` for {budget}. It is yours to edit.\n{text}")
+        recipe = experiment.recipe.as_data() | {"pretrain": None, "schedule": str(file) if plan["policies"] else None}
         overrides = [("model.weights", self.weights), ("train.epochs", epochs)]
         _, report = launch.start(load_recipe(recipe, overrides), folder)
         figures = {key: report["compressed"][key] for key in _MARGINS}
         task = experiment.task
         metric = float(task.evaluate(OnnxModel(folder / "model.onnx"), "validation")[task.metric])
         drop = experiment.merit(self.baseline) - (metric if task.higher_is_better else -metric)
-        return Attempt(
-            folder.name, figures, drop, not self._exceeded(figures) and (self.max_drop is None or drop <= self.max_drop)
-        )
+        is_good = self.max_drop is None or drop <= self.max_drop
+        return Attempt(folder.name, figures, drop, is_good and not self._exceeded(figures))
 
 
 def _usage(limits: dict[str, float], figures: dict[str, float]) -> float:

@@ -127,9 +127,8 @@ class Landscape:
         if (allocation.bits < 8).any():
             options.append(density * (0.5 + value) / (1 - allocation.sparsity**15))
         per_weight = np.minimum.reduce(options)
-        return float(
-            (self.sizes * weights) @ per_weight + _BYTES_PER_CHANNEL * self.outputs @ filters
-        ) + _BYTES_PER_LAYER * len(self.layers)
+        values, channels = (self.sizes * weights) @ per_weight, _BYTES_PER_CHANNEL * self.outputs @ filters
+        return float(values + channels) + _BYTES_PER_LAYER * len(self.layers)
 
     def harm_of_group(self, group: int, share: float, sparse: bool) -> float:
         return float((self.group_harm if sparse else self.width_harm)[group] * share / (1 - share))

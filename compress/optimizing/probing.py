@@ -41,12 +41,9 @@ class Prober:
         self.samples, self.seed, self.keys = experiment.samples(self.model), experiment.recipe.seed, keys
         self._intact = copy.deepcopy(self.model.state_dict())
         settings = PruneSettings.parse(keys | {"sparsity": 0.5})
-        self.channels = (
-            ChannelPruner(settings, Window(), self.model, self.samples, self.seed)
-            if settings.removes_channels
-            else None
-        )
-        if self.channels:
+        self.channels: ChannelPruner | None = None
+        if settings.removes_channels:
+            self.channels = ChannelPruner(settings, Window(), self.model, self.samples, self.seed)
             self.scores = self.channels.scorer.scores(0)
             treated, coupled = self.channels.plan.tensors, self.channels.coupling.groups()
             groups = coupled if settings.pattern == "filter" else [[name] for name in treated]

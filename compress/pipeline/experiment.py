@@ -12,7 +12,7 @@ from compress.config.schedule import Schedule
 from compress.config.times import Timeline
 from compress.config.training import TrainSettings
 from compress.core.devices import choose_device, keep_freed_memory, seed_everything
-from compress.core.modules import preserve_state
+from compress.core.modules import copy_model, preserve_state
 from compress.core.samples import Samples
 from compress.distillation.policy import Teachers
 from compress.errors import InputError, import_extra, under
@@ -93,6 +93,10 @@ class Experiment:
         with under("schedule"):
             return factory.scheduler(schedule, self.recipe.model.weights is not None)
 
+    def idle_scheduler(self, model: nn.Module, settings: TrainSettings) -> PolicyScheduler:
+        """For training a copy of the model without a schedule."""
+        return self.scheduler(copy_model(model), settings, None)
+
     def trainer(
         self,
         stage: str,
@@ -103,10 +107,8 @@ class Experiment:
     ) -> Trainer:
         with under(*_SETTINGS_OF_STAGE.get(stage, ("train",))):
             if (parts := settings.accumulate * worker_count()) > self.task.batch_size:
-                raise InputError(
-                    f"a batch of {self.task.batch_size} can't be cut into {parts} parts, over all workers.",
-                    ("accumulate",),
-                )
+                message = f"a batch of {self.task.batch_size} can't be cut into {parts} parts, over all workers."
+                raise InputError(message, ("accumulate",))
             if settings.tensorboard:
                 with under("tensorboard"):
                     import_extra("tensorboard", "tensorboard")

@@ -33,33 +33,23 @@ class Loaded:
     has_new_head: bool = False
 
 
-def _read_weights(weights: str | None) -> Any:
-    if weights is None or weights == "pretrained":
-        return None
-    return read_tensors(Path(weights), checkpoints.PICKLED_PACKAGES)
-
-
 class ModelSource:
     """Read before the data, whose preprocessing may depend on it, and built after, to fit the data."""
 
     def __init__(self, settings: ModelSettings, default_name: str) -> None:
-        self.settings = settings
+        self.settings, self.is_pretrained = settings, settings.weights == "pretrained"
         with under("weights"):
-            self.content = _read_weights(settings.weights)
-            self.stored = (
-                checkpoint.validated(self.content, Path(str(settings.weights)))
-                if checkpoint.is_checkpoint(self.content)
-                else None
-            )
+            file = Path(settings.weights) if settings.weights and not self.is_pretrained else None
+            self.content: Any = read_tensors(file, checkpoints.PICKLED_PACKAGES) if file else {}
+            is_ours = checkpoint.is_checkpoint(self.content)
+            self.stored = checkpoint.validated(self.content, file) if file and is_ours else None
             self.name, self.args = settings.name or default_name, settings.args
             self.from_distiller = checkpoints.is_checkpoint(self.content)
             if self.from_distiller and settings.name is None and "arch" in self.content:
                 self.name = architectures.model_name(str(self.content["arch"]))
             if (named := self.stored and self.stored["model"]) and settings.name in (None, named["name"]):
                 if settings.name is None and names_code(named["name"]):
-                    raise InputError(
-                        f"this checkpoint names the code {named['name']}. To allow it, give that as `name`."
-                    )
+                    raise InputError(f"this checkpoint names the code {named['name']}. To allow it, give it as `name`.")
                 self.name = named["name"]
                 self.args = {key: value for key, value in named["args"].items() if key != "num_classes"} | settings.args
 
@@ -70,7 +60,7 @@ class ModelSource:
         if self.from_distiller and (self.content.get("dataset") or "arch" in self.content):
             dataset = self.content.get("dataset") or architectures.dataset_of(str(self.content["arch"]))
             return dict(architectures.PREPROCESSING.get(str(dataset), {}))
-        return expected_inputs(self.name, self.settings.weights == "pretrained")
+        return expected_inputs(self.name, self.is_pretrained)
 
     def complete(self, data: DataSettings) -> DataSettings:
         if data.name == "image":
@@ -78,34 +68,33 @@ class ModelSource:
         expected = self.expected_inputs()
         if data.channels not in (None, expected.get("channels")):
             expected = {key: value for key, value in expected.items() if key not in ("mean", "std")}
-        return data.model_copy(
-            update={key: value for key, value in expected.items() if getattr(data, key) is None}, deep=True
-        )
+        return data.with_defaults(expected)
 
     def build(self, task: Task) -> Loaded:
         facts = task.model_facts()
         if self.stored and self.stored["model"] and "num_classes" in self.stored["model"]["args"]:
             facts.setdefault("num_classes", self.stored["model"]["args"]["num_classes"])
         args = fitted_arguments(self.name, self.args, facts)
-        if self.settings.weights == "pretrained":
+        if self.is_pretrained:
             args = PRETRAINED_ARGUMENTS.get(self.name, {}) | args
         loaded = Loaded(build_model(self.name, args), self.name, args)
         with under("weights"):
-            if self.stored and (self.stored["model"] or {"args": args})["args"].get("num_classes") == args.get(
-                "num_classes"
-            ):
-                checkpoint.restore(loaded.model, self.stored)
-            elif self.stored:
-                loaded.has_new_head = checkpoint.restore_as_start(loaded.model, self.stored)
-            elif self.from_distiller:
-                loaded.has_new_head = checkpoints.load(loaded.model, self.content)
-            elif self.settings.weights:
-                loaded.has_new_head = load_weights(
-                    loaded.model, pretrained_state(self.name) if self.content is None else self.content
-                )
+            loaded.has_new_head = self._load_into(loaded.model, args.get("num_classes"))
         loaded.model.to(task.device)
         _check_runs(loaded, task.example())
         return loaded
+
+    def _load_into(self, model: nn.Module, classes: int | None) -> bool:
+        """Returns whether the model had to keep a new head."""
+        if self.stored and self.stored["model"] and self.stored["model"]["args"].get("num_classes") != classes:
+            return checkpoint.restore_as_start(model, self.stored)
+        if self.stored:
+            checkpoint.restore(model, self.stored)
+        elif self.from_distiller:
+            return checkpoints.load(model, self.content)
+        elif self.settings.weights:
+            return load_weights(model, pretrained_state(self.name) if self.is_pretrained else self.content)
+        return False
 
 
 def _check_runs(loaded: Loaded, example: Tensor) -> None:
@@ -124,17 +113,15 @@ def _check_runs(loaded: Loaded, example: Tensor) -> None:
 
 
 def load_teacher(source: ModelSource, task: Task) -> Loaded:
-    example = task.example()
-    if source.stored and source.stored["input"]["shape"] != list(example.shape[1:]):
-        shapes = f"{source.stored['input']['shape']}, but the student takes {list(example.shape[1:])}"
-        raise InputError(
-            f"the teacher was trained on inputs of shape {shapes}. Set data.size and data.channels to match."
-        )
+    shape = list(task.example().shape[1:])
+    if source.stored and (trained_on := source.stored["input"]["shape"]) != shape:
+        problem = f"the teacher was trained on inputs of shape {trained_on}, but the student takes {shape}."
+        raise InputError(f"{problem} Set data.size and data.channels to match.")
     loaded = source.build(task)
     if loaded.has_new_head:
-        raise InputError(
-            "the teacher's classes differ from the data's. Use one that was trained on these classes.", ("weights",)
-        )
+        message = "the teacher's classes differ from the data's. Use one that was trained on these classes."
+        raise InputError(message, ("weights",))
+    _adapt_normalization(loaded.model, source, task)
     return loaded
 
 
@@ -149,20 +136,13 @@ def named_teacher(name: str, task: Task) -> nn.Module:
     else:
         checkpoint.read(Path(name))
         source = ModelSource(ModelSettings(weights=name), "")
-    return adapted_teacher(load_teacher(source, task).model, source, task)
+    return load_teacher(source, task).model
 
 
-def adapted_teacher(teacher: nn.Module, source: ModelSource, task: Task) -> nn.Module:
+def _adapt_normalization(teacher: nn.Module, source: ModelSource, task: Task) -> None:
     """The teacher sees the student's very image, in the normalization that it was trained with."""
     expected, own = source.expected_inputs(), task.settings
-    if (
-        own.mean
-        and own.std
-        and len(expected.get("mean") or ()) == len(own.mean)
-        and (expected["mean"], expected["std"]) != (own.mean, own.std)
-    ):
-        mean, std, its_mean, its_std = torch.tensor(
-            [own.mean, own.std, expected["mean"], expected["std"]], device=task.device
-        )[..., None, None]
+    norms = [own.mean, own.std, expected.get("mean"), expected.get("std")]
+    if own.mean and own.std and len(expected.get("mean") or ()) == len(own.mean) and norms[:2] != norms[2:]:
+        mean, std, its_mean, its_std = torch.tensor(norms, device=task.device)[..., None, None]
         teacher.register_forward_pre_hook(lambda _, inputs: (inputs[0] * std + mean - its_mean) / its_std)
-    return teacher

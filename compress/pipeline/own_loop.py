@@ -144,15 +144,11 @@ def _check_supported(schedule: Schedule, has_optimizer: bool, is_distributed: bo
     masks_channels = any(entry.prune and entry.prune.removes_channels for entry in schedule.policies)
     for index, entry in enumerate(schedule.policies):
         trains_quantized = entry.quantize and not entry.is_ptq
-        if (
-            entry.learning_rate or entry.fake_quantize or (entry.mask and entry.mask.needs_gradients)
-        ) and not has_optimizer:
-            raise InputError("this acts on the optimizer, so the scheduler needs yours.", ("policies", index))
-        if (entry.thin or entry.shrink or (trains_quantized and masks_channels)) and not has_optimizer:
-            raise InputError(
-                "thinning replaces parameters, so the scheduler needs your optimizer.", ("policies", index)
-            )
-        if (entry.thin or entry.shrink or entry.fake_quantize or trains_quantized) and is_distributed:
-            raise InputError(
-                "this changes the parameters, which your DDP wrapper can't follow. Use a recipe.", ("policies", index)
-            )
+        thins, key = entry.thin or entry.shrink, ("policies", index)
+        uses_optimizer = entry.learning_rate or entry.fake_quantize or (entry.mask and entry.mask.needs_gradients)
+        if uses_optimizer and not has_optimizer:
+            raise InputError("this acts on the optimizer, so the scheduler needs yours.", key)
+        if (thins or (trains_quantized and masks_channels)) and not has_optimizer:
+            raise InputError("thinning replaces parameters, so the scheduler needs your optimizer.", key)
+        if (thins or entry.fake_quantize or trains_quantized) and is_distributed:
+            raise InputError("this changes the parameters, which your DDP wrapper can't follow. Use a recipe.", key)

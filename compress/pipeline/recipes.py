@@ -31,17 +31,15 @@ def load_recipe(source: RecipeSource, overrides: Iterable[tuple[str, Any]] = ())
         _inline_schedule(document)
         translate_schedule(document)
         resolve_paths(document)
-        return LoadedRecipe(
-            Recipe.parse(document.data), document, "run" if isinstance(source, Mapping) else Path(source).stem
-        )
+        name = "run" if isinstance(source, Mapping) else Path(source).stem
+        return LoadedRecipe(Recipe.parse(document.data), document, name)
 
 
 def _inline_schedule(document: Document) -> None:
-    if isinstance(source := document.get(("schedule",)), str):
-        with under("schedule"):
-            document.graft(
-                ("schedule",), read_source(source, "schedules", document.origin(("schedule",)).folder, is_distiller)
-            )
+    key = ("schedule",)
+    if isinstance(source := document.get(key), str):
+        with under(*key):
+            document.graft(key, read_source(source, "schedules", document.origin(key).folder, is_distiller))
 
 
 def recipe_for_model(name: str) -> dict[str, object]:

@@ -49,10 +49,7 @@ class Results:
             checks = self._export(compressed, "model.onnx", self.settings)
             checks += self._export(baseline, "baseline.onnx", self.settings.model_copy(update={"pack": False}))
         except ExportMismatch as mismatch:
-            write_file(
-                self.folder / "report.json",
-                json.dumps(report | {"checks": [asdict(c) for c in mismatch.checks]}, indent=1),
-            )
+            self._write_report(report | {"checks": [asdict(check) for check in mismatch.checks]})
             raise
         inputs = latency_inputs(self.experiment)
         times = latencies_ms([self.folder / "baseline.onnx", self.folder / "model.onnx"], inputs)
@@ -70,41 +67,29 @@ class Results:
         if lessons := [policy for policy in self.policies if isinstance(policy, Distillation)]:
             report["distillation"] = self._about_distillation(lessons[0], report["compressed"]["metric"], control)
         report["notes"] = self.notes
-        pictures = self.task.pictures(self.folder)
-        write_page(
-            self.folder / "report.html",
-            report,
-            read_metrics(self.folder / "metrics.jsonl"),
-            self.experiment.recipe.as_yaml(),
-            pictures,
-        )
-        write_file(self.folder / "report.json", json.dumps(report, indent=1))
+        metrics, recipe = read_metrics(self.folder / "metrics.jsonl"), self.experiment.recipe.as_yaml()
+        write_page(self.folder / "report.html", report, metrics, recipe, self.task.pictures(self.folder))
+        self._write_report(report)
         return report
+
+    def _write_report(self, report: dict[str, Any]) -> None:
+        write_file(self.folder / "report.json", json.dumps(report, indent=1))
 
     def _export(self, model: nn.Module, file: str, settings: ExportSettings) -> list[Check]:
         checks = write_checked(model, self.example, self.folder / file, settings, self.task.metadata())
         return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]
 
     def _test(self, model: OnnxModel) -> dict[str, float]:
-        return {
-            name: round(float(value), 6 if abs(value) < 1 else 4)
-            for name, value in self.task.evaluate(model, "test").items()
-        }
+        metrics = self.task.evaluate(model, "test")
+        return {name: round(float(value), 6 if abs(value) < 1 else 4) for name, value in metrics.items()}
 
     def _measure(self, model: nn.Module, file: str, latency: float, is_trained: bool) -> dict[str, Any]:
         metrics = self._test(OnnxModel(self.folder / file)) if is_trained else {}
         costs = total_costs(model, self.example)
-        figures = {
-            "metric": metrics.get(self.task.metric),
-            "bytes": (self.folder / file).stat().st_size,
-            "latency_ms": latency,
-        }
-        return (
-            figures
-            | costs
-            | {"sparsity": 1 - costs["nonzeros"] / max(state_of(model).masks.original_weights, 1)}
-            | metrics
-        )
+        size = (self.folder / file).stat().st_size
+        figures = {"metric": metrics.get(self.task.metric), "bytes": size, "latency_ms": latency}
+        sparsity = 1 - costs["nonzeros"] / max(state_of(model).masks.original_weights, 1)
+        return {**figures, **costs, "sparsity": sparsity, **metrics}
 
     def _about_training(self) -> dict[str, Any]:
         trainer, tracker = self.trainer, self.trainer.checkpointer.tracker
@@ -154,15 +139,10 @@ class Results:
     def _about_quantization(self, model: nn.Module, layers: list[dict[str, Any]], times: list[float]) -> dict[str, Any]:
         operators = operator_counts(self.folder / "model.onnx")
         if times[1] > 0.95 * times[0]:
-            why = (
-                "no operator runs in integers"
-                if not operators["integer"]
-                else "converting between types costs what integers save"
-            )
-            self.notes.append(
-                f"int8 is not faster here: {times[1]:.3g} ms against {times[0]:.3g} ms, as {why}. "
-                "The file is still smaller."
-            )
+            converts = "converting between types costs what integers save"
+            why = converts if operators["integer"] else "no operator runs in integers"
+            timing = f"{times[1]:.3g} ms against {times[0]:.3g} ms"
+            self.notes.append(f"int8 is not faster here: {timing}, as {why}. The file is still smaller.")
         return {
             "target": quantizers_of(model).placement["target"],
             "integer_operators": operators["integer"],
@@ -171,10 +151,8 @@ class Results:
         }
 
     def _about_distillation(self, lesson: Distillation, student: float, control: nn.Module | None) -> dict[str, Any]:
-        figures = {
-            "teacher": round(float(self.task.evaluate(lesson.teacher_outputs, "test")[self.task.metric]), 4),
-            "student": student,
-        }
+        teacher = self.task.evaluate(lesson.teacher_outputs, "test")[self.task.metric]
+        figures = {"teacher": round(float(teacher), 4), "student": student}
         if control:
             content = serialize(deployable(control, self.example), self.example, self.settings, {})
             figures["control"] = self._test(OnnxModel(content))[self.task.metric]

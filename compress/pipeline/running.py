@@ -18,7 +18,7 @@ from compress.errors import CompressError, InputError, under
 from compress.exporting.exporter import deployable
 from compress.exporting.writer import require_exportable
 from compress.pipeline.experiment import Experiment
-from compress.pipeline.loading import Loaded, ModelSource, adapted_teacher, load_teacher, named_teacher
+from compress.pipeline.loading import Loaded, ModelSource, load_teacher, named_teacher
 from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.results import Results
 from compress.reporting.tables import plan_text
@@ -41,6 +41,50 @@ class Run:
         self.named_teachers = self._named_teachers()
         self.plan = self._rehearse()
 
+    def _with_teachers_augmentation(self, recipe: Recipe) -> Experiment:
+        own = recipe.teacher and recipe.teacher.model_dump(include={"crop", "flip"}, exclude_none=True)
+        if not own:
+            return self.experiment
+        with under("teacher"):
+            data = recipe.data.parse(recipe.data.model_dump(exclude_defaults=True) | own)
+            return Experiment(recipe.model_copy(update={"data": data}))
+
+    def _build_teacher(self) -> Loaded | None:
+        if (settings := self.recipe.teacher) is None:
+            return None
+        seed_everything(derive_seed(self.recipe.seed, "teacher"))
+        with under("teacher", "model"):
+            source, task = ModelSource(settings.model, self.experiment.default_model), self.experiment.task
+            return source.build(task) if settings.train else load_teacher(source, task)
+
+    def _named_teachers(self) -> dict[str, nn.Module]:
+        teachers = {}
+        for index, entry in enumerate(self.recipe.policies):
+            for name in (entry.distill and entry.distill.teacher) or ():
+                if name not in ("baseline", "teacher"):
+                    try:
+                        teachers[name] = named_teacher(name, self.experiment.task)
+                    except InputError as error:
+                        raise InputError(error.message, ("schedule", "policies", index, "distill", "teacher")) from None
+        return teachers
+
+    def rehearsal(self, group: ProcessGroup | None = None) -> Trainer:
+        """A trainer of the main stage for the model as it was loaded, which writes nothing."""
+        scheduler = self._scheduler(self.student.model, self.recipe.schedule)
+        return self.experiment.trainer("train", scheduler, self.recipe.train, group=group)
+
+    def _rehearse(self) -> str:
+        """Set up every stage on a copy, so that a mistake in the last one shows before the first one trains."""
+        experiment, trainer = self.experiment, self.rehearsal()
+        if names_code(self.student.name):
+            with under("model"):
+                require_exportable(deployable(self.student.model, experiment.example), experiment.example.cpu())
+        if settings := self.recipe.pretrain:
+            experiment.trainer("pretrain", experiment.idle_scheduler(self.student.model, settings), settings)
+        if self.teacher and self.recipe.teacher and (settings := self.recipe.teacher.train):
+            experiment.trainer("teacher", experiment.idle_scheduler(self.teacher.model, settings), settings)
+        return plan_text(trainer.scheduler.policies, trainer.timeline)
+
     def execute(self) -> dict[str, Any]:
         """Only the first worker touches the folder, and only it gets the report."""
         recipe = self.recipe
@@ -56,12 +100,9 @@ class Run:
             return {}
         compressed, scheduler = self._finish(trainer, baseline, recipe.schedule)
         entry = trainer.checkpointer.tracker.ranked()[0]
-        checkpoint.write(
-            self.folder / "best.ckpt",
-            self.experiment.header() | checkpoint.snapshot_of(compressed) | {"entry": entry._asdict()},
-        )
-        results = Results(self.experiment, self.folder, trainer, scheduler)
-        return results.conclude(baseline, compressed, control)
+        best = self.experiment.header() | checkpoint.snapshot_of(compressed) | {"entry": entry._asdict()}
+        checkpoint.write(self.folder / "best.ckpt", best)
+        return Results(self.experiment, self.folder, trainer, scheduler).conclude(baseline, compressed, control)
 
     def train_teacher(self) -> None:
         if self.teacher and self.recipe.teacher and self.recipe.teacher.train:
@@ -76,37 +117,19 @@ class Run:
     def _train_once(self, stage: str, file: str, start: Loaded, settings: TrainSettings) -> nn.Module:
         """The best model of a stage without a schedule, trained now or in an earlier attempt."""
         if (saved := self._read(file)) is None:
-            trainer = self._fit(
-                stage, self.experiment.scheduler(copy_model(start.model), settings, None), settings, start
-            )
+            trainer = self._fit(stage, self.experiment.idle_scheduler(start.model, settings), settings, start)
             saved = self._write(file, self.experiment.header(start) | trainer.checkpointer.best())
         return checkpoint.rebuild(saved, copy_model(start.model))
 
     def _train_control(self, baseline: nn.Module) -> nn.Module:
         assert self.recipe.schedule
-        schedule = self.recipe.schedule.model_copy(
-            update={"policies": [e for e in self.recipe.policies if not e.distill]}
-        )
+        others = [spec for spec in self.recipe.policies if not spec.distill]
+        schedule = self.recipe.schedule.model_copy(update={"policies": others})
         if (saved := self._read("control.ckpt")) is None:
             trainer = self._fit("control", self._scheduler(baseline, schedule), self.recipe.train, self.student)
             model = self._finish(trainer, baseline, schedule)[0]
             saved = self._write("control.ckpt", self.experiment.header() | checkpoint.snapshot_of(model))
         return checkpoint.rebuild(saved, copy_model(baseline))
-
-    def _read(self, file: str) -> checkpoint.Checkpoint | None:
-        try:
-            return self.group.share(
-                lambda: checkpoint.read(self.folder / file) if (self.folder / file).exists() else None
-            )
-        except InputError as error:
-            raise InputError(f"{error.message} Or remove it, and --resume trains that stage again.") from None
-
-    def _write(self, file: str, content: checkpoint.Checkpoint) -> checkpoint.Checkpoint:
-        self.group.share(lambda: checkpoint.write(self.folder / file, content))
-        return content
-
-    def _scheduler(self, baseline: nn.Module, schedule: Schedule | None) -> PolicyScheduler:
-        return self.experiment.scheduler(copy_model(baseline), self.recipe.train, schedule, self._teachers(baseline))
 
     def _fit(self, stage: str, scheduler: PolicyScheduler, settings: TrainSettings, loaded: Loaded) -> Trainer:
         group, header, saved_best = self.group, self.experiment.header(loaded), None
@@ -139,64 +162,23 @@ class Run:
             scheduler.finish()
         return scheduler.model.eval(), scheduler
 
-    def _with_teachers_augmentation(self, recipe: Recipe) -> Experiment:
-        own = recipe.teacher and recipe.teacher.model_dump(include={"crop", "flip"}, exclude_none=True)
-        if not own:
-            return self.experiment
-        with under("teacher"):
-            data = recipe.data.parse(recipe.data.model_dump(exclude_defaults=True) | own)
-            return Experiment(recipe.model_copy(update={"data": data}))
+    def _read(self, file: str) -> checkpoint.Checkpoint | None:
+        path = self.folder / file
+        try:
+            return self.group.share(lambda: checkpoint.read(path) if path.exists() else None)
+        except InputError as error:
+            raise InputError(f"{error.message} Or remove it, and --resume trains that stage again.") from None
 
-    def _build_teacher(self) -> Loaded | None:
-        if (settings := self.recipe.teacher) is None:
-            return None
-        seed_everything(derive_seed(self.recipe.seed, "teacher"))
-        with under("teacher", "model"):
-            source, task = ModelSource(settings.model, self.experiment.default_model), self.experiment.task
-            teacher = source.build(task) if settings.train else load_teacher(source, task)
-            if not settings.train:
-                adapted_teacher(teacher.model, source, task)
-        return teacher
+    def _write(self, file: str, content: checkpoint.Checkpoint) -> checkpoint.Checkpoint:
+        self.group.share(lambda: checkpoint.write(self.folder / file, content))
+        return content
 
-    def _named_teachers(self) -> dict[str, nn.Module]:
-        teachers = {}
-        for index, entry in enumerate(self.recipe.policies):
-            for name in (entry.distill and entry.distill.teacher) or ():
-                if name not in ("baseline", "teacher"):
-                    try:
-                        teachers[name] = named_teacher(name, self.experiment.task)
-                    except InputError as error:
-                        raise InputError(error.message, ("schedule", "policies", index, "distill", "teacher")) from None
-        return teachers
+    def _scheduler(self, baseline: nn.Module, schedule: Schedule | None) -> PolicyScheduler:
+        return self.experiment.scheduler(copy_model(baseline), self.recipe.train, schedule, self._teachers(baseline))
 
     def _teachers(self, baseline: nn.Module) -> dict[str, nn.Module]:
         teachers = self.named_teachers | ({"baseline": baseline} if self.experiment.has_baseline else {})
         return teachers | ({"teacher": self.teacher.model} if self.teacher else {})
-
-    def rehearsal(self, group: ProcessGroup | None = None) -> Trainer:
-        """A trainer of the main stage for the model as it was loaded, which writes nothing."""
-        return self.experiment.trainer(
-            "train", self._scheduler(self.student.model, self.recipe.schedule), self.recipe.train, group=group
-        )
-
-    def _rehearse(self) -> str:
-        """Set up every stage on a copy, so that a mistake in the last one shows before the first one trains."""
-        trainer = self.rehearsal()
-        if names_code(self.student.name):
-            with under("model"):
-                require_exportable(
-                    deployable(self.student.model, self.experiment.example), self.experiment.example.cpu()
-                )
-        earlier = [
-            ("pretrain", self.student, self.recipe.pretrain),
-            ("teacher", self.teacher, self.recipe.teacher and self.recipe.teacher.train),
-        ]
-        for stage, loaded, settings in earlier:
-            if loaded and settings:
-                self.experiment.trainer(
-                    stage, self.experiment.scheduler(copy_model(loaded.model), settings, None), settings
-                )
-        return plan_text(trainer.scheduler.policies, trainer.timeline)
 
 
 def trained_baseline(loaded: LoadedRecipe, folder: Path) -> tuple[Experiment, nn.Module, str]:

@@ -55,14 +55,10 @@ def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, 
     own = recipe.get("export", {}) | ({"target": placement["target"]} if placement else {})
     settings = ExportSettings.parse(own | ({"pack": None} if "target" in overrides else {}) | overrides)
     schedule = Schedule.parse(recipe.get("schedule") or {"policies": []})
-    if (
-        rank is not None
-        and not is_quantized(model)
-        and (later := [entry for entry in schedule.policies if entry.is_ptq])
-    ):
-        loaded = stored_recipe(
-            stored, checkpoint_path(path, "last.ckpt"), [("export.target", settings.target)], trust_code
-        )
+    later = [spec for spec in schedule.policies if spec.is_ptq]
+    if later and rank is not None and not is_quantized(model):
+        target = [("export.target", settings.target)]
+        loaded = stored_recipe(stored, checkpoint_path(path, "last.ckpt"), target, trust_code)
         experiment = Experiment(loaded.recipe)
         experiment.scheduler(model.to(experiment.task.device), loaded.recipe.train, Schedule(policies=later)).finish()
         example = experiment.task.example(8)
@@ -79,9 +75,8 @@ def experiment_for(path: Path, recipe: str | None, overrides: Overrides, trust_c
         loaded = load_recipe(recipe, overrides)
         name = loaded.recipe.model.name if stored["model"] is None else stored["model"]["name"]
         checkpoint.require_trust([name], trust_code or name == loaded.recipe.model.name)
-        loaded.recipe.model = ModelSettings(
-            name=name, args=(stored["model"] or dict(loaded.recipe.model))["args"], weights=str(path)
-        )
+        args = loaded.recipe.model.args if stored["model"] is None else stored["model"]["args"]
+        loaded.recipe.model = ModelSettings(name=name, args=args, weights=str(path))
     with loaded.document.locating():
         return Experiment(loaded.recipe)
 
@@ -92,19 +87,16 @@ def evaluate_onnx(
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     model, beside = OnnxModel(path), path.with_name("recipe.yaml")
-    if recipe is None and not beside.is_file() and not overrides:
-        raise InputError(
-            f"there is no recipe.yaml beside {path} to name its data. Give --recipe, or --set data.name=..."
-        )
-    loaded = load_recipe(recipe or (beside if beside.is_file() else {}), overrides)
+    is_unnamed = recipe is None and beside.is_file()  # then it may not run code without trust
+    if not (recipe or is_unnamed or overrides):
+        raise InputError(f"no recipe.yaml lies beside {path} to name its data. Give --recipe, or --set data.name=...")
+    loaded = load_recipe(recipe or (beside if is_unnamed else {}), overrides)
     settings = loaded.recipe
-    checkpoint.require_trust(
-        [settings.task, settings.data.name], trust_code or recipe is not None or not beside.is_file()
-    )
+    checkpoint.require_trust([settings.task, settings.data.name], trust_code or not is_unnamed)
     shape, data = model.input.shape[1:], settings.data
     if len(shape) == 3:
         known = {"channels": shape[0], "size": shape[1:], "mean": model.metadata("mean"), "std": model.metadata("std")}
-        data = data.model_copy(update={key: value for key, value in known.items() if getattr(data, key) is None})
+        data = data.with_defaults(known)
     with loaded.document.locating():
         task = build_task(settings.task, data, settings.seed, choose_device("cpu"))
     if task.metric == "agreement":

@@ -16,12 +16,8 @@ Lines = Sequence[Mapping[str, Any]]
 def write_page(
     path: Path, report: Mapping[str, Any], metrics: Lines, recipe: str, pictures: Mapping[str, bytes]
 ) -> None:
-    figures = {}
-    for key, caption in (
-        ("loss", "Training loss"),
-        (report["metric"], f"Validation {report['metric']}"),
-        ("sparsity", "Sparsity"),
-    ):
+    figures, metric = {}, report["metric"]
+    for key, caption in (("loss", "Training loss"), (metric, f"Validation {metric}"), ("sparsity", "Sparsity")):
         curves = _curves(metrics, key)
         if any(values := [value for _, ys in curves.values() for value in ys]):
             spans_decades = key == "loss" and 0 < 20 * min(values) < max(values)

@@ -42,10 +42,8 @@ def show(value: Any) -> str:
 
 
 def plan_text(policies: Sequence["Policy"], timeline: Timeline) -> str:
-    lines = [
-        f"{timeline.epochs:,} epochs of {timeline.steps_per_epoch:,} steps"
-        + (":" if policies else ", with no schedule.")
-    ]
+    length = f"{timeline.epochs:,} epochs of {timeline.steps_per_epoch:,} steps"
+    lines = [f"{length}:" if policies else f"{length}, with no schedule."]
     for number, policy in enumerate(policies):
         plan = policy.plan
         details = [_when(policy, timeline), *([f"on {', '.join(plan.tensors)}"] if plan.tensors else []), *plan.notes]
@@ -64,15 +62,11 @@ def _when(policy: "Policy", timeline: Timeline) -> str:
         return "once, after training"
     if policy.idle_between_updates and window.last_update == window.start:
         return f"once, at epoch {timeline.epoch(window.start)} (step {window.start:,})"
-    span = (
-        f"from epoch {timeline.epoch(window.start)} to {timeline.epoch(window.end)} (steps "
-        f"{window.start:,} to {window.end:,})"
-    )
-    return (
-        span
-        if window.last_update == window.start
-        else f"{span}, every {window.every:,} steps, last at step {window.last_update:,}"
-    )
+    epochs = f"from epoch {timeline.epoch(window.start)} to {timeline.epoch(window.end)}"
+    span = f"{epochs} (steps {window.start:,} to {window.end:,})"
+    if window.last_update == window.start:
+        return span
+    return f"{span}, every {window.every:,} steps, last at step {window.last_update:,}"
 
 
 def comparison_rows(report: Mapping[str, Any]) -> Rows:
@@ -89,17 +83,11 @@ def comparison_rows(report: Mapping[str, Any]) -> Rows:
 
 def layer_rows(layers: Sequence[Mapping[str, Any]]) -> tuple[list[str], Rows]:
     quantized = any(layer["bits"] < 32 for layer in layers)
-    rows = [
-        [
-            layer["name"],
-            "×".join(map(str, layer["shape"])),
-            f"{layer['params']:,}",
-            f"{layer['sparsity']:.2%}",
-            f"{layer['macs']:,}",
-        ]
-        + [show(layer["bits"]), show(layer["error_db"])] * quantized
-        for layer in layers
-    ]
+    rows = []
+    for layer in layers:
+        sizes = [show(layer["params"]), f"{layer['sparsity']:.2%}", f"{layer['macs']:,}"]
+        precision = [show(layer["bits"]), show(layer["error_db"])] if quantized else []
+        rows.append([layer["name"], "×".join(map(str, layer["shape"])), *sizes, *precision])
     return ["layer", "shape", "parameters", "sparsity", "MACs", *["bits", "signal/noise (dB)"] * quantized], rows
 
 
@@ -113,31 +101,25 @@ def findings(report: Mapping[str, Any]) -> list[str]:
     if training["epochs"]:
         lines.append(f"Trained on {training['device']} at {show(training['images_per_second'])} examples a second.")
     if training.get("steps"):
-        split = ", ".join(
-            f"{part} {training[f'{part}_seconds']:.1f} s" for part in ("compute", "compression", "communication")
-        )
-        lines.append(
-            f"{training['workers']} workers: {split}. "
-            f"Each sent {training['bytes_sent'] / training['steps']:,.0f} bytes a step."
-        )
+        parts = ("compute", "compression", "communication")
+        split = ", ".join(f"{part} {training[f'{part}_seconds']:.1f} s" for part in parts)
+        sent = training["bytes_sent"] / training["steps"]
+        lines.append(f"{training['workers']} workers: {split}. Each sent {sent:,.0f} bytes a step.")
     if figures := report.get("distillation"):
         names = {"teacher": "teacher", "student": "distilled student", "control": "student trained alone"}
-        lines.append(
-            f"Test {report['metric']}: "
-            + ", ".join(f"{names[key]} {show(value)}" for key, value in figures.items())
-            + "."
-        )
+        scores = ", ".join(f"{names[key]} {show(value)}" for key, value in figures.items())
+        lines.append(f"Test {report['metric']}: {scores}.")
     if facts := report.get("quantization"):
-        integer, floating = (
-            f"{sum(counts.values())} ({', '.join(f'{count} {name}' for name, count in counts.items())})"
-            if counts
-            else "none"
-            for counts in (facts["integer_operators"], facts["float_operators"])
-        )
+        integer, floating = _tally(facts["integer_operators"]), _tally(facts["float_operators"])
         lines.append(f"Operators that ONNX Runtime runs in integers: {integer}. In float: {floating}.")
         if facts["float_layers"]:
             lines.append(f"Layers with float weights: {', '.join(facts['float_layers'])}.")
     return [*lines, *report["notes"]]
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    each = ", ".join(f"{count} {name}" for name, count in counts.items())
+    return f"{sum(counts.values())} ({each})" if counts else "none"
 
 
 def report_text(report: Mapping[str, Any]) -> str:
