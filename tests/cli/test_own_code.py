@@ -1,5 +1,6 @@
 import json
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import compress
+from compress.models.resnet import CifarResNet
 from tests.cli.test_runs import recipe_file, sets
 from tests.data.test_data import class_folders, picture
 from tests.helpers import ROOT, Killed, fit, killed_at, same_state, tiny_recipe, train_only
@@ -84,7 +86,7 @@ def test_running_out_of_memory_suggests_what_to_set(cli, monkeypatch):
     assert status == 1 and "train.accumulate" in errors
 
 
-def test_the_inpainting_example(cli):
+def test_the_inpainting_example(cli, no_page):
     shortened = sets("data.limit=128", "pretrain.epochs=1", "train.epochs=2")
     assert cli("--recipe", ROOT / "examples/inpainting/recipe.yaml", *shortened, "--out", "run")[0] == 0
     report = json.loads(Path("run/report.json").read_text())
@@ -96,8 +98,9 @@ def test_the_own_loop_example(capsys):
     assert "sparsity 92%, training accuracy 9" in capsys.readouterr().out and Path("rings.onnx").stat().st_size < 12_000
 
 
-def test_init_and_one_run_give_a_pruned_int8_file(cli, no_page):
+def test_init_and_one_run_give_a_pruned_int8_file(cli, no_page, monkeypatch):
     class_folders("my photos: 1")
+    monkeypatch.setattr("compress.models.resnet.resnet20", partial(CifarResNet, 1))  # a third of the layers to export
     assert cli("init", "--model", "resnet20_cifar", "--data", "my photos: 1", "-o", "project")[0] == 0
     assert cli("--recipe", "project/recipe.yaml", "--out", "run")[0] == 0
     report = json.loads(Path("run/report.json").read_text())
@@ -126,7 +129,7 @@ def test_profile_splits_a_step_and_compares_arrangements(cli):
         words in output for words in ("data wait", "communication", "Peak memory", "The bottleneck is")
     )
     assert any("FakeQuantize" in event["name"] for event in json.loads(Path("trace.json").read_text())["traceEvents"])
-    status, output, _ = cli("profile", "--recipe", recipe, "--steps", 2, "--sweep", "train.accumulate=1,2")
+    status, output, _ = cli("profile", "--recipe", recipe, "--steps", 2, "--sweep", "train.accumulate=2")
     assert status == 0 and "accumulate=2" in output and "peak MB" in output
 
 

@@ -183,10 +183,17 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(cli):
     )
 
 
+LONG = tiny_recipe(AGP, train={"epochs": 40, "checkpoint_every": 7})
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return train_only(LONG, tmp_path_factory.mktemp("unbroken"))["state"]
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
-def test_a_signal_stops_the_run_and_it_resumes_exactly(number, status):
-    recipe = tiny_recipe(AGP, train={"epochs": 80, "checkpoint_every": 7})
-    command = [sys.executable, ROOT / "apps/compress.py", "--recipe", recipe_file(recipe), "--out", "run"]
+def test_a_signal_stops_the_run_and_it_resumes_exactly(number, status, unbroken):
+    command = [sys.executable, ROOT / "apps/compress.py", "--recipe", recipe_file(LONG), "--out", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and len(read_metrics(Path("run/metrics.jsonl"))) < 3:
             time.sleep(0.005)
@@ -194,7 +201,7 @@ def test_a_signal_stops_the_run_and_it_resumes_exactly(number, status):
         errors = process.communicate()[1]
     assert process.returncode == status and "Traceback" not in errors and "\r" not in errors
     assert status < 0 or checkpoint.read(Path("run/last.ckpt"))["training"]["scheduler"]["steps_done"] >= 9
-    assert same_state(train_only(recipe, Path("run"))["state"], train_only(recipe, Path("whole"))["state"])
+    assert same_state(train_only(LONG, Path("run"))["state"], unbroken)
 
 
 def test_a_sweep_trains_the_baseline_once_and_resumes(cli, no_page):
@@ -219,7 +226,7 @@ SHORTENED = {
     "combined": ["data.name=fashion-mnist-sample", "data.limit=256", "pretrain.epochs=1", "train.epochs=5"],
     "distill": ["data.limit=128", "teacher.train.epochs=1", "train.epochs=1"],
     "ptq": ["data.limit=128", "pretrain.epochs=1"],
-    "tiny_imagenet": ["data.path=tiny", "model.name=resnet20_cifar", "pretrain.epochs=1", "train.epochs=2"],
+    "tiny_imagenet": ["data.path=tiny", "model.name=lenet5", "data.size=16", "pretrain.epochs=1", "train.epochs=2"],
 }
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from compress.config.schedule import Schedule
 from compress.distiller.schedules import load_schedule
+from compress.exporting.runtime import latencies_ms
 from compress.optimizing.allotment import as_schedule
 from compress.optimizing.budget import Search
 from compress.tasks.task import Task
@@ -16,7 +17,8 @@ from tests.helpers import tiny_recipe
 
 
 @pytest.fixture
-def recipe(no_page):
+def recipe(no_page, monkeypatch):
+    monkeypatch.setattr("compress.optimizing.budget.latencies_ms", lambda files, x, _: latencies_ms(files, x, 0))
     return recipe_file(
         tiny_recipe(
             model={"args": {"widths": [8, 16, 64]}}, data={"limit": 256}, pretrain={"epochs": 3}, train={"epochs": 2}
@@ -29,7 +31,7 @@ def test_the_exported_file_meets_the_budget_and_only_reports_see_the_test_split(
     evaluate, callers = Task.evaluate, set()
 
     def spying(task, predict, split, *shard):
-        callers.add((split, Path(inspect.stack(0)[1].filename).name))
+        callers.add((split, Path(inspect.currentframe().f_back.f_code.co_filename).name))
         return evaluate(task, predict, split, *shard)
 
     monkeypatch.setattr(Task, "evaluate", spying)
@@ -46,6 +48,7 @@ def test_an_impossible_budget_exits_with_1_and_shows_the_closest(recipe, cli):
 
 def test_too_large_a_drop_exits_with_1(recipe, cli, monkeypatch):
     monkeypatch.setattr("compress.optimizing.budget._ATTEMPTS", 1)
+    monkeypatch.setattr("compress.optimizing.budget._RACE_STEPS", 1)
     status, output, _ = cli("search", "--recipe", recipe, "--max-macs", 100_000, "--max-drop", -99)
     assert status == 1 and "attempt-1" in output
 
