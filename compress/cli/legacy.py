@@ -24,8 +24,7 @@ from compress.config.reader import parse_file
 from compress.config.recipe import to_yaml
 from compress.core.files import require_destination, unused_paths, write_file
 from compress.distiller.flags import QE_MODES, recipe_for
-from compress.distiller.schedules import load_schedule
-from compress.distiller.translation import is_distiller
+from compress.distiller.schedules import is_distiller, load_schedule
 from compress.errors import InputError
 from compress.pipeline import launch
 from compress.pipeline.recipes import load_recipe

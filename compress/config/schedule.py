@@ -128,9 +128,8 @@ class PolicySpec(Settings):
         if timeline.total == 0 and (ramps or not (self.prune or self.thin)):
             raise InputError("this needs training, but train.epochs is 0. Raise it.", (self.kind,))
         window = timeline.window(self.start, self.end, self.every)
-        return (
-            window if ramps or self.every is not None else Window(window.start, window.end, window.end - window.start)
-        )
+        repeats = ramps or self.every is not None
+        return window if repeats else Window(window.start, window.end, window.end - window.start)
 
 
 class Schedule(Settings):

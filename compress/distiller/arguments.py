@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from compress.errors import InputError, suggest
@@ -51,9 +51,8 @@ class Arguments:
         if (value := self.given.get(key)) is None:
             if default is _REQUIRED:
                 others = [name for name in self.given if name not in self.asked]
-                raise InputError(
-                    "this key is required." + f" Given instead: {', '.join(others)}." * bool(others), (key,)
-                )
+                instead = f" Given instead: {', '.join(others)}." if others else ""
+                raise InputError(f"this key is required.{instead}", (key,))
             return default
         if not isinstance(value, kind):
             wanted = _KINDS[kind[-1] if isinstance(kind, tuple) else kind]
@@ -86,6 +85,17 @@ class Arguments:
     def finish(self) -> None:
         for key in self.unknown:
             raise InputError(f"unknown argument. {suggest(key, dict.fromkeys(self.asked))}", (key,))
+
+
+Translator = Callable[[Arguments], list[Keys]]
+"""An instance whose tensors have different kinds of groups becomes several policies."""
+
+
+def unsupported(fix: str) -> Translator:
+    def refuse(args: Arguments) -> list[Keys]:
+        raise InputError(f"{args.given['class']} is not supported. {fix}", ("class",))
+
+    return refuse
 
 
 def choose(value: Any, table: Mapping[str, Value], *key: str) -> Value:

@@ -62,14 +62,8 @@ def _without_wrappers(model: nn.Module) -> nn.Module:
         return model
     state = state_of(model)
     view = copy.copy(model)
-    replace_children(
-        view,
-        {
-            name: unwrap(child)
-            for name, child in model.named_modules(remove_duplicate=False)
-            if name and "." not in name
-        },
-    )
+    modules = model.named_modules(remove_duplicate=False)
+    replace_children(view, {name: unwrap(child) for name, child in modules if name and "." not in name})
     state.model = state.masks.model = view
     return view
 
@@ -101,14 +95,11 @@ class CompressionScheduler:
         self._timed.append((policy, policy.window.epochs))
         self._core.add(policy)
         if entry.fake_quantize and not is_quantized(inner := unwrap(self.model)):
-            self._share_with(inner)
+            # The view has got the quantizers, but it is the model that is saved and that switches modes.
+            inner.add_module(QUANTIZERS, quantizers_of(self._core.model).train(inner.training))
 
     def _splits_batches(self) -> bool:
         return any(isinstance(part, nn.DataParallel) and len(part.device_ids) > 1 for part in self.model.modules())
-
-    def _share_with(self, model: nn.Module) -> None:
-        """The view has got the quantizers, but it is the model that is saved and that switches modes."""
-        model.add_module(QUANTIZERS, quantizers_of(self._core.model).train(model.training))
 
     def add_policy(
         self,
@@ -196,10 +187,6 @@ class CompressionScheduler:
     def _of_kind(self, kind: type[Kind]) -> list[Kind]:
         return [policy for policy in self._core.policies if isinstance(policy, kind)]
 
-    def _resume_rates(self, epoch: int) -> None:
-        for policy in self._of_kind(RatePolicy):
-            policy.catch_up(epoch + 1)
-
     def mask_all_weights(self) -> None:
         self._core.masks.apply()
         for masker in self._of_kind(Masker):
@@ -256,7 +243,8 @@ def file_config(
     if optimizer is not None:
         scheduler._core.optimizer = optimizer
     if resumed_epoch is not None:
-        scheduler._resume_rates(resumed_epoch)
+        for policy in scheduler._of_kind(RatePolicy):
+            policy.catch_up(resumed_epoch + 1)
     return scheduler
 
 

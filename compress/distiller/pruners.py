@@ -2,13 +2,10 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
-from compress.distiller.arguments import NUMBER, Arguments, Keys, choose, tensor_name
+from compress.distiller.architectures import PREPROCESSING
+from compress.distiller.arguments import NUMBER, Arguments, Keys, Translator, choose, tensor_name, unsupported
 from compress.errors import InputError, under
-
-Translator = Callable[[Arguments], list[Keys]]
-"""An instance whose tensors have different kinds of groups becomes several policies."""
 
 # `Rows` is a linear layer's inputs to a ranked pruner, but its outputs to a regularizer.
 _RANKED_GROUPS = {"Filters": "filter", "3D": "filter", "Channels": "channel", "Rows": "channel", "Blocks": "block"}
@@ -22,7 +19,7 @@ _GROUPS = {
     "Cols": "channel",
 }
 _STATISTICS = {"Mean_Abs": "l1", "Max": "max"}
-_INPUT_SHAPES = {"imagenet": [3, 224, 224], "cifar10": [3, 32, 32], "mnist": [1, 28, 28]}
+_INPUT_SHAPES = {name: [data["channels"], *data["size"]] for name, data in PREPROCESSING.items()}
 _SIDES = {"remove_filters": ["filters"], "remove_channels": ["channels"], "contract_model": ["filters", "channels"]}
 _POLICY_FLAGS = {
     "mask_on_forward_only": "forward_only",
@@ -106,11 +103,6 @@ def _structure(args: Arguments) -> list[Keys]:
     ]
 
 
-def _reconstruction(args: Arguments) -> list[Keys]:
-    fix = "Use L1RankedStructureParameterPruner with group_type: Channels, and fine-tune."
-    raise InputError(f"FMReconstructionChannelPruner is not supported. {fix}", ("class",))
-
-
 _RANKED = {
     "L1RankedStructureParameterPruner": "l1",
     "L2RankedStructureParameterPruner": "l2",
@@ -129,7 +121,9 @@ PRUNERS: dict[str, Translator] = {
     "MagnitudeParameterPruner": _magnitude,
     "StructureParameterPruner": _structure,
     "RandomLevelStructureParameterPruner": partial(_ranked, "l1", _random_level),
-    "FMReconstructionChannelPruner": _reconstruction,
+    "FMReconstructionChannelPruner": unsupported(
+        "Use L1RankedStructureParameterPruner with group_type: Channels, and fine-tune."
+    ),
     **{name: partial(_ranked, criterion, _fixed) for name, criterion in _RANKED.items()},
     **{f"{name}_AGP": partial(_ranked, criterion, _gradual) for name, criterion in _RANKED.items()},
 }
@@ -172,8 +166,7 @@ def with_regularizer_args(keys: Keys, args: Arguments) -> Keys:
 
 def _remover(args: Arguments) -> list[Keys]:
     args.take("arch", str, None)
-    keys: dict[str, Any] = {"remove": args.choice("thinning_func_str", _SIDES)}
-    return [keys | {"input_shape": args.choice("dataset", _INPUT_SHAPES)}]
+    return [{"remove": args.choice("thinning_func_str", _SIDES), "input_shape": args.choice("dataset", _INPUT_SHAPES)}]
 
 
 EXTENSIONS: dict[str, Translator] = dict.fromkeys(("FilterRemover", "ChannelRemover", "StructureRemover"), _remover)

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from compress.distiller.arguments import NUMBER, Arguments, Keys, choose
-from compress.distiller.pruners import Translator
+from compress.distiller.arguments import NUMBER, Arguments, Keys, Translator, choose, unsupported
 from compress.errors import InputError, under
 
 log = logging.getLogger(__name__)
@@ -57,11 +56,6 @@ def _training(method: str, args: Arguments) -> list[Keys]:
         keys["input_bits"] = input_bits if args.take("quantize_inputs", bool, True) else None
     rules = _rules(args, lambda inner: {ours: inner.bits(theirs, bits[ours]) for theirs, ours in _BITS.items()})
     return [keys | {"rules": rules}]
-
-
-def _ncf(args: Arguments) -> list[Keys]:
-    fix = "Use QuantAwareTrainRangeLinearQuantizer, which rounds the same weights."
-    raise InputError(f"NCFQuantAwareTrainQuantizer is not supported. {fix}", ("class",))
 
 
 def _byte_or_float(args: Arguments, key: str, default: int | None) -> int | None:
@@ -155,6 +149,8 @@ QUANTIZERS: dict[str, Translator] = {
     "PACTQuantizer": partial(_training, "pact"),
     "WRPNQuantizer": partial(_training, "wrpn"),
     "QuantAwareTrainRangeLinearQuantizer": partial(_training, "linear"),
-    "NCFQuantAwareTrainQuantizer": _ncf,
+    "NCFQuantAwareTrainQuantizer": unsupported(
+        "Use QuantAwareTrainRangeLinearQuantizer, which rounds the same weights."
+    ),
     POST_TRAINING: _post_training,
 }

@@ -3,8 +3,7 @@
 import logging
 from functools import partial
 
-from compress.distiller.arguments import NUMBER, Arguments, Keys
-from compress.distiller.pruners import Translator
+from compress.distiller.arguments import NUMBER, Arguments, Keys, Translator
 
 log = logging.getLogger(__name__)
 _FROM_TORCH = (
@@ -23,10 +22,8 @@ def _step(args: Arguments) -> list[Keys]:
 
 
 def _multistep(args: Arguments) -> list[Keys]:
-    milestones = args.take("milestones", list)
-    return [
-        {"curve": "multistep", "milestones": milestones, "gammas": [args.take("gamma", NUMBER, 0.1)] * len(milestones)}
-    ]
+    milestones, gamma = args.take("milestones", list), args.take("gamma", NUMBER, 0.1)
+    return [{"curve": "multistep", "milestones": milestones, "gammas": [gamma] * len(milestones)}]
 
 
 def _multigamma(args: Arguments) -> list[Keys]:

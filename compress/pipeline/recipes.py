@@ -9,8 +9,7 @@ from compress.config.document import Document
 from compress.config.models import LIBRARIES, known_model
 from compress.config.recipe import Recipe
 from compress.config.sources import RecipeSource, read_source, resolve_paths
-from compress.distiller.schedules import translate_schedule
-from compress.distiller.translation import is_distiller
+from compress.distiller.schedules import is_distiller, translate_schedule
 from compress.errors import InputError, under
 
 

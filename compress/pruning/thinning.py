@@ -85,10 +85,8 @@ def dead_channels(model: nn.Module, coupling: Coupling, side: str | None = None)
     sources = [slot for slot in filters if side is None or (slot.tensor, 1 - slot.dim) in coupling.slots]
     written = used(sources, True) | used(coupling.with_role("affine"), False) | unit_flags(coupling, coupling.noisy)
     read = used(coupling.with_role("input"), True)
-    return (
-        unit_flags(coupling, [slot.labels for slot in filters])
-        & ~{None: written & read, "filters": written, "channels": read}[side]
-    )
+    alive = {None: written & read, "filters": written, "channels": read}[side]
+    return unit_flags(coupling, [slot.labels for slot in filters]) & ~alive
 
 
 def thin_model(model: nn.Module, example: Tensor, side: str | None = None) -> dict[str, Cut]:

@@ -42,8 +42,8 @@ class PolicyFactory:
 
     def scheduler(self, schedule: Schedule | None, starts_pruned: bool = True) -> PolicyScheduler:
         policies = []
-        for index, window in enumerate(schedule.windows(self.timeline, starts_pruned) if schedule else ()):
-            assert schedule
+        schedule = schedule or Schedule(policies=[])
+        for index, window in enumerate(schedule.windows(self.timeline, starts_pruned)):
             with under("policies", index, schedule.policies[index].kind):
                 policies.append(self.build(schedule.policies[index], window))
         _note_replaced_masks(policies)

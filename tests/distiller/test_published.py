@@ -1,5 +1,7 @@
 """Distiller's own files, against what Distiller did with them."""
 
+import copy
+import functools
 import json
 import os
 from collections import OrderedDict
@@ -19,12 +21,18 @@ from compress.pipeline.recipes import load_recipe
 from tests.distiller.loops import Loop
 
 FOLDER = Path(os.environ.get("NNCOMPRESS_SHARED", "missing")).resolve() / "distiller"
-EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {"none": None}
+EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {"none": {"model": None}}
 EVERY_EPOCH = bool(os.environ.get("NNCOMPRESS_EVERY_EPOCH"))
 """Full-size models through all their epochs, which takes minutes."""
 
 
 def model_for(name):
+    return copy.deepcopy(_built(name))
+
+
+@functools.lru_cache(1)
+def _built(name):
+    """Drawing a large model's weights takes several times as long as copying them."""
     if name == "lstm_language_model":
         parts = {"encoder": nn.Embedding(50, 16), "rnn": nn.LSTM(16, 16, 2), "decoder": nn.Linear(16, 50)}
         parts["decoder"].weight = parts["encoder"].weight
@@ -37,7 +45,7 @@ def model_for(name):
     )
 
 
-@pytest.mark.parametrize("file", EXPECTED)
+@pytest.mark.parametrize("file", sorted(EXPECTED, key=lambda file: EXPECTED[file]["model"]))
 def test_rates_and_zero_counts(shared, file):
     expected, path = EXPECTED[file], FOLDER / "schedules" / file
     entries = load_schedule(path)[0].policies

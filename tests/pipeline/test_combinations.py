@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from compress.config.schedule import PolicySpec
 from compress.core.layers import layer_weights
 from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import OnnxModel
-from compress.pipeline import launch
+from compress.pipeline import launch, results
 from compress.training import checkpoint
 from compress.training.metrics_log import read_metrics
 from tests.helpers import Killed, killed_after, killed_at, same_state, tiny_recipe, train_only, trainer_for, zeros
@@ -78,8 +79,26 @@ def baselines(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def baseline_exported_once(baselines, task, monkeypatch):
+    """Every run of a task would write and check the same baseline.onnx."""
+    write, kept = results.write_checked, baselines / task / "exported.pickle"
+
+    def write_or_copy(model, example, path, *rest):
+        if path.name != "baseline.onnx":
+            return write(model, example, path, *rest)
+        if not kept.exists():
+            kept.write_bytes(pickle.dumps((write(model, example, path, *rest), path.read_bytes())))
+        checks, content = pickle.loads(kept.read_bytes())
+        path.write_bytes(content)
+        return checks
+
+    monkeypatch.setattr(results, "write_checked", write_or_copy)
+
+
 def check_resuming(recipe, steps, export=True):
     whole = train_only(recipe, Path("whole"))
+    recipe = recipe | {"train": recipe["train"] | {"checkpoint_every": "1 steps"}}
     Path("run").mkdir()
     for step in steps:
         with pytest.raises(Killed), killed_at(step):
@@ -93,14 +112,9 @@ def check_resuming(recipe, steps, export=True):
 
 
 @pytest.mark.parametrize(("task", "names"), RUNS, ids=[f"{task}-{'+'.join(names)}" for task, names in RUNS])
-def test_policies_combine(names, task, baselines, no_page):
+def test_policies_combine(names, task, baselines, baseline_exported_once, no_page):
     policies = [policy for name in names for policy in examples(task)[name]]
-    recipe = tiny_recipe(
-        *policies,
-        task=task,
-        model={"weights": str(baselines / task / "best.ckpt")},
-        train={"checkpoint_every": "1 steps"},
-    )
+    recipe = tiny_recipe(*policies, task=task, model={"weights": str(baselines / task / "best.ckpt")})
     report = check_resuming(recipe, steps=[2, 8])
     assert report["best"][0]["meets_targets"] and all(check["passed"] for check in report["checks"])
     assert ("quantization" in report) == bool(QUANTIZERS & set(names))
@@ -134,13 +148,7 @@ EVERYTHING = [*POLICIES["thin"], *POLICIES["agp"], *POLICIES["regularize"], *POL
 def test_each_training_option_works_with_every_policy(options, baselines):
     lesson = {"distill": {"features": [{"student": "relu2"}, {"student": "fc1"}]}}
     weights = {"weights": str(baselines / "classification" / "best.ckpt")}
-    recipe = tiny_recipe(
-        *EVERYTHING,
-        lesson,
-        model=weights,
-        data={"crop": 2, "flip": True},
-        train=options | {"checkpoint_every": "1 steps"},
-    )
+    recipe = tiny_recipe(*EVERYTHING, lesson, model=weights, data={"crop": 2, "flip": True}, train=options)
     check_resuming(recipe, steps=[1, 4, 7], export=False)
     assert (
         sum(zeros(compress.load("run/best.ckpt")).values())
