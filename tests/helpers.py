@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -138,19 +137,25 @@ class Killed(BaseException):
     """Stands for kill -9: nothing gets the chance to save."""
 
 
-@contextmanager
-def _killed_when(condition):
+def before_each_update(action):
+    """`action` gets the number of each step, between its backward pass and its optimizer."""
     from compress.training.step import Step
 
     update = Step.update_weights
 
-    def guarded(step, plan):
-        if condition(plan.number):
-            raise Killed
+    def preceded(step, plan):
+        action(plan.number)
         update(step, plan)
 
-    with mock.patch.object(Step, "update_weights", guarded):
-        yield
+    return mock.patch.object(Step, "update_weights", preceded)
+
+
+def _killed_when(condition):
+    def kill(step):
+        if condition(step):
+            raise Killed
+
+    return before_each_update(kill)
 
 
 def killed_at(step):

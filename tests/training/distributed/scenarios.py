@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import gc
+import shutil
 import sys
 import traceback
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import get_args
 from unittest import mock
@@ -21,7 +22,7 @@ from compress.pipeline.recipes import load_recipe
 from compress.pipeline.running import Run
 from compress.training import checkpoint
 from compress.training.distributed.replicas import exchange_weights
-from tests.helpers import Killed, Net, conv, head, killed_at, same_state, tiny_recipe, unit
+from tests.helpers import Killed, Net, before_each_update, conv, head, killed_at, same_state, tiny_recipe, unit
 
 CHAIN = [
     {"prune": {"pattern": "filter", "sparsity": 0.5, "criterion": "taylor"}, "start": 1},
@@ -65,18 +66,25 @@ PLAIN = {
 }
 
 
-@contextlib.contextmanager
-def running(recipe, folder):
-    with assembled(load_recipe(recipe).recipe) as (agreed, group):
-        yield Run(agreed, Path(folder), group)
+@cache
+def both_workers():
+    """One group serves all scenarios, as each keeps threads of its own busy."""
+    with assembled(load_recipe(tiny_recipe()).recipe) as (_, group):
+        return group
 
 
-def trained(recipe, folder, kills=()):
+def run_of(recipe, folder):
+    recipe, group = load_recipe(recipe).recipe, copy.copy(both_workers())
+    group.settings = recipe.distributed
+    return Run(recipe, Path(folder), group)
+
+
+def trained(recipe, folder):
     """This worker's own final state, and what it has sent."""
-    for step in (*kills, None):
-        with running(recipe, folder) as run, contextlib.suppress(Killed), killed_at(step):
-            baseline = run.train_baseline()
-            trainer = run._fit("train", run._scheduler(baseline, run.recipe.schedule), run.recipe.train, run.student)
+    run = run_of(recipe, folder)
+    trainer = run._fit(
+        "train", run._scheduler(run.train_baseline(), run.recipe.schedule), run.recipe.train, run.student
+    )
     entries = [tuple(entry) for entry in trainer.checkpointer.tracker.ranked()]
     return checkpoint.snapshot_of(trainer.model) | {"entries": entries, "traffic": trainer.traffic()}
 
@@ -92,7 +100,18 @@ def method(name):
     )
     recipe["train"] |= {"checkpoint_every": "7 steps", "accumulate": 2}
     recipe["model"] = {"name": f"{__file__}:with_batch_norm", "weights": "start.pt"}
-    return trained(recipe, f"{name}-whole"), trained(recipe, f"{name}-resumed", kills=[8])
+
+    def copy_what_a_kill_would_leave(step):
+        if step == 8 and both_workers().rank == 0:
+            shutil.copytree(f"{name}-whole", f"{name}-resumed")
+
+    with before_each_update(copy_what_a_kill_would_leave):
+        whole = trained(recipe, f"{name}-whole")
+    steps = []
+    with before_each_update(steps.append):
+        resumed = trained(recipe, f"{name}-resumed")
+    assert steps == [7, 8, 9, 10, 11]
+    return whole, resumed
 
 
 def policy(label, sync):
@@ -120,54 +139,43 @@ def with_batch_norm():
 def one_step(name):
     """The averaged gradient of one step, beside this worker's own."""
     compression = {"name": name} | ({"ratio": 0.1, "warmup": 0} if name == "dgc" else {})
-    with running(tiny_recipe(distributed={"compression": compression}), "none") as run:
-        results = []
-        for group in (None, run.group):
-            trainer = run.rehearsal(group)
-            trainer.step.compute_gradients(
-                trainer.step.plan(), next(trainer.task.steps(0, 1, 2, range(run.group.rank, 2, 2)))
-            )
-            results.append(torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()]))
+    run, results = run_of(tiny_recipe(distributed={"compression": compression}), "none"), []
+    for group in (None, run.group):
+        trainer = run.rehearsal(group)
+        parts = next(trainer.task.steps(0, 1, 2, range(run.group.rank, 2, 2)))
+        trainer.step.compute_gradients(trainer.step.plan(), parts)
+        results.append(torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()]))
     return 2 * results[0], results[1], trainer.step.optimizer.param_groups[0]["momentum"]
 
 
 def overflow():
-    with running(tiny_recipe(distributed={"compression": "dgc"}, train={"precision": "fp16"}), "none") as run:
-        step = run.rehearsal(run.group).step
-        before, parts = (
-            copy.deepcopy(step.model.state_dict()),
-            next(step.batches(0)),
-        )
-        parts[0][0].inputs.mul_(torch.inf if run.group.rank else 1)
-        plan = step.plan()
-        step.compute_gradients(plan, parts)
-        step.update_weights(plan)
+    run = run_of(tiny_recipe(distributed={"compression": "dgc"}, train={"precision": "fp16"}), "none")
+    step = run.rehearsal(run.group).step
+    before, parts, plan = copy.deepcopy(step.model.state_dict()), next(step.batches(0)), step.plan()
+    parts[0][0].inputs.mul_(torch.inf if run.group.rank else 1)
+    step.compute_gradients(plan, parts)
+    step.update_weights(plan)
     finite = all(residual.isfinite().all() for kept in step.replica.exchange.residuals.values() for residual in kept)
     return same_state(step.model.state_dict(), before), step.scaler.get_scale(), finite
 
 
 def rules():
-    with assembled(load_recipe(tiny_recipe()).recipe) as (_, group):
-        results = []
-        for keys in (
-            {"name": "local"},
-            {"name": "easgd", "elasticity": 0.5},
-            {"name": "downpour"},
-            {"name": "downpour", "averaged": False},
-        ):
-            weights, centre = torch.tensor([3.0 + 4 * group.rank]), torch.tensor([1.0])
-            exchange_weights(SyncSettings.parse(keys), weights, centre, group)
-            results.append((weights.item(), centre.item()))
+    group, results = both_workers(), []
+    for keys in (
+        {"name": "local"},
+        {"name": "easgd", "elasticity": 0.5},
+        {"name": "downpour"},
+        {"name": "downpour", "averaged": False},
+    ):
+        weights, centre = torch.tensor([3.0 + 4 * group.rank]), torch.tensor([1.0])
+        exchange_weights(SyncSettings.parse(keys), weights, centre, group)
+        results.append((weights.item(), centre.item()))
     return results
 
 
 def interrupted():
-    with (
-        running(PLAIN["classification"] | {"distributed": {"sync": "average"}}, "to-resume") as run,
-        contextlib.suppress(Killed),
-        killed_at(7),
-    ):
-        run.execute()
+    with contextlib.suppress(Killed), killed_at(7):
+        run_of(PLAIN["classification"] | {"distributed": {"sync": "average"}}, "to-resume").execute()
 
 
 SCENARIOS = {f"plain {task}": partial(trained, PLAIN[task], task) for task in PLAIN}
