@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 
 from compress.cli.codec import decode, encode
-from compress.cli.legacy import convert, distiller
+from compress.cli.distiller import classifier, convert
 from compress.cli.models import compare, evaluate, export, sensitivity, summary
 from compress.cli.recipes import init, profile, run, search
 from compress.errors import CompressError, InputError, first_line, suggest
 from compress.training.distributed.environment import is_follower, run_workers, worker_count
 
-_NAMED = (init, summary, evaluate, export, sensitivity, search, profile, compare, convert, distiller, encode, decode)
+_NAMED = (init, summary, evaluate, export, sensitivity, search, profile, compare, convert, classifier, encode, decode)
 VERBS = {verb.name: verb for verb in _NAMED}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 

@@ -75,6 +75,8 @@ class Parsed:
                     return InputError(slip, place=f"{self.source}:{number + 1}")
         if "\t" in "".join(lines[line : line + 1]):
             message = "this line has a tab, which YAML forbids here. Use spaces."
+        elif "character '`'" in message:
+            message = "YAML has no backticks. Remove them, as they belong to the page that this was copied from."
         elif "double-quoted" in message and "escape" in message:
             message = _BACKSLASH
         elif "alias" in message:

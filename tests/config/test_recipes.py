@@ -73,6 +73,7 @@ def write(recipe=RECIPE, schedule=SCHEDULE, folder=Path(), encoding="utf-8"):
         ("{limit: 64}", "\n  limit:64", "recipe.yaml:2: data: a colon needs a space after it. Write limit: 64"),
         ("limit: 64", r'path: "C:\Users\x"', "recipe.yaml:2: between double quotes a backslash starts an escape"),
         ("limit: 64", r'path: "C:\temp"', "recipe.yaml:2: data.path: between double quotes a backslash"),
+        ("model:", "```yaml\nmodel:", "recipe.yaml:1: YAML has no backticks"),
         ("schedule.yaml", "agpp.yaml", "recipe.yaml:6: schedule: "),
         (
             "0.9",

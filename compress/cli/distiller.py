@@ -111,7 +111,7 @@ def _classifier_options(parser: argparse.ArgumentParser) -> None:
 
 
 @verb("distiller", "run the flags of Distiller's compress_classifier.py as a recipe", _classifier_options)
-def distiller(args: Namespace) -> int | None:
+def classifier(args: Namespace) -> int | None:
     """Run the flags of Distiller's compress_classifier.py as a recipe, which is saved as recipe.yaml.
 
     Try: nncompress distiller DATA_DIR -a resnet20_cifar --epochs 60 --compress schedule.yaml"""
