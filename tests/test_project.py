@@ -5,6 +5,8 @@ import re
 import runpy
 import shlex
 import shutil
+from functools import cache
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -25,19 +27,73 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
+@cache
+def modules():
+    """The syntax tree of each module of the package, by its dotted name."""
+    paths = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in ROOT.glob("compress/**/*.py")}
+    return {name.removesuffix(".__init__"): ast.parse(path.read_bytes()) for name, path in paths.items()}
+
+
+def imported_names(module):
+    """Wherever the import stands: at the top, in a function or under TYPE_CHECKING."""
+    for node in ast.walk(modules()[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imported_modules(module):
+    return {name if name in modules() else name.rpartition(".")[0] for name in imported_names(module)} & set(modules())
+
+
 def test_imports_point_down_the_documented_layout():
     layers = [line.partition("  ")[0].split() for line in blocks(DOCS / "architecture.md", "text")[0].splitlines()]
-    depth = {name: index for index, names in enumerate(layers) for name in names}
-    for path in (ROOT / "compress").rglob("*.py"):
-        own = path.relative_to(ROOT / "compress").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if (
-                isinstance(node, ast.ImportFrom)
-                and node.module.partition(".")[0] == "compress"
-                and not own.startswith("__")
-            ):
-                for other in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert other == own or depth[other] > depth[own], f"{path} imports {other}"
+    depth = {name: index for index, names in enumerate([["__main__"], ["compress"], *layers]) for name in names}
+    package = {module: module.split(".")[:2][-1] for module in modules()}
+    assert set(package.values()) == set(depth)
+    upward = [
+        f"{module} imports {other}"
+        for module in modules()
+        for other in imported_modules(module)
+        if package[other] != package[module] and depth[package[other]] <= depth[package[module]]
+    ]
+    assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    TopologicalSorter({module: imported_modules(module) for module in modules()}).prepare()  # raises CycleError
+
+
+def test_at_most_four_modules_lie_outside_the_packages():
+    assert len(list(ROOT.glob("compress/*.py"))) <= 4
+
+
+def test_config_imports_no_torch():
+    own = [module for module in modules() if module.startswith("compress.config")]
+    assert own and [name for module in own for name in imported_names(module) if name.startswith("torch")] == []
+
+
+def private_torch_names(module):
+    layer = torch.nn.Conv2d(1, 1, 1)
+    of_objects = {*dir(layer), *dir(layer.weight), *dir(torch.optim.SGD(layer.parameters())), *dir(torch.fx.Graph())}
+    nodes = list(ast.walk(modules()[module]))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {ast.unparse(node) for node in attributes if isinstance(node.ctx, ast.Store)}
+    own |= {f"self.{node.name}" for node in nodes if isinstance(node, ast.FunctionDef)}
+    yield from (name for name in imported_names(module) if re.match(r"torch.*\._[^_]", name))
+    for node in attributes:
+        if re.match(r"_[^_]", node.attr):
+            text = ast.unparse(node)
+            is_own = text in own and text.startswith("self.")
+            if re.match(r"(torch|nn|F|fx|dist)\.", text) or (node.attr in of_objects and not is_own):
+                yield text
+
+
+def test_torchs_private_names_are_used_in_one_module():
+    found = {module: names for module in modules() if (names := list(private_torch_names(module)))}
+    assert found.pop("compress.core.internals") and found == {}
 
 
 def test_the_reference_is_in_step_with_the_settings():
