@@ -53,7 +53,7 @@ def save(model: nn.Module, example: Inputs, path: str | Path) -> None:
         "model": None,
         "recipe": None,
         "metadata": {},
-        "input": checkpoint.describe_input(_checked(model, example)),
+        "input": checkpoint.describe_input(model, _checked(model, example)),
     }
     checkpoint.write(Path(path).expanduser(), header | checkpoint.snapshot_of(model))
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.calibration.spool import Spool
-from compress.core.inputs import Inputs, tensors_in
+from compress.core.inputs import Inputs
 from compress.core.modules import preserve_state
-from compress.graph.operators import source_of
+from compress.core.padding import real_tokens, without_padding
+from compress.graph.operators import operator_of, source_of
+from compress.graph.parts import feeds, runner_for
 
 Batches = Callable[[], Iterator[Inputs]]
 Observers = Mapping[fx.Node, Callable[[Tensor], None]]
@@ -23,13 +25,13 @@ class Calibration:
     """Runs a model's graph over batches, a block at a time. Between blocks it keeps only the values still needed."""
 
     def __init__(self, model: nn.Module, graph: fx.Graph, batches: Batches) -> None:
-        self.model, self.batches, self.nodes = model, batches, list(graph.nodes)
+        self.model, self.graph, self.batches, self.nodes = model, graph, batches, list(graph.nodes)
         self._index = {node: index for index, node in enumerate(self.nodes)}
         self._last_read_by: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in self.nodes:
             self._last_read_by[max(node.users, key=self._index.__getitem__, default=node)].append(node)
-        self._runner, self._spool = fx.Interpreter(model, graph=graph), Spool(CACHE_BYTES)
-        self._position, self._cache = 0, list[Values]()
+        self._spool = Spool(CACHE_BYTES)
+        self._position, self._cache = 0, list[tuple[Values, list[Tensor]]]()
 
     def advance(self, stop: fx.Node | None, inputs: Observers = _NONE, outputs: Observers = _NONE) -> None:
         """Run up to `stop`, showing observers what their nodes take and give. Without one, it ends with the last
@@ -37,32 +39,43 @@ class Calibration:
         end = self._index[stop] if stop else max((self._index[node] + 1 for node in (*inputs, *outputs)), default=0)
         block, cache = self.nodes[self._position : end], []
         with preserve_state(self.model), torch.no_grad():
-            for kept in self._cache if self._position else self._first_values():
-                values = self._run(block, kept, inputs, outputs)
+            for kept, masks in self._cache if self._position else self._first_values():
+                values = self._run(block, kept, masks, inputs, outputs)
                 if stop:
-                    cache.append(kept)
+                    cache.append((kept, masks))
                     kept |= {node: self._spool.keep(value) for node, value in values.items()}
         self._position, self._cache = end, cache
 
-    def _first_values(self) -> Iterator[Values]:
-        placeholders = [node for node in self.nodes if node.op == "placeholder"]
+    def _first_values(self) -> Iterator[tuple[Values, list[Tensor]]]:
         for batch in self.batches():
-            yield {node: tensor.clone for node, tensor in zip(placeholders, tensors_in(batch), strict=True)}
+            for feed in feeds(self.model, self.graph, batch):
+                yield {node: tensor.detach for node, tensor in feed.items()}, real_tokens(self.model, batch)
 
-    def _run(self, block: list[fx.Node], kept: Values, inputs: Observers, outputs: Observers) -> dict[fx.Node, Any]:
+    def _run(
+        self, block: list[fx.Node], kept: Values, masks: list[Tensor], inputs: Observers, outputs: Observers
+    ) -> dict[fx.Node, Any]:
         """Takes what the block reads out of `kept`, and returns what later blocks will read."""
-        values = self._runner.env = {}
+        values: dict[fx.Node, Any] = {}
+        runner = runner_for(self.model, values)
         for node in block:
-            values |= {read: kept.pop(read)() for read in (node, *node.all_input_nodes) if read in kept}
+            needed = [node] if node.op == "placeholder" else node.all_input_nodes
+            values |= {read: kept.pop(read)() for read in needed if read in kept}
+            if not all(read in values for read in needed):
+                continue  # this part was not called so often
             if node in inputs:
-                inputs[node](values[source_of(node)])
+                inputs[node](self._counted(source_of(node), values[source_of(node)], masks))
             if node.op != "placeholder":
-                values[node] = self._runner.run_node(node)
+                values[node] = runner.run_node(node)
             if node in outputs and isinstance(values[node], Tensor):
-                outputs[node](values[node])
+                outputs[node](self._counted(node, values[node], masks))
             for dead in self._last_read_by[node]:
                 del values[dead]
         return values
+
+    def _counted(self, node: fx.Node, value: Tensor, masks: list[Tensor]) -> Tensor:
+        """Padding enters no statistic. Around a convolution, the second axis has channels and not tokens."""
+        near = (operator_of(other, self.model).kind for other in (node, *node.users))
+        return value if not masks or any(kind.endswith("conv") for kind in near) else without_padding(value, masks)
 
 
 def observe(

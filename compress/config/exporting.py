@@ -1,10 +1,10 @@
 """The keys of a recipe's `export` block."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import model_validator
 
-from compress.config.schema import PositiveCount, Settings
+from compress.config.schema import OneOrMany, PositiveCount, Settings
 from compress.config.targets import TARGETS, TargetName
 from compress.errors import InputError
 
@@ -16,6 +16,8 @@ class ExportSettings(Settings):
     """Store sparse and 4-bit weights compactly. Default: as far as the target can unpack them."""
     batch: PositiveCount | None = None
     """Fix the batch axis at this size. Default: it is free."""
+    free_axes: dict[str, Annotated[list[PositiveCount], OneOrMany]] = {}
+    """Further axes that may have any size, by input, as in `{input: [2, 3]}`. A text's length is free without it."""
     latency_batch: PositiveCount | None = None
     """The batch size that latency is measured at. Default: 64, or 1 for large images, or 4,096 coordinates."""
 

@@ -1,11 +1,13 @@
 """A model's inputs and outputs as trees of tensors: calling with them, moving, slicing and describing them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from compress.errors import InputError
 
@@ -41,9 +43,13 @@ def _as_argument(value: Any) -> Any:
 def tensors_in(tree: Any) -> list[Tensor]:
     if isinstance(tree, Tensor):
         return [tree]
+    return [tensor for _, item in _children(tree) for tensor in tensors_in(item)]
+
+
+def _children(tree: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(tree, Mapping) or (dataclasses.is_dataclass(tree) and not isinstance(tree, type)):
-        tree = list((tree if isinstance(tree, Mapping) else vars(tree)).values())
-    return [tensor for item in tree for tensor in tensors_in(item)] if isinstance(tree, list | tuple) else []
+        return (tree if isinstance(tree, Mapping) else vars(tree)).items()
+    return enumerate(tree) if isinstance(tree, list | tuple) else ()
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -107,3 +113,46 @@ def resize_batch(example: Inputs, size: int) -> Inputs:
 def shapes_of(inputs: Inputs) -> str:
     """For messages."""
     return str(map_tensors(lambda tensor: list(tensor.shape), inputs))
+
+
+def arguments_of(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(inputs, Tensor):
+        return (inputs,), {}
+    return ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+
+
+def by_name(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's arguments in one spelling: by name, in the order of `forward`, without those at their default."""
+    positional, defaults = _parameters_of(type(module).forward)
+    names = [*positional, *(f"input_{index}" for index in range(len(positional), len(args)))]
+    given = dict(zip(names, args, strict=False)) | dict(kwargs)
+    ordered = [*(name for name in names if name in given), *sorted(given.keys() - set(names))]
+    return {name: given[name] for name in ordered if given[name] is not defaults.get(name, inspect.Parameter.empty)}
+
+
+@functools.cache
+def _parameters_of(forward: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
+    found = list(inspect.signature(forward).parameters.values())[1:]
+    positional = [each.name for each in found if each.kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    return positional, {each.name: each.default for each in found}
+
+
+def named_tensors(tree: Any, name: str = "") -> dict[str, Tensor]:
+    """In the order of `tensors_in`, each under the keys and positions that lead to it."""
+    if isinstance(tree, Tensor):
+        return {name: tree}
+    items = [(f"{name}_{key}" if name else str(key), item) for key, item in _children(tree)]
+    return {inner: tensor for key, item in items for inner, tensor in named_tensors(item, key).items()}
+
+
+def named_inputs(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
+    """By the mapping's keys or the parameters of `forward`. One plain tensor is `input`."""
+    if isinstance(inputs, Tensor):
+        return {"input": inputs}
+    return named_tensors(inputs if isinstance(inputs, Mapping) else by_name(model, inputs, {}))
+
+
+def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
+    """The tree with others in the places of its tensors."""
+    others = iter(tensors)
+    return map_tensors(lambda _: next(others), tree)

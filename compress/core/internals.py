@@ -38,3 +38,12 @@ def compiler_error() -> type[Exception]:
     """The base of torch.compile's errors. Asking for it imports the compiler."""
     error: type[Exception] = import_module("torch._dynamo.exc").TorchDynamoException
     return error
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises whenever the tensor, or a view of it, is written to."""
+    return tensor._version
+
+
+def takes_keywords(module: nn.Module, hook: int) -> bool:
+    return hook in module._forward_pre_hooks_with_kwargs or hook in module._forward_hooks_with_kwargs

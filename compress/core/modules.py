@@ -1,6 +1,7 @@
 """Looking at an nn.Module without changing it: its tensors, their names, and its outputs."""
 
 import copy
+import inspect
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.devices import random_state, set_random_state
-from compress.core.inputs import Inputs, call, cloned, tensors_in
+from compress.core.inputs import Inputs, arguments_of, call, cloned, shapes_of, tensors_in
+from compress.errors import InputError, first_line
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -94,5 +96,32 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
     errors = [
         (got.float() - want.float()).abs().max() / want.float().abs().max().clamp_min(1e-20)
         for got, want in zip(actual, expected, strict=True)
-    ]
+        if want.numel()
+    ] or [torch.zeros(())]
     return float(torch.stack(errors).detach().max().nan_to_num(nan=float("inf"), posinf=float("inf")))
+
+
+def tolerance_for(outputs: Sequence[Tensor]) -> float:
+    """How far two ways to compute the same may differ, as a share of the largest output."""
+    coarse = any(output.dtype in (torch.float16, torch.bfloat16) or output.device.type != "cpu" for output in outputs)
+    return 2e-2 if coarse else 1e-3  # GPUs convolve in TF32
+
+
+@contextmanager
+def explaining_refusals(model: nn.Module, inputs: Inputs) -> Iterator[None]:
+    """Around the first call of a model with a user's inputs."""
+    try:
+        args, kwargs = arguments_of(inputs)
+        inspect.signature(type(model).forward).bind(model, *args, **kwargs)
+    except TypeError as error:
+        raise InputError(
+            f"{type(model).__name__}.forward can't be called with {shapes_of(inputs)}: {error}. An example is a "
+            "tensor, a tuple of arguments or a mapping of them. An item of data is inputs or (inputs, targets), so "
+            "several positional inputs are written ((a, b),) or ((a, b), targets)."
+        ) from None
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise InputError(
+            f"the model cannot run on an input of shape {shapes_of(inputs)}: {first_line(error)}"
+        ) from error

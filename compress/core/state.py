@@ -39,6 +39,8 @@ class CompressionState:
         self.model, self.masks = model, Masks(model)
         self.patches: Patches | None = None
         """None while the model runs its own code."""
+        self.rewritten: Any = None
+        """The graphs that run in its place otherwise."""
         self.placement: Placement | None = None
         self.hooks: list[RemovableHandle] = []
         self._replaced: list[nn.Module] = []

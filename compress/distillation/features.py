@@ -10,8 +10,9 @@ from torch.utils.hooks import RemovableHandle
 
 from compress.config.distillation import FeatureMatch
 from compress.core.devices import seeded
-from compress.core.inputs import tensors_in
+from compress.core.inputs import Inputs, tensors_in
 from compress.core.modules import device_of, predict
+from compress.core.padding import mean_without_padding
 from compress.core.policy import SideOptimizer
 from compress.core.samples import Samples
 from compress.errors import InputError, suggest, under
@@ -52,7 +53,7 @@ class _Tap:
             raise InputError(f"'{self.path}' never runs in the model's forward pass. Name a layer that does.")
         return output.movedim(-1, 1) if output.ndim == 3 and not isinstance(self.module, nn.Conv1d) else output
 
-    def sample(self, example: Tensor) -> Tensor:
+    def sample(self, example: Inputs) -> Tensor:
         with self.module.register_forward_hook(self):
             predict(self.model, example)
         return self.take()
@@ -95,15 +96,17 @@ class FeatureMatcher:
             for tap in pair:
                 tap.detach()
 
-    def loss(self) -> Tensor:
+    def loss(self, masks: list[Tensor]) -> Tensor:
         terms = []
         for (ours, theirs), adapter, weight in zip(self.pairs, self.adapters, self.weights, strict=True):
             student, teacher = ours.take(), theirs.take()
             if student.shape[2:] != teacher.shape[2:]:
                 student = F.interpolate(student, teacher.shape[2:], mode="area")
-            adapted = F.linear(student.movedim(1, -1), adapter[:, :-1], adapter[:, -1]).movedim(-1, 1)
+            adapted, teacher = F.linear(student.movedim(1, -1), adapter[:, :-1], adapter[:, -1]), teacher.movedim(1, -1)
+            real = masks if teacher.ndim > 2 else []
+            error, energy = (mean_without_padding(each.square(), real) for each in (adapted.float() - teacher, teacher))
             # Relative to the teacher's energy, so that one weight suits any layer.
-            terms.append(weight * F.mse_loss(adapted.float(), teacher) / teacher.square().mean().clamp_min(1e-12))
+            terms.append(weight * error / energy.clamp_min(1e-12))
         return torch.stack(terms).sum()
 
     def step(self, progress: float) -> None:

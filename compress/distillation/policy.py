@@ -1,6 +1,6 @@
 """Training a student to imitate one or more teachers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,10 @@ from torch.nn import functional as F
 
 from compress.config.distillation import DistillSettings
 from compress.config.times import Window
-from compress.core.inputs import tensors_in
-from compress.core.modules import device_of, predict
+from compress.core.inputs import Inputs, as_inputs, call, cloned, named_inputs, shapes_of
+from compress.core.modules import device_of, preserve_state
+from compress.core.outputs import class_axis, main_output
+from compress.core.padding import mean_without_padding, real_tokens, sequences_among
 from compress.core.policy import Plan, Policy
 from compress.core.samples import Batch, Samples
 from compress.distillation.features import FeatureMatcher
@@ -19,12 +21,17 @@ from compress.errors import InputError, first_line, under
 
 DEFAULT_TEMPERATURE = 2.0
 CACHE_BYTES = 1 << 29
+_MASKED = -1e30
+"""Stands in for a logit of -inf, with which a class that both models rule out would give NaN."""
 
 
-def soft_target_loss(logits: Tensor, teacher_probabilities: Tensor, temperature: float) -> Tensor:
+def soft_target_loss(
+    logits: Tensor, teacher_probabilities: Tensor, temperature: float, axis: int = 1, masks: Sequence[Tensor] = ()
+) -> Tensor:
     """From "Distilling the Knowledge in a Neural Network" (Hinton 2015): T²·KL, summed over classes, batch mean."""
-    log_probabilities = F.log_softmax(logits / temperature, dim=1)
-    return F.kl_div(log_probabilities, teacher_probabilities, reduction="none").sum(1).mean() * temperature**2
+    log_probabilities = F.log_softmax(logits.clamp_min(_MASKED) / temperature, dim=axis)
+    divergences = F.kl_div(log_probabilities, teacher_probabilities, reduction="none").sum(axis)
+    return mean_without_padding(divergences, list(masks)) * temperature**2
 
 
 @dataclass
@@ -60,6 +67,7 @@ class Distillation(Policy):
         self.features = (
             FeatureMatcher(settings.features, samples, seed, self.teachers[0]) if settings.features else None
         )
+        self._axis = 0
         self._cache: Tensor | None = None
         self._cached = torch.zeros(teachers.training_examples, dtype=torch.bool)
         how = f"{self.distance} distance" if self.distance else f"temperature {self.temperature:g}"
@@ -74,14 +82,19 @@ class Distillation(Policy):
             return teacher
         example = self.samples.example()
         try:
-            taught = predict(teacher, example)[0].shape[1:]
-        except (RuntimeError, AssertionError) as error:
-            shape = list(example.shape[1:])
+            taught = self._answer_shape(teacher)
+        except (RuntimeError, AssertionError, TypeError, IndexError) as error:
+            shape = shapes_of(example)
             raise InputError(f"{name} can't take the student's inputs of shape {shape}: {first_line(error)}") from None
-        if taught != (own := predict(self.model, example)[0].shape[1:]):
+        if taught != (own := self._answer_shape(self.model)):
             message = f"{name} gives {list(taught)} outputs, but the student {list(own)}. They need the same classes."
             raise InputError(message)
         return teacher
+
+    @torch.no_grad()
+    def _answer_shape(self, model: nn.Module) -> torch.Size:
+        with preserve_state(model):
+            return main_output(call(model, cloned(self.samples.example()))).shape[1:]
 
     def own_parameters(self) -> list[nn.Parameter]:
         return self.features.adapters if self.features else []
@@ -93,27 +106,37 @@ class Distillation(Policy):
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         if batch is None:
             raise InputError("distillation needs the batch: call scheduler.loss(loss, inputs, outputs).")
-        student, target = tensors_in(outputs)[0].float(), self._targets(batch)
+        student, target = main_output(outputs).float(), self._targets(batch)
+        masks = real_tokens(self.model, as_inputs(batch.inputs)) if student.ndim > 2 else []
         if self.distance:
-            imitation = (F.mse_loss if self.distance == "mse" else F.l1_loss)(student, target)
-        elif student.shape[1:2] < (2,):
+            distance = F.mse_loss if self.distance == "mse" else F.l1_loss
+            imitation = mean_without_padding(
+                distance(student.clamp_min(_MASKED), target.clamp_min(_MASKED), reduction="none"), masks
+            )
+        elif student.ndim < 2 or student.shape[self._class_axis(student)] < 2:
             raise InputError("a single output has no softmax to imitate. Give the distill policy `distance: mse`.")
         else:
-            imitation = soft_target_loss(student, target, self.temperature)
+            imitation = soft_target_loss(student, target, self.temperature, self._class_axis(student), masks)
         loss = torch.lerp(loss.float(), imitation, self.settings.weight)
-        return loss + self.features.loss() if self.features else loss
+        return loss + self.features.loss(real_tokens(self.model, as_inputs(batch.inputs))) if self.features else loss
+
+    def _class_axis(self, logits: Tensor) -> int:
+        self._axis = self._axis or class_axis(self.model, logits.shape)
+        return self._axis
 
     @torch.no_grad()
-    def _ask_teachers(self, inputs: Tensor) -> Tensor:
+    def _ask_teachers(self, inputs: Inputs) -> Tensor:
         answers = []
         for teacher in self.teachers:
-            answer = tensors_in((teacher.eval() if teacher.training else teacher)(inputs))[0].float()
-            answers.append(answer if self.distance else F.softmax(answer / self.temperature, dim=1))
+            answer = main_output(call(teacher.eval() if teacher.training else teacher, inputs)).float()
+            answers.append(
+                answer if self.distance else F.softmax(answer / self.temperature, dim=self._class_axis(answer))
+            )
         return answers[0] if len(answers) == 1 else torch.stack(answers).mean(0)
 
-    def teacher_outputs(self, inputs: Tensor) -> Tensor:
+    def teacher_outputs(self, *args: Any, **kwargs: Any) -> Tensor:
         """The answer of the teacher, or of the ensemble, in a form that the task can measure."""
-        answers = self._ask_teachers(inputs)
+        answers = self._ask_teachers(kwargs or args)
         return answers if self.distance else answers.clamp_min(1e-30).log()
 
     def _targets(self, batch: Batch) -> Tensor:
@@ -122,7 +145,8 @@ class Distillation(Policy):
         if self._cache is not None and self._cached[batch.ids].all():  # the flags and ids are on the host
             return self._cache[batch.ids.to(self._cache.device, non_blocking=True)]
         answers = self._ask_teachers(batch.inputs)
-        if self._cache is None and answers[0].nbytes * len(self._cached) <= CACHE_BYTES:
+        has_length = answers.ndim > 2 and sequences_among(named_inputs(self.model, batch.inputs))
+        if self._cache is None and not has_length and answers[0].nbytes * len(self._cached) <= CACHE_BYTES:
             self._cache = answers.new_zeros(len(self._cached), *answers.shape[1:])
         if self._cache is not None:
             self._cache[batch.ids.to(self._cache.device, non_blocking=True)] = answers

@@ -141,7 +141,7 @@ class CompressionScheduler:
             policy.begin_batch(epoch, minibatch_id, int(minibatches_per_epoch))
         if any(isinstance(policy, Masker) for policy in self._core.active):
             self._core.masks.apply()  # the loop may have changed the weights since its last step
-        if Rewritten.of(self._core.model) and not Rewritten.of(unwrap(self.model)):
+        if Rewritten.of(self._core.model) and self._core.model is not unwrap(self.model):
             raise InputError(
                 "thinning had to rewrite `forward`, which DataParallel inside the model prevents. Remove it."
             )

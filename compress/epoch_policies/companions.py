@@ -4,16 +4,15 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from compress.core.layers import type_of
-from compress.core.modules import BATCH_NORMS, device_of, owner_of, preserve_state, tensor_at
+from compress.core.modules import BATCH_NORMS, owner_of, tensor_at
 from compress.core.samples import Samples
+from compress.errors import InputError
+from compress.graph.capture import capture, trace_without_example
 from compress.graph.folding import readers
 from compress.graph.operators import module_of, operator_of
-from compress.graph.rewritten import Rewritten
-from compress.graph.tracer import Untraceable, trace
 
 
 class Companions:
@@ -43,17 +42,11 @@ class Companions:
 def _chains(samples: Samples) -> dict[str, list[str]]:
     """For each layer, the modules that alone take its channels on, one by one."""
     model = samples.model
-    if rewritten := Rewritten.of(model):
-        graph = rewritten.graphs["eval"]
-    else:
-        # The example is only run where the code branches on a shape.
-        example = samples.example() if samples.has_example else torch.zeros(0, device=device_of(model))
-        try:
-            with preserve_state(model), torch.no_grad():
-                graph = trace(model, example, {})
-        except Untraceable:
-            pairs = pairwise(model.named_modules())
-            return {path: [after] for (path, _), (after, module) in pairs if isinstance(module, BATCH_NORMS)}
+    try:
+        graph = capture(model, samples.example())["eval"] if samples.has_example else trace_without_example(model)
+    except InputError:
+        pairs = pairwise(model.named_modules())
+        return {path: [after] for (path, _), (after, module) in pairs if isinstance(module, BATCH_NORMS)}
     return {str(node.target): _follow(node, model) for node in graph.nodes if node.op == "call_module"}
 
 

@@ -8,11 +8,12 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from compress.config.exporting import ExportSettings
 from compress.config.targets import TARGETS
 from compress.core.files import write_file
+from compress.core.inputs import Inputs, as_float32, moved
 from compress.core.modules import copy_model
 from compress.core.state import is_quantized, state_of
 from compress.errors import CheckError, InputError
@@ -20,26 +21,31 @@ from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
 from compress.exporting.rewrites import ShortenNames
 from compress.exporting.runtime import FULL_RANGE_KEY, full_range_overflows
 from compress.exporting.verification import Check, verify
-from compress.exporting.writer import to_onnx
+from compress.exporting.writer import exportable, to_onnx, whole_model
+from compress.graph.network import Network
 from compress.pruning.thinning import thin_model
 
 log = logging.getLogger(__name__)
 _KEEPS_ITS_NAMES_ABOVE = 200_000
 
 
-def deployable(model: nn.Module, example: Tensor) -> nn.Module:
+def deployable(model: nn.Module, example: Inputs) -> nn.Module:
     """A float32 copy on the CPU in evaluation mode, without the channels that have been masked."""
     model = copy_model(model).to("cpu", torch.float32).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if state_of(model).masks.awaits_thinning and not is_quantized(model):
-        thin_model(model, example.cpu())
+        thin_model(model, _on_host(example))
     return model
 
 
-def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
-    placement = state_of(model).placement
-    if parts := [path for path, module in model.named_modules() if path and is_quantized(module)]:
+def _on_host(example: Inputs) -> Inputs:
+    return as_float32(moved(example, "cpu"))
+
+
+def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
+    placement = state_of(whole := whole_model(model)).placement
+    if parts := [path for path, module in whole.named_modules() if path and is_quantized(module)]:
         raise InputError(
             f"{parts[0]} was quantized by itself, and would be exported in float. "
             "Quantize the whole model, with targets."
@@ -51,7 +57,9 @@ def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metad
         )
     narrow = placement and any(layer["grid"][1] <= 7 for layer in placement["layers"].values())
     four_bits = narrow and settings.packs_four_bits
-    exported = to_onnx(model, example, FOUR_BIT_OPSET if four_bits else TARGETS[settings.target].opset, settings.batch)
+    exported = to_onnx(
+        model, _on_host(example), FOUR_BIT_OPSET if four_bits else TARGETS[settings.target].opset, settings
+    )
     if settings.packs or four_bits:
         PackWeights(sparse=settings.packs)(exported)
         if (
@@ -68,11 +76,18 @@ def serialize(model: nn.Module, example: Tensor, settings: ExportSettings, metad
 
 
 def write_checked(
-    model: nn.Module, example: Tensor, path: Path, settings: ExportSettings, metadata: Mapping[str, Any]
+    model: nn.Module, example: Inputs, path: Path, settings: ExportSettings, metadata: Mapping[str, Any]
 ) -> list[Check]:
     """Export a `deployable` model. A file that fails a check is kept under another name."""
-    content = serialize(model, example.cpu(), settings, metadata)
-    checks = verify(content, model, example.cpu(), settings.batch)
+    written = exportable(model, example := _on_host(example), settings)
+    if isinstance(written, Network):
+        metadata = {**metadata, "ends_after": written.names}
+        log.warning(
+            f"The file ends after {', '.join(written.names)}: torch can't export the code that follows, such as a "
+            "detector's decoding and filtering of boxes. Apply that to the file's outputs."
+        )
+    content = serialize(written, example, settings, metadata)
+    checks = verify(content, written, example, settings)
     if failed := [check for check in checks if not check.passed]:
         rejected = path.with_suffix(".failed.onnx")
         write_file(rejected, content)

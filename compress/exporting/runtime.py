@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from compress.core.inputs import resize_batch
+from compress.core.inputs import Inputs, batch_size, named_tensors, resize_batch, shapes_of, split_batch, tensors_in
 from compress.errors import InputError, first_line
 
 FULL_RANGE_KEY = "full_range_weights"
@@ -66,34 +66,41 @@ class OnnxModel:
         except Exception as error:  # ONNX Runtime's errors have no common base
             name = source if isinstance(source, Path) else "the exported model"
             raise InputError(f"ONNX Runtime cannot load {name}: {first_line(error)}") from None
-        self.input = self.session.get_inputs()[0]
-        self.fixed_batch = self.input.shape[0] if isinstance(self.input.shape[0], int) else None
+        self.inputs, self.output_names = self.session.get_inputs(), [each.name for each in self.session.get_outputs()]
+        first = next(each.shape[0] for each in self.inputs if each.shape)
+        self.fixed_batch = first if isinstance(first, int) else None
 
     def metadata(self, key: str) -> Any:
         return json.loads(self.session.get_modelmeta().custom_metadata_map.get(key, "null"))
 
-    def outputs(self, inputs: Tensor) -> list[Tensor]:
-        size = self.fixed_batch or len(inputs)
-        pieces = [
-            self.session.run(None, {self.input.name: resize_batch(piece, size).cpu().numpy()})
-            for piece in inputs.split(size)
-        ]
-        if size == len(inputs):
-            return [torch.from_numpy(output).to(inputs.device) for output in pieces[0]]
-        joined = [torch.cat([torch.from_numpy(part) for part in parts]) for parts in zip(*pieces, strict=True)]
-        return [output[: len(inputs)].to(inputs.device) for output in joined]
+    def feed(self, inputs: Inputs) -> dict[str, Any]:
+        """A mapping goes by its names, and anything else by its order."""
+        names, tensors = [each.name for each in self.inputs], tensors_in(inputs)
+        given = named_tensors(inputs) if isinstance(inputs, Mapping) else dict(zip(names, tensors, strict=False))
+        if given.keys() != set(names) or len(tensors) != len(names):
+            raise InputError(f"the file takes {', '.join(names)}, but was given {shapes_of(inputs)}.")
+        return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in given.items()}
 
-    def __call__(self, inputs: Tensor) -> Tensor | tuple[Tensor, ...]:
-        outputs = self.outputs(inputs)
+    def outputs(self, inputs: Inputs) -> list[Tensor]:
+        count, device = batch_size(inputs), tensors_in(inputs)[0].device
+        if self.fixed_batch in (None, count):
+            return [torch.from_numpy(output).to(device) for output in self.session.run(None, self.feed(inputs))]
+        pieces = [
+            self.outputs(resize_batch(piece, self.fixed_batch)) for piece in split_batch(inputs, self.fixed_batch)
+        ]
+        return [torch.cat(parts)[:count] for parts in zip(*pieces, strict=True)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.outputs(kwargs or args)
+        if self.output_names[0] != "output":
+            return dict(zip(self.output_names, outputs, strict=True))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def latencies_ms(sources: Sequence[Path | bytes], inputs: Tensor, seconds: float = 0.5) -> list[float]:
+def latencies_ms(sources: Sequence[Path | bytes], inputs: Inputs, seconds: float = 0.5) -> list[float]:
     """Median times on one thread. The files take turns, so a busy machine slows them alike."""
     models = [OnnxModel(source, threads=1, as_is=True) for source in sources]
-    feeds = [
-        {m.input.name: resize_batch(inputs, m.fixed_batch or len(inputs)).cpu().contiguous().numpy()} for m in models
-    ]
+    feeds = [model.feed(resize_batch(inputs, model.fixed_batch or batch_size(inputs))) for model in models]
     times: list[list[float]] = [[] for _ in models]
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 400 * seconds):

@@ -2,17 +2,22 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from compress.core.inputs import resize_batch
-from compress.core.modules import predict, relative_error
+from compress.config.exporting import ExportSettings
+from compress.core.inputs import Inputs, batch_size, resize_batch, take
+from compress.core.modules import predict
+from compress.core.probes import probe
 from compress.core.state import is_quantized
 from compress.errors import InputError, first_line
+from compress.exporting.interface import free_axes, with_other_sizes
 from compress.exporting.runtime import OnnxModel
+from compress.exporting.writer import whole_model
 from compress.quantization.quantized import quantizers_of
 
 FLOAT_TOLERANCE = 1e-3
+_MASKING = 1e30
 
 
 @dataclass
@@ -22,49 +27,71 @@ class Check:
     detail: str
 
 
-def verify(content: bytes, model: nn.Module, example: Tensor, batch: int | None) -> list[Check]:
-    """At two batch sizes, neither of them the one that was traced, unless the batch is fixed."""
+def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSettings) -> list[Check]:
+    """On the example, and on inputs with other values, padding and sizes than the file was traced with."""
     try:
         exported = OnnxModel(content)
     except InputError as refusal:
         return [Check("ONNX Runtime loads the file", False, str(refusal))]
-    if exported.fixed_batch != batch:
-        detail = f"the model's code fixes it at {exported.fixed_batch}. Use x.size(0) there, or set export.batch."
-        return [Check("the batch axis is free", False, detail)]
-    inputs = resize_batch(example, batch or min(max(len(example), 3), 64))
-    expected = predict(model, inputs)
-    tolerance = _tolerance(model, inputs, expected)
-    checks = []
-    for size in [batch] if batch else [len(inputs), 1]:
-        name = f"ONNX Runtime matches torch at batch {size}"
+    whole, batch = whole_model(model), settings.batch
+    inputs = resize_batch(example, batch or min(max(batch_size(example), 3), 64))
+    for given, labels in zip(exported.inputs, free_axes(whole, inputs, settings).values(), strict=True):
+        for axis, label in labels.items():
+            if isinstance(size := given.shape[axis], int):
+                fix = f"set export.free_axes: {{{given.name}: []}}" if axis else "set export.batch"
+                return [
+                    Check(
+                        f"the {label} axis is free",
+                        False,
+                        f"the model's code fixes it at {size}. Use x.size({axis}) there, or {fix}.",
+                    )
+                ]
+    others = probe(whole, example, batch or 5, lengths=any("length" in str(each.shape) for each in exported.inputs))
+    trials = {
+        f"at batch {batch_size(inputs)}": inputs,
+        **({} if batch else {"at batch 1": take(inputs, 0, 1)}),
+        "on other inputs": others,
+    }
+    if any(settings.free_axes.values()):
+        trials["at other sizes"] = with_other_sizes(whole, others, settings.free_axes)
+    # A single output may happen to be near zero, so the errors of all trials count against the largest of any.
+    expected = {name: [output.nan_to_num() for output in predict(model, each)] for name, each in trials.items()}
+    scales = [max(_largest(output) for output in outputs) for outputs in zip(*expected.values(), strict=True)]
+    tolerance, checks = _tolerance(model, trials, expected, scales), []
+    for name, each in trials.items():
         try:
-            actual = exported.outputs(inputs[:size])
+            error = _error(exported.outputs(each), expected[name], scales)
+            passed, detail = error <= tolerance, f"error {error:.1e} of the largest output, limit {tolerance:.1e}"
         except Exception as failure:  # ONNX Runtime's errors have no common base
-            checks.append(Check(name, False, first_line(failure)))
-            continue
-        error = _error(actual, expected if size == len(inputs) else predict(model, inputs[:size]), expected)
-        checks.append(
-            Check(name, error <= tolerance, f"error {error:.1e} of the largest output, limit {tolerance:.1e}")
-        )
+            passed, detail = False, first_line(failure)
+        checks.append(Check(f"ONNX Runtime matches torch {name}", passed, detail))
     return checks
 
 
-def _error(actual: list[Tensor], wanted: list[Tensor], whole: list[Tensor]) -> float:
-    """Relative to the whole batch's outputs, since a single one may happen to be near zero."""
+def _largest(output: Tensor) -> float:
+    """Of the values that are not there to mask something, as -inf and the lowest float are."""
+    magnitudes = output.double().abs()
+    return max(1e-20, float(F.pad(magnitudes[magnitudes < _MASKING], (1, 0)).max()))
+
+
+def _error(actual: list[Tensor], wanted: list[Tensor], scales: list[float]) -> float:
     if [output.numel() for output in actual] != [output.numel() for output in wanted]:
         return float("inf")
-    padded = [
-        [torch.cat([part.flatten(), full.flatten()]) for part, full in zip(side, whole, strict=True)]
-        for side in (actual, wanted)
+    differences = [
+        got.nan_to_num().flatten().double() - want.flatten() for got, want in zip(actual, wanted, strict=True)
     ]
-    return relative_error(*padded)
+    return max(
+        float(F.pad(difference.abs(), (1, 0)).max()) / scale
+        for difference, scale in zip(differences, scales, strict=True)
+    )
 
 
-def _tolerance(model: nn.Module, inputs: Tensor, expected: list[Tensor]) -> float:
+def _tolerance(
+    model: nn.Module, trials: dict[str, Inputs], expected: dict[str, list[Tensor]], scales: list[float]
+) -> float:
     """A last-bit difference can flip a rounding, and flips spread until they amount to the rounding noise itself."""
-    if not is_quantized(model):
+    if not is_quantized(whole_model(model)):
         return FLOAT_TOLERANCE
-    quantizers = quantizers_of(model)
-    with quantizers.only(*quantizers.layers):
-        noise = relative_error(predict(model, inputs), expected)
+    with (quantizers := quantizers_of(whole_model(model))).only(*quantizers.layers):
+        noise = max(_error(predict(model, each), expected[name], scales) for name, each in trials.items())
     return FLOAT_TOLERANCE + min(2.5 * noise, 1.0)

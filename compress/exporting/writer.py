@@ -5,65 +5,124 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import partial
+from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 
-from compress.core.inputs import resize_batch
-from compress.core.modules import copy_model, predict
+from compress.config.exporting import ExportSettings
+from compress.core.inputs import Inputs, call, cloned, named_inputs, resize_batch, shapes_of, tensors_in, with_tensors
+from compress.core.modules import copy_model, preserve_state
+from compress.core.padding import sequences_among, with_other_length
+from compress.core.probes import takes_other_lengths
 from compress.core.state import is_quantized
 from compress.errors import CompressError, InputError, first_line
+from compress.exporting.interface import FreeAxes, free_axes, output_names
 from compress.exporting.qdq import use_onnx_operators
 from compress.exporting.rewrites import TIDY
+from compress.graph.network import Network, network_of
 from compress.graph.rewritten import Rewritten
 
 
-def to_onnx(model: nn.Module, example: Tensor, opset: int, batch: int | None) -> ir.Model:
-    # A batch of one would be taken for a constant.
-    example = resize_batch(example, batch or 2)
+class _Flat(nn.Module):
+    """The model as a function from tensors to tensors, which is all that a file can be."""
+
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        super().__init__()
+        self.model, self.as_example = model, partial(with_tensors, example)
+        self.eval()
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tuple(tensors_in(call(self.model, self.as_example(tensors))))
+
+
+def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSettings) -> ir.Model:
+    """Of a model as `exportable` gives it."""
+    example, whole = _traced_example(whole_model(model), example, settings), whole_model(model)
     try:
-        names = [f"output_{index}" if index else "output" for index in range(len(predict(model, example)))]
+        with preserve_state(model), torch.no_grad():
+            outputs = call(model, cloned(example))
     except RuntimeError as error:
-        problem = f"the model can't take a batch of shape {list(example.shape)} ({first_line(error)})"
+        problem = f"the model can't take a batch of shape {shapes_of(example)} ({first_line(error)})"
         raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
-    if is_quantized(model):
+    axes = free_axes(whole, example, settings)
+    if is_quantized(whole):
         model = copy_model(model)
-        use_onnx_operators(model)
-    if rewritten := Rewritten.of(model):
-        rewritten.prepare()
+        use_onnx_operators(whole_model(model))
     try:
         with _quiet():
+            flat, tensors, shapes = _arguments(model, example, axes)
+            names: dict[str, Any] = {"input_names": list(axes), "output_names": output_names(outputs, axes)}
             program = torch.onnx.export(
-                model,
-                (example,),
-                input_names=["input"],
-                output_names=names,
-                dynamic_shapes=None if batch else ({0: "batch"},),
-                opset_version=opset,
-                verbose=False,
+                flat, tensors, dynamic_shapes=shapes, opset_version=opset, verbose=False, **names
             )
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
-        if "user-specified ranges" in cause:
-            cause = "its code fixes the batch size. Use x.size(0) there, or give the export a `batch`."
-        raise CompressError(f"torch cannot export {type(model).__name__} to ONNX: {cause}") from error
+        raise CompressError(f"torch cannot export {type(whole).__name__} to ONNX: {cause}") from error
     assert program is not None
+    _label_axes(program.model.graph, axes)
     return TIDY(program.model).model
 
 
-def require_exportable(model: nn.Module, example: Tensor) -> None:
-    """The exporter's first step alone, which is the one that fails on a model's code."""
-    if rewritten := Rewritten.of(model):
+def _traced_example(model: nn.Module, example: Inputs, settings: ExportSettings) -> Inputs:
+    """A size of one would be taken for a constant. And no two inputs may be the very same tensor."""
+    example = cloned(resize_batch(example, settings.batch or 2))
+    named = named_inputs(model, example)
+    is_short = any(named[name].shape[1] == 1 for name in sequences_among(named))
+    return with_other_length(model, example) if is_short and takes_other_lengths(model, example) else example
+
+
+def _arguments(model: nn.Module, example: Inputs, axes: FreeAxes) -> tuple[nn.Module, tuple[Tensor, ...], Any]:
+    if rewritten := Rewritten.of(whole_model(model)):
         rewritten.prepare()
+    shapes = tuple(dict.fromkeys(labels, torch.export.Dim.AUTO) for labels in axes.values())
+    return _Flat(model, example), tuple(tensors_in(example)), (shapes,) if any(shapes) else None
+
+
+def _label_axes(graph: ir.Graph, axes: FreeAxes) -> None:
+    labels: dict[str, str] = {}
+    for value in graph.inputs:
+        for axis, label in axes[str(value.name)].items():
+            labels.setdefault(str((value.shape or ())[axis]), label)
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = ir.Shape([size if isinstance(size, int) else labels.get(str(size)) for size in value.shape or ()])
+
+
+def whole_model(model: nn.Module) -> nn.Module:
+    return model.model if isinstance(model, Network) else model
+
+
+def exportable(model: nn.Module, example: Inputs, settings: ExportSettings) -> nn.Module:
+    """The model or, if torch can't write the code that follows its layers, the network before that code."""
+    network = network_of(model, example)
+    return network if network and _export_failure(model, example, settings) else model
+
+
+def require_exportable(model: nn.Module, example: Inputs, settings: ExportSettings) -> None:
+    if (failure := _export_failure(model, example, settings, sizes_matter=False)) and not network_of(model, example):
+        fix = "Replace branches on a tensor's values with torch.where or torch.cond."
+        raise InputError(f"torch.export fails on this model, so no ONNX file could be written: {failure[:200]} {fix}")
+
+
+def _export_failure(
+    model: nn.Module, example: Inputs, settings: ExportSettings, sizes_matter: bool = True
+) -> str | None:
+    """Of the exporter's first step alone, which is the one that fails on a model's code."""
+    example = _traced_example(model, example, settings)
+    flat, tensors, shapes = _arguments(model, example, free_axes(model, example, settings))
     try:
         with _quiet():
-            torch.export.export(model, (example,))
+            program = torch.export.export(flat, tensors, dynamic_shapes=shapes)
     except Exception as error:  # it has many errors, with no common base
-        fix = "Replace branches on a tensor's values with torch.where or torch.cond."
-        raise InputError(
-            f"torch.export fails on this model, so no ONNX file could be written: {first_line(error)[:200]} {fix}"
-        ) from None
+        return first_line(error)
+    first = program.graph.find_nodes(op="placeholder")[-len(tensors)].meta["val"]
+    return (
+        "its code fixes the batch size"
+        if sizes_matter and not settings.batch and str(first.shape[0]).isdigit()
+        else None
+    )
 
 
 @contextmanager

@@ -1,89 +1,90 @@
 """A model's graphs for training and for evaluation, with the shape of every value."""
 
-import copy
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from compress.core.inputs import resize_batch, tensors_in
-from compress.core.modules import predict, preserve_state, relative_error
+from compress.core.inputs import Inputs, resize_batch, tensors_in
+from compress.core.layers import type_of
+from compress.core.modules import explaining_refusals, preserve_state, relative_error, tolerance_for
+from compress.core.probes import probe, runs_on
+from compress.core.state import Patches
 from compress.errors import InputError, first_line
-from compress.graph.rewritten import Graphs, Rewritten, copy_graph
-from compress.graph.tracer import Untraceable, trace
+from compress.graph.hooks import modules_changed_by_hooks
+from compress.graph.operators import operator_name, operator_of
+from compress.graph.parts import Call, feed_of, feeds, graph_of, parts_of, record_calls, runner_for
+from compress.graph.patches import apply_patches
+from compress.graph.proxy import guard
+from compress.graph.rewritten import Graphs, Rewritten
+from compress.graph.tracer import CONSTANT, Untraceable, trace, without_data
 
 _WITHOUT_A_GRAPH = (
     "Element, kernel, block and N:M pruning and distillation need no graph and still work. "
-    "To get one, move that code into a submodule of its own, which is then treated as opaque."
+    "To get one, move the layers into submodules, which are then traced one by one."
 )
 
 
-def capture(model: nn.Module, example: Tensor) -> Graphs:
-    """Both modes, because tracing freezes `self.training`. The graphs are copies, free to be edited."""
+def capture(model: nn.Module, example: Inputs, to_run: bool = False) -> Graphs:
+    """Both modes, because tracing freezes `self.training`. The graphs are copies, free to be edited.
+
+    Graphs that are `to_run` in the place of the model's code must also give its outputs on other inputs than the
+    example. A module for which they don't is left to run its own code.
+    """
     batch = resize_batch(example, 2)
     if rewritten := Rewritten.of(model):
-        graphs = {mode: copy_graph(graph) for mode, graph in rewritten.graphs.items()}
-    else:
-        graphs = _trace_around_obstacles(model, batch)
-    for mode, graph in graphs.items():
-        with preserve_state(model, training=mode == "train"), torch.no_grad():
-            _ShapeRecorder(model, graph=graph).run(batch.clone())
-    return graphs
-
-
-def check_faithful(model: nn.Module, graphs: Graphs, example: Tensor) -> None:
-    """Before a graph replaces `forward`: it must give the model's outputs, at a batch size it was not traced with."""
-    batch = resize_batch(example, 3)
-    try:
-        with preserve_state(model), torch.no_grad():
-            traced = tensors_in(fx.Interpreter(model, graph=graphs["eval"]).run(batch.clone()))
-        with preserve_state(model, training=True), torch.no_grad():
-            fx.Interpreter(model, graph=graphs["train"]).run(batch.clone())
-        traced, own = ([output.nan_to_num() for output in outputs] for outputs in (traced, predict(model, batch)))
-        problem = "" if relative_error(traced, own) < 1e-3 else "it gives other outputs"
-    except RuntimeError as error:
-        problem = first_line(error)
-    if problem:
-        raise InputError(
-            f"the graph traced from {type(model).__name__} does not hold for another batch ({problem}). "
-            f"Write x.size(0) in the place of len(x) or int(...). {_WITHOUT_A_GRAPH}"
-        )
-
-
-def opaque_modules(graphs: Graphs) -> dict[str, str]:
-    return {str(node.target): node.meta["opaque"] for node in graphs["eval"].nodes if node.meta.get("opaque")}
-
-
-def _trace_around_obstacles(model: nn.Module, batch: Tensor) -> Graphs:
-    try:
-        predict(model, batch)
-    except RuntimeError as error:
-        raise InputError(
-            f"the model cannot run on an input of shape {list(batch.shape)}: {first_line(error)}"
-        ) from error
-    opaque: dict[str, str] = {}
-    while True:
+        graphs = {mode: graph_of(graph.nodes) for mode, graph in rewritten.graphs.items()}
+        _record_shapes(model, graphs, batch)
+        return graphs
+    calls, hooked, untraceable = _first_calls(model, batch), modules_changed_by_hooks(model, batch), dict[str, str]()
+    while parts := [
+        c for c in calls if c.path not in untraceable and (not c.path or c.path in hooked or c.caller in untraceable)
+    ]:
         try:
-            return {mode: _trace_mode(model, batch, mode, opaque) for mode in ("eval", "train")}
+            graphs = {mode: _trace_parts(model, parts, mode, hooked | untraceable) for mode in ("eval", "train")}
+            if to_run:
+                _require_faithful(model, graphs["eval"], probe(model, example))
+            return graphs
         except Untraceable as obstacle:
             path = obstacle.path
-            while path in opaque:
+            while path and path in untraceable:
                 path = path.rpartition(".")[0]
-            if not path:
-                name = type(model).__name__
-                raise InputError(f"cannot trace {name}.forward ({obstacle.reason}). {_WITHOUT_A_GRAPH}") from obstacle
-            opaque[path] = obstacle.reason
+            untraceable[path] = obstacle.reason
+    raise InputError(f"cannot trace {type(model).__name__}.forward ({untraceable['']}). {_WITHOUT_A_GRAPH}")
 
 
-def _trace_mode(model: nn.Module, batch: Tensor, mode: str, opaque: dict[str, str]) -> fx.Graph:
-    with preserve_state(model, training=mode == "train"), torch.no_grad(), _constants_as_buffers(model):
-        return trace(model, batch, opaque)
+def _first_calls(model: nn.Module, batch: Inputs) -> list[Call]:
+    """Of the model, and of each module that has a layer in it."""
+    paths = [path for path, module in model.named_modules() if not path or any(map(type_of, module.modules()))]
+    with explaining_refusals(model, batch):
+        calls = record_calls(model, batch, paths)
+    first: dict[str, Call] = {}
+    for call in calls:
+        first.setdefault(call.path, call).result = None
+    return list(first.values())
+
+
+def _trace_parts(model: nn.Module, calls: list[Call], mode: str, opaque: dict[str, str]) -> fx.Graph:
+    """Each node gets a `key` that is the same in every trace."""
+    with preserve_state(model, training=mode == "train"), torch.no_grad(), constants_as_buffers(model):
+        graph = graph_of([node for call in calls for node in trace(model, call, opaque).nodes])
+    seen: Counter[str] = Counter()
+    for node in graph.nodes:
+        scope = node.meta["scopes"][-1]
+        name = "x" if node.op == "placeholder" else operator_name(node, model)
+        key = scope if node.op == "call_module" else f"{scope}:{name}"
+        node.meta["key"] = f"{key}#{seen[key]}" if seen[key] else key
+        node.meta["is_layer"] = operator_of(node, model).kind in ("conv", "linear")
+        seen[key] += 1
+    next(iter(graph.nodes)).meta["opaque_modules"] = opaque
+    return graph
 
 
 @contextmanager
-def _constants_as_buffers(model: nn.Module) -> Iterator[None]:
+def constants_as_buffers(model: nn.Module) -> Iterator[None]:
     """torch.fx leaves constant tensors on the model. As unsaved buffers they follow it to other devices."""
     before = set(vars(model))
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
@@ -93,21 +94,69 @@ def _constants_as_buffers(model: nn.Module) -> Iterator[None]:
         for now, earlier in attributes:  # a forward pass that stores its results has stored stand-ins
             now.update({name: earlier.get(name) for name, value in now.items() if isinstance(value, fx.Proxy)})
         for name in set(vars(model)) - before:
-            if isinstance(constant := getattr(model, name), Tensor) and name.startswith("_tensor_constant"):
+            if isinstance(constant := getattr(model, name), Tensor) and name.startswith(CONSTANT):
                 delattr(model, name)
                 model.register_buffer(name, constant, persistent=False)
 
 
-class _ShapeRecorder(fx.Interpreter):
-    def run_node(self, n: fx.Node) -> Any:
-        result = super().run_node(n)
-        n.meta["value"] = _without_data(result)
-        return result
+def _require_faithful(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> None:
+    parts = parts_of(graph)
+    for call in record_calls(model, inputs, parts):
+        nodes, values = parts[call.path], dict[fx.Node, Any]()
+        try:
+            with preserve_state(model), torch.no_grad():
+                values |= feed_of(model, nodes, call)
+                *_, (_, result) = _run(model, nodes, values)
+        except Exception as error:  # a frozen size can fail in any operator
+            path = next(node for node in nodes if node not in values).meta["scopes"][-1]
+            raise Untraceable(path, f"its graph holds for the example alone: {first_line(error)}") from error
+        traced, own = ([output.nan_to_num() for output in tensors_in(side)] for side in (result, call.result))
+        if relative_error(traced, own) > tolerance_for(own):
+            raise Untraceable(call.path, "its graph gives other outputs than its code")
 
 
-def _without_data(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    if isinstance(value, list | tuple):
-        return tuple(_without_data(item) for item in value)
-    return {key: _without_data(item) for key, item in value.items()} if isinstance(value, dict) else copy.copy(value)
+def trace_without_example(model: nn.Module) -> fx.Graph:
+    """Which module reads which, without shapes. It fails on any branch."""
+    if rewritten := Rewritten.of(model):
+        return rewritten.graphs["eval"]
+    try:
+        with preserve_state(model), constants_as_buffers(model):
+            return fx.Tracer().trace(model)
+    except Exception as error:  # the model's code may fail on a stand-in in any way
+        raise InputError(f"cannot trace {type(model).__name__} without an example: {first_line(error)}") from error
+
+
+def install_thinned(model: nn.Module, graphs: Graphs, patches: Patches, example: Inputs) -> None:
+    """Graphs that were captured while the model was wider. A guard that now fails on the example was about a width."""
+    apply_patches(graphs, patches)
+    guards = {node: node.args for graph in graphs.values() for node in graph.nodes if node.target is guard}
+    for node, args in guards.items():
+        node.args = (args[0], args[0], args[2])
+    Rewritten.install(model, graphs, patches)
+    if not runs_on(model, example):
+        Rewritten.install(model, graphs, patches, everywhere=True)
+    if guards and Rewritten.of(model):
+        _record_shapes(model, graphs, resize_batch(example, 2))
+        for node, args in guards.items():
+            node.args = args if node.all_input_nodes[0].meta["value"] == args[1] else node.args
+        Rewritten.install(model, graphs)
+
+
+def _record_shapes(model: nn.Module, graphs: Graphs, batch: Inputs) -> None:
+    for mode, graph in graphs.items():
+        with preserve_state(model, training=mode == "train"), torch.no_grad():
+            for node, value in _run(model, graph.nodes, feeds(model, graph, batch)[0]):
+                node.meta["value"] = without_data(value)
+
+
+def _run(model: nn.Module, nodes: Iterable[fx.Node], values: dict[fx.Node, Any]) -> Iterator[tuple[fx.Node, Any]]:
+    runner = runner_for(model, values)
+    for node in nodes:
+        values[node] = values[node] if node.op == "placeholder" else runner.run_node(node)
+        yield node, values[node]
+
+
+def opaque_modules(graphs: Graphs) -> dict[str, str]:
+    """The modules that run their own code, each with the reason."""
+    found: dict[str, str] = next(iter(graphs["eval"].nodes)).meta["opaque_modules"]
+    return found

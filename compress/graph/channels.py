@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import fx, nn
 
 from compress.graph import layer_rules, shape_rules
+from compress.graph.capture import opaque_modules
 from compress.graph.coupling import Coupling
 from compress.graph.flow import Channels, Flow, Value
 from compress.graph.operators import operator_of
@@ -17,6 +18,7 @@ _RULES: dict[str, Callable[[Flow, fx.Node], Value]] = {
     "conv": layer_rules.weighted_layer,
     "transposed_conv": layer_rules.weighted_layer,
     "linear": layer_rules.weighted_layer,
+    "embedding": layer_rules.embedding,
     "batch_norm": layer_rules.per_channel_layer,
     "instance_norm": layer_rules.per_channel_layer,
     "prelu": layer_rules.per_channel_layer,
@@ -49,7 +51,7 @@ _RULES: dict[str, Callable[[Flow, fx.Node], Value]] = {
 def find_coupling(model: nn.Module, graphs: Graphs) -> Coupling:
     """Walk both graphs: a head that only runs in training couples channels too."""
     coupling = Coupling()
-    flow = Flow(model, coupling)
+    flow = Flow(model, coupling, opaque_modules(graphs))
     for flow.mode, graph in graphs.items():
         for node in graph.nodes:
             rule = _RULES.get(operator_of(node, model).kind, layer_rules.unknown)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from compress.core.inputs import resize_batch
+from compress.core.inputs import Inputs, resize_batch
 from compress.core.layers import layer_name, layer_weights, type_of_function
 from compress.core.modules import predict
 
@@ -50,13 +50,13 @@ class _MacCounter(TorchFunctionMode):
         return result
 
 
-def weight_macs(model: nn.Module, example: Tensor) -> dict[str, int]:
+def weight_macs(model: nn.Module, example: Inputs) -> dict[str, int]:
     with _MacCounter() as counter:
         predict(model, resize_batch(example, 2))
     return {name: counter.macs[id(weight)] // 2 for name, weight in layer_weights(model).items()}
 
 
-def layer_costs(model: nn.Module, example: Tensor) -> list[LayerCost]:
+def layer_costs(model: nn.Module, example: Inputs) -> list[LayerCost]:
     macs, parameters = weight_macs(model, example), dict(model.named_parameters())
     costs = []
     for name, weight in layer_weights(model).items():
@@ -70,7 +70,7 @@ def layer_costs(model: nn.Module, example: Tensor) -> list[LayerCost]:
     return costs
 
 
-def total_costs(model: nn.Module, example: Tensor) -> dict[str, int]:
+def total_costs(model: nn.Module, example: Inputs) -> dict[str, int]:
     """`params` counts every parameter of the network. The others count conv and linear weights."""
     layers = layer_costs(model, example)
     params = sum(parameter.numel() for name, parameter in model.named_parameters() if not name.endswith(".log_scale"))

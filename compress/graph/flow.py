@@ -29,8 +29,8 @@ Value = Channels | list[Channels | None] | None
 
 
 class Flow:
-    def __init__(self, model: nn.Module, coupling: Coupling) -> None:
-        self.model, self.coupling = model, coupling
+    def __init__(self, model: nn.Module, coupling: Coupling, opaque: dict[str, str]) -> None:
+        self.model, self.coupling, self.opaque = model, coupling, opaque
         self.mode = "eval"
         self.values: dict[fx.Node, Value] = {}
         self.frozen: dict[str, str] = {}
@@ -67,8 +67,18 @@ class Flow:
         self.coupling.literals.append(WrittenSize(self.mode, node.meta["key"], labels, patch))
 
     def reason(self, node: fx.Node, problem: str) -> str:
-        if node.op == "output":
-            return "its channels are outputs of the model"
+        if node.op == "output" or isinstance(node.target, type):
+            if not (path := node.meta["scopes"][-1]):
+                return "its channels are outputs of the model"
+            why = next(
+                (
+                    reason
+                    for outer, reason in reversed(self.opaque.items())
+                    if f".{path}.".startswith(f".{outer}.") or not outer
+                ),
+                "it is called from there",
+            )
+            return f"its channels leave {path} for code that is not traced ({why})"
         scope = node.meta["scopes"][-1]
         if node.op == "call_module":
             return f"{scope} ({type(self.model.get_submodule(scope)).__name__}) {problem}"

@@ -1,14 +1,24 @@
 """How channel labels pass through layers and arithmetic."""
 
 from dataclasses import replace
+from operator import getitem
 
 import numpy as np
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from compress.core.modules import tensor_at
 from compress.graph.coupling import Labels
 from compress.graph.flow import Channels, Flow, Value, shape
-from compress.graph.operators import layer_type, operator_name, operator_of, shape_of, source_of, tensor_names
+from compress.graph.operators import (
+    layer_type,
+    operator_name,
+    operator_of,
+    shape_of,
+    source_of,
+    tensor_names,
+    weight_name,
+)
 
 
 def stored_tensor(flow: Flow, node: fx.Node) -> Value:
@@ -18,12 +28,29 @@ def stored_tensor(flow: Flow, node: fx.Node) -> Value:
     if name not in flow.canonical or not (uses := [user for user in uses if tensor_names(user, flow.model) is None]):
         return None
     long_axes = [dim for dim, size in enumerate(shape(node)) if size > 1]
+    if len(shape(node)) == 2 and all(looks_up_rows(user) for user in uses):
+        long_axes = [1]  # such as a bias for each attention head, by relative position
     if len(long_axes) != 1:
         flow.frozen[flow.canonical[name]] = flow.reason(uses[0], f"reads {name} directly")
         return None
     labels = flow.coupling.fresh(shape(node)[long_axes[0]])
     flow.attach(name, long_axes[0], "follower", labels)
     return Channels(long_axes[0], labels, quiet=False)
+
+
+def looks_up_rows(node: fx.Node) -> bool:
+    index = node.args[1].meta["value"] if node.target is getitem and isinstance(node.args[1], fx.Node) else None
+    return isinstance(index, Tensor) and index.dtype != torch.bool
+
+
+def embedding(flow: Flow, node: fx.Node) -> Value:
+    """Its columns follow the channels that they meet, unless another layer is tied to it."""
+    name = weight_name(node, flow.model, ["embedding"])
+    if name is None or list(flow.canonical.values()).count(flow.canonical[name]) > 1:
+        return unknown(flow, node, "shares its weight")
+    labels = flow.coupling.fresh(shape(node)[-1])
+    flow.attach(name, 1, "follower", labels)
+    return Channels(len(shape(node)) - 1, labels, quiet=False)
 
 
 def weighted_layer(flow: Flow, node: fx.Node) -> Value:
@@ -119,7 +146,13 @@ def matmul(flow: Flow, node: fx.Node) -> Value:
     operands = [source for source in node.all_input_nodes if shape_of(source) is not None]
     if any((found := flow.channels(source)) and found.dim >= len(shape(source)) - 2 for source in operands):
         return flow.block(node, "multiplies matrices along these channels")
-    joined = join_operands(flow, node, operands, len(shape(node)))
+    shared: list[fx.Node] = []
+    if node.kwargs.get("enable_gqa"):  # each key and value serves several queries, which go with it
+        query, shared = operands[0], operands[1:3]
+        for source in shared:
+            heads, served = (flow.labels_along(each, len(shape(node)) - 3, node) for each in (source, query))
+            flow.coupling.join(served.reshape(len(heads), -1), heads[:, None])
+    joined = join_operands(flow, node, [source for source in operands if source not in shared], len(shape(node)))
     return joined and replace(joined, quiet=False)
 
 
@@ -167,7 +200,7 @@ def glu(flow: Flow, node: fx.Node) -> Value:
 def unknown(flow: Flow, node: fx.Node, problem: str = "is not an operator whose channels are known") -> Value:
     if opaque := node.meta.get("opaque"):
         problem = f"can't be traced ({opaque})"
-    if node.op == "call_module":
+    if node.op == "call_module" and not opaque:  # what an opaque module calls has a graph of its own
         inside = [name for name in flow.canonical if name.startswith(f"{node.target}.")]
         flow.frozen.update({flow.canonical[name]: flow.reason(node, problem) for name in inside})
     for source in node.all_input_nodes:

@@ -97,7 +97,7 @@ def operator_of(node: fx.Node, model: nn.Module) -> Operator:
         return Operator(layer.kind)
     if node.op == "call_function":
         package = (node.target.__module__ or "torch").partition(".")[0]
-        if package not in ("torch", "torchvision", "_operator", "builtins"):
+        if package not in ("torch", "torchvision", "_operator", "builtins") or isinstance(node.target, type):
             return UNKNOWN
     found = OPERATORS.get(operator_name(node, model), UNKNOWN)
     return UNKNOWN if found.kind == "size" and node.target is getattr and shape_of(node) is not None else found

@@ -25,6 +25,7 @@ def apply_patches(graphs: Graphs, patches: Patches) -> None:
             if key not in nodes:
                 raise InputError(f"the model's code has changed since it was thinned: it no longer has '{key}'.")
             _PATCHERS[kind](nodes[key], *values)
+            nodes[key].meta["edited"] = True
 
 
 def _patch_shape(node: fx.Node, sizes: list[int | None]) -> None:

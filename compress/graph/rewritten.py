@@ -4,67 +4,100 @@ The model keeps its identity, class and parameter names, so optimizers, masks an
 """
 
 import copy
-import inspect
 import operator
+import re
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from itertools import product
+from keyword import iskeyword
+from typing import Any, NamedTuple
 
 from torch import fx, nn
 
-from compress.core.internals import forward_hooks
 from compress.core.state import Patches, state_of
-from compress.errors import InputError
+from compress.graph.hooks import absorbed_modules, call_hooks, hooks_of
+from compress.graph.parts import Part, graph_of, parts_of, subgraph, tensors_for
+from compress.graph.proxy import assigned
 from compress.graph.recompute import Regions, recompute, regions_of
 
 Graphs = dict[str, fx.Graph]
 """By mode: "eval" and "train"."""
 
 
+class _Generated(NamedTuple):
+    function: Callable[..., Any]
+    part: Part
+    absorbed: list[nn.Module]
+    hooks: list[int]
+    """How many each of those had when the code was generated."""
+
+
 class Rewritten:
-    def __init__(self, model: nn.Module, graphs: Graphs) -> None:
-        self.model, self.graphs = model, graphs
-        self._functions: dict[str, Callable[..., Any]] = {}
+    def __init__(self, model: nn.Module, graphs: Graphs, paths: list[str]) -> None:
+        self.model, self.graphs, self.paths = model, graphs, paths
+        self._functions: dict[tuple[str, bool], _Generated] = {}
         self._recomputed: Regions = ()
 
     @staticmethod
     def of(model: nn.Module) -> "Rewritten | None":
-        forward = vars(model).get("forward")
-        return forward if isinstance(forward, Rewritten) else None
+        rewritten: Rewritten | None = state_of(model).rewritten
+        return rewritten
 
     @staticmethod
-    def install(model: nn.Module, graphs: Graphs, patches: Patches | None = None) -> None:
+    def install(model: nn.Module, graphs: Graphs, patches: Patches | None = None, everywhere: bool = False) -> None:
+        """A part that has no `edited` node goes on running its own code, which takes any call."""
+        state, nodes = state_of(model), [parts_of(graph) for graph in graphs.values()]
+        for path in nodes[0] if everywhere else ():
+            nodes[0][path][-1].meta["edited"] = True
+        if edited := [
+            path for path in nodes[0] if any(node.meta.get("edited") for parts in nodes for node in parts[path])
+        ]:
+            state.patches = {
+                mode: (state.patches or {}).get(mode, {}) | (patches or {}).get(mode, {}) for mode in graphs
+            }
+            state.rewritten = Rewritten(model, graphs, edited)
+            for path in edited:
+                state.replace_forward(model.get_submodule(path), partial(state.rewritten.run, path))
+
+    @staticmethod
+    def uninstall(model: nn.Module) -> None:
         state = state_of(model)
-        state.patches = {mode: (state.patches or {}).get(mode, {}) | (patches or {}).get(mode, {}) for mode in graphs}
-        state.replace_forward(model, Rewritten(model, graphs))
+        for path in state.rewritten.paths if state.rewritten else ():
+            state.replace_forward(model.get_submodule(path), None)
+        state.rewritten = state.patches = None
 
     def recompute_in(self, regions: Regions) -> None:
         self._recomputed, self._functions = regions, {}
 
-    def __call__(self, x: Any, *more: Any, **options: Any) -> Any:
-        if more or options:
-            raise InputError(
-                "this model now runs a graph that was traced with its first argument alone. Pass only that."
-            )
-        mode = "train" if self.model.training else "eval"
-        if mode not in self._functions:
-            self.prepare()
-        return self._functions[mode](self.model, x)
-
-    # torch.export reads these from `forward`.
-    __code__, __signature__ = __call__.__code__, inspect.signature(lambda x: x)
+    def run(self, path: str, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.model.get_submodule(path)
+        generated = self._functions.get((path, module.training))
+        if generated is None or generated.hooks != _hook_counts(generated.absorbed):
+            generated = self._generate(path, module.training)
+        return generated.function(self.model, *tensors_for(module, generated.part, args, kwargs))
 
     def prepare(self) -> None:
         """Generate the code now, which torch.compile and the exporter could not do while they trace."""
-        for mode, graph in self.graphs.items():
-            graph = _with_forward_hooks(copy_graph(graph))
-            if mode == "train" and self._recomputed:
-                _outline_recomputed(graph, regions_of(graph, self._recomputed), self.model)
-            self._functions[mode] = _as_function(graph)
+        for path, training in product(self.paths, (False, True)):
+            self._generate(path, training)
+
+    def _generate(self, path: str, training: bool) -> _Generated:
+        graph = graph_of(parts_of(self.graphs["train" if training else "eval"])[path])
+        absorbed = {inner: self.model.get_submodule(inner) for inner in absorbed_modules(graph)}
+        for inner, module in absorbed.items():
+            if any(hooks_of(module)):
+                call_hooks(graph, inner, module)
+        if training and self._recomputed:
+            _outline_recomputed(graph, regions_of(graph, self._recomputed), self.model)
+        modules, part = list(absorbed.values()), graph.output_node().meta["part"]
+        self._functions[path, training] = _Generated(as_function(graph), part, modules, _hook_counts(modules))
+        return self._functions[path, training]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Rewritten":
         # Installed graphs are never edited, so copies share them.
-        return Rewritten(copy.deepcopy(self.model, memo), self.graphs)
+        duplicate = memo[id(self)] = Rewritten(self.model, self.graphs, self.paths)
+        duplicate.model = copy.deepcopy(self.model, memo)
+        return duplicate
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -73,41 +106,26 @@ class Rewritten:
         )
 
 
-def copy_graph(graph: fx.Graph) -> fx.Graph:
-    duplicate = fx.Graph()
-    nodes: dict[fx.Node, fx.Node] = {}
-    for node in graph.nodes:
-        nodes[node] = duplicate.node_copy(node, nodes.__getitem__)
-    return duplicate
+def _hook_counts(modules: list[nn.Module]) -> list[int]:
+    return [len(table) for module in modules for table in hooks_of(module)]
 
 
-def _as_function(graph: fx.Graph) -> Callable[..., Any]:
+def as_function(graph: fx.Graph) -> Callable[..., Any]:
+    """Users' names of modules and tensors are passed as data, and never become code."""
+    for node in [node for node in graph.nodes if node.op in ("call_module", "get_attr")]:
+        if not re.fullmatch(r"[\w.]+", path := str(node.target), re.ASCII) or any(map(iskeyword, path.split("."))):
+            with graph.inserting_before(node):
+                lookup = graph.create_node("get_attr", "get_submodule")
+            node.op, node.target, node.args = (
+                "call_function",
+                _call if node.op == "call_module" else _fetch,
+                (lookup, path, *node.args),
+            )
     code = graph.python_code(root_module="self")
     namespace = dict(code.globals)
     exec(compile(code.src, "<rewritten forward>", "exec"), namespace)
     function: Callable[..., Any] = namespace["forward"]
     return function
-
-
-def _run_forward_hooks(module: nn.Module, output: Any) -> Any:
-    for hook in forward_hooks(module).values():
-        replaced = hook(module, (), output)
-        output = output if replaced is None else replaced
-    return output
-
-
-def _with_forward_hooks(graph: fx.Graph) -> fx.Graph:
-    """The graph is flat, so it calls the forward hooks of the modules that it has absorbed."""
-    for node in list(graph.nodes):
-        for path in reversed(node.meta.get("ends", ())):
-            users = list(node.users)
-            with graph.inserting_before(node.next):
-                module = graph.create_node("get_attr", path)
-                hooked = graph.call_function(_run_forward_hooks, (module, node))
-            module.meta["scopes"] = hooked.meta["scopes"] = node.meta.get("scopes", ())
-            for user in users:
-                user.replace_input_with(node, hooked)
-    return graph
 
 
 def _outline_recomputed(graph: fx.Graph, regions: list[list[fx.Node]], model: nn.Module) -> None:
@@ -117,16 +135,14 @@ def _outline_recomputed(graph: fx.Graph, regions: list[list[fx.Node]], model: nn
             dict.fromkeys(source for node in region for source in node.all_input_nodes if source not in members)
         )
         outputs = [node for node in region if not members.issuperset(node.users)]
-        inner = fx.Graph()
-        nodes = {source: inner.placeholder(f"input_{index}") for index, source in enumerate(inputs)}
-        for source in inputs:
-            if any(_overwrites_input(user, model) for user in members.intersection(source.users)):
-                nodes[source] = inner.call_method("clone", (nodes[source],))  # the second pass needs the original
-        for node in region:
-            nodes[node] = inner.node_copy(node, nodes.__getitem__)
-        inner.output(tuple(nodes[node] for node in outputs))
+        inner = subgraph(inputs, region, outputs)
+        for source in inner.find_nodes(op="placeholder"):
+            if any(_overwrites_input(user, model) for user in source.users):
+                with inner.inserting_after(source):
+                    copied = inner.call_method("clone", (source,))  # the second pass needs the original
+                source.replace_all_uses_with(copied, lambda user, copied=copied: user is not copied)
         with graph.inserting_before(region[-1].next):
-            call = graph.call_function(_recomputing(partial(_as_function(inner), model), model), tuple(inputs))
+            call = graph.call_function(_recomputing(partial(as_function(inner), model), model), tuple(inputs))
             for index, node in enumerate(outputs):
                 result = graph.call_function(operator.getitem, (call, index))
                 node.replace_all_uses_with(result, lambda user, members=members: user not in members)  # type: ignore[misc]
@@ -137,7 +153,11 @@ def _outline_recomputed(graph: fx.Graph, regions: list[list[fx.Node]], model: nn
 def _overwrites_input(node: fx.Node, model: nn.Module) -> bool:
     if node.op == "call_module":
         return bool(getattr(model.get_submodule(str(node.target)), "inplace", False))
-    return bool(node.kwargs.get("inplace")) or getattr(node.target, "__name__", str(node.target)).endswith("_")
+    return (
+        bool(node.kwargs.get("inplace"))
+        or node.target is assigned
+        or getattr(node.target, "__name__", str(node.target)).endswith("_")
+    )
 
 
 def _recomputing(function: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
@@ -145,3 +165,12 @@ def _recomputing(function: Callable[..., Any], model: nn.Module) -> Callable[...
         return recompute(function, model, *inputs)
 
     return recomputed
+
+
+def _fetch(get_submodule: Callable[[str], nn.Module], path: str) -> Any:
+    owner, _, name = path.rpartition(".")
+    return getattr(get_submodule(owner), name)
+
+
+def _call(get_submodule: Callable[[str], nn.Module], path: str, /, *args: Any, **kwargs: Any) -> Any:
+    return get_submodule(path)(*args, **kwargs)

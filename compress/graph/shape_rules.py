@@ -12,7 +12,7 @@ from torch import fx
 
 from compress.graph.coupling import Flags
 from compress.graph.flow import Channels, Flow, Value, shape
-from compress.graph.layer_rules import join_operands
+from compress.graph.layer_rules import join_operands, looks_up_rows
 from compress.graph.operators import operator_name, operator_of, raw_argument, source_of
 
 
@@ -155,6 +155,8 @@ def index(flow: Flow, node: fx.Node) -> Value:
     if isinstance(value, list):
         picked: Value = value[given]
         return picked
+    if value and value.dim and looks_up_rows(node):
+        return value.at(value.dim + len(shape(node)) - len(shape(source)))
     entries = list(given) if isinstance(given, tuple) else [given]
     plain = all(entry is None or entry is ... or isinstance(entry, int | slice) for entry in entries)
     if value is None or not plain:

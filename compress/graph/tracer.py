@@ -1,9 +1,9 @@
 """Tracing with torch.fx, made to get past branches on shapes and modules that can't be traced."""
 
-import inspect
+import contextlib
+import dataclasses
 import random
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,19 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from compress.core.inputs import tensors_in
+from compress.core.inputs import by_name, cloned, map_tensors, tensors_in
+from compress.core.internals import version_of
 from compress.core.layers import type_of
 from compress.errors import first_line
 from compress.graph.attention import attention_weights, spell_out
-from compress.graph.operators import operator_name, operator_of
+from compress.graph.operators import operator_name
+from compress.graph.parts import Call, Part, is_plain, runner_for
+from compress.graph.proxy import Proxy, guard, overwritten, seeing_through_proxies
 
+CONSTANT = "_tensor_constant"
+"""How the names begin under which torch.fx leaves constant tensors on the model."""
 _RANDOM_DEPTH_MODULES = ("DropPath", "StochasticDepth")
+_SIZED_BY_VALUES = ("item", "tolist", "nonzero", "argwhere", "unique", "maskedselect", "nms", "equal", "allclose")
 
 
 class Untraceable(Exception):
@@ -27,68 +33,122 @@ class Untraceable(Exception):
         self.path, self.reason = path, reason
 
 
-class _Proxy(fx.Proxy):
-    """Answers Python's questions about shapes from the example. Questions about values stay untraceable."""
+class Tracer(fx.Tracer):
+    """Runs each operator on the example as it records it."""
 
-    tracer: "_Tracer"
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("shape", "ndim"):
-            return self.tracer.create_proxy("call_function", getattr, (self, name), {})
-        return super().__getattr__(name)
-
-    def __bool__(self) -> bool:
-        return bool(self._known())
-
-    def __index__(self) -> int:
-        return int(self._known())
-
-    def __float__(self) -> float:
-        return float(self._known())
-
-    def __len__(self) -> int:
-        return len(self.tracer.value_of(self.node))
-
-    def __iter__(self) -> Iterator[fx.Proxy]:
-        return iter([self[index] for index in range(len(self))])  # type: ignore[index]
-
-    def _known(self) -> Any:
-        value = self.tracer.value_of(self.node)
-        if tensors_in(value):
-            raise fx.proxy.TraceError("the code branches on a tensor's values")
-        return value
-
-
-class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self, example: Tensor, opaque: Mapping[str, str]) -> None:
+    def __init__(self, call: Call, opaque: Mapping[str, str]) -> None:
         super().__init__()
-        self.example, self.opaque = example, opaque
-        self.paths = [""]
+        self.call, self.opaque, self.paths = call, opaque, ["", call.path] if call.path else [""]
         self.values: dict[fx.Node, Any] = {}
-        self.evaluating = False
+        self.depend_on_values: set[fx.Node] = set()
+        """Nodes whose very size follows from a tensor's values."""
+        self._superseded: dict[int, fx.Node] = {}
+        self._overwritten: dict[fx.Node, fx.Node] = {}
+        self._evaluating = False
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        node.meta["scopes"] = tuple(self.paths)
-        return _Proxy(node, self)
+        return Proxy(node, self)
+
+    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
+        """Pass what the example has, so that further arguments of `forward` keep their defaults."""
+        module = self.root.get_submodule(self.call.path)
+        args, kwargs = cloned((self.call.args, self.call.kwargs))
+        proxies = {}
+        for index, tensor in enumerate(tensors_in(by_name(module, args, kwargs))):
+            node = self.graph.placeholder(f"x{index or ''}")
+            self._keep(node, tensor)
+            proxies[id(tensor)] = self.proxy(node)
+        args, kwargs = map_tensors(lambda tensor: proxies[id(tensor)], (args, kwargs))
+        return lambda: self._as_returned(type(module).forward(module, *args, **kwargs)), []
+
+    def _as_returned(self, value: Any) -> Any:
+        """torch.fx would turn every mapping into a dict. Objects such as a decoder's cache are left out."""
+        if isinstance(value, Mapping):
+            items = {key: self._as_returned(item) for key, item in value.items()}
+            if type(value) is dict:
+                return items
+            return self.create_proxy(
+                "call_function", type(value), *(((), items) if dataclasses.is_dataclass(value) else ((items,), {}))
+            )
+        if isinstance(value, list | tuple):
+            return getattr(type(value), "_make", type(value))([self._as_returned(item) for item in value])
+        if is_plain(value) or isinstance(value, fx.Proxy) or dataclasses.is_dataclass(value):
+            return value
+        if type(value).__name__.endswith("Cache"):
+            return None
+        raise fx.proxy.TraceError(f"it returns a {type(value).__name__}, which a graph can't rebuild")
+
+    def create_node(self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **options: Any) -> fx.Node:
+        args, kwargs = fx.node.map_arg((args, kwargs), self._current)
+        node = super().create_node(kind, target, args, kwargs, *rest, **options)
+        operands = [self.values[source] for source in node.all_input_nodes if isinstance(self.values[source], Tensor)]
+        versions = list(map(version_of, operands))
+        self._keep(node, self._evaluate(node))
+        for operand, version in zip(operands, versions, strict=True):
+            if version_of(operand) != version:
+                self._note_write(operand, node)
+        return node
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        self._evaluating = True
+        try:
+            with torch.random.fork_rng([]):
+                return runner_for(self.root, self.values).run_node(node)
+        finally:
+            self._evaluating = False
+
+    def _keep(self, node: fx.Node, value: Any) -> None:
+        self.values[node] = value
+        node.meta.update(scopes=tuple(self.paths), value=without_data(value))
+        if _sized_by_values(node, self.root) or not self.depend_on_values.isdisjoint(node.all_input_nodes):
+            self.depend_on_values.add(node)
+
+    def supersede(self, tensor: Any, node: fx.Node) -> None:
+        if isinstance(tensor, Tensor):
+            self._superseded[id(tensor)] = node
+
+    def _note_write(self, written: Tensor, writer: fx.Node) -> None:
+        """From here on, readers of that memory read the writer. So the graph's edges show all that flows."""
+        memory = written.untyped_storage().data_ptr()
+        for node, value in self.values.items():
+            if isinstance(value, Tensor) and value.untyped_storage().data_ptr() == memory and node is not writer:
+                if node.op == "get_attr" and str(node.target).startswith(CONSTANT):
+                    raise fx.proxy.TraceError("it writes into a tensor of a fixed size, which a graph would keep")
+                if value is not self.values[writer]:
+                    self._overwritten[node] = writer
+        if self.values[writer] is written:
+            self.supersede(written, writer)
+
+    def _current(self, node: fx.Node) -> fx.Node:
+        while (later := self._superseded.get(id(self.values[node]), node)) is not node:
+            node = later
+        if (writer := self._overwritten.pop(node, None)) is None:
+            return node
+        marked = self.graph.call_function(overwritten, (node, writer))
+        self._keep(marked, self.values[node])
+        self.supersede(self.values[node], marked)
+        return marked
+
+    def record_guard(self, answered: Proxy, converted_at: object) -> None:
+        value = self.values[answered.node]
+        if _may_vary(answered.node):
+            arguments = (answered.node, value, _own_line(traceback.extract_stack()))
+            self.create_node("call_function", guard, arguments, {}).meta["converted_at"] = converted_at
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if module_qualified_name in self.opaque or type(m).__name__ in _RANDOM_DEPTH_MODULES or _is_library_layer(m):
             return True
         return super().is_leaf_module(m, module_qualified_name)
 
-    def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        """Pass the example alone, so that further arguments of `forward` keep their defaults."""
-        return inspect.unwrap(root_fn), [self.root, self.create_proxy("placeholder", "x", (), {})]
-
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
-        return attr_val if self.evaluating else super().getattr(attr, attr_val, parameter_proxy_cache)
+        return attr_val if self._evaluating else super().getattr(attr, attr_val, parameter_proxy_cache)
 
     def call_module(
         self, m: nn.Module, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self.evaluating:
+        if self._evaluating:
             return forward(*args, **kwargs)
         try:
             path = self.path_of_module(m)
@@ -96,67 +156,75 @@ class _Tracer(fx.Tracer):
             return m.forward(*args, **kwargs)
         self.paths.append(path)
         try:
-            before = _random_marks()
-            if path not in self.opaque and (equivalent := spell_out(m, args, kwargs)):
-                result = equivalent()
-            elif self.is_leaf_module(m, path):
-                result = self.create_proxy("call_module", path, args, kwargs)
-                result.node.meta["opaque"] = self.opaque.get(path)
-                return result
-            else:
-                result = type(m).forward(m, *args, **kwargs)
-            self.require_no_draws(before, path)
-        except Untraceable:
-            raise
-        except Exception as error:
-            raise Untraceable(path, _blame(error)) from error
+            with _blaming(path):
+                if path not in self.opaque and (equivalent := spell_out(m, args, kwargs)):
+                    result = equivalent()
+                elif self.is_leaf_module(m, path):
+                    result = self.create_proxy("call_module", path, args, kwargs)
+                    result.node.meta["opaque"] = self.opaque.get(path)
+                    return result
+                else:
+                    result = type(m).forward(m, *args, **kwargs)
         finally:
             self.paths.pop()
         if isinstance(result, fx.Proxy):
-            result.node.meta.setdefault("ends", []).append(path)
+            self._current(result.node).meta.setdefault("ends", []).append(path)
         return result
 
-    def require_no_draws(self, before: object, path: str) -> None:
-        if _random_marks() != before:
-            raise Untraceable(path, "it draws random numbers in Python, which a graph would freeze")
 
-    def value_of(self, wanted: fx.Node) -> Any:
-        """Run what has been traced so far on the example."""
-        runner = fx.Interpreter(self.root, garbage_collect_values=False, graph=self.graph)
-        runner.env, runner.args_iter = self.values, iter([self.example.clone()])
-        self.evaluating = True
-        try:
-            with torch.random.fork_rng([]):
-                for node in self.graph.nodes:
-                    if node not in self.values:
-                        self.values[node] = runner.run_node(node)
-        finally:
-            self.evaluating = False
-        return self.values[wanted]
-
-
-def trace(model: nn.Module, example: Tensor, opaque: Mapping[str, str]) -> fx.Graph:
-    """The graph of the model's present mode. Each node gets a `key` that is the same in every trace."""
-    try:
-        tracer, before = _Tracer(example, opaque), _random_marks()
-        graph = tracer.trace(model)
-        tracer.require_no_draws(before, "")
-    except Untraceable:
-        raise
-    except Exception as error:
-        raise Untraceable("", _blame(error)) from error
-    seen: Counter[str] = Counter()
-    for node in list(graph.nodes):
+def trace(model: nn.Module, call: Call, opaque: Mapping[str, str]) -> fx.Graph:
+    """The graph of one module's `forward`, in its present mode. Its nodes name tensors and modules from the top."""
+    with _blaming(call.path), seeing_through_proxies(model):
+        if not is_plain((call.args, call.kwargs)):
+            raise fx.proxy.TraceError("it takes objects that a graph can't see into")
+        graph = Tracer(call, opaque).trace(model)
+    for node in reversed(graph.nodes):
         node.type = None
         if node.target is attention_weights and not node.users:
             graph.erase_node(node)
-            continue
-        scope = node.meta.setdefault("scopes", ("",))[-1]
-        key = scope if node.op == "call_module" else f"{scope}:{operator_name(node, model)}"
-        node.meta["key"] = f"{key}#{seen[key]}" if seen[key] else key
-        node.meta["is_layer"] = operator_of(node, model).kind in ("conv", "linear")
-        seen[key] += 1
+    graph.output_node().meta["part"] = Part.of(model, call)
     return graph
+
+
+@contextlib.contextmanager
+def _blaming(path: str) -> Iterator[None]:
+    marks = _random_marks()
+    try:
+        yield
+    except Untraceable:
+        raise
+    except Exception as error:
+        raise Untraceable(
+            path, f"{_own_line(traceback.extract_tb(error.__traceback__))}: {first_line(error)}"
+        ) from error
+    if _random_marks() != marks:
+        raise Untraceable(path, "it draws random numbers in Python, which a graph would freeze")
+
+
+def _may_vary(node: fx.Node) -> bool:
+    """Whether an answer depends on a size of the input, and not only on ranks, devices and the model's own tensors."""
+    if isinstance(node.meta["value"], Tensor):
+        return node.op != "get_attr"
+    about = node.args[1] if node.target is getattr else node.target
+    return about not in ("ndim", "dim", "device") and any(map(_may_vary, node.all_input_nodes))
+
+
+def _sized_by_values(node: fx.Node, model: nn.Module) -> bool:
+    if node.op not in ("call_function", "call_method"):
+        return False
+    name, operands = operator_name(node, model), [source.meta["value"] for source in node.all_input_nodes[1:]]
+    picks = name == "getitem" and any(getattr(operand, "dtype", None) == torch.bool for operand in operands)
+    return picks or name in _SIZED_BY_VALUES or (name == "where" and len(node.args) + len(node.kwargs) == 1)
+
+
+def without_data(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    if isinstance(value, list | tuple):
+        return tuple(without_data(item) for item in value)
+    if isinstance(value, dict):
+        return {key: without_data(item) for key, item in value.items()}
+    return value if is_plain(value) or isinstance(value, slice) else None
 
 
 def _is_library_layer(module: nn.Module) -> bool:
@@ -168,9 +236,8 @@ def _random_marks() -> tuple[object, ...]:
     return random.getstate(), numpy_state[2], torch.get_rng_state().numpy().tobytes()
 
 
-def _blame(error: Exception) -> str:
-    """The cause, with the last line of the model's own code that ran."""
-    machinery = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
-    frames = traceback.extract_tb(error.__traceback__)
+def _own_line(frames: traceback.StackSummary) -> str:
+    """The last line of the model's own code that ran."""
+    machinery = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", contextlib.__file__)
     frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(machinery)), frames[-1])
-    return f"{Path(frame.filename).name}, line {frame.lineno}, `{frame.line}`: {first_line(error)}"
+    return f"{Path(frame.filename).name}, line {frame.lineno}, `{frame.line}`"

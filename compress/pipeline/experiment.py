@@ -58,7 +58,7 @@ class Experiment:
         loaded = loaded or self.initial
         return {
             "model": {"name": loaded.name, "args": loaded.args},
-            "input": checkpoint.describe_input(self.example),
+            "input": checkpoint.describe_input(loaded.model, self.example),
             "metadata": self.task.metadata(),
             "recipe": self.recipe.as_data(),
         }

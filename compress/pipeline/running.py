@@ -13,6 +13,7 @@ from compress.config.training import TrainSettings
 from compress.config.usercode import names_code
 from compress.core.devices import derive_seed, seed_everything
 from compress.core.files import write_file
+from compress.core.inputs import moved
 from compress.core.modules import copy_model
 from compress.errors import CompressError, InputError, under
 from compress.exporting.exporter import deployable
@@ -78,7 +79,11 @@ class Run:
         experiment, trainer = self.experiment, self.rehearsal()
         if names_code(self.student.name):
             with under("model"):
-                require_exportable(deployable(self.student.model, experiment.example), experiment.example.cpu())
+                require_exportable(
+                    deployable(self.student.model, experiment.example),
+                    moved(experiment.example, "cpu"),
+                    self.recipe.export,
+                )
         if settings := self.recipe.pretrain:
             experiment.trainer("pretrain", experiment.idle_scheduler(self.student.model, settings), settings)
         if self.teacher and self.recipe.teacher and (settings := self.recipe.teacher.train):

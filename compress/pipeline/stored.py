@@ -93,7 +93,7 @@ def evaluate_onnx(
     loaded = load_recipe(recipe or (beside if is_unnamed else {}), overrides)
     settings = loaded.recipe
     checkpoint.require_trust([settings.task, settings.data.name], trust_code or not is_unnamed)
-    shape, data = model.input.shape[1:], settings.data
+    shape, data = model.inputs[0].shape[1:], settings.data
     if len(shape) == 3:
         known = {"channels": shape[0], "size": shape[1:], "mean": model.metadata("mean"), "std": model.metadata("std")}
         data = data.with_defaults(known)

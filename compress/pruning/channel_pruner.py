@@ -14,9 +14,10 @@ from compress.core.layers import layer_name
 from compress.core.policy import Plan
 from compress.core.samples import Samples
 from compress.errors import InputError
-from compress.graph.capture import capture
+from compress.graph.capture import capture, opaque_modules
 from compress.graph.channels import find_coupling
 from compress.graph.coupling import Flags, Scores, Slot
+from compress.graph.operators import weight_name
 from compress.pruning.channel_scores import ChannelScorer
 from compress.pruning.quotas import Quota, unit_flags, weakest
 from compress.pruning.refitting import refit_readers
@@ -82,12 +83,12 @@ class ChannelPruner(Pruner):
         return Plan(self.describe(), treated, notes, pinned)
 
     def _why_unseen(self, name: str) -> str:
-        for node in self.scorer.graphs["eval"].nodes:
-            if node.op == "call_module" and name.startswith(f"{node.target}."):
-                if opaque := node.meta.get("opaque"):
-                    return f"it is inside {node.target}, which can't be traced ({opaque})"
-                if name == f"{node.target}.weight" and self.scorer.role == "input":
-                    return "its inputs follow its filters"
+        graphs, model = self.scorer.graphs, self.model
+        if self.scorer.role == "input" and any(weight_name(node, model) == name for node in graphs["eval"].nodes):
+            return "its inputs follow its filters"
+        for path, reason in opaque_modules(graphs).items():
+            if f".{name}".startswith(f".{path}.") or not path:
+                return f"it is inside {path or type(model).__name__}, which can't be traced ({reason})"
         return "it is used by an operator whose channels are not known, or not at all"
 
     def _check_reachable(self) -> None:

@@ -1,7 +1,7 @@
 """Physical removal of the channels that contribute nothing."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from compress.config.times import Window
-from compress.core.inputs import resize_batch
+from compress.core.inputs import Inputs
 from compress.core.layers import layer_weights
-from compress.core.modules import predict, relative_error, tensor_at
+from compress.core.modules import predict, relative_error, tensor_at, tolerance_for
 from compress.core.policy import Plan, Policy
+from compress.core.probes import probe, runs_on
 from compress.core.samples import Samples
 from compress.core.state import Cut, Patches, state_of
 from compress.errors import CheckError, first_line
-from compress.graph.capture import capture
+from compress.graph.capture import capture, install_thinned
 from compress.graph.channels import find_coupling
 from compress.graph.coupling import Coupling, Flags, Slot
-from compress.graph.patches import apply_patches
 from compress.graph.rewritten import Graphs, Rewritten
 from compress.graph.widths import in_place_of, replace_tensors
 from compress.pruning.quotas import unit_flags, weakest
@@ -89,7 +89,7 @@ def dead_channels(model: nn.Module, coupling: Coupling, side: str | None = None)
     return unit_flags(coupling, [slot.labels for slot in filters]) & ~alive
 
 
-def thin_model(model: nn.Module, example: Tensor, side: str | None = None) -> dict[str, Cut]:
+def thin_model(model: nn.Module, example: Inputs, side: str | None = None) -> dict[str, Cut]:
     """Thin in place, and check the result. If the check fails, the model is left as it was."""
     graphs = capture(model, example)
     coupling = find_coupling(model, graphs)
@@ -106,24 +106,25 @@ def thin_model(model: nn.Module, example: Tensor, side: str | None = None) -> di
 
 
 def remove_channels(
-    model: nn.Module, example: Tensor, graphs: Graphs, coupling: Coupling, removed: Flags
+    model: nn.Module, example: Inputs, graphs: Graphs, coupling: Coupling, removed: Flags
 ) -> dict[str, Cut]:
     cuts = _cuts(model, coupling, ~removed)
     if not cuts:
         return cuts
-    batch, state = resize_batch(example, 3), state_of(model)
+    batch, state = probe(model, example), state_of(model)
     earlier, earlier_patches = Rewritten.of(model), state.patches
-    expected = predict(model, batch), predict(model, batch, training=True)
+    expected = predict(model, batch)
+    # Dropout draws differ with the widths, so only shapes can be compared in training, where a model can run so.
+    shapes = _training_shapes(model, batch) if runs_on(model, batch, training=True) else None
     replace_tensors(model, {name: cut.new for name, cut in cuts.items()})
     # The model's own code is kept wherever it still works.
-    if earlier or _mismatch(model, batch, *expected):
-        patches = _patches(coupling, ~removed)
-        apply_patches(graphs, patches)
-        Rewritten.install(model, graphs, patches)
-        if problem := _mismatch(model, batch, *expected):
+    if earlier or _mismatch(model, batch, expected, shapes):
+        rewrite = partial(install_thinned, model, graphs, _patches(coupling, ~removed), example)
+        if problem := _mismatch(model, batch, expected, shapes, rewrite):
             replace_tensors(model, {name: cut.old for name, cut in cuts.items()})
-            state.replace_forward(model, earlier)
-            state.patches = earlier_patches
+            Rewritten.uninstall(model)
+            if earlier:
+                Rewritten.install(model, earlier.graphs, earlier_patches)
             raise CheckError(f"the thinned model {problem}, so thinning was undone.")
     return cuts
 
@@ -157,14 +158,23 @@ def _patches(coupling: Coupling, keep: Flags) -> Patches:
     return patches
 
 
-def _mismatch(model: nn.Module, batch: Tensor, evaluated: list[Tensor], trained: list[Tensor]) -> str | None:
+def _training_shapes(model: nn.Module, batch: Inputs) -> list[torch.Size]:
+    return [output.shape for output in predict(model, batch, training=True)]
+
+
+def _mismatch(
+    model: nn.Module,
+    batch: Inputs,
+    expected: list[Tensor],
+    shapes: list[torch.Size] | None,
+    first: Callable[[], None] = lambda: None,
+) -> str | None:
     try:
-        error = relative_error(predict(model, batch), evaluated)
-        # Dropout draws differ with the widths, so only shapes can be compared in training mode.
-        shapes = [output.shape for output in predict(model, batch, training=True)]
+        first()
+        error = relative_error(predict(model, batch), expected)
+        same_shapes = shapes is None or shapes == _training_shapes(model, batch)
     except Exception as failure:
         return f"does not run ({first_line(failure)})"
-    tolerance = 1e-3 if batch.device.type == "cpu" else 2e-2  # GPUs convolve in TF32
-    if error > tolerance or shapes != [output.shape for output in trained]:
+    if error > tolerance_for(expected) or not same_shapes:
         return f"differs from the masked one by {error:.2g} of the largest output"
     return None

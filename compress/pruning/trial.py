@@ -4,20 +4,22 @@ import copy
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from compress.core.devices import seeded
-from compress.core.inputs import resize_batch
+from compress.core.inputs import Inputs, call
 from compress.core.internals import forward_hooks
 from compress.core.modules import BATCH_NORMS, copy_model, preserve_state
+from compress.core.probes import probe
 from compress.errors import CheckError
 from compress.graph.coupling import Coupling
-from compress.graph.rewritten import Graphs, copy_graph
+from compress.graph.parts import graph_of
+from compress.graph.rewritten import Graphs
 from compress.pruning.quotas import unit_flags, weakest
 from compress.pruning.thinning import remove_channels, silence
 
 
-def unsafe_layers(model: nn.Module, example: Tensor, graphs: Graphs, coupling: Coupling) -> dict[str, str]:
+def unsafe_layers(model: nn.Module, example: Inputs, graphs: Graphs, coupling: Coupling) -> dict[str, str]:
     """The weights whose filters can't be removed after all, found by halving the set of groups that fails."""
     lively = _enlivened(model, example)
     scores = np.random.default_rng(0).random(coupling.count)
@@ -29,7 +31,9 @@ def unsafe_layers(model: nn.Module, example: Tensor, graphs: Graphs, coupling: C
         subject = copy.deepcopy(lively)
         silence(subject, coupling, removed)
         try:
-            remove_channels(subject, example, {mode: copy_graph(g) for mode, g in graphs.items()}, coupling, removed)
+            remove_channels(
+                subject, example, {mode: graph_of(g.nodes) for mode, g in graphs.items()}, coupling, removed
+            )
         except CheckError as error:
             if len(groups) == 1:
                 return dict.fromkeys(groups[0], f"in a trial, {str(error).removesuffix(', so thinning was undone.')}")
@@ -40,7 +44,7 @@ def unsafe_layers(model: nn.Module, example: Tensor, graphs: Graphs, coupling: C
 
 
 @torch.no_grad()
-def _enlivened(model: nn.Module, example: Tensor) -> nn.Module:
+def _enlivened(model: nn.Module, example: Inputs) -> nn.Module:
     """A copy whose signal reaches the output. Behind zero weights or stale statistics, wrong wiring would pass."""
     lively, generator = copy_model(model), seeded("trial")
     for module in lively.modules():
@@ -53,7 +57,9 @@ def _enlivened(model: nn.Module, example: Tensor) -> nn.Module:
         for norm in norms:
             norm.momentum = 1.0
         with preserve_state(lively):
-            lively.train()(resize_batch(example, 3))
+            for norm in norms:
+                norm.train()
+            call(lively, probe(model, example))
         for norm in norms:
             assert norm.running_var is not None
             norm.running_var.add_(norm.running_var.mean() * 0.1 + 1e-3)  # a few inputs underestimate it

@@ -20,8 +20,8 @@ from compress.core.policy import Plan, Policy
 from compress.core.samples import Samples
 from compress.core.state import state_of
 from compress.errors import InputError, under
-from compress.graph.capture import capture, check_faithful
-from compress.graph.rewritten import copy_graph
+from compress.graph.capture import capture
+from compress.graph.parts import graph_of
 from compress.quantization.equalization import equalize
 from compress.quantization.fitting import fit_quantizers
 from compress.quantization.placement import left_in_float, place
@@ -47,8 +47,7 @@ class Quantization(Policy):
         self.settings, self.samples, self.target = settings, samples, target
         self.inputs = partial(samples.inputs, limit=settings.calibration_samples)
         next(self.inputs())
-        graphs = capture(model, samples.example())
-        check_faithful(model, graphs, samples.example())
+        graphs = capture(model, samples.example(), to_run=True)
         placement = place(model, graphs, settings, target)
         what = f"{settings.weight_bits}-bit weights" + ("" if settings.weights_only else " and 8-bit activations")
         what = "the bits that its rules give" if settings.rules else what
@@ -62,8 +61,8 @@ class Quantization(Policy):
     def calibrate(
         self, model: nn.Module, in_float: Collection[str] = (), settings: QuantizeSettings | None = None
     ) -> nn.Module:
-        settings, graphs = settings or self.settings, capture(model, self.samples.example())
-        placement, graph = place(model, graphs, settings, self.target, in_float), copy_graph(graphs["eval"])
+        settings, graphs = settings or self.settings, capture(model, self.samples.example(), to_run=True)
+        placement, graph = place(model, graphs, settings, self.target, in_float), graph_of(graphs["eval"].nodes)
         survey = Survey(model, graph, placement, self.inputs)
         if settings.equalize and settings.method == "ptq":
             equalize(model, graphs, placement, survey.peaks)

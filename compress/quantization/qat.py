@@ -83,7 +83,7 @@ class QuantizationAwareTraining(Quantization):
 
     def finish(self) -> None:
         if is_quantized(self.model):
-            graph = capture(self.model, self.samples.example())["eval"]
+            graph = capture(self.model, self.samples.example(), to_run=True)["eval"]
             measure_errors(self.model, graph, lambda: islice(self.inputs(), 2))
 
     def state_dict(self) -> dict[str, Any]:

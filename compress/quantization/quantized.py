@@ -1,6 +1,7 @@
 """Turning a model into its quantized form, in place, as a placement says."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -104,8 +105,16 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
                 TARGETS[placement["target"]].integer_bias,
             )
         )
+    # A layer that needs nothing of the graph takes the place of its module's `forward`.
+    calls = Counter(node.target for node in graphs["eval"].nodes if node.op == "call_module")
+    alone = [
+        key for key, entry in placement["layers"].items() if calls[key] == 1 and not (entry["source"] or entry["norm"])
+    ]
+    for index, key in enumerate(placement["layers"]):
+        if key in alone:
+            state_of(model).replace_forward(model.get_submodule(key), partial(quantizers.run_layer, index))
     for graph in graphs.values():
-        _rewrite(graph, placement)
+        _rewrite(graph, placement, alone)
     Rewritten.install(model, graphs)
 
 
@@ -119,14 +128,14 @@ def _norm(node: fx.Node, model: nn.Module) -> Norm:
     return Norm(references, argument(node, model, 7, "eps", 1e-5), 0.1 if momentum is None else momentum)
 
 
-def _rewrite(graph: fx.Graph, placement: Placement) -> None:
+def _rewrite(graph: fx.Graph, placement: Placement, alone: Collection[str]) -> None:
     nodes = by_key(graph)
     index_of = {key: index for index, key in enumerate(placement["activations"])}
 
     def quantize_after(node: fx.Node, source: str, users: list[fx.Node], *again: bool) -> None:
         with graph.inserting_before(node.next):
             added = graph.create_node("call_module", f"{QUANTIZERS}.activations.{index_of[source]}", (node, *again))
-        added.meta["scopes"] = node.meta["scopes"]
+        added.meta.update(scopes=node.meta["scopes"], edited=True)
         for user in users:
             user.replace_input_with(node, added)
 
@@ -144,7 +153,7 @@ def _rewrite(graph: fx.Graph, placement: Placement) -> None:
         if key in nodes:
             quantize_after(nodes[key], source_key, list(nodes[key].users), True)
     for index, (key, entry) in enumerate(placement["layers"].items()):
-        if key in nodes:
+        if key in nodes and key not in alone:
             _replace_layer(nodes[key], nodes.get(entry["norm"]), f"{QUANTIZERS}.layers.{index}")
 
 
@@ -156,4 +165,4 @@ def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str) -> None:
         norm.replace_all_uses_with(layer)
         layer.graph.erase_node(norm)
     layer.op, layer.target, layer.args, layer.kwargs = "call_module", target, (source_of(layer),), {}
-    layer.meta["ends"] = ends
+    layer.meta.update(ends=ends, edited=True)

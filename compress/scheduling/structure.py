@@ -3,20 +3,19 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from compress.core.inputs import Inputs
 from compress.core.modules import stored_tensors
 from compress.core.state import state_of
 from compress.errors import InputError
-from compress.graph.capture import capture
-from compress.graph.patches import apply_patches
-from compress.graph.rewritten import Rewritten
+from compress.graph.capture import capture, install_thinned
 from compress.graph.widths import in_place_of, replace_tensors
 from compress.quantization.quantized import insert_quantizers
 
 
 def restore(
-    model: nn.Module, structure: Mapping[str, Any], example: Callable[[], Tensor], may_widen: bool = False
+    model: nn.Module, structure: Mapping[str, Any], example: Callable[[], Inputs], may_widen: bool = False
 ) -> None:
     """Edit the model, in place, until a state dict that was saved with `structure` fits it."""
     state = state_of(model)
@@ -25,14 +24,16 @@ def restore(
     if state.placement not in (None, structure["quantization"]) and not any((state.patches or {}).values()):
         state.detach()
     # The graph is traced first, while the model's own code still fits its widths.
-    graphs = None if structure["patches"] is None else capture(model, example())
+    patches = structure["patches"]
+    graphs = None if patches is None else capture(model, example(), to_run=not any(patches.values()))
     fit_widths(model, structure["shapes"], may_widen)
     if graphs:
-        apply_patches(graphs, structure["patches"])
-        Rewritten.install(model, graphs, structure["patches"])
+        install_thinned(model, graphs, patches, example())
     if structure["quantization"] and not state_of(model).placement:
         by_module = "method" in structure["quantization"]
-        insert_quantizers(model, structure["quantization"], None if by_module else capture(model, example()))
+        insert_quantizers(
+            model, structure["quantization"], None if by_module else capture(model, example(), to_run=True)
+        )
 
 
 def fit_widths(model: nn.Module, shapes: Mapping[str, list[int]], may_widen: bool = False) -> None:

@@ -11,8 +11,10 @@ from torch.nn.parameter import is_lazy
 
 from compress.config.usercode import names_code
 from compress.core.files import write_file
+from compress.core.inputs import Inputs, as_inputs, batch_size, moved, named_inputs, with_tensors
 from compress.core.layers import layer_weights
 from compress.core.modules import device_of, load_state, owner_of, predict
+from compress.core.padding import masks_among
 from compress.core.state import state_of
 from compress.errors import InputError, first_line
 from compress.models.catalog import build_model
@@ -20,17 +22,44 @@ from compress.models.weights import load_weights, read_tensors
 from compress.scheduling import structure
 
 FORMAT = "nncompress-checkpoint"
-VERSION = 1
+VERSION = 2
+_TENSOR = torch.zeros(0)
+"""Stands for each tensor in a stored tree of arguments."""
 Checkpoint = dict[str, Any]
 
 
-def describe_input(example: Tensor) -> dict[str, Any]:
-    return {"shape": list(example.shape[1:]), "dtype": str(example.dtype).removeprefix("torch.")}
+def describe_input(model: nn.Module, example: Inputs) -> dict[str, Any]:
+    """The first tensor's `shape` and `dtype` and, unless that is all there is, the whole tree as `arguments`."""
+    named = named_inputs(model, example := as_inputs(example))
+    masks = masks_among(named)
+    leaves = [_describe(tensor, masks.get(name), batch_size(example)) for name, tensor in named.items()]
+    return (
+        leaves[0]
+        if isinstance(example, Tensor)
+        else leaves[0] | {"arguments": with_tensors(example, [_TENSOR] * len(leaves)), "tensors": leaves}
+    )
 
 
-def example_for(checkpoint: Checkpoint) -> Tensor:
-    shape, dtype = (2, *checkpoint["input"]["shape"]), getattr(torch, checkpoint["input"]["dtype"])
-    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).mul(2).sub(1).to(dtype)
+def _describe(tensor: Tensor, real: Tensor | None, batch: int) -> dict[str, Any]:
+    """No input is stored, only what it takes to make up one that the model accepts."""
+    described = {"shape": list(tensor.shape[1:]), "dtype": str(tensor.dtype).removeprefix("torch.")}
+    if tensor.shape[:1] != (batch,):
+        described["whole_shape"] = list(tensor.shape)
+    if real is not None and real.any():
+        return described | {"range": [int(tensor[real][0])] * 2}
+    return described if tensor.is_floating_point() else described | {"range": [int(tensor.min()), int(tensor.max())]}
+
+
+def example_for(checkpoint: Checkpoint) -> Inputs:
+    described, generator = checkpoint["input"], torch.Generator().manual_seed(0)
+
+    def made_up(leaf: dict[str, Any]) -> Tensor:
+        shape, dtype = leaf.get("whole_shape", (2, *leaf["shape"])), getattr(torch, leaf["dtype"])
+        if "range" in leaf:
+            return torch.randint(leaf["range"][0], leaf["range"][1] + 1, shape, generator=generator).to(dtype)
+        return torch.rand(shape, generator=generator).mul(2).sub(1).to(dtype)
+
+    return with_tensors(described.get("arguments", _TENSOR), map(made_up, described.get("tensors", [described])))
 
 
 def snapshot_of(model: nn.Module) -> dict[str, Any]:
@@ -90,7 +119,7 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None = None, trust_code: 
 
 def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
     """Give a model of the right architecture the checkpoint's widths, quantizers, weights and masks."""
-    structure.restore(model, checkpoint["structure"], lambda: example_for(checkpoint).to(device_of(model)))
+    structure.restore(model, checkpoint["structure"], lambda: moved(example_for(checkpoint), device_of(model)))
     try:
         load_state(model, checkpoint["state"])
     except RuntimeError as error:

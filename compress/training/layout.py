@@ -12,7 +12,7 @@ from compress.core.inputs import Inputs, tensors_in
 from compress.core.modules import device_of, predict
 from compress.core.state import state_of
 from compress.errors import InputError, first_line, suggest
-from compress.graph.capture import capture, check_faithful
+from compress.graph.capture import capture
 from compress.graph.recompute import recompute
 from compress.graph.rewritten import Rewritten
 
@@ -64,10 +64,8 @@ def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def checkpoint_activations(model: nn.Module, example: Inputs, where: int | list[str]) -> None:
     """To be repeated after each structural edit."""
     regions = where if isinstance(where, int) else _matching_modules(model, where)
-    if isinstance(regions, int) and not Rewritten.of(model):
-        graphs = capture(model, example)
-        check_faithful(model, graphs, example)
-        Rewritten.install(model, graphs)
+    if isinstance(regions, int) or Rewritten.of(model):
+        Rewritten.install(model, capture(model, example, to_run=True), everywhere=True)
     if rewritten := Rewritten.of(model):
         rewritten.recompute_in(regions)
     for path in [] if isinstance(regions, int) else regions:

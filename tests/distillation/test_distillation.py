@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import compress
+from compress.core.inputs import call
 from compress.distillation.policy import Distillation
 from tests.helpers import head, images, same_state, small_cnn, tiny_recipe, train_only, train_with, trainer_for, unit
 
@@ -102,3 +103,35 @@ def test_a_teacher_that_does_not_fit_is_an_error_before_training(teacher, keys, 
 def test_a_single_output_is_not_taken_for_logits():
     with pytest.raises(compress.InputError, match="distance: mse"):
         distilled_loss(constant(0.0), constant(1.0))
+
+
+def imitation_loss(student, teacher, inputs):
+    schedule = {"policies": [{"distill": {"weight": 1, "temperature": 1}}]}
+    scheduler = compress.Scheduler(student, schedule, epochs=1, steps_per_epoch=2, teacher=teacher)
+    return scheduler.loss(torch.zeros(()), inputs, call(student, inputs))
+
+
+class Tagger(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.fc = nn.Embedding(9, 6), nn.Linear(6, 4)
+
+    def forward(self, ids, mask):
+        return {"logits": self.fc(self.embed(ids)).index_fill(2, torch.tensor(0), -torch.inf)}
+
+
+def test_tokens_are_distilled_over_their_classes_without_padding_or_masked_classes():
+    student, teacher = Tagger(), Tagger()
+    inputs = {"ids": torch.randint(9, (2, 4)), "mask": torch.tensor([[1, 1, 1, 1], [1, 0, 0, 0]])}
+    own, taught = (model(**inputs)["logits"][inputs["mask"] == 1][:, 1:].softmax(1) for model in (student, teacher))
+    (loss := imitation_loss(student, teacher, inputs)).backward()
+    assert loss.item() == pytest.approx((taught * (taught / own).log()).sum(1).mean().item())
+    assert student.fc.weight.grad.isfinite().all()
+
+
+def test_a_convolution_over_time_has_its_classes_second():
+    student, teacher, x = nn.Conv1d(2, 4, 1), nn.Conv1d(2, 4, 1), torch.randn(3, 2, 4)
+    own, taught = student(x).softmax(1), teacher(x).softmax(1)
+    assert imitation_loss(student, teacher, x).item() == pytest.approx(
+        (taught * (taught / own).log()).sum(1).mean().item()
+    )

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 from torch import nn
 
 import compress
+from compress.config.exporting import ExportSettings
 from compress.core.modules import predict, relative_error
 from compress.exporting.packing import PackWeights
 from compress.exporting.rewrites import ShortenNames
@@ -123,7 +124,7 @@ def test_a_float_file_may_differ_by_a_thousandth_of_the_largest_output(error, pa
     model, other = nn.Linear(10, 5, bias=False), nn.Linear(10, 5, bias=False)
     other.weight.data = model.weight.data * (1 + error)
     content = compress.export(other, x := torch.randn(4, 10), "model.onnx").read_bytes()
-    assert verify(content, model, x, None)[0].passed == passes
+    assert verify(content, model, x, ExportSettings())[0].passed == passes
 
 
 @pytest.mark.parametrize(("multiple", "passes"), [(1, True), (4, False)])
@@ -134,4 +135,4 @@ def test_an_int8_file_may_differ_by_little_more_than_its_rounding_noise(multiple
     with quantizers.only(*quantizers.layers):
         without_noise = model(x)
     quantizers.layers[0].shift += multiple * (model(x) - without_noise).abs().max().detach()
-    assert verify(content, model, x, None)[0].passed == passes
+    assert verify(content, model, x, ExportSettings())[0].passed == passes

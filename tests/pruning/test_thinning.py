@@ -196,8 +196,13 @@ def test_an_untraceable_module_is_named_and_pruned_around():
     assert (thinned[0][0].out_channels, thinned[2][0].out_channels) == (8, 4)
 
 
-def test_an_untraceable_top_module_says_what_still_works():
+def test_what_an_untraceable_top_module_calls_is_thinned():
     model = Net(lambda m, x: m.a(x) if x.sum() > 0 else m.a(-x), a=small_cnn())
+    assert check_thinning(model, images()).a[0][0].out_channels == 4
+
+
+def test_an_untraceable_top_module_says_what_still_works():
+    model = Net(lambda m, x: F.conv2d(x if x.sum() > 0 else -x, m.a.weight), a=conv(3, 8))
     with pytest.raises(compress.InputError, match=r"Net.forward \(test_thinning.py, line \d+.*need no graph"):
         compress.prune(model, images(), pattern="filter", sparsity=0.5)
     assert sum(zeros(compress.prune(model, sparsity=0.5)).values()) > 0

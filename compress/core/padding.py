@@ -1,0 +1,67 @@
+"""Sequences among a model's inputs: their masks, their padding and their length."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from compress.core.inputs import Inputs, batch_size, named_inputs, with_tensors
+
+
+def masks_among(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The inputs of (batch, tokens) that are called a mask, as flags of the real tokens."""
+    return {
+        name: (tensor == 0) if _flags_padding(name, tensor) else (tensor != 0)
+        for name, tensor in named.items()
+        if "mask" in name.lower() and tensor.ndim == 2 and len(tensor) == batch_size(named)
+    }
+
+
+def _flags_padding(name: str, mask: Tensor) -> bool:
+    """torch's `key_padding_mask` marks the padding, where transformers' `attention_mask` marks the tokens."""
+    return "pad" in name.lower() and mask.dtype == torch.bool
+
+
+def real_tokens(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    return [] if isinstance(inputs, Tensor) else list(masks_among(named_inputs(model, inputs)).values())
+
+
+def without_padding(value: Tensor, masks: list[Tensor]) -> Tensor:
+    """A value of (batch, tokens, ...) or (tokens, batch, ...) as (real tokens, ...). Any other stays as it is."""
+    for turn in (lambda mask: mask, Tensor.t):
+        if fitting := [turn(mask) for mask in masks if value.ndim > 2 and turn(mask).shape == value.shape[:2]]:
+            return value[torch.stack(fitting).all(0)]
+    return value
+
+
+def mean_without_padding(values: Tensor, masks: list[Tensor]) -> Tensor:
+    """Of values that are (batch, tokens, ...), or of all. No size depends on the masks, so nothing is read back."""
+    if not (fitting := [mask for mask in masks if mask.shape == values.shape[:2]]):
+        return values.mean()
+    real = torch.stack(fitting).all(0)
+    return values.reshape(*real.shape, -1).mean(2).where(real, 0).sum() / real.sum().clamp_min(1)
+
+
+def sequences_among(named: Mapping[str, Tensor]) -> list[str]:
+    """The inputs whose second axis may count tokens: whole numbers of (batch, n), masks, and what a mask fits."""
+    masked = {mask.shape for mask in masks_among(named).values()}
+    whole = [name for name, tensor in named.items() if tensor.ndim == 2 and not tensor.is_floating_point()]
+    return [name for name, tensor in named.items() if name in whole or tensor.shape[:2] in masked]
+
+
+def with_other_length(model: nn.Module, inputs: Inputs) -> Inputs:
+    """Shorter, as a model may have no positions beyond the example's. Only very short sequences grow."""
+    named = named_inputs(model, inputs)
+    for name in sequences_among(named):
+        length = named[name].shape[1]
+        named[name] = named[name][:, torch.arange(length - 1 - length // 4 if length > 4 else length + 3) % length]
+    return with_tensors(inputs, named.values())
+
+
+def with_padding(model: nn.Module, inputs: Inputs) -> Inputs:
+    """With the end of the last sequence masked, since an example without padding can't show a mask at work."""
+    named = named_inputs(model, inputs)
+    for name in masks_among(named):
+        named[name] = named[name].clone()
+        named[name][-1, max(1, 2 * named[name].shape[1] // 3) :] = _flags_padding(name, named[name])
+    return with_tensors(inputs, named.values())

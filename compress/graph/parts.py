@@ -1,0 +1,149 @@
+"""The modules that are traced: the whole model or, where its code can't be, the modules that this code calls.
+
+A model's graph is that of each part in turn, from its placeholders to its output.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from enum import Enum
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.core.inputs import Inputs, arguments_of, by_name, cloned, map_tensors, tensors_in
+from compress.core.internals import forward_pre_hooks
+from compress.core.modules import predict
+from compress.graph.proxy import GuardError
+
+_EMPTY = fx.Graph()
+
+
+@dataclass
+class Call:
+    path: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    caller: str | None = None
+    """The nearest recorded module that was running."""
+    result: Any = None
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str
+    arguments: dict[str, Any]
+    """Those that it was traced with, by name, with `...` for each tensor."""
+
+    @classmethod
+    def of(cls, model: nn.Module, call: Call) -> Self:
+        return cls(call.path, outline(by_name(model.get_submodule(call.path), call.args, call.kwargs)))
+
+
+def outline(tree: Any) -> Any:
+    return map_tensors(lambda _: ..., tree)
+
+
+def is_plain(tree: Any) -> bool:
+    """Whether it holds nothing but tensors and constants."""
+    if isinstance(tree, dict | list | tuple):
+        return all(map(is_plain, tree.values() if isinstance(tree, dict) else tree))
+    return tree is None or isinstance(tree, Tensor | int | float | str | Enum | torch.dtype | torch.device)
+
+
+def parts_of(graph: fx.Graph) -> dict[str, list[fx.Node]]:
+    """Each part's nodes, by its path."""
+    parts, nodes = {}, []
+    for node in graph.nodes:
+        nodes.append(node)
+        if node.op == "output":
+            parts[node.meta["part"].path], nodes = nodes, []
+    return parts
+
+
+def graph_of(nodes: Iterable[fx.Node]) -> fx.Graph:
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return graph
+
+
+def record_calls(model: nn.Module, inputs: Inputs, paths: Iterable[str]) -> list[Call]:
+    """Run the model, and note what `forward` of these modules takes and gives, inside any hooks of theirs."""
+    calls: list[Call] = []
+    running: list[Call] = []
+
+    def begin(path: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append(Call(path, cloned(args), cloned(kwargs), running[-1].path if running else None))
+        running.append(calls[-1])
+
+    def end(module: nn.Module, args: Any, result: Any) -> None:
+        running.pop().result = cloned(result)
+
+    with ExitStack() as hooks:
+        for path in paths:
+            module = model.get_submodule(path)
+            hooks.enter_context(module.register_forward_pre_hook(partial(begin, path), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(end, prepend=True))
+        predict(model, inputs)
+    return calls
+
+
+def feeds(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> list[dict[fx.Node, Tensor]]:
+    """The placeholders' values for one batch. Where a part is called again, a further feed has values for it alone."""
+    parts = parts_of(graph)
+    if list(parts) == [""] and not forward_pre_hooks(model):
+        return [feed_of(model, parts[""], Call("", *arguments_of(cloned(inputs))))]
+    found: list[dict[fx.Node, Tensor]] = []
+    turns = Counter[str]()
+    for call in record_calls(model, inputs, parts):
+        if turns[call.path] == len(found):
+            found.append({})
+        found[turns[call.path]] |= feed_of(model, parts[call.path], call)
+        turns[call.path] += 1
+    return found
+
+
+def feed_of(model: nn.Module, nodes: list[fx.Node], call: Call) -> dict[fx.Node, Tensor]:
+    placeholders = [node for node in nodes if node.op == "placeholder"]
+    return dict(
+        zip(
+            placeholders,
+            tensors_for(model.get_submodule(call.path), nodes[-1].meta["part"], call.args, call.kwargs),
+            strict=True,
+        )
+    )
+
+
+def tensors_for(module: nn.Module, part: Part, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors of a call, which has to be one like that which was traced."""
+    given = by_name(module, args, kwargs)
+    if outline(given) != part.arguments:
+        traced, now = (
+            ", ".join(f"{name}={value}" for name, value in side.items()).replace("Ellipsis", "a tensor")
+            for side in (part.arguments, outline(given))
+        )
+        raise GuardError(
+            f"{type(module).__name__} runs a graph that was traced for the call ({traced}), but got ({now}). "
+            "Call it as the example did, or compress it with an example of this call."
+        )
+    return tensors_in(given)
+
+
+def runner_for(model: nn.Module, values: dict[fx.Node, Any]) -> fx.Interpreter:
+    """Its `run_node` computes a node from these values. It is built around an empty module, which takes no time."""
+    runner = fx.Interpreter(nn.Identity(), garbage_collect_values=False, graph=_EMPTY)
+    runner.module, runner.env = model, values
+    return runner
+
+
+def subgraph(inputs: list[fx.Node], nodes: Iterable[fx.Node], outputs: list[fx.Node]) -> fx.Graph:
+    graph = fx.Graph()
+    copies = {source: graph.placeholder(f"input_{index}") for index, source in enumerate(inputs)}
+    for node in nodes:
+        copies[node] = copies.get(node) or graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return graph

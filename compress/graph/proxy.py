@@ -1,0 +1,135 @@
+"""The stand-ins that a model's code runs on while it is traced. Each knows its value on the example."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.core.inputs import tensors_in
+from compress.errors import InputError
+
+
+class GuardError(InputError):
+    """An input would take another path through the model's code than the example did."""
+
+
+def guard(value: Any, expected: Any, where: str) -> None:
+    if (bool(value) if isinstance(expected, bool) else value) != expected:
+        raise GuardError(
+            f"this model was traced with an example for which its code got {expected} at {where}, and this input gives "
+            f"{value}. Compress it with an example of the sizes that it will be given."
+        )
+
+
+def assigned(target: Tensor, index: Any, value: Any) -> Tensor:
+    target[index] = value
+    return target
+
+
+def overwritten(value: Tensor, by: Any) -> Tensor:
+    """Marks a value that has changed because another, which shares its memory, was written to."""
+    return value
+
+
+class Proxy(fx.Proxy):
+    """Answers Python's questions about shapes from the example, under a guard. Those about values are untraceable."""
+
+    tracer: Any
+
+    def _example(self) -> Any:
+        return self.tracer.values[self.node]
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._example(), name)
+        if isinstance(self._example(), dict) and name in ("keys", "values", "items"):
+            return getattr({key: self[key] for key in self._example()}, name)  # type: ignore[index]
+        if callable(found):
+            return super().__getattr__(name)
+        if found is None or isinstance(found, torch.dtype | str | bool):
+            return found
+        return self.tracer.create_proxy("call_function", getattr, (self, name), {})
+
+    def __bool__(self) -> bool:
+        return bool(self._guarded())
+
+    def __index__(self) -> int:
+        return int(self._guarded(_calling_instruction()))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = None, kwargs: Any = None) -> Any:
+        """torch converts sizes to find out whether they are numbers, but then passes them on. That needs no guard."""
+        found: list[Proxy] = []
+        fx.node.map_aggregate((args, kwargs), lambda item: found.append(item) if isinstance(item, Proxy) else None)
+        for tracer in {item.tracer for item in found}:
+            while (last := next(reversed(tracer.graph.nodes))).meta.get("converted_at") == _calling_instruction():
+                tracer.graph.erase_node(last)
+        return super().__torch_function__(function, types, args, kwargs)
+
+    def __float__(self) -> float:
+        return float(self._guarded())
+
+    def __len__(self) -> int:
+        return operator.index(self.size(0)) if isinstance(self._example(), Tensor) else len(self._example())
+
+    def __iter__(self) -> Iterator[Any]:
+        keys = self._example() if isinstance(self._example(), dict) else None
+        return iter([self[index] for index in range(len(self))] if keys is None else keys)  # type: ignore[index]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_function", assigned, (self, index, value), {})
+
+    def __iadd__(self, other: Any) -> Any:
+        return self._updated(operator.add(self, other))
+
+    def __isub__(self, other: Any) -> Any:
+        return self._updated(operator.sub(self, other))
+
+    def __imul__(self, other: Any) -> Any:
+        return self._updated(operator.mul(self, other))
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._updated(operator.truediv(self, other))
+
+    def _updated(self, result: "Proxy") -> "Proxy":
+        """Every other name for this tensor sees the result too."""
+        self.tracer.supersede(self._example(), result.node)
+        return result
+
+    def _guarded(self, converted_at: object = None) -> Any:
+        if tensors_in(self._example()) or self.node in self.tracer.depend_on_values:
+            raise fx.proxy.TraceError("the code branches on a tensor's values")
+        self.tracer.record_guard(self, converted_at)
+        return self._example()
+
+
+def _calling_instruction() -> tuple[object, int]:
+    frame = sys._getframe(2)
+    return frame.f_code, frame.f_lasti
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return isinstance(value, kinds) or (isinstance(value, Proxy) and isinstance(value._example(), kinds))
+
+
+def _len(value: Any) -> Any:
+    return value.size(0) if isinstance(value, Proxy) and isinstance(value._example(), Tensor) else len(value)
+
+
+@contextmanager
+def seeing_through_proxies(model: nn.Module) -> Iterator[None]:
+    """No class can answer `isinstance` or give a symbolic `len`, so the model's own files get versions that do."""
+    stand_ins: dict[str, Callable[..., Any]] = {"isinstance": _isinstance, "len": _len}
+    homes = {type(module).__module__ for module in model.modules()}
+    spaces = [vars(sys.modules[home]) for home in homes if home in sys.modules and not home.startswith("torch.")]
+    added = [(space, name) for space in spaces for name in stand_ins if name not in space]
+    for space, name in added:
+        space[name] = stand_ins[name]
+    try:
+        yield
+    finally:
+        for space, name in added:
+            del space[name]
