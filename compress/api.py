@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from compress.calibration.spool import Spool
 from compress.config.exporting import ExportSettings
+from compress.config.hub import trusting
 from compress.config.pruning import PruneSettings
 from compress.config.quantization import QuantizeSettings
 from compress.config.schedule import PolicySpec
@@ -34,10 +35,14 @@ log = logging.getLogger(__name__)
 
 
 def run(
-    recipe: RecipeSource, overrides: Mapping[str, Any] | None = None, out: str | Path | None = None
+    recipe: RecipeSource,
+    overrides: Mapping[str, Any] | None = None,
+    out: str | Path | None = None,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Run a recipe (a path, a shipped name or a mapping), and return what `report.json` holds."""
-    return launch.start(load_recipe(recipe, (overrides or {}).items()), None if out is None else Path(out))[1]
+    with trusting(trust_code):
+        return launch.start(load_recipe(recipe, (overrides or {}).items()), None if out is None else Path(out))[1]
 
 
 def load(path: str | Path, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:

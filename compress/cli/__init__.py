@@ -13,6 +13,7 @@ from compress.cli.codec import decode, encode
 from compress.cli.distiller import classifier, convert
 from compress.cli.models import compare, evaluate, export, sensitivity, summary
 from compress.cli.recipes import init, profile, run, search
+from compress.config.hub import trusting
 from compress.errors import CompressError, InputError, first_line, suggest
 from compress.training.distributed.environment import is_follower, run_workers, worker_count
 
@@ -60,7 +61,10 @@ def _dispatch(arguments: list[str]) -> int:
         return run_workers(workers, arguments)
     if workers not in (1, worker_count()):
         raise InputError(f"--workers is {workers}, but torchrun has started {worker_count()}. Leave it out.")
-    with redirect_stdout(io.StringIO()) if is_follower() else nullcontext():
+    with (
+        redirect_stdout(io.StringIO()) if is_follower() else nullcontext(),
+        trusting(getattr(args, "trust_code", False)),
+    ):
         return verb.action(args) or 0
 
 

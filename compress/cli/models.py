@@ -59,13 +59,9 @@ def evaluate(args: Namespace) -> None:
     """Measure a checkpoint or an ONNX file, on the data that it was made with or on a recipe's."""
     changes = overrides(args)
 
-    from compress.pipeline.stored import evaluate_onnx, experiment_for
+    from compress.pipeline.stored import evaluate_stored
 
-    if args.model.suffix.lower() == ".onnx":
-        metrics = evaluate_onnx(args.model, args.recipe, changes, args.split, args.trust_code)
-    else:
-        experiment = experiment_for(args.model, args.recipe, changes, args.trust_code)
-        metrics = experiment.evaluate(experiment.initial.model, args.split)
+    metrics = evaluate_stored(args.model, args.recipe, changes, args.split, args.trust_code)
     print(table([f"{args.split} split", "value"], metrics.items()))
 
 

@@ -75,7 +75,7 @@ def out(metavar: str, help: str, default: Path | None = None) -> Option:
 
 SET = option("--set", action="append", default=[], metavar="KEY=VALUE", help="as in train.epochs=4; repeatable")
 WORKERS = option("--workers", dest="processes", type=count, default=1, metavar="N", help="train in N local processes")
-TRUST = option("--trust-code", action="store_true", help="allow a checkpoint to import the code that it names")
+TRUST = option("--trust-code", action="store_true", help="run the code that a checkpoint or a hub model names")
 
 
 def overrides(args: Namespace) -> Overrides:

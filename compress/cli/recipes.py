@@ -8,6 +8,7 @@ from typing import Any
 
 from compress.cli.options import (
     SET,
+    TRUST,
     WORKERS,
     count,
     finite,
@@ -52,6 +53,7 @@ def _version() -> str:
     option("--resume", type=path, metavar="DIR", help="continue the run or sweep in this folder"),
     option("--sweep", action="append", metavar="KEY=a,b,c", help="once for each value; repeat it for a grid"),
     WORKERS,
+    TRUST,
     option("--version", action="version", version=f"nncompress {_version()}"),
 )
 def run(args: Namespace) -> int:
@@ -94,15 +96,19 @@ def _run_sweep(sweep: Sweep) -> int:
 @verb(
     "init",
     "write a starting recipe and schedule for your model and data",
-    option("--model", help="built in, torchvision/NAME, timm/NAME or file.py:factory"),
-    option("--data", help="a folder of class folders, a picture, a data set's name or file.py:factory"),
+    option("--model", help="built in, torchvision/NAME, timm/NAME, transformers/NAME or file.py:factory"),
+    option("--data", help="a folder of images, a table, a picture, a data set's name or file.py:factory"),
+    option("--inputs", nargs="+", metavar="COLUMN", help="a table's input columns (default: inferred)"),
+    option("--target", metavar="COLUMN", help="a table's column to predict (default: inferred)"),
     option("--weights", help="a file, `pretrained` (the default for library models) or `none`"),
-    option("--task", help="classification, siren or file.py:Class (default: by the data)"),
+    option("--task", help="classification, regression, segmentation, siren or file.py:Class (default: by the data)"),
     out("DIR", "default: the working folder", Path()),
+    TRUST,
 )
 def init(args: Namespace) -> None:
     """Write a commented starting recipe and schedule for a model and its data, and check that they fit."""
-    print(write_scaffold(args.out, args.data or "fashion-mnist-sample", args.model, args.weights, args.task))
+    data = args.data or ("shapes" if args.task == "segmentation" else "fashion-mnist-sample")
+    print(write_scaffold(args.out, data, args.model, args.weights, args.task, args.inputs, args.target))
     file = str(args.out / "recipe.yaml")
     print(f"Wrote {file} and {args.out / 'schedule.yaml'}. Run them with: nncompress --recipe {shlex.quote(file)}")
 
@@ -117,6 +123,7 @@ def init(args: Namespace) -> None:
     option("--at", metavar="TIME", help="profile this point of the schedule, as in 80%%, not its start"),
     option("--trace", type=path, metavar="FILE", help="also write a Chrome trace"),
     option("--sweep", action="append", nargs="?", const="", metavar="KEY=a,b,c", help="compare these values"),
+    TRUST,
 )
 def profile(args: Namespace) -> None:
     """Show where a training step's time and memory go, and what would help.
@@ -153,6 +160,7 @@ def profile(args: Namespace) -> None:
     option("--max-drop", type=finite, metavar="POINTS", help="how much of the validation metric may be lost"),
     option("--seconds", type=positive, default=1800, help="the time limit, after any pretraining (default: 1800)"),
     out("DIR", "default: a new folder under runs/"),
+    TRUST,
 )
 def search(args: Namespace) -> int:
     """Find a schedule that meets a budget, run it, and check the exported file. Only the validation split decides."""

@@ -17,9 +17,15 @@ NAMES = (
     "cifar100",
     "tiny-imagenet",
     "folder",
+    "table",
     "image",
+    "shapes",
     "random",
 )
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+TEXT_KEYS = ("tokenizer", "max_length", "pairs", "pooling")
+PREPROCESSING = ("channels", "size", "mean", "std", "center_crop", "crop_mode", "interpolation")
+IMAGE_KEYS = (*PREPROCESSING, "memory_mb", "workers", "cache")
 
 
 def _known(name: str) -> str:
@@ -37,14 +43,33 @@ def _square(size: Any) -> Any:
 
 class DataSettings(Settings):
     name: Annotated[str, AfterValidator(_known)] | None = None
-    """`fashion-mnist-sample`, `fashion-mnist`, `mnist`, `cifar10`, `cifar100`, `tiny-imagenet`, `folder`, `image`,
-    `random` or `file.py:factory`. Default: the sample, or `image` for SIREN."""
+    """`fashion-mnist-sample`, `fashion-mnist`, `mnist`, `cifar10`, `cifar100`, `tiny-imagenet`, `folder`, `table`,
+    `image`, `shapes`, `random` or `file.py:factory`. Default: the sample, `image` for SIREN, or `shapes` for
+    segmentation."""
     path: str | None = None
-    """The data's folder, or the picture. Default: a cache, or the shipped sample."""
+    """The data's folder, the table, or the picture. Default: a cache, or the shipped sample."""
     args: dict[str, Any] = {}
     """Keyword arguments for a data factory."""
+    inputs: Annotated[Globs, Field(min_length=1)] | None = None
+    """A table's one or two text columns, numeric columns, or column of image paths. Default: all but the target, if
+    that is the only sensible reading."""
+    target: str | None = None
+    """The table's column to predict. Without it, the metric is agreement with the baseline."""
+    decimal: Annotated[str, Field(pattern=r"^[.,]$")] | None = None
+    """The table's decimal mark, `.` or `,`. Default: what its numbers show."""
+    tokenizer: str | None = None
+    """A hub id or a saved folder. Default: the model's."""
+    max_length: PositiveCount | None = None
+    """Longer text is truncated to this many tokens. Default: the model's limit, up to 512."""
+    pairs: bool | None = None
+    """Whether two text columns form one input, or each text is one. Default: one input, except for a model without a
+    classifier on a table without a target."""
+    pooling: Literal["mean", "cls"] | None = None
+    """How tokens' outputs become the embedding that agreement compares. Default: a sentence-transformers model's own,
+    else all tokens are compared."""
     batch_size: PositiveCount | None = None
-    """Examples an optimizer step, over all workers and accumulation. Default: 128, or for SIREN every pixel."""
+    """Examples an optimizer step, over all workers and accumulation. Default: 128, 32 for text, or for SIREN every
+    pixel."""
     size: Annotated[
         Annotated[list[PositiveCount], Field(min_length=2, max_length=2)] | None, BeforeValidator(_square)
     ] = None
@@ -60,6 +85,9 @@ class DataSettings(Settings):
     """The number of classes, or their names in the order of the model's outputs."""
     center_crop: Annotated[Share, Field(gt=0)] | None = None
     """The share of an image file's shorter side that is kept. Default: the pretrained model's, else all."""
+    crop_mode: Literal["center", "squash", "border"] | None = None
+    """An image file of another aspect is cropped, stretched or padded. Default: the pretrained model's, else
+    `center`."""
     interpolation: Literal["bilinear", "bicubic"] | None = None
     """How images are resized. Default: the pretrained model's, else `bilinear`."""
     crop: Count | None = None
@@ -87,9 +115,17 @@ class DataSettings(Settings):
             self.refuse("without a data factory", "args")
         if self.name in ("folder", "tiny-imagenet") and self.path is None:
             raise InputError(f"{self.name} needs the folder of the images here.", ("path",))
-        if self.name in ("random", "fashion-mnist-sample"):
+        if self.name != "table":
+            self.refuse("for data that is not a table", "inputs", "target", "decimal", *TEXT_KEYS)
+        elif self.path is None:
+            raise InputError("a table needs its file or folder here, as with --set data.path=reviews.csv.", ("path",))
+        elif self.target in (self.inputs or ()):
+            raise InputError("is among the inputs too, so there would be nothing to predict.", ("target",))
+        elif self.target and self.pairs is False:
+            raise InputError("a target belongs to a row's two texts together. Remove one of the keys.", ("pairs",))
+        if self.name in ("random", "shapes", "fashion-mnist-sample"):
             self.refuse(f"for {self.name}", "path")
-        if self.name not in ("folder", "tiny-imagenet"):
+        if self.name not in ("folder", "tiny-imagenet", "table"):
             self.refuse("for data that is not a folder of images", "memory_mb", "cache", *["workers"] * (not own_code))
         if self.name == "image":
             kept = ("name", "path", "batch_size", "size", "channels")

@@ -19,7 +19,7 @@ class ExportSettings(Settings):
     free_axes: dict[str, Annotated[list[PositiveCount], OneOrMany]] = {}
     """Further axes that may have any size, by input, as in `{input: [2, 3]}`. A text's length is free without it."""
     latency_batch: PositiveCount | None = None
-    """The batch size that latency is measured at. Default: 64, or 1 for large images, or 4,096 coordinates."""
+    """The batch size that latency is measured at. Default: 64, or 1 for large images and text, or 4,096 coordinates."""
 
     @property
     def packs(self) -> bool:

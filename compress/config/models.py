@@ -23,25 +23,35 @@ BUILT_IN = {
     "mobilenet": "classics:MobileNet",
     "alexnet_bn": "classics:AlexNetBN",
     "mobilenet_v3_tiny": "mobilenet_v3:TinyMobileNetV3",
+    "mlp": "classics:mlp",
+    "unet": "unet:UNet",
     "siren": "siren:Siren",
 }
 """Each name's factory, as module:attribute within compress.models."""
-LIBRARIES = ("torchvision/", "timm/")
+HUB = "transformers/"
+LIBRARIES = ("torchvision/", "timm/", HUB)
+ONNX_IS_FINAL = (
+    "is an ONNX file, which can be measured with `nncompress evaluate` or run by an ONNX runtime, but not changed or "
+    "trained. Give the PyTorch model, or the run or checkpoint that it was exported from."
+)
 
 
 def known_model(name: str) -> str:
-    if names_code(name) or (name.startswith(LIBRARIES) and ":" not in name):
+    if names_code(name) or name.startswith(HUB) or (name.startswith(LIBRARIES) and ":" not in name):
         return name
+    if name.lower().endswith(".onnx"):
+        raise ValueError(f"{name} {ONNX_IS_FINAL}")
     if name.lower() not in BUILT_IN:
-        others = "Other models are named torchvision/NAME, timm/NAME, file.py:factory or package.module:factory."
+        others = "Others are torchvision/NAME, timm/NAME, transformers/NAME, file.py:factory or package.module:factory."
         raise ValueError(f"'{name}' is not a built-in model. {suggest(name, BUILT_IN)} {others}")
     return name.lower()
 
 
 class ModelSettings(Settings):
     name: Annotated[str, AfterValidator(known_model)] | None = None
-    """Built in, `torchvision/NAME`, `timm/NAME`, `file.py:factory` or `package.module:factory`. Default: the model
-    of the checkpoint in `weights`, else `lenet5`, or `siren` for that task."""
+    """Built in, `torchvision/NAME`, `timm/NAME`, `transformers/NAME` (a hub id or a saved folder),
+    `file.py:factory` or `package.module:factory`. Default: the model of the checkpoint in `weights`, else `lenet5`;
+    `mlp` for a table, `unet` for segmentation, or `siren` for that task."""
     args: dict[str, Any] = {}
     """Keyword arguments for the model. The class count, channels and image size are filled in from the data."""
     weights: str | None = None

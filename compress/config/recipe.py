@@ -15,7 +15,7 @@ from compress.config.training import TrackSettings, TrainSettings
 from compress.config.usercode import names_code
 from compress.errors import InputError, suggest, under
 
-_TASKS = ("classification", "siren")
+_TASKS = ("classification", "regression", "segmentation", "siren")
 
 
 def _known_task(name: str) -> str:
@@ -45,7 +45,7 @@ class TeacherSettings(Settings):
 
 class Recipe(Settings):
     task: Annotated[str, AfterValidator(_known_task)] = "classification"
-    """`classification`, `siren`, `file.py:Class` or `package.module:Class`."""
+    """`classification`, `regression`, `segmentation`, `siren`, `file.py:Class` or `package.module:Class`."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
     """Seeds the initial weights, the order of the data and everything else that is random."""
     device: str = "auto"
@@ -72,8 +72,8 @@ class Recipe(Settings):
             return data
         data = {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
         if isinstance(block := data.get("data", {}), dict) and block.get("name") is None:
-            is_siren = str(data.get("task")).lower() == "siren"
-            data["data"] = block | {"name": "image" if is_siren else "fashion-mnist-sample"}
+            usual = {"siren": "image", "segmentation": "folder" if block.get("path") else "shapes"}
+            data["data"] = block | {"name": usual.get(str(data.get("task")).lower(), "fashion-mnist-sample")}
         if "pretrain" in data:
             data["pretrain"] = _inherit(data["pretrain"], data.get("train"))
         if isinstance(teacher := data.get("teacher"), dict) and teacher.get("train") is not None:
@@ -85,6 +85,9 @@ class Recipe(Settings):
         for stage in filter(None, (self.train, self.pretrain, self.teacher.train if self.teacher else None)):
             with under("distributed"):
                 self.distributed.check_against(stage)
+        if self.data.name == "table" and not (self.data.target or self.model.weights or names_code(self.task)):
+            message = "without it the model is compared with itself, untrained. Name the column, or give model.weights."
+            raise InputError(message, ("data", "target"))
         shape = self.train.lr_schedule
         if any(entry.learning_rate for entry in self.policies) and (shape.name != "constant" or shape.warmup):
             message = "the schedule sets the learning rate too. Make this constant, or remove that policy."

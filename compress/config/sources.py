@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compress.config.document import Document
-from compress.config.models import BUILT_IN, LIBRARIES
+from compress.config.models import BUILT_IN, HUB, LIBRARIES
 from compress.errors import InputError, suggest
 
 RecipeSource = str | Path | Mapping[str, Any]
@@ -21,6 +21,7 @@ _MAY_BE_PATHS = {
 }
 """Keys that hold a path, each with the words that it may hold instead."""
 _MAY_BE_CODE = ("task", "data.name", "model.name", "teacher.model.name")
+_MAY_BE_ON_HUB = "data.tokenizer"
 
 
 def shipped(kind: str) -> dict[str, Path]:
@@ -46,12 +47,15 @@ def read_source(
 
 def resolve_paths(document: Document) -> None:
     """Each path is relative to the file that it was written in, or else to the working folder."""
-    for pattern in (*_MAY_BE_PATHS, *_MAY_BE_CODE):
+    for pattern in (*_MAY_BE_PATHS, *_MAY_BE_CODE, _MAY_BE_ON_HUB):
         for key in document.find(pattern):
             if not isinstance(value := document.get(key), str):
                 continue
             folder, (file, colon, attribute) = document.origin(key).folder, value.rpartition(":")
-            if pattern in _MAY_BE_CODE:
+            if pattern == _MAY_BE_ON_HUB or (value.startswith(HUB) and ("name" in pattern or "distill" in pattern)):
+                saved = _absolute(folder, inner := value.removeprefix(HUB))
+                value = value.removesuffix(inner) + saved if Path(saved).is_dir() else value
+            elif pattern in _MAY_BE_CODE:
                 value = f"{_absolute(folder, file)}:{attribute}" if colon and file.endswith(".py") else value
             elif value.lower() in _MAY_BE_PATHS[pattern]:
                 value = value.lower()

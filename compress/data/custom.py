@@ -11,7 +11,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from compress.config import usercode
 from compress.config.data import DataSettings
+from compress.core.inputs import Inputs
 from compress.data.images import as_shown, fitted_pixels, with_usual_format
+from compress.data.masks import mask_pixels
 from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source, Streamed
 from compress.errors import InputError, suggest
 
@@ -41,7 +43,15 @@ def factory_data(settings: DataSettings) -> Collection:
             raise InputError(message, ("name",))
     settings = _with_image_format(settings, datasets["train"])
     splits = {split: _source(dataset, settings) for split, dataset in datasets.items()}
-    return Collection(splits, _class_names(datasets["train"]))
+    return Collection(splits, _class_names(datasets["train"]), _pair(datasets["train"][0])[1] is not None)
+
+
+def _pair(item: Any) -> tuple[Any, Any]:
+    """The inputs and the target, or None. transformers' data sets keep it among the inputs."""
+    if isinstance(item, Mapping):
+        inputs = dict(item)
+        return inputs, inputs.pop("labels", inputs.pop("label", None))
+    return (item[0], (*item, None)[1]) if isinstance(item, tuple | list) else (item, None)
 
 
 def _class_names(dataset: Any) -> list[str] | None:
@@ -62,7 +72,7 @@ def _class_names(dataset: Any) -> list[str] | None:
 def _with_image_format(settings: DataSettings, dataset: Any) -> DataSettings:
     """PIL images may differ in size and mode, so a sample of them settles both."""
     items = [dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _SAMPLED))]
-    pictures = [item[0] if isinstance(item, tuple | list) else item for item in items]
+    pictures = [_pair(item)[0] for item in items]
     if not isinstance(pictures[0], Image.Image):
         return settings
     return with_usual_format(settings, [picture.size for picture in pictures], [picture.mode for picture in pictures])
@@ -82,9 +92,14 @@ class _AsTensors:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, number: int) -> tuple[Tensor, Any]:
-        item = self.dataset[number]
-        inputs, target = item if isinstance(item, tuple | list) else (item, 0)
+    def __getitem__(self, number: int) -> tuple[Inputs, Any]:
+        inputs, target = _pair(self.dataset[number])
+        target = (
+            mask_pixels(target, self.settings) if isinstance(target, Image.Image) else 0 if target is None else target
+        )
         if isinstance(inputs, Image.Image):
             return fitted_pixels(as_shown(inputs), self.settings), target
-        return torch.as_tensor(inputs), target
+        if isinstance(inputs, Mapping):
+            return {name: torch.as_tensor(value) for name, value in inputs.items()}, target
+        is_several = isinstance(inputs, tuple | list) and all(hasattr(value, "shape") for value in inputs)
+        return inputs if is_several else torch.as_tensor(inputs), target

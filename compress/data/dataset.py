@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from compress.config.data import DataSettings
 from compress.core.devices import derive_seed, seeded
-from compress.data import custom, folders, standard
+from compress.core.inputs import Inputs, as_float32
+from compress.data import columns, custom, folders, masks, standard
 from compress.data.sources import Collection, Split
 from compress.errors import InputError
 
@@ -23,26 +24,33 @@ _LOADERS: dict[str, Callable[[DataSettings], Collection]] = {
     "cifar10": standard.cifar,
     "cifar100": standard.cifar,
     "random": standard.random_data,
-    "folder": folders.image_folder,
+    "shapes": masks.shapes,
     "tiny-imagenet": folders.tiny_imagenet,
 }
 _LARGEST_HOLDOUT = 5000
 _VALUES_FOR_STATISTICS = 1 << 24
+_ROWS_FOR_STATISTICS = 8192
 
 
 class Data:
-    """Inputs that are uint8 images are resized, augmented and normalized. Any others are passed on as they are."""
+    """Inputs that are uint8 images are resized, augmented and normalized. Any others are passed on as they are.
 
-    def __init__(self, settings: DataSettings, device: torch.device) -> None:
+    `known` are the labels of a trained model's outputs, which the data's own are matched with.
+    """
+
+    def __init__(
+        self, settings: DataSettings, device: torch.device, task: str = "classification", known: list[str] | None = None
+    ) -> None:
         if settings.name == "image":
             raise InputError("a single image is data for task: siren. Use `folder` for a set of images.", ("name",))
-        collection = _LOADERS.get(str(settings.name), custom.factory_data)(settings)
-        self.device, self.labelled = device, collection.labelled
+        collection = _collection(settings, task, known)
+        self.device, self.labelled, self.tokenizer = device, collection.labelled, collection.tokenizer
+        self.has_masks = task == "segmentation"
         self.splits = _complete_splits(collection, settings)
-        self.labels = _labels(collection, settings)
+        self.labels = _labels(collection, settings) or (None if self.labelled else known)
         self.settings = settings.with_defaults(collection.defaults)
         first = self._raw(1)
-        self.is_pixels = first.dtype == torch.uint8 and first.ndim == 4
+        self.is_pixels = isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim == 4
         if self.is_pixels:
             self._settle_preprocessing(first)
         else:
@@ -55,7 +63,7 @@ class Data:
                 )
         self.augments = bool(self.settings.crop or self.settings.flip)
 
-    def _raw(self, count: int) -> Tensor:
+    def _raw(self, count: int) -> Inputs:
         train = self.splits["train"]
         numbers = train.numbers[torch.randperm(len(train), generator=seeded("statistics"))[:count]]
         return next(train.source.fetch([(numbers, 0)], self.device))[0]
@@ -83,12 +91,19 @@ class Data:
         assert self.settings.channels and self.settings.size
         return conform(images, self.settings.channels, self.settings.size, self.settings.interpolation or "bilinear")
 
+    def moments(self, columns_of: Callable[[Inputs, Any], Tensor]) -> Tensor:
+        """The mean and the standard deviation of each column, over training examples. A constant one gets 1."""
+        order = torch.randperm(len(self.splits["train"]), generator=seeded("statistics"))[:_ROWS_FOR_STATISTICS]
+        batches = self.load("train", ((piece, None) for piece in order.split(256)), 0)
+        std, mean = torch.std_mean(torch.cat([columns_of(*batch) for batch in batches]).float(), 0, correction=0)
+        return torch.stack([mean, std.where(std > 0, 1)])
+
     def repeats_exactly(self) -> bool:
         return self.splits["train"].source.repeats_exactly and not self.augments
 
     def load(
         self, split: str, requests: Iterable[tuple[Tensor, int | None]], seed: int
-    ) -> Iterator[tuple[Tensor, Any]]:
+    ) -> Iterator[tuple[Inputs, Any]]:
         """Inputs and targets for each (positions in the split, epoch). Without an epoch, nothing is augmented."""
         chosen = self.splits[split]
         ahead, behind = tee(requests)
@@ -97,7 +112,7 @@ class Data:
         batches = chosen.source.fetch(numbered, self.device)
         for (inputs, targets), (positions, epoch) in zip(batches, behind, strict=False):
             if not self.is_pixels:
-                yield inputs.float() if inputs.is_floating_point() else inputs, targets
+                yield as_float32(inputs), targets
                 continue
             inputs = self._conform(inputs)
             if self.augments and epoch is not None:
@@ -106,7 +121,18 @@ class Data:
                     drawn_for, draws = epoch, torch.rand(len(chosen), 3, generator=seeded(seed, "augment", epoch))
                 mine = draws[positions].to(self.device, non_blocking=True)
                 inputs = crop_and_flip(inputs, mine, self.settings.crop or 0, bool(self.settings.flip))
+                if self.has_masks:  # shifted by one in uint8, so that the padding's zeros become pixels without a label
+                    shifted = targets.to(torch.uint8)[:, None] + 1
+                    targets = crop_and_flip(shifted, mine, self.settings.crop or 0, bool(self.settings.flip))[:, 0] - 1
             yield torch.addcmul(self._offset, inputs.float(), self._gain), targets
+
+
+def _collection(settings: DataSettings, task: str, known: list[str] | None) -> Collection:
+    if settings.name == "table":
+        return columns.table_data(settings, task, known)
+    if settings.name == "folder":
+        return (masks.masked_folder if task == "segmentation" else folders.image_folder)(settings, known)
+    return _LOADERS.get(str(settings.name), custom.factory_data)(settings)
 
 
 def _complete_splits(collection: Collection, settings: DataSettings) -> dict[str, Split]:

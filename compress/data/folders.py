@@ -30,7 +30,7 @@ from compress.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 Listing = list[tuple[Path, str]]
-_SUFFIXES = (
+IMAGE_SUFFIXES = (
     ".jpg",
     ".jpeg",
     ".jfif",
@@ -47,43 +47,43 @@ _SUFFIXES = (
 )
 
 
-def _entries(folder: Path) -> list[Path]:
+def entries(folder: Path) -> list[Path]:
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "__pycache__")))
     except OSError as error:
         raise InputError(f"cannot list the folder {folder}: {error.strerror}.", ("path",)) from None
 
 
-def _images_below(folder: Path) -> list[Path]:
+def images_below(folder: Path) -> list[Path]:
     found = []
-    for path in _entries(folder):
-        found += _images_below(path) if path.is_dir() else [path] * (path.suffix.lower() in _SUFFIXES)
+    for path in entries(folder):
+        found += images_below(path) if path.is_dir() else [path] * (path.suffix.lower() in IMAGE_SUFFIXES)
     return found
 
 
 def _by_class(folder: Path) -> Listing:
-    classes = [path for path in _entries(folder) if path.is_dir()]
-    loose = [path for path in _entries(folder) if path.suffix.lower() in _SUFFIXES and path.is_file()]
+    classes = [path for path in entries(folder) if path.is_dir()]
+    loose = [path for path in entries(folder) if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()]
     if not classes and not loose:
         raise InputError(f"{folder} has no images. Give each class a folder of its own in it.", ("path",))
     if classes and loose:
         log.warning(f"{len(loose)} images, such as {loose[0]}, are in no class folder and are left out.")
     listing = [] if classes else [(path, "") for path in loose]
     for class_folder in classes:
-        if not (images := _images_below(class_folder)):
+        if not (images := images_below(class_folder)):
             raise InputError(f"the class folder {class_folder} has no images. Add some, or remove it.", ("path",))
         listing += [(path, unicodedata.normalize("NFC", class_folder.name)) for path in images]
     return listing
 
 
-def image_folder(settings: DataSettings) -> Collection:
+def image_folder(settings: DataSettings, known: list[str] | None) -> Collection:
     root = Path(str(settings.path))
-    inner = {path.name.lower(): path for path in _entries(root) if path.is_dir()}
+    inner = {path.name.lower(): path for path in entries(root) if path.is_dir()}
     folders = {SPLIT_NAMES[name]: path for name, path in inner.items() if name in SPLIT_NAMES}
     # A class may be called "train" too, but then it holds images and has other classes beside it.
-    if "train" not in folders or (len(folders) == 1 and not any(path.is_dir() for path in _entries(folders["train"]))):
+    if "train" not in folders or (len(folders) == 1 and not any(path.is_dir() for path in entries(folders["train"]))):
         folders = {"train": root}
-    return _collect({split: _by_class(folder) for split, folder in folders.items()}, settings, {})
+    return _collect({split: _by_class(folder) for split, folder in folders.items()}, settings, {}, known)
 
 
 def tiny_imagenet(settings: DataSettings) -> Collection:
@@ -101,19 +101,30 @@ def tiny_imagenet(settings: DataSettings) -> Collection:
     return _collect({"train": train, "test": test}, settings, AUGMENTED)
 
 
-def _collect(listings: dict[str, Listing], settings: DataSettings, defaults: dict[str, Any]) -> Collection:
+def _collect(
+    listings: dict[str, Listing], settings: DataSettings, defaults: dict[str, Any], known: list[str] | None = None
+) -> Collection:
     labels = _labels(listings, settings)
-    paths = [path for listing in listings.values() for path, _ in listing]
-    sizes, modes = zip(*map(size_and_mode, paths), strict=True)
-    settings, splits = with_usual_format(settings, sizes, modes), {}
+    if known and not settings.classes and sorted(map(str.casefold, known)) == sorted(map(str.casefold, labels)):
+        labels.sort(key=lambda label: [name.casefold() for name in known].index(label.casefold()))
     number_of = {label: number for number, label in enumerate(labels)}
-    for split, listing in listings.items():
-        targets = torch.tensor([number_of[label] for _, label in listing])
-        files = ImageFiles([str(path) for path, _ in listing], targets, settings)
-        fits = len(paths) * math.prod(files.shape) <= settings.memory_mb * 2**20
-        splits[split] = files.in_memory() if fits else files.streamed()
+    paths = {split: [path for path, _ in listing] for split, listing in listings.items()}
+    targets = {split: torch.tensor([number_of[label] for _, label in listing]) for split, listing in listings.items()}
     labelled = labels != [""]
-    return Collection(splits, labels if labelled else None, labelled, defaults)
+    return Collection(image_sources(paths, targets, settings), labels if labelled else None, labelled, defaults)
+
+
+def image_sources(
+    paths: dict[str, list[Path]], targets: dict[str, Tensor], settings: DataSettings
+) -> dict[str, Source]:
+    """For each split."""
+    sizes, modes = zip(*(size_and_mode(path) for listed in paths.values() for path in listed), strict=True)
+    settings, splits = with_usual_format(settings, sizes, modes), {}
+    for split, listed in paths.items():
+        files = ImageFiles([str(path) for path in listed], targets[split], settings)
+        fits = len(sizes) * math.prod(files.shape) <= settings.memory_mb * 2**20
+        splits[split] = files.in_memory() if fits else files.streamed()
+    return splits
 
 
 def _labels(listings: dict[str, Listing], settings: DataSettings) -> list[str]:
@@ -172,7 +183,9 @@ class ImageFiles:
         if settings.cache:
             stamps = [(path, Path(path).stat().st_mtime_ns) for path in self.paths]
             recipe = (len(self), *self.shape), settings.center_crop or 1, settings.interpolation or "bilinear"
-            digest = hashlib.sha256(repr((stamps, *recipe)).encode()).hexdigest()
+            digest = hashlib.sha256(
+                repr((stamps, *recipe, *[settings.crop_mode, settings.mean] * bool(settings.crop_mode))).encode()
+            ).hexdigest()
             if not (path := cache_folder() / "decoded" / f"{digest[:24]}.uint8").exists():
                 with replacing(path) as scratch, scratch.open("wb") as file:
                     file.writelines(pixels.numpy().tobytes() for pixels in self._decoded())

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ _LARGEST_DEFAULT_SIDE = 224
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path) -> Iterator[Image.Image]:
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             yield file
@@ -29,13 +30,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.size, file.mode
 
 
 def open_image(path: Path, at_least: int | None = None) -> Image.Image:
     """An upright, 8-bit grey or sRGB image. What is transparent lies on white."""
-    with _opened(path) as file:
+    with opened(path) as file:
         if at_least:
             file.draft(None, (at_least, at_least))  # a JPEG can be decoded at a fraction of its size
         return as_shown(ImageOps.exif_transpose(file))
@@ -80,17 +81,27 @@ def with_usual_format(settings: DataSettings, sizes: Sequence[tuple[int, int]], 
 
 def fitted_pixels(image: Image.Image, settings: DataSettings) -> Tensor:
     if settings.size:
-        image = fit_image(image, settings.size, settings.center_crop or 1, settings.interpolation or "bilinear")
+        image = image.convert("RGB") if settings.channels == 3 else image
+        mean = [round(255 * value) for value in settings.mean or [0]]
+        fill = tuple(mean) if len(mean) == len(image.getbands()) else (mean[0],) * len(image.getbands())
+        how = settings.interpolation or "bilinear"
+        image = fit_image(image, settings.size, settings.center_crop or 1, how, settings.crop_mode, fill)
     return to_pixels(image, settings.channels)
 
 
-def fit_image(image: Image.Image, size: list[int], center_crop: float, interpolation: str) -> Image.Image:
-    """Resize the largest centred part that has the wanted aspect, or `center_crop` of it."""
+def fit_image(
+    image: Image.Image, size: list[int], center_crop: float, interpolation: str, mode: str | None = None, fill: Any = 0
+) -> Image.Image:
+    """Resize the largest centred part that has the wanted aspect, or `center_crop` of it. The modes are timm's."""
     height, width = size
     if image.size == (width, height) and center_crop == 1:
         return image
-    zoom = min(image.width / width, image.height / height) * center_crop
-    left, top = max(0, (image.width - width * zoom) / 2), max(0, (image.height - height * zoom) / 2)
+    if mode == "border":
+        zoom = max(image.width / width, image.height / height)
+        image = ImageOps.pad(image, (round(width * zoom), round(height * zoom)), Image.Resampling.NEAREST, fill)
+    zoom = min(image.width / width, image.height / height)
+    kept = image.size if mode == "squash" else (width * zoom, height * zoom)
+    left, top = (max(0, (whole - part * center_crop) / 2) for whole, part in zip(image.size, kept, strict=True))
     box = (left, top, image.width - left, image.height - top)
     return image.resize((width, height), Image.Resampling[interpolation.upper()], box)
 

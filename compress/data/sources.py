@@ -10,10 +10,13 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from compress.core.devices import derive_seed, random_state, seed_everything, set_random_state
+from compress.core.inputs import Inputs, as_inputs, map_tensors
 from compress.errors import InputError
 
 _SPELLINGS = {"train": ("training",), "validation": ("val", "valid"), "test": ("testing",)}
 SPLIT_NAMES = {name: split for split, others in _SPELLINGS.items() for name in (split, *others)}
+IGNORED = 255
+"""In a mask, a pixel without a label."""
 Request = tuple[Tensor, int]
 """The numbers of some examples, and a seed for whatever is random about them."""
 
@@ -23,7 +26,7 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Tensor, Any]]: ...
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]: ...
 
 
 @dataclass
@@ -35,7 +38,7 @@ class InMemory:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Tensor, Any]]:
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]:
         self.inputs, self.targets = self.inputs.to(device), self.targets.to(device)
         for numbers, _ in requests:
             numbers = numbers.to(device, non_blocking=True)
@@ -64,7 +67,7 @@ class Streamed(Dataset[Any]):
         finally:
             set_random_state(state, torch.device("cpu"))
 
-    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Tensor, Any]]:
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]:
         loader = DataLoader(
             self,
             batch_size=None,
@@ -78,9 +81,9 @@ class Streamed(Dataset[Any]):
             if isinstance(batch, InputError):
                 raise batch
             self.lap("data")
-            inputs, targets = (x.to(device, non_blocking=True) if isinstance(x, Tensor) else x for x in batch)
+            inputs, targets = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
             self.lap("transfer")
-            yield inputs, targets
+            yield as_inputs(inputs), targets
 
 
 def _unwatched(phase: str) -> None:
@@ -99,6 +102,12 @@ class Split:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    @property
+    def lengths(self) -> Tensor | None:
+        """Of each example in tokens, if they are text."""
+        lengths: Tensor | None = getattr(self.source, "lengths", None)
+        return None if lengths is None else lengths[self.numbers]
+
 
 @dataclass
 class Collection:
@@ -109,3 +118,4 @@ class Collection:
     labelled: bool = True
     defaults: dict[str, Any] = field(default_factory=dict)
     """Values for the keys of the `data` block that the user left out."""
+    tokenizer: Any = None

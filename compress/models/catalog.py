@@ -10,15 +10,25 @@ from typing import Any
 from torch import Tensor, nn
 
 from compress.config import usercode
-from compress.config.models import BUILT_IN, known_model
+from compress.config.models import BUILT_IN, HUB, known_model
 from compress.errors import InputError, first_line, import_extra, suggest
+from compress.models import hub
+from compress.models.standardize import STANDARDIZE, standardized
 
 PRETRAINED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "torchvision/googlenet": {"transform_input": True, "aux_logits": False},
     "torchvision/inception_v3": {"transform_input": True},
+    "torchvision/vit_h_14": {"image_size": 518},
 }
 """What torchvision changes about these models when it loads their weights."""
-_LOADING_ARGUMENTS = ("weights", "pretrained", "checkpoint_path", "pretrained_cfg", "pretrained_cfg_overlay")
+_LOADING_ARGUMENTS = (
+    "weights",
+    "weights_backbone",
+    "pretrained",
+    "checkpoint_path",
+    "pretrained_cfg",
+    "pretrained_cfg_overlay",
+)
 
 
 def build(name: str, **args: Any) -> nn.Module:
@@ -27,6 +37,12 @@ def build(name: str, **args: Any) -> nn.Module:
 
 
 def build_model(name: str, args: Mapping[str, Any]) -> nn.Module:
+    own = {key: value for key, value in args.items() if key != STANDARDIZE}
+    model = hub.build(name.removeprefix(HUB), own) if name.startswith(HUB) else _from_factory(name, own)
+    return standardized(model, args.get(STANDARDIZE))
+
+
+def _from_factory(name: str, args: Mapping[str, Any]) -> nn.Module:
     factory = _factory(name)
     if usercode.names_code(name):
         usercode.check_arguments(name, factory, args)
@@ -60,38 +76,70 @@ def _factory(name: str) -> Callable[..., Any]:
     zoo = _zoo(library)
     if inner.partition(".")[0] not in (names := zoo.list_models()):
         raise InputError(f"{library} has no model '{inner}'. {suggest(inner, names)}", ("name",))
-    return lambda **args: (zoo.create_model if library == "timm" else zoo.get_model)(inner, **args)
+    if library == "timm":
+        return lambda **args: zoo.create_model(inner, **args)
+    # Detection and segmentation models would download their backbone.
+    no_download = dict.fromkeys({"weights_backbone"} & set(inspect.signature(zoo.get_model_builder(inner)).parameters))
+    return lambda **args: zoo.get_model(inner, **no_download, **args)
 
 
 def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
     """`args`, completed with those facts about the data that the model has a parameter for."""
+    if name.startswith(HUB):
+        return hub.fitted_arguments(name.removeprefix(HUB), args, facts)
     if name.startswith("timm/"):
         offered = {"num_classes": facts.get("num_classes"), "in_chans": facts.get("in_channels")}
     elif name.startswith("torchvision/"):
-        offered = {"num_classes": facts.get("num_classes")}
+        offered = {} if "/raft" in name else {"num_classes": facts.get("num_classes")}
     else:
         offered = {key: facts.get(key) for key in inspect.signature(_factory(name)).parameters}
     return {key: value for key, value in offered.items() if value is not None} | dict(args)
 
 
-def expected_inputs(name: str, pretrained: bool) -> dict[str, Any]:
+def expected_inputs(name: str, pretrained: bool, args: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The preprocessing that a library's model needs, as values for the `data` block."""
     library, _, inner = name.partition("/")
+    if name.startswith(HUB):
+        return hub.expected_inputs(inner, args or {}, pretrained)
     if library not in ("timm", "torchvision") or usercode.names_code(name):
         return {}
     _factory(name)
     if not pretrained:
         return {"channels": 3} if library == "torchvision" else {}
+    if library == "torchvision":
+        return _preset(inner)
+    config = _timm_config(inner)
+    channels, *size = config.input_size
+    resizing = {"center_crop": min(config.crop_pct, 1.0), "interpolation": _interpolation(config.interpolation)}
+    resizing |= {} if config.crop_mode == "center" else {"crop_mode": config.crop_mode}
+    return {"channels": channels, "size": size, "mean": list(config.mean), "std": list(config.std), **resizing}
+
+
+def _preset(name: str) -> dict[str, Any]:
+    steps = _zoo("torchvision").get_model_weights(name).DEFAULT.transforms()
+    if (kind := type(steps).__name__) == "OpticalFlow":
+        return {"channels": 3, "mean": [0.5] * 3, "std": [0.5] * 3}
+    if kind == "ObjectDetection":  # it normalizes and resizes by itself
+        side = 300 if "300" in name else 320 if "320" in name else 800
+        return {"channels": 3, "size": [side] * 2, "mean": [0.0] * 3, "std": [1.0] * 3}
+    size = getattr(steps, "crop_size", steps.resize_size)
+    kept, interpolation = min(size[0] / steps.resize_size[0], 1.0), _interpolation(steps.interpolation.value)
+    resizing = {"size": [size[0], size[-1]], "center_crop": kept, "interpolation": interpolation}
+    return {"channels": 3, "mean": list(steps.mean), "std": list(steps.std), **resizing}
+
+
+def _interpolation(name: str) -> str:
+    return "bicubic" if name == "bicubic" else "bilinear"
+
+
+def pretrained_labels(name: str, args: Mapping[str, Any]) -> list[str] | None:
+    """What the outputs of a model with published weights stand for."""
+    library, _, inner = name.partition("/")
+    if name.startswith(HUB):
+        return hub.labels_of(hub.config_of(inner, args))
     if library == "timm":
-        config = _timm_config(inner)
-        channels, *size = config.input_size
-        mean, std, kept, interpolation = config.mean, config.std, config.crop_pct, config.interpolation
-    else:
-        steps = _zoo(library).get_model_weights(inner).DEFAULT.transforms()
-        channels, size, mean, std = 3, steps.crop_size * 2, steps.mean, steps.std
-        kept, interpolation = steps.crop_size[0] / steps.resize_size[0], steps.interpolation.value
-    resizing = {"center_crop": min(kept, 1.0), "interpolation": "bicubic" if interpolation == "bicubic" else "bilinear"}
-    return {"channels": channels, "size": list(size), "mean": list(mean), "std": list(std), **resizing}
+        return [str(number) for number in range(_timm_config(inner).num_classes or 0)] or None
+    return _zoo(library).get_model_weights(inner).DEFAULT.meta.get("categories") if library == "torchvision" else None
 
 
 def pretrained_state(name: str) -> dict[str, Tensor]:
@@ -102,10 +150,19 @@ def pretrained_state(name: str) -> dict[str, Tensor]:
     try:
         if library == "timm":
             return dict(zoo.create_model(inner, pretrained=True).state_dict())
-        return dict(zoo.get_model(inner, weights="DEFAULT", progress=False).state_dict())
+        return _unfrozen_state(zoo.get_model(inner, weights="DEFAULT", progress=False))
     except Exception as error:  # each download library has its own errors
         message = f"cannot fetch the weights of {name} ({first_line(error)}). Download them, and give the file here."
         raise InputError(message) from error
+
+
+def _unfrozen_state(model: nn.Module) -> dict[str, Tensor]:
+    """torchvision builds trained detectors with frozen batch norms, some with an epsilon of 0. Ours have 1e-5."""
+    norm: Any
+    for norm in model.modules():
+        if type(norm).__name__ == "FrozenBatchNorm2d":
+            norm.weight *= ((norm.running_var + 1e-5) / (norm.running_var + norm.eps)).sqrt()
+    return dict(model.state_dict())
 
 
 def _zoo(library: str) -> ModuleType:

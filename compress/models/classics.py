@@ -1,7 +1,9 @@
 """Networks without shortcuts, under the parameter names that published schedules use."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 
 from torch import Tensor, nn
 
@@ -120,3 +122,11 @@ class LeNet5(nn.Module):
         x = self.pool2(self.relu2(self.conv2(x)))
         logits: Tensor = self.fc2(self.relu3(self.fc1(x.flatten(1))))
         return logits
+
+
+def mlp(in_features: int = 16, num_classes: int = 1, widths: Sequence[int] = (128, 128)) -> nn.Sequential:
+    layers = OrderedDict[str, nn.Module]()
+    for number, pair in enumerate(pairwise((in_features, *widths, num_classes)), 1):
+        layers |= {f"fc{number}": nn.Linear(*pair), f"relu{number}": nn.ReLU()}
+    layers.popitem()
+    return nn.Sequential(layers)

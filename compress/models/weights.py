@@ -4,6 +4,7 @@ import logging
 import pickle
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from compress.config.models import ONNX_IS_FINAL
+from compress.core.inputs import Inputs, call, cloned, moved, tensors_in
 from compress.core.layers import layer_name, layer_weights
-from compress.core.modules import load_state
+from compress.core.modules import copy_model, device_of, load_state, owner_of
 from compress.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -23,34 +26,42 @@ _WRAPPERS = ("module", "_orig_mod")
 class Inert:
     """Takes the place of a pickled class or function, and drops whatever it is given."""
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         pass
 
     def __setstate__(self, _: object) -> None:
         pass
 
 
-def _load_torch(path: Path, inert: tuple[str, ...]) -> Any:
+def _load_torch(path: Path, inert: tuple[str, ...] | None) -> Any:
     # Files of torch's older format can't be asked for their globals, so each attempt reveals one.
     names: list[str] = []
     while True:
         try:
             with path.open("rb") as file, torch.serialization.safe_globals([(Inert, name) for name in names]):
-                return torch.load(file, map_location="cpu", weights_only=True)
+                content = torch.load(file, map_location="cpu", weights_only=True)
+            break
         except pickle.UnpicklingError as error:
             found = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-            if not found or not found[1].startswith(inert) or found[1] in names:
+            if not found or inert is None or found[1] in names:
                 raise
             names.append(found[1])
+    if isinstance(content, Inert):
+        raise pickle.UnpicklingError("Unsupported global: the whole content")
+    if skipped := [name for name in names if not name.startswith(inert or ())]:
+        log.warning(f"{path} also holds pickled objects, which are skipped and not run: {_some(skipped)}.")
+    return content
 
 
-def read_tensors(path: Path, inert: tuple[str, ...] = ()) -> Any:
+def read_tensors(path: Path, inert: tuple[str, ...] | None = None) -> Any:
     """The content of a `.safetensors` or torch file. Pickled code is never run.
 
-    Objects from the packages in `inert` become placeholders, where they would otherwise be refused.
+    With `inert`, objects become placeholders where they would be refused. Those of its packages go unmentioned.
     """
     if not path.is_file():
         raise InputError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}.")
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} {ONNX_IS_FINAL}")
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
@@ -83,30 +94,49 @@ def without_wrappers(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) 
     return {name.removeprefix(prefix): value for name, value in state.items()}
 
 
-def load_weights(model: nn.Module, content: Any) -> bool:
+def load_weights(model: nn.Module, content: Any, example: Inputs | None = None) -> bool:
     """Load a state dict. Returns whether the model had to keep a new head."""
     wanted = model.state_dict()
     state = without_wrappers(find_state_dict(content), wanted)
     missing = [name for name in wanted if name not in state and not name.endswith("num_batches_tracked")]
-    unexpected = [name for name in state if name not in wanted]
+    # A whole other module, such as a loss, is no part of the model. Another layer inside one is a misfit.
+    parts = {name.partition(".")[0] for name in wanted}
+    extra = [
+        name for name in state if (part := name.partition(".")[0]) not in parts and not part.isdigit() and not missing
+    ]
+    unexpected = [name for name in state if name not in wanted and name not in extra]
     misfits = [name for name in wanted if name in state and state[name].shape != wanted[name].shape]
-    head = [name for name in misfits if _is_head(name, model, state)]
+    last = head_of(model, example) if misfits else ""
+    head = [name for name in misfits if _is_head(name, last, model, state)]
     shapes = [f"{n} {list(state[n].shape)} for {list(wanted[n].shape)}" for n in misfits if n not in head]
     problems = {"missing": missing, "not in the model": unexpected, "of another shape": shapes}
     if any(problems.values()):
         listed = "; ".join(f"{kind}: {_some(names)}" for kind, names in problems.items() if names)
         raise InputError(f"these weights don't fit the model. Check model.name and model.args. Keys {listed}.")
+    if extra:
+        log.warning(f"These weights are no part of the model, and are skipped: {_some(extra)}.")
     if head:
         before, after = len(state[head[0]]), len(wanted[head[0]])
         log.warning(f"The weights have {before} classes and the model {after}, so {layer_name(head[0])} is a new head.")
-    load_state(model, dict(wanted) | {name: value for name, value in state.items() if name not in head})
+    load_state(model, dict(wanted) | {name: value for name, value in state.items() if name not in (*head, *extra)})
     return bool(head)
 
 
-def _is_head(name: str, model: nn.Module, state: Mapping[str, Tensor]) -> bool:
-    """A layer that has as many outputs as the last one, here and in the file, and the same inputs in both."""
-    weights = layer_weights(model)
-    last, own = next(reversed(weights), ""), f"{name.rpartition('.')[0]}.weight"
+def head_of(model: nn.Module, example: Inputs | None) -> str:
+    """The weight of the layer that makes the first output: the last one to run that the output depends on."""
+    probe, called = copy_model(model).eval().requires_grad_(), list[str]()
+    weights = layer_weights(probe)
+    for name in weights:
+        owner_of(probe, name)[0].register_forward_hook(lambda *_, name=name: called.append(name))
+    if example is not None:
+        with torch.enable_grad(), suppress(RuntimeError, IndexError):  # the check of the model says what is wrong
+            tensors_in(call(probe, cloned(moved(example, device_of(probe)))))[0].sum().backward()
+    return next((name for name in reversed(called) if weights[name].grad is not None), next(reversed(weights), ""))
+
+
+def _is_head(name: str, last: str, model: nn.Module, state: Mapping[str, Tensor]) -> bool:
+    """A layer that has as many outputs as the `last` one, here and in the file, and the same inputs in both."""
+    weights, own = layer_weights(model), f"{name.rpartition('.')[0]}.weight"
     if last not in state or own not in weights or own not in state:
         return False
     same_outputs = (len(state[own]), len(weights[own])) == (len(state[last]), len(weights[last]))

@@ -21,10 +21,12 @@ from compress.config.schedule import Schedule
 from compress.config.times import Timeline
 from compress.config.training import TrainSettings
 from compress.core.files import write_file
+from compress.core.inputs import moved
 from compress.core.modules import copy_model
 from compress.errors import Interrupted
 from compress.exporting.exporter import deployable, serialize
 from compress.exporting.runtime import OnnxModel, latencies_ms
+from compress.exporting.writer import exportable
 from compress.graph.costs import total_costs
 from compress.optimizing.allotment import allot, as_schedule
 from compress.optimizing.landscape import Allocation, Landscape
@@ -172,10 +174,11 @@ class Search:
         scheduler = experiment.scheduler(model, no_training, Schedule.parse(plan) if plan["policies"] else None)
         scheduler.begin_step()
         scheduler.finish()
-        model, example = deployable(model, experiment.example), experiment.example.cpu()
+        model, example = deployable(model, experiment.example), moved(experiment.example, "cpu")
         figures: dict[str, float] = {"macs": total_costs(model, example)["macs"]}
         if self.limits.keys() - {"macs"}:
-            content = serialize(model, example, experiment.recipe.export, experiment.task.metadata())
+            settings = experiment.recipe.export
+            content = serialize(exportable(model, example, settings), example, settings, experiment.task.metadata())
             [latency] = latencies_ms([content], latency_inputs(experiment), 0.2)
             figures |= {"bytes": len(content), "latency_ms": latency}
         self._closest = min(figures, self._closest or figures, key=partial(_usage, self.limits))

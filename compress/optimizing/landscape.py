@@ -12,9 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from compress.core.inputs import tensors_in
+from compress.core.inputs import call, cloned, tensors_in
 from compress.core.layers import layer_weights
 from compress.core.modules import BATCH_NORMS, preserve_state
+from compress.core.padding import real_tokens, without_padding
 from compress.errors import InputError
 from compress.graph.costs import weight_macs
 from compress.optimizing.probing import Part, Prober
@@ -40,12 +41,14 @@ class Allocation:
 
 class Landscape:
     def __init__(self, experiment: Experiment, model: nn.Module, sparse: bool) -> None:
-        task = experiment.task
-        count = min(task.size_of("validation"), _PROBE_INPUTS if experiment.example.ndim > 2 else 16 * _PROBE_INPUTS)
+        self._task = task = experiment.task
+        is_small = isinstance(experiment.example, Tensor) and experiment.example.ndim <= 2
+        count = min(task.size_of("validation"), 16 * _PROBE_INPUTS if is_small else _PROBE_INPUTS)
         spread = torch.linspace(0, task.size_of("validation") - 1, count).long()
         self._inputs = [
             batch.inputs for batch in task.load("validation", ((p, None) for p in spread.tensor_split(-(-count // 64))))
         ]
+        self._masks = [real_tokens(model, inputs) for inputs in self._inputs]
         self._classifies, self._intact = task.classifies, self._outputs(model)
         weights, macs = layer_weights(model), weight_macs(model, experiment.example)
         self.layers = list(weights)
@@ -82,10 +85,12 @@ class Landscape:
     @torch.no_grad()
     def _outputs(self, model: nn.Module) -> Tensor:
         """Batch norms use each batch's own statistics, as they would adapt within the first steps of fine-tuning."""
+        measured = self._task.measured_part(model)
         with preserve_state(model, training=True):
             for module in model.modules():
                 module.training = isinstance(module, BATCH_NORMS)
-            return torch.cat([tensors_in(model(inputs.clone()))[0] for inputs in self._inputs])
+            outputs = [tensors_in(call(measured, cloned(inputs)))[0] for inputs in self._inputs]
+        return torch.cat([without_padding(*pair) for pair in zip(outputs, self._masks, strict=True)])
 
     def _measure(self, prober: Prober) -> Vector:
         harm = []

@@ -69,5 +69,5 @@ class Prober:
         try:
             yield
         finally:
-            state_of(self.model).detach()
+            state_of(self.model).masks.replace({})
             load_state(self.model, self._intact)

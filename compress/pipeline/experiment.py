@@ -14,12 +14,14 @@ from compress.config.training import TrainSettings
 from compress.core.devices import choose_device, keep_freed_memory, seed_everything
 from compress.core.modules import copy_model, preserve_state
 from compress.core.samples import Samples
+from compress.data.text import tokenizer_files
 from compress.distillation.policy import Teachers
 from compress.errors import InputError, import_extra, under
 from compress.pipeline.loading import Loaded, ModelSource
 from compress.scheduling.policies import PolicyFactory
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.catalog import build_task
+from compress.tasks.task import Task
 from compress.training import checkpoint
 from compress.training.distributed.environment import worker_count
 from compress.training.distributed.group import ProcessGroup
@@ -30,25 +32,36 @@ log = logging.getLogger(__name__)
 _SETTINGS_OF_STAGE = {"teacher": ("teacher", "train"), "pretrain": ("pretrain",)}
 
 
+def default_model(recipe: Recipe) -> str:
+    by_task = {"siren": "siren", "segmentation": "unet"}
+    return by_task.get(recipe.task, "mlp" if recipe.data.name == "table" else "lenet5")
+
+
+def task_and_model(recipe: Recipe) -> tuple[Task, Loaded]:
+    with under("device"):
+        device = choose_device(recipe.device)
+    with under("model"):
+        source = ModelSource(recipe.model, default_model(recipe))
+        data, known = source.complete(recipe.data), source.labels
+    seed_everything(recipe.seed)
+    task = build_task(recipe, data, device, known)
+    seed_everything(recipe.seed)
+    with under("model"):
+        return task, source.build(task)
+
+
 class Experiment:
     def __init__(self, recipe: Recipe) -> None:
         keep_freed_memory()
-        with under("device"):
-            device = choose_device(recipe.device)
-        self.default_model = "siren" if recipe.task == "siren" else "lenet5"
-        with under("model"):
-            source = ModelSource(recipe.model, self.default_model)
-            data = source.complete(recipe.data)
-        seed_everything(recipe.seed)
-        self.task = build_task(recipe.task, data, recipe.seed, device)
-        seed_everything(recipe.seed)
-        with under("model"):
-            self.initial = source.build(self.task)
+        self.task, self.initial = task_and_model(recipe)
         self.task.check_model(self.initial.model)
         self.example = self.task.example()
+        tokenizer = self.task.data.tokenizer if recipe.data.name == "table" else None
+        self.tokenizer_files = {} if tokenizer is None else tokenizer_files(tokenizer)
+        settled = {"batch_size": self.task.batch_size, "tokenizer": recipe.data.tokenizer}
         filled_in = {
             "model": recipe.model.model_copy(update={"name": self.initial.name}),
-            "data": self.task.settings.model_copy(update={"batch_size": self.task.batch_size}),
+            "data": self.task.settings.model_copy(update=settled),
         }
         self.recipe = recipe.model_copy(update=filled_in)
         self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
@@ -61,6 +74,7 @@ class Experiment:
             "input": checkpoint.describe_input(loaded.model, self.example),
             "metadata": self.task.metadata(),
             "recipe": self.recipe.as_data(),
+            "tokenizer": self.tokenizer_files,
         }
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
@@ -109,6 +123,8 @@ class Experiment:
             if (parts := settings.accumulate * worker_count()) > self.task.batch_size:
                 message = f"a batch of {self.task.batch_size} can't be cut into {parts} parts, over all workers."
                 raise InputError(message, ("accumulate",))
+            if settings.epochs and not self.task.can_train:
+                raise InputError("a detector has no loss without a task of your own. Set this to 0.", ("epochs",))
             if settings.tensorboard:
                 with under("tensorboard"):
                     import_extra("tensorboard", "tensorboard")

@@ -1,28 +1,38 @@
 """From a recipe's `model` block, or a teacher's name, to a model with its weights."""
 
+import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from compress.config.data import DataSettings
-from compress.config.models import BUILT_IN, LIBRARIES, ModelSettings
+from compress.config.data import PREPROCESSING, DataSettings
+from compress.config.models import BUILT_IN, HUB, LIBRARIES, ModelSettings
 from compress.config.usercode import names_code
-from compress.core.modules import predict
+from compress.core.inputs import Inputs, call, cloned, map_tensors, shapes_of, tensors_in
+from compress.core.layers import layer_name
+from compress.core.modules import preserve_state
+from compress.data.text import cached_tokenizer, load_tokenizer
 from compress.distiller import architectures, checkpoints
 from compress.errors import InputError, first_line, under
+from compress.models import hub
 from compress.models.catalog import (
     PRETRAINED_ARGUMENTS,
     build_model,
     expected_inputs,
     fitted_arguments,
+    pretrained_labels,
     pretrained_state,
 )
-from compress.models.weights import load_weights, read_tensors
+from compress.models.standardize import STANDARDIZE, standardized
+from compress.models.weights import head_of, load_weights, read_tensors
 from compress.tasks.task import Task
 from compress.training import checkpoint
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -53,38 +63,69 @@ class ModelSource:
                 self.name = named["name"]
                 self.args = {key: value for key, value in named["args"].items() if key != "num_classes"} | settings.args
 
+    @cached_property
+    def labels(self) -> list[str] | None:
+        """What the outputs stand for, if the weights say so."""
+        if "num_classes" in self.settings.args:
+            return None
+        if self.stored:
+            labels: list[str] | None = self.stored["metadata"].get("labels")
+            return labels
+        return pretrained_labels(self.name, self.args) if self.is_pretrained else None
+
+    @cached_property
     def expected_inputs(self) -> dict[str, Any]:
-        if self.stored and self.stored["recipe"] and len(self.stored["input"]["shape"]) == 3:
+        if self.stored and self.stored["recipe"]:
             trained_on = self.stored["recipe"]["data"]
-            return {key: trained_on[key] for key in ("channels", "size", "mean", "std", "center_crop", "interpolation")}
+            if files := self.stored.get("tokenizer"):
+                own = expected_inputs(self.name, False, self.args) or {"max_length": trained_on["max_length"]}
+                return own | {"tokenizer": str(cached_tokenizer(files)), "pooling": trained_on["pooling"]}
+            if len(self.stored["input"]["shape"]) == 3:
+                return {key: trained_on.get(key) for key in PREPROCESSING}
         if self.from_distiller and (self.content.get("dataset") or "arch" in self.content):
             dataset = self.content.get("dataset") or architectures.dataset_of(str(self.content["arch"]))
             return dict(architectures.PREPROCESSING.get(str(dataset), {}))
-        return expected_inputs(self.name, self.is_pretrained)
+        return expected_inputs(self.name, self.is_pretrained, self.args)
 
     def complete(self, data: DataSettings) -> DataSettings:
-        if data.name == "image":
+        expected = self.expected_inputs
+        if data.name == "image" or ("tokenizer" in expected and data.name != "table"):
             return data
-        expected = self.expected_inputs()
+        if limit := expected.get("max_length"):
+            if (data.max_length or 0) > limit:
+                log.warning(f"The model has {limit} positions, which is what data.max_length becomes.")
+            data = data.model_copy(update={"max_length": min(data.max_length or 512, limit)})
+            expected = expected | {"pairs": bool(data.target or self.labels)}
         if data.channels not in (None, expected.get("channels")):
             expected = {key: value for key, value in expected.items() if key not in ("mean", "std")}
         return data.with_defaults(expected)
 
     def build(self, task: Task) -> Loaded:
-        facts = task.model_facts()
+        facts, example = task.model_facts(), task.example()
+        moments = facts.pop(STANDARDIZE, None)
         if self.stored and self.stored["model"] and "num_classes" in self.stored["model"]["args"]:
             facts.setdefault("num_classes", self.stored["model"]["args"]["num_classes"])
+        if self.name.startswith(HUB) and task.data.labelled and "num_classes" in facts:
+            kind = (
+                "SemanticSegmentation" if task.data.has_masks else "ImageClassification" if task.data.is_pixels else ""
+            )
+            facts |= {"head": f"For{kind or 'SequenceClassification'}", "labels": task.metadata()["labels"]}
         args = fitted_arguments(self.name, self.args, facts)
         if self.is_pretrained:
             args = PRETRAINED_ARGUMENTS.get(self.name, {}) | args
         loaded = Loaded(build_model(self.name, args), self.name, args)
         with under("weights"):
-            loaded.has_new_head = self._load_into(loaded.model, args.get("num_classes"))
-        loaded.model.to(task.device)
-        _check_runs(loaded, task.example())
+            loaded.has_new_head = self._load_into(loaded.model, args.get("num_classes"), example)
+        outputs = _checked_outputs(self.name, loaded.model.to(task.device), example)
+        if moments and STANDARDIZE not in args and (loaded.has_new_head or not self.settings.weights):
+            if self.settings.weights:  # its first layer has learned the inputs as they are
+                moments.pop("inputs", None)
+            if not isinstance(outputs, Tensor) and "inputs" not in moments:
+                moments["head"] = layer_name(head_of(loaded.model, example))
+            loaded.model, args[STANDARDIZE] = standardized(loaded.model, moments).to(task.device), moments
         return loaded
 
-    def _load_into(self, model: nn.Module, classes: int | None) -> bool:
+    def _load_into(self, model: nn.Module, classes: int | None, example: Inputs) -> bool:
         """Returns whether the model had to keep a new head."""
         if self.stored and self.stored["model"] and self.stored["model"]["args"].get("num_classes") != classes:
             return checkpoint.restore_as_start(model, self.stored)
@@ -92,31 +133,51 @@ class ModelSource:
             checkpoint.restore(model, self.stored)
         elif self.from_distiller:
             return checkpoints.load(model, self.content)
+        elif self.is_pretrained and self.name.startswith(HUB):
+            return hub.load_pretrained(model, self.name.removeprefix(HUB))
         elif self.settings.weights:
-            return load_weights(model, pretrained_state(self.name) if self.is_pretrained else self.content)
+            return load_weights(model, pretrained_state(self.name) if self.is_pretrained else self.content, example)
         return False
 
 
-def _check_runs(loaded: Loaded, example: Tensor) -> None:
+def _checked_outputs(name: str, model: nn.Module, example: Inputs) -> Any:
     try:
-        outputs = predict(loaded.model, example)
-    except (RuntimeError, AssertionError) as error:
-        if names_code(loaded.name):
-            error.add_note(f"nncompress called {loaded.name} with a batch of shape {list(example.shape)}.")
+        with preserve_state(model), torch.no_grad():
+            outputs = call(model, cloned(example))
+    except (RuntimeError, AssertionError, TypeError, ValueError, IndexError) as error:
+        if names_code(name):
+            error.add_note(f"nncompress called {name} with a batch of shape {shapes_of(example)}.")
             raise
-        shape = list(example.shape[1:])
+        is_image = isinstance(example, Tensor) and example.ndim == 4
+        fix = "Set data.size or data.channels." if is_image else "Choose a model for this kind of data."
         raise InputError(
-            f"{loaded.name} can't take inputs of shape {shape} ({first_line(error)}). Set data.size or data.channels."
+            f"{name} can't take inputs of shape {shape_of_one(example)} ({first_line(error)}). {fix}"
         ) from None
-    if not outputs:
-        raise InputError(f"{loaded.name} returns no tensor.")
+    if not tensors_in(outputs):
+        raise InputError(f"{name} returns no tensor.")
+    return outputs
+
+
+def shape_of_one(inputs: Inputs) -> Any:
+    return map_tensors(lambda tensor: list(tensor.shape[1:]), inputs)
 
 
 def load_teacher(source: ModelSource, task: Task) -> Loaded:
-    shape = list(task.example().shape[1:])
-    if source.stored and (trained_on := source.stored["input"]["shape"]) != shape:
+    shape = shape_of_one(example := task.example())
+    if source.stored and isinstance(example, Tensor) and (trained_on := source.stored["input"]["shape"]) != shape:
         problem = f"the teacher was trained on inputs of shape {trained_on}, but the student takes {shape}."
         raise InputError(f"{problem} Set data.size and data.channels to match.")
+    if (
+        task.settings.tokenizer
+        and (name := source.expected_inputs.get("tokenizer"))
+        and load_tokenizer(name).get_vocab() != task.data.tokenizer.get_vocab()
+    ):
+        raise InputError("the teacher has another vocabulary, but reads the student's tokens. Use one of its family.")
+    theirs, own = (
+        [label.casefold() for label in labels or ()] for labels in (source.labels, task.metadata().get("labels"))
+    )
+    if theirs != own and sorted(theirs) == sorted(own):
+        raise InputError(f"the teacher has its classes in another order. Give that as data.classes: {source.labels}.")
     loaded = source.build(task)
     if loaded.has_new_head:
         message = "the teacher's classes differ from the data's. Use one that was trained on these classes."
@@ -141,7 +202,7 @@ def named_teacher(name: str, task: Task) -> nn.Module:
 
 def _adapt_normalization(teacher: nn.Module, source: ModelSource, task: Task) -> None:
     """The teacher sees the student's very image, in the normalization that it was trained with."""
-    expected, own = source.expected_inputs(), task.settings
+    expected, own = source.expected_inputs, task.settings
     norms = [own.mean, own.std, expected.get("mean"), expected.get("std")]
     if own.mean and own.std and len(expected.get("mean") or ()) == len(own.mean) and norms[:2] != norms[2:]:
         mean, std, its_mean, its_std = torch.tensor(norms, device=task.device)[..., None, None]

@@ -6,6 +6,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from compress.config.document import Overrides
+from compress.config.hub import TRUSTED
 from compress.config.sources import RecipeSource
 from compress.config.times import split_time
 from compress.core.internals import compiler_error
@@ -38,8 +39,12 @@ def profile_recipe(
 
 def profile_apart(source: RecipeSource, overrides: Overrides, steps: int, at: str | None) -> Profile:
     """In a new process, because a process's peak memory never falls."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _trust, (TRUSTED.get(),)) as pool:
         return pool.submit(profile_recipe, source, overrides, steps, at, None).result()[0]
+
+
+def _trust(trust_code: bool) -> None:
+    TRUSTED.set(trust_code)
 
 
 def _checked_time(at: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from compress.config.document import Document
-from compress.config.models import LIBRARIES, known_model
+from compress.config.models import HUB, LIBRARIES, known_model
 from compress.config.recipe import Recipe
 from compress.config.sources import RecipeSource, read_source, resolve_paths
 from compress.distiller.schedules import is_distiller, translate_schedule
@@ -49,5 +49,7 @@ def recipe_for_model(name: str) -> dict[str, object]:
         raise InputError(f"there is no file {name}, and {error}") from None
     if name in ("siren", "lenet5"):
         return {"task": "siren" if name == "siren" else "classification", "model": {"name": name}}
-    usual = {"size": 224, "classes": 1000} if name.startswith(LIBRARIES) else {}
+    if name == "mlp":
+        raise InputError("mlp takes its size from a table. Give a --recipe that names one.")
+    usual = {"size": 224, "classes": 1000} if name.startswith(LIBRARIES) and not name.startswith(HUB) else {}
     return {"model": {"name": name}, "data": {"name": "random", "limit": 8, **usual}}

@@ -10,7 +10,9 @@ from torch import nn
 
 from compress.config.exporting import ExportSettings
 from compress.core.files import write_file
+from compress.core.inputs import batch_size, moved, values_per_input
 from compress.core.state import is_quantized, state_of
+from compress.data.text import write_tokenizer
 from compress.distillation.policy import Distillation
 from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
 from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts
@@ -29,16 +31,17 @@ log = logging.getLogger(__name__)
 
 
 def latency_inputs(experiment: Experiment) -> Any:
-    settings, values = experiment.recipe.export, experiment.example[0].numel()
+    settings, values = experiment.recipe.export, values_per_input(experiment.example)
     usual = 4096 if experiment.recipe.task == "siren" else 64 if values <= 3 * 64 * 64 else 1
-    return experiment.task.example(settings.batch or settings.latency_batch or usual).cpu()
+    usual = 1 if experiment.tokenizer_files else usual
+    return moved(experiment.task.example(settings.batch or settings.latency_batch or usual), "cpu")
 
 
 class Results:
     def __init__(self, experiment: Experiment, folder: Path, trainer: Trainer, scheduler: PolicyScheduler) -> None:
         self.experiment, self.task, self.folder = experiment, experiment.task, folder
         self.trainer, self.policies = trainer, scheduler.policies
-        self.settings, self.example = experiment.recipe.export, experiment.task.example(8).cpu()
+        self.settings, self.example = experiment.recipe.export, moved(experiment.task.example(8), "cpu")
         self.notes: list[str] = []
 
     def conclude(self, baseline: nn.Module, compressed: nn.Module, control: nn.Module | None) -> dict[str, Any]:
@@ -51,13 +54,15 @@ class Results:
         except ExportMismatch as mismatch:
             self._write_report(report | {"checks": [asdict(check) for check in mismatch.checks]})
             raise
+        write_tokenizer(self.experiment.tokenizer_files, self.folder)
         inputs = latency_inputs(self.experiment)
+        tokens = {"tokens": inputs["input_ids"].shape[1]} if self.experiment.tokenizer_files else {}
         times = latencies_ms([self.folder / "baseline.onnx", self.folder / "model.onnx"], inputs)
         report |= {
             "checks": [asdict(check) for check in checks],
             "baseline": self._measure(baseline, "baseline.onnx", times[0], self.experiment.has_baseline),
             "compressed": self._measure(compressed, "model.onnx", times[1], True),
-            "latency": {"batch_size": len(inputs), "threads": 1, "cpu": cpu_name()},
+            "latency": {"batch_size": batch_size(inputs), **tokens, "threads": 1, "cpu": cpu_name()},
             "layers": describe_layers(compressed, self.example),
         }
         exported = OnnxModel(self.folder / "model.onnx")

@@ -18,7 +18,7 @@ from compress.core.modules import copy_model
 from compress.errors import CompressError, InputError, under
 from compress.exporting.exporter import deployable
 from compress.exporting.writer import require_exportable
-from compress.pipeline.experiment import Experiment
+from compress.pipeline.experiment import Experiment, default_model
 from compress.pipeline.loading import Loaded, ModelSource, load_teacher, named_teacher
 from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.results import Results
@@ -55,7 +55,7 @@ class Run:
             return None
         seed_everything(derive_seed(self.recipe.seed, "teacher"))
         with under("teacher", "model"):
-            source, task = ModelSource(settings.model, self.experiment.default_model), self.experiment.task
+            source, task = ModelSource(settings.model, default_model(self.recipe)), self.experiment.task
             return source.build(task) if settings.train else load_teacher(source, task)
 
     def _named_teachers(self) -> dict[str, nn.Module]:

@@ -1,10 +1,12 @@
 """A commented starting recipe and schedule, checked against the model and its data."""
 
 import json
+import logging
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from compress.config.models import LIBRARIES
+from compress.config.models import HUB, LIBRARIES
 from compress.config.reader import Parsed
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
@@ -12,6 +14,10 @@ from compress.errors import InputError
 from compress.pipeline.launch import dry_run
 from compress.pipeline.recipes import load_recipe
 
+if TYPE_CHECKING:
+    from compress.pipeline.experiment import Experiment
+
+log = logging.getLogger(__name__)
 _RECIPE = """\
 # yaml-language-server: $schema=recipe.schema.json
 # Run it with: nncompress --recipe recipe.yaml      (--dry-run shows the plan first)
@@ -23,10 +29,8 @@ model:
 data:
   name: {data}
   path: {path}
-  batch_size: {batch}
-pretrain:  # trains the dense baseline first, with train's settings; remove it if the weights are trained on this data
-  epochs: {pretrain}
-train:  # fine-tunes while the schedule compresses
+{columns}  batch_size: {batch}
+{pretrain}train:  # fine-tunes while the schedule compresses
   epochs: {epochs}
   optimizer: {optimizer}
   lr_schedule: {{name: cosine, warmup: 10%}}
@@ -34,10 +38,19 @@ schedule: schedule.yaml
 export:
   target: portable  # or vnni, arm, openvino, tensorrt
 """
+_PRETRAIN = """\
+pretrain:  # trains the dense baseline first, with train's settings; remove it if the weights are trained on this data
+  epochs: {}
+"""
 _POLICIES = {
     "filters": """\
   # Removing filters makes the model faster. Widths in multiples of 8 suit the int8 kernels.
   - prune: {pattern: filter, sparsity: 0.25, criterion: l2, refit: true, round_to: 8}
+  - thin: {}
+""",
+    "heads": """\
+  # Removing attention heads and MLP units makes the model faster. What remains is refitted to make up for them.
+  - prune: {pattern: filter, sparsity: 0.25, criterion: reconstruction, refit: true}
   - thin: {}
 """,
     "elements": """\
@@ -53,26 +66,51 @@ _POLICIES = {
 }
 
 
-def write_scaffold(out: Path, data: str, model: str | None, weights: str | None, task: str | None) -> str:
+def describe_data(data: str, inputs: list[str] | None, target: str | None) -> tuple[str, dict[str, Any]]:
+    """The task and the `data` block that a path or a data set's name suggests. It says which columns it has chosen."""
+    from compress.data.columns import infer_columns, is_table
+
+    path = Path(data).expanduser()
+    if is_table(path):
+        columns = infer_columns(path, inputs, target)
+        return columns.task, {"name": "table", "path": data, "inputs": columns.inputs, "target": columns.target}
+    if inputs or target:
+        raise InputError(f"--inputs and --target name a table's columns, but {data} is not a table.")
+    if path.is_file():
+        return "siren", {"name": "image", "path": data}
+    has_masks = data == "shapes" or (path / "masks").is_dir() or (path / "train" / "masks").is_dir()
+    block = {"name": "folder", "path": data} if path.is_dir() else {"name": data, "path": None}
+    return "segmentation" if has_masks else "classification", block
+
+
+def write_scaffold(
+    out: Path,
+    data: str,
+    model: str | None,
+    weights: str | None,
+    task: str | None,
+    inputs: list[str] | None,
+    target: str | None,
+) -> str:
     """Returns the plan of the recipe that it has written."""
+    from compress.pipeline.experiment import Experiment
+
     if existing := [path for name in ("recipe.yaml", "schedule.yaml") if (path := out / name).exists()]:
         raise InputError(f"{existing[0]} exists, and is never overwritten. Choose another folder with --out.")
-    path = Path(data).expanduser()
-    is_picture = path.is_file()
-    model = model or ("siren" if is_picture else "lenet5")
-    weights = weights or ("pretrained" if model.startswith(LIBRARIES) else "none")
-    names = {
-        "task": task or ("siren" if is_picture else "classification"),
-        "model": model,
-        "weights": None if weights.lower() in ("none", "null") else weights,
-        "data": "image" if is_picture else "folder" if path.is_dir() else data,
-        "path": data if path.exists() else None,
-    }
-    if is_picture:
-        amounts = {"batch": 4096, "pretrain": 100, "epochs": 100, "optimizer": "{name: muon, lr: 1e-3}"}
-    else:
-        amounts = {"batch": 32, "pretrain": 5, "epochs": 5, "optimizer": "{name: adamw, lr: 1e-3, weight_decay: 0.01}"}
-    kinds = ["elements"] if is_picture else list(_POLICIES)
+    suggested, block = describe_data(data, inputs, target)
+    weights = weights or ("pretrained" if (model or "").startswith(LIBRARIES) else "none")
+    names = {"task": task or suggested, "weights": None if weights.lower() in ("none", "null") else weights}
+    given = {"task": names["task"], "model": {"name": model, "weights": names["weights"]}, "data": block}
+    experiment = Experiment(load_recipe(given).recipe)
+    if experiment.task.settings.pooling and block["target"] and not (target or task):
+        log.info("A sentence encoder is compressed as it is, with no target. To train a head on it, give --target.")
+        block["target"], given["task"] = None, "classification"
+        experiment, names["task"] = Experiment(load_recipe(given).recipe), "classification"
+    names |= {"model": experiment.initial.name, "data": block["name"], "path": block["path"]}
+    amounts, kinds = _amounts(experiment)
+    amounts["columns"] = "".join(
+        f"  {key}: {json.dumps(block[key], ensure_ascii=False)}\n" for key in ("inputs", "target") if key in block
+    )
     schedule, plan = _schedule_that_fits(_RECIPE.format(**_quoted(names, Path()), **amounts), kinds)
     write_file(out / "schedule.yaml", schedule)
     write_file(out / "recipe.schema.json", json.dumps(Recipe.json_schema(), indent=1))
@@ -80,10 +118,27 @@ def write_scaffold(out: Path, data: str, model: str | None, weights: str | None,
     return plan
 
 
+def _amounts(experiment: "Experiment") -> tuple[dict[str, Any], list[str]]:
+    """The values for the recipe, and the kinds of policy."""
+    recipe, is_hub = experiment.recipe, experiment.initial.name.startswith(HUB)
+    if recipe.task == "siren":
+        batch, epochs, optimizer, kinds = 4096, 100, "{name: muon, lr: 1e-3}", ["elements"]
+    else:
+        rate = "5e-5" if is_hub and recipe.model.weights else "1e-4" if experiment.has_baseline else "1e-3"
+        batch, epochs, optimizer = 32, 2 if is_hub else 5, f"{{name: adamw, lr: {rate}, weight_decay: 0.01}}"
+        kinds = ["heads", "int8"] if is_hub else ["filters", "elements", "int8"]
+    if not experiment.task.can_train:
+        epochs, kinds = 0, ["int8"]
+    pretrain = "" if experiment.has_baseline or not epochs else _PRETRAIN.format(epochs)
+    return {"batch": batch, "pretrain": pretrain, "epochs": epochs, "optimizer": optimizer}, kinds
+
+
 def _quoted(names: dict[str, str | None], folder: Path) -> dict[str, str]:
     """As YAML text, with files relative to the recipe's folder."""
 
     def relocated(key: str, value: str) -> str:
+        if value.startswith(HUB) and key == "model":
+            return HUB + relocated("path", inner) if Path(inner := value.removeprefix(HUB)).is_dir() else value
         file, colon, attribute = value.rpartition(":") if ".py:" in value else (value, "", "")
         if colon or key == "path" or (key == "weights" and value != "pretrained"):
             return os.path.relpath(Path(file).expanduser().resolve(), folder.resolve()) + colon + attribute
@@ -100,6 +155,8 @@ def _schedule_that_fits(recipe: str, kinds: list[str]) -> tuple[str, str]:
     except InputError as error:
         if error.key[:1] != ("schedule",) or kinds == ["elements"]:
             raise
-        dropped = "filters" if "filters" in kinds else "int8"
+        if len(kinds) == 1:
+            return _schedule_that_fits(recipe, ["elements"])
+        dropped = kinds[0] if kinds[0] != "elements" else "int8"
         text, plan = _schedule_that_fits(recipe, [kind for kind in kinds if kind != dropped])
         return text, f"Leaving out {dropped}: {error.message}\n{plan}"

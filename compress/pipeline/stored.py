@@ -3,21 +3,31 @@
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from compress.config.data import PREPROCESSING, TEXT_KEYS
 from compress.config.document import Overrides
 from compress.config.exporting import ExportSettings
-from compress.config.models import ModelSettings
+from compress.config.models import HUB, ModelSettings
 from compress.config.schedule import Schedule
 from compress.core.devices import choose_device
+from compress.core.inputs import tensors_in
 from compress.core.state import is_quantized, state_of
+from compress.data.text import write_tokenizer
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
-from compress.pipeline.experiment import Experiment
+from compress.models.catalog import build_model, expected_inputs
+from compress.models.hub import positions_of
+from compress.pipeline.experiment import Experiment, task_and_model
+from compress.pipeline.loading import shape_of_one
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.results import describe_layers
 from compress.reporting.tables import summary_text
+from compress.tasks.agreement import Agreement
 from compress.tasks.catalog import build_task
+from compress.tasks.task import Task
 from compress.training import checkpoint
 from compress.training.checkpoint import Checkpoint
 
@@ -33,6 +43,8 @@ def stored_recipe(stored: Checkpoint, path: Path, overrides: Overrides, trust_co
     recipe = stored["recipe"]
     checkpoint.require_trust([stored["model"]["name"], recipe["task"], recipe["data"]["name"]], trust_code)
     kept = {key: recipe[key] for key in ("task", "seed", "data", "export", "train")}
+    if stored.get("tokenizer"):  # its own copy, as the named one may be gone
+        kept["data"] = kept["data"] | {"tokenizer": None}
     return load_recipe(kept | {"model": stored["model"] | {"weights": str(path)}}, overrides)
 
 
@@ -62,7 +74,9 @@ def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, 
         experiment = Experiment(loaded.recipe)
         experiment.scheduler(model.to(experiment.task.device), loaded.recipe.train, Schedule(policies=later)).finish()
         example = experiment.task.example(8)
-    return write_checked(deployable(model, example), example, out, settings, stored["metadata"])
+    checks = write_checked(deployable(model, example), example, out, settings, stored["metadata"])
+    write_tokenizer(stored.get("tokenizer", {}), out.parent)
+    return checks
 
 
 def experiment_for(path: Path, recipe: str | None, overrides: Overrides, trust_code: bool) -> Experiment:
@@ -81,7 +95,26 @@ def experiment_for(path: Path, recipe: str | None, overrides: Overrides, trust_c
         return Experiment(loaded.recipe)
 
 
-def evaluate_onnx(
+def evaluate_stored(
+    path: Path, recipe: str | None, overrides: Overrides, split: str, trust_code: bool
+) -> dict[str, float]:
+    if path.suffix.lower() == ".onnx":
+        return _evaluate_onnx(path, recipe, overrides, split, trust_code)
+    experiment = experiment_for(path, recipe, overrides, trust_code)
+    _compare_with_baseline(experiment.task, checkpoint_path(path))
+    return experiment.evaluate(experiment.initial.model, split)
+
+
+def _compare_with_baseline(task: Task, path: Path) -> None:
+    if isinstance(task, Agreement):
+        if not (baseline := path.with_name("baseline.onnx")).is_file():
+            raise InputError(f"this data has no labels, and no baseline.onnx lies beside {path} to compare with.")
+        reference = OnnxModel(baseline)
+        task.classifies &= bool(reference.metadata("labels"))
+        task.compare_with(reference)
+
+
+def _evaluate_onnx(
     path: Path, recipe: str | None, overrides: Overrides, split: str, trust_code: bool
 ) -> dict[str, float]:
     if not path.is_file():
@@ -94,15 +127,23 @@ def evaluate_onnx(
     settings = loaded.recipe
     checkpoint.require_trust([settings.task, settings.data.name], trust_code or not is_unnamed)
     shape, data = model.inputs[0].shape[1:], settings.data
-    if len(shape) == 3:
-        known = {"channels": shape[0], "size": shape[1:], "mean": model.metadata("mean"), "std": model.metadata("std")}
-        data = data.with_defaults(known)
+    known = {
+        key: model.metadata(key)
+        for key in (*PREPROCESSING, *TEXT_KEYS, "inputs")
+        if data.name == "table" or key in PREPROCESSING
+    }
+    if len(shape) == 3 and all(isinstance(size, int) for size in shape):
+        known |= {"channels": shape[0], "size": shape[1:]}
+    if known.get("max_length") and path.with_name("tokenizer_config.json").is_file():
+        data = data.model_copy(update={"tokenizer": str(path.parent.resolve())})
     with loaded.document.locating():
-        task = build_task(settings.task, data, settings.seed, choose_device("cpu"))
-    if task.metric == "agreement":
-        raise InputError("these images have no labels to evaluate against. The run's report.json has the agreement.")
-    if (own := list(task.example().shape[1:])) != shape:
+        task = build_task(settings, data.with_defaults(known), choose_device("cpu"), model.metadata("labels"))
+    own = list(tensors_in(task.example())[0].shape[1:])
+    if len(own) != len(shape) or any(
+        isinstance(size, int) and size != given for size, given in zip(shape, own, strict=True)
+    ):
         raise InputError(f"{path} takes inputs of shape {shape}, but this data gives {own}.")
+    _compare_with_baseline(task, path)
     return {name: float(value) for name, value in task.evaluate(model, split).items()}
 
 
@@ -111,8 +152,15 @@ def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:
     if isinstance(source, Path):
         stored = checkpoint.read(checkpoint_path(source))
         model, example = checkpoint.rebuild(stored, trust_code=trust_code), checkpoint.example_for(stored)
+    elif (
+        (name := str(source.recipe.model.name)).startswith(HUB)
+        and source.recipe.data.name == "random"
+        and "tokenizer" in expected_inputs(name, False)
+    ):
+        model = build_model(name, source.recipe.model.args)
+        example = {"input_ids": torch.ones(2, min(128, positions_of(model)), dtype=torch.long)}
     else:
         with source.document.locating():
-            experiment = Experiment(source.recipe)
-        model, example = experiment.initial.model, experiment.example
-    return f"{summary_text(describe_layers(model, example))}\nFor one input of shape {list(example.shape[1:])}."
+            task, loaded = task_and_model(source.recipe)
+        model, example = loaded.model, task.example()
+    return f"{summary_text(describe_layers(model, example))}\nFor one input of shape {shape_of_one(example)}."

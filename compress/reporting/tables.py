@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Rows = list[list[str]]
 _FIGURES: list[tuple[str, str, Callable[[Any], str]]] = [
     ("top5", "top5", "{:.2f}".format),
+    ("mae", "MAE", "{:.4g}".format),
+    ("cosine", "cosine", "{:.5f}".format),
     ("mse", "MSE", "{:.3g}".format),
     ("ssim", "SSIM", "{:.4f}".format),
     ("bpp", "bits a pixel", "{:.3f}".format),
@@ -94,9 +96,10 @@ def layer_rows(layers: Sequence[Mapping[str, Any]]) -> tuple[list[str], Rows]:
 def findings(report: Mapping[str, Any]) -> list[str]:
     """What a reader should know beyond the table, a sentence each."""
     latency, training, best = report["latency"], report["training"], report["best"][0]
+    batch = f"{latency['batch_size']} of {latency['tokens']} tokens" if "tokens" in latency else latency["batch_size"]
     lines = [
         f"Exported epoch {best['epoch']}, chosen on the validation split. All {len(report['checks'])} checks passed.",
-        f"Latency: batch {latency['batch_size']}, {latency['threads']} thread, ONNX Runtime on {latency['cpu']}.",
+        f"Latency: batch {batch}, {latency['threads']} thread, ONNX Runtime on {latency['cpu']}.",
     ]
     if training["epochs"]:
         lines.append(f"Trained on {training['device']} at {show(training['images_per_second'])} examples a second.")

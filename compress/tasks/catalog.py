@@ -4,14 +4,22 @@ import torch
 
 from compress.config import usercode
 from compress.config.data import DataSettings
+from compress.config.recipe import Recipe
 from compress.data.dataset import Data
 from compress.errors import InputError, under
-from compress.tasks.classification import Agreement, Classification
+from compress.tasks.agreement import Agreement
+from compress.tasks.classification import Classification
+from compress.tasks.regression import Regression
+from compress.tasks.segmentation import Segmentation
 from compress.tasks.siren import ImageFitting
 from compress.tasks.task import Task
 
+_BUILT_IN = {"classification": Classification, "regression": Regression, "segmentation": Segmentation}
 
-def build_task(name: str, settings: DataSettings, seed: int, device: torch.device) -> Task:
+
+def build_task(recipe: Recipe, settings: DataSettings, device: torch.device, known: list[str] | None = None) -> Task:
+    """`settings` are the recipe's, completed by the model, and `known` its labels if it is trained."""
+    name, seed = recipe.task, recipe.seed
     with under("task"):
         own = usercode.resolve(name) if usercode.names_code(name) else None
         if own is not None and not (isinstance(own, type) and issubclass(own, Task)):
@@ -19,6 +27,8 @@ def build_task(name: str, settings: DataSettings, seed: int, device: torch.devic
     with under("data"):
         if name == "siren":
             return ImageFitting(settings, seed, device)
-        data = Data(settings, device)
-    task: Task = (own or (Classification if data.labelled else Agreement))(data, seed)
+        data = Data(settings, device, name, known)
+    if own is None and not data.labelled:
+        return Agreement(data, seed, name == "classification", recipe.export)
+    task: Task = (own or _BUILT_IN[name])(data, seed)
     return task

@@ -1,13 +1,11 @@
 """Classification, with top-1 and top-5 in percent."""
 
-import copy
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compress.core.inputs import Inputs, call, tensors_in
+from compress.core.inputs import tensors_in
 from compress.core.modules import predict
 from compress.errors import InputError
 from compress.tasks.task import Task
@@ -48,18 +46,3 @@ class Classification(Task):
                     ("data", "classes"),
                 )
             self.data.labels = [str(number) for number in range(shape[1])]
-
-
-class Agreement(Classification):
-    """For images without labels: the answers of the float model, as it was loaded, stand in for them."""
-
-    metric = "agreement"
-    reference: nn.Module | None = None
-
-    def check_model(self, model: nn.Module) -> None:
-        super().check_model(model)
-        self.reference = copy.deepcopy(model).eval()
-
-    @torch.no_grad()
-    def prepare(self, inputs: Inputs, targets: Tensor) -> tuple[Inputs, Tensor]:
-        return inputs, targets if self.reference is None else tensors_in(call(self.reference, inputs))[0].argmax(1)

@@ -14,6 +14,7 @@ from compress.core.inputs import Inputs, batch_size, call, tensors_in, values_pe
 from compress.core.samples import Batch
 from compress.data.dataset import Data
 from compress.errors import InputError
+from compress.models.standardize import STANDARDIZE
 
 Predictor = Callable[..., Any]
 """A torch model in evaluation mode, or an ONNX file."""
@@ -21,6 +22,8 @@ Parts = list[tuple[Batch, float]]
 """One step's batch in pieces, each with its share of the whole."""
 _DEFAULT_BATCH = 128
 _VALUES_PER_EVALUATION = 1 << 18
+_TEXTS_PER_EVALUATION = 32
+_BATCHES_SORTED_TOGETHER = 50
 
 
 class Task:
@@ -34,6 +37,8 @@ class Task:
     """Whether the outputs are logits, which distillation then softens."""
     trains_on_validation_batch = False
     """Whether each step's batch is the whole validation split, so that its outputs give the metric for free."""
+    can_train = True
+    """False where the metric is taken from inside the model, as before a detector's post-processing."""
 
     def __init__(self, data: Data, seed: int) -> None:
         self.data, self.seed, self.device, self.settings = data, seed, data.device, data.settings
@@ -58,7 +63,13 @@ class Task:
     def model_facts(self) -> dict[str, Any]:
         """Offered to a model's factory, which takes those that it has a parameter for."""
         shape = tensors_in(self.example())[0].shape
-        facts = {"in_channels": shape[1], "input_size": list(shape[2:])} if len(shape) == 4 else {}
+        facts: dict[str, Any] = {"in_channels": shape[1], "input_size": list(shape[2:])} if len(shape) == 4 else {}
+        if self.data.tokenizer is not None:
+            facts = {"vocab_size": len(self.data.tokenizer), "pad_token_id": self.data.tokenizer.pad_token_id}
+        elif len(shape) == 2:
+            facts = {"in_features": shape[1]}
+            if self.settings.name == "table":
+                facts[STANDARDIZE] = {"inputs": self.data.moments(lambda inputs, _: inputs).tolist()}
         return facts | ({"num_classes": len(self.data.labels)} if self.classifies and self.data.labels else {})
 
     def check_model(self, model: nn.Module) -> None:
@@ -66,7 +77,23 @@ class Task:
 
     def metadata(self) -> dict[str, Any]:
         """What a user of the ONNX file needs to know."""
-        return {"mean": self.settings.mean, "std": self.settings.std, "labels": self.data.labels}
+        settings = self.settings
+        known = settings.model_dump(include={"inputs", "target", "max_length", "pairs", "pooling"}, exclude_none=True)
+        if self.data.is_pixels:
+            known |= {"size": settings.size, "center_crop": settings.center_crop or 1}
+            known |= {
+                "crop_mode": settings.crop_mode or "center",
+                "interpolation": settings.interpolation or "bilinear",
+            }
+        return {"mean": settings.mean, "std": settings.std, "labels": self.data.labels} | known
+
+    def measured_part(self, predict: Predictor) -> Predictor:
+        """What gives the outputs that `measure` takes."""
+        return predict
+
+    def lengths(self, split: str) -> Tensor | None:
+        """Of each example in tokens, if they are text."""
+        return self.data.splits[split].lengths if self.settings.name == "table" else None
 
     def conclude(self, predict: Predictor, folder: Path, file_bytes: int) -> dict[str, float]:
         """Save what the exported model produces, and return further figures for the report."""
@@ -110,11 +137,21 @@ class Task:
         for step in range(first, stop):
             epoch, index = divmod(step, per_epoch)
             if order is None or index == 0:
-                order = torch.randperm(self.size_of("train"), generator=seeded(self.seed, "order", epoch))
+                order = self._order(epoch)
             end = None if index == per_epoch - 1 else (index + 1) * self.batch_size
             batch = order[index * self.batch_size : end]
             # A last batch too small for its parts is repeated whole, which leaves its mean as it is.
             yield batch.repeat(-(-min(2 * parts, self.batch_size) // len(batch))).tensor_split(parts), epoch
+
+    def _order(self, epoch: int) -> Tensor:
+        """Texts of similar length share a batch, and the batches are shuffled. The odd-sized last one stays last."""
+        generator = seeded(self.seed, "order", epoch)
+        order, whole = torch.randperm(self.size_of("train"), generator=generator), self.steps_per_epoch() - 1
+        if whole and (lengths := self.lengths("train")) is not None:
+            pools = order[: whole * self.batch_size].split(_BATCHES_SORTED_TOGETHER * self.batch_size)
+            batches = torch.cat([pool[lengths[pool].argsort(stable=True)] for pool in pools]).view(whole, -1)
+            order[: batches.numel()] = batches[torch.randperm(whole, generator=generator)].flatten()
+        return order
 
     def samples(self) -> Iterator[Batch]:
         """Training batches in a fixed random order and without augmentation, for scoring and calibration."""
@@ -122,7 +159,11 @@ class Task:
         return self.load("train", ((piece, None) for piece in order.split(self.batch_size)))
 
     def example(self, count: int = 2) -> Inputs:
-        return next(self.load("train", [(torch.arange(count) % self.size_of("train"), None)])).inputs
+        """Of text, the first has the median length and the others are shorter, so it is typical and has padding."""
+        positions = torch.arange(count) % self.size_of("train")
+        if (lengths := self.lengths("train")) is not None:
+            positions = lengths.argsort(stable=True)[(torch.linspace(0.5, 0.1, count) * len(lengths)).long()]
+        return next(self.load("train", [(positions, None)])).inputs
 
     @cached_property
     def _evaluation_batch_size(self) -> int:
@@ -138,8 +179,11 @@ class Task:
         total: Callable[[Tensor], Tensor] | None = None,
     ) -> dict[str, Tensor]:
         """The metrics, which stay on the device. Workers each take some batches, and `total` adds up their sums."""
-        pieces = torch.arange(self.size_of(split)).split(self._evaluation_batch_size)
-        sums: dict[str, Tensor] = {}
+        if (lengths := self.lengths(split)) is None:
+            pieces = torch.arange(self.size_of(split)).split(self._evaluation_batch_size)
+        else:
+            pieces = lengths.argsort(stable=True).split(_TEXTS_PER_EVALUATION)
+        predict, sums = self.measured_part(predict), dict[str, Tensor]()
         # A worker without a batch of its own still has to learn the measures' names.
         for batch in self.load(split, ((piece, None) for piece in pieces[worker::workers] or pieces[:1])):
             count = batch_size(batch.inputs) if worker < len(pieces) else 0

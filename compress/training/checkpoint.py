@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from compress.config.hub import trusting
 from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, as_inputs, batch_size, moved, named_inputs, with_tensors
@@ -18,7 +19,8 @@ from compress.core.padding import masks_among
 from compress.core.state import state_of
 from compress.errors import InputError, first_line
 from compress.models.catalog import build_model
-from compress.models.weights import load_weights, read_tensors
+from compress.models.standardize import STANDARDIZE, standardized
+from compress.models.weights import head_of, load_weights, read_tensors
 from compress.scheduling import structure
 
 FORMAT = "nncompress-checkpoint"
@@ -109,8 +111,9 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None = None, trust_code: 
         if checkpoint["model"] is None:
             raise InputError("this checkpoint does not name its model. Pass a newly built one as model=.")
         require_trust([checkpoint["model"]["name"]], trust_code)
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), trusting(trust_code):
             model = build_model(checkpoint["model"]["name"], checkpoint["model"]["args"])
+    model = standardized(model, checkpoint["model"] and checkpoint["model"]["args"].get(STANDARDIZE))
     if any(map(is_lazy, model.parameters())):
         predict(model, example_for(checkpoint))
     restore(model, checkpoint)
@@ -130,7 +133,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 def restore_as_start(model: nn.Module, checkpoint: Checkpoint) -> bool:
     """As `restore`, for a model with other classes, which keeps a new head. Returns whether it had to."""
-    head, weight = list(layer_weights(model).items())[-1]
+    weight = layer_weights(model)[head := head_of(model, example_for(checkpoint))]
     saved = checkpoint["structure"]["shapes"].get(head, weight.shape)
     if saved[0] == len(weight):
         restore(model, checkpoint)
@@ -147,7 +150,7 @@ def restore_as_start(model: nn.Module, checkpoint: Checkpoint) -> bool:
     shapes = checkpoint["structure"]["shapes"] | own | {head: [len(weight), *saved[1:]]}
     structure.restore(model, checkpoint["structure"] | {"shapes": shapes}, lambda: example_for(checkpoint))
     owner_of(model, head)[0].reset_parameters()  # type: ignore[operator]
-    load_weights(model, checkpoint["state"])
+    load_weights(model, checkpoint["state"], example_for(checkpoint))
     masks = {name: mask for name, mask in checkpoint["masks"]["masks"].items() if name not in own}
     state_of(model).masks.load_state_dict(checkpoint["masks"] | {"masks": masks})
     return True

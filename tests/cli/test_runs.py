@@ -23,6 +23,7 @@ from compress.training import checkpoint
 from compress.training.metrics_log import read_metrics
 from tests.data.test_data import class_folders, picture
 from tests.helpers import ROOT, Killed, killed_after, same_state, tiny_recipe, train_only
+from tests.texts import save_bert, write_reviews
 
 AGP = {"prune": {"sparsity": 0.8, "ramp": "cubic", "scope": "global"}, "end": 2}
 
@@ -59,7 +60,7 @@ def test_a_run_leaves_what_the_manual_promises(run):
     assert [(line["stage"], line["epoch"]) for line in lines] == [("pretrain", n) for n in (1, 2, 3)] + [
         ("train", n) for n in (1, 2, 3, 4)
     ]
-    assert all(torch.load(run / name, weights_only=True)["version"] == 1 for name in ("best.ckpt", "last.ckpt"))
+    assert all(torch.load(run / name, weights_only=True)["version"] == 2 for name in ("best.ckpt", "last.ckpt"))
     assert (
         OnnxModel(run / "model.onnx").metadata("std")
         == yaml.safe_load((run / "recipe.yaml").read_text())["data"]["std"]
@@ -222,6 +223,8 @@ def test_a_sweep_trains_the_baseline_once_and_resumes(cli, no_page):
 
 
 SHORTENED = {
+    "distilbert": ["model.name=transformers/bert", "data.path=reviews.csv"],
+    "minilm": ["model.name=transformers/bert", "data.path=reviews.csv"],
     "siren": ["data.size=16", "pretrain.epochs=5", "train.epochs=10"],
     "combined": ["data.name=fashion-mnist-sample", "data.limit=256", "pretrain.epochs=1", "train.epochs=5"],
     "distill": ["data.limit=128", "teacher.train.epochs=1", "train.epochs=1"],
@@ -234,6 +237,9 @@ SHORTENED = {
 def test_every_shipped_recipe_runs(name, cli, recwarn, no_page):
     for split in ("train", "val"):
         class_folders(f"tiny/{split}")
+    if name in ("distilbert", "minilm"):
+        save_bert("bert", "BertModel" if name == "minilm" else "BertForSequenceClassification")
+        write_reviews("reviews.csv")
     status, output, errors = cli(
         "--recipe", name, *sets(*SHORTENED.get(name, ["data.limit=128", "pretrain.epochs=1", "train.epochs=2"]))
     )

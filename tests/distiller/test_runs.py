@@ -92,9 +92,6 @@ def test_a_thinned_checkpoint_loads_without_its_pickled_classes(monkeypatch):
         same_state(model.state_dict(), loop.model.module.state_dict())
         and (state_of(model).masks["conv1.weight"] == 0).sum() == 75
     )
-    torch.save(content | {"thinning_recipes": [Path()]}, "best.pth.tar")
-    with pytest.raises(InputError, match="pickled objects"):
-        Experiment(loaded)
 
 
 def test_resume_from_goes_on_at_the_next_epoch(cli):

@@ -1,4 +1,5 @@
 import sys
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 import compress
 from compress.models.catalog import expected_inputs
-from tests.helpers import fit, mlp, parameter_count, same_state, tiny_recipe, train_only, trainer_for, zeros
+from compress.models.weights import load_weights
+from tests.helpers import Net, fit, mlp, parameter_count, same_state, tiny_recipe, train_only, trainer_for, zeros
 
 SMALL = {"widths": [4, 8, 16]}
 
@@ -114,3 +116,56 @@ def test_a_model_that_insists_on_its_version_loads():
         compress.load("model.ckpt", model=compress.models.build("torchvision/mnasnet0_5")).state_dict(),
         model.state_dict(),
     )
+
+
+def test_a_lightning_checkpoint_loads_and_names_what_is_skipped(caplog):
+    state = compress.models.build("lenet5", **SMALL).state_dict()
+    saved = {f"model.{name}": value for name, value in state.items()} | {"criterion.weight": torch.ones(10)}
+    torch.save({"state_dict": saved, "hyper_parameters": {"args": Namespace(root=Path("data"))}}, "last.ckpt")
+    assert same_state(loaded("last.ckpt").state_dict(), state)
+    assert "argparse.Namespace" in caplog.text and "criterion.weight" in caplog.text
+
+
+def test_an_onnx_file_is_told_what_it_is_for(cli):
+    Path("model.onnx").write_bytes(b"\x08")
+    assert "nncompress evaluate" in cli("summary", "model.onnx")[2]
+
+
+def test_the_new_head_is_the_layer_that_makes_the_output():
+    def net(classes):
+        return Net(lambda m, x: m.head(m.body(x)), head=torch.nn.Linear(6, classes), body=torch.nn.Linear(4, 6))
+
+    trained, model = net(3), net(5)
+    assert load_weights(model, trained.state_dict(), torch.randn(2, 4))
+    assert torch.equal(model.body.weight, trained.body.weight)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("torchvision/ssdlite320_mobilenet_v3_large", {"size": [320, 320], "std": [1, 1, 1]}),
+        ("torchvision/lraspp_mobilenet_v3_large", {"size": [520, 520], "center_crop": 1}),
+        ("torchvision/raft_small", {"mean": [0.5, 0.5, 0.5]}),
+        ("torchvision/vit_h_14", {"size": [518, 518], "interpolation": "bicubic"}),
+        ("timm/convnext_base.fb_in22k_ft_in1k_384", {"crop_mode": "squash"}),
+    ],
+)
+def test_other_presets_are_read_too(name, expected):
+    found = expected_inputs(name, True)
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_only_pretrained_weights_are_downloaded_and_a_failure_is_a_message(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    name = "torchvision/lraspp_mobilenet_v3_large"
+    monkeypatch.setattr("torchvision.models.WeightsEnum.get_state_dict", offline)
+    state = compress.models.build(name).state_dict()
+    recipe = {"task": "segmentation", "model": {"name": name, "weights": "pretrained"}, "data": {"size": 32}}
+    with pytest.raises(compress.InputError, match=r"cannot fetch.*no network"):
+        trainer_for(recipe)
+    monkeypatch.setattr("torchvision.models.WeightsEnum.get_state_dict", lambda *_, **__: state)
+    model = trainer_for(recipe).model
+    assert model.classifier.low_classifier.out_channels == model.classifier.high_classifier.out_channels == 3
+    assert torch.equal(model.backbone["0"][0].weight, state["backbone.0.0.weight"])

@@ -1,0 +1,47 @@
+"""Loading from Hugging Face's hub or a saved folder, whose own code runs only where the user has allowed it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from compress.errors import InputError, first_line, import_extra
+
+TRUSTED = ContextVar("trusted", default=False)
+
+
+@contextmanager
+def trusting(trust_code: bool) -> Iterator[None]:
+    token = TRUSTED.set(trust_code or TRUSTED.get())
+    try:
+        yield
+    finally:
+        TRUSTED.reset(token)
+
+
+@contextmanager
+def loading(name: str) -> Iterator[Any]:
+    """Yields transformers, silenced, and explains what goes wrong in it."""
+    transformers = import_extra("transformers", "transformers")
+    verbosity, had_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield transformers
+    except InputError:
+        raise
+    except Exception as error:  # the hub, the formats and each model have their own errors
+        if "trust_remote_code" in str(error):
+            message = f"{name} has code of its own, and loading would run it. If you trust it, pass --trust-code."
+            raise InputError(message) from None
+        fix = "Check the name and the network, or give a folder that save_pretrained has written."
+        raise InputError(f"cannot load {name} ({first_line(error)[:200]}). {fix}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
+
+
+def from_hub(auto_class: str, name: str, **keys: Any) -> Any:
+    with loading(name) as transformers:
+        return getattr(transformers, auto_class).from_pretrained(name, trust_remote_code=TRUSTED.get(), **keys)

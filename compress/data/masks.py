@@ -1,0 +1,85 @@
+"""Data for segmentation: `images/` and `masks/` with matching stems, and drawn shapes to try it on."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from compress.config.data import DataSettings
+from compress.core.devices import seeded
+from compress.data.folders import entries, image_sources, images_below
+from compress.data.images import fit_image, opened, size_and_mode, with_usual_format
+from compress.data.sources import IGNORED, SPLIT_NAMES, Collection, InMemory
+from compress.errors import InputError
+
+
+def masked_folder(settings: DataSettings, known: list[str] | None) -> Collection:
+    root = Path(str(settings.path))
+    folders = {SPLIT_NAMES[name]: path for path in entries(root) if (name := path.name.lower()) in SPLIT_NAMES}
+    pairs = {split: _pairs(folder) for split, folder in (folders if "train" in folders else {"train": root}).items()}
+    sizes, modes = zip(*(size_and_mode(image) for split in pairs.values() for image in split), strict=True)
+    settings = with_usual_format(settings, sizes, modes)
+    masks = {split: torch.stack([_read(*pair, settings) for pair in found.items()]) for split, found in pairs.items()}
+    values = {value for stack in masks.values() for value in stack.unique().tolist()}
+    if values == {0, IGNORED}:  # black and white
+        masks, values = {split: stack.clamp_(max=1) for split, stack in masks.items()}, {0, 1}
+    count = max(values - {IGNORED}, default=0) + 1
+    # Numbers with gaps are some of the model's own classes. Without gaps, they are classes of their own.
+    has_gaps = len(values - {IGNORED}) < count
+    labels = (
+        known if known and not settings.classes and (count == len(known) or (has_gaps and count < len(known))) else None
+    )
+    splits = image_sources({split: list(found) for split, found in pairs.items()}, masks, settings)
+    return Collection(splits, labels or [str(number) for number in range(count)])
+
+
+def _pairs(folder: Path) -> dict[Path, Path]:
+    if not ((folder / "images").is_dir() and (folder / "masks").is_dir()):
+        raise InputError(f"segmentation needs the folders images and masks in {folder}.", ("path",))
+    images, masks = (
+        {path.relative_to(folder / name).with_suffix(""): path for path in images_below(folder / name)}
+        for name in ("images", "masks")
+    )
+    if alone := sorted(images.keys() ^ masks.keys()):
+        lacking = "mask" if alone[0] in images else "image"
+        raise InputError(f"{(images | masks)[alone[0]]} has no {lacking} of the same stem. Add one.", ("path",))
+    if not images:
+        raise InputError(f"{folder / 'images'} has no images.", ("path",))
+    return {image: masks[stem] for stem, image in images.items()}
+
+
+def _read(image: Path, mask: Path, settings: DataSettings) -> Tensor:
+    with opened(mask) as file:
+        picture, is_lossy = ImageOps.exif_transpose(file), file.format == "JPEG"
+    if sorted(picture.size) != sorted(size := size_and_mode(image)[0]):
+        raise InputError(f"{mask} has {picture.size} pixels, but its image {size}. Resize it.", ("path",))
+    if is_lossy:
+        raise InputError(f"{mask} is a JPEG, which blurs class numbers. Save masks as PNG.", ("path",))
+    return mask_pixels(picture, settings, str(mask))
+
+
+def mask_pixels(mask: Image.Image, settings: DataSettings, name: str = "a mask") -> Tensor:
+    """The class numbers, which are grey levels or a palette's indices, cropped and resized as the image is."""
+    values = np.atleast_3d(np.asarray(mask))[..., : 1 if mask.mode == "LA" else 3].astype(np.int64)
+    if (values != values[..., :1]).any() or values.max() > IGNORED:
+        raise InputError(f"{name} has colours, not class numbers up to 255. Save it as a grey or palette PNG.")
+    mask = Image.fromarray(values[..., 0].astype(np.uint8))
+    if settings.size:
+        mask = fit_image(mask, settings.size, settings.center_crop or 1, "nearest", settings.crop_mode, IGNORED)
+    return torch.from_numpy(np.array(mask))
+
+
+def shapes(settings: DataSettings) -> Collection:
+    """A disc and a square on noise. Their colours are random, so only their outlines tell them apart."""
+    generator, count, side = seeded("shapes"), 1200, 32
+    grid = torch.stack(torch.meshgrid(torch.arange(side), torch.arange(side), indexing="ij"))
+    images, masks = torch.zeros(count, 3, side, side), torch.zeros(count, side, side, dtype=torch.uint8)
+    for label, norm in ((1, 2), (2, torch.inf)):
+        centres = 6 + (side - 12) * torch.rand(count, 2, 1, 1, generator=generator)
+        inside = (grid - centres).norm(norm, dim=1) < 4 + 3 * torch.rand(count, 1, 1, generator=generator)
+        images = torch.where(inside[:, None], 60 + 140 * torch.rand(count, 3, 1, 1, generator=generator), images)
+        masks[inside] = label
+    images += 55 * torch.rand(images.shape, generator=generator)
+    return Collection({"train": InMemory(images.to(torch.uint8), masks)}, ["background", "disc", "square"])

@@ -1,0 +1,100 @@
+"""Text as tokens: tokenized once, and padded batch by batch."""
+
+import hashlib
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from compress.config.data import DataSettings
+from compress.config.hub import from_hub
+from compress.core.files import cache_folder, write_file
+from compress.core.inputs import Inputs
+from compress.data.sources import Request
+from compress.data.tables import Table
+from compress.errors import InputError, under
+
+log = logging.getLogger(__name__)
+_TOKENIZER_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "spiece", "sentencepiece")
+
+
+@dataclass
+class Tokens:
+    """Each of the tokenizer's fields holds all rows end to end. Padding goes on the right."""
+
+    fields: dict[str, Tensor]
+    padding: dict[str, int]
+    lengths: Tensor
+    targets: Tensor
+    repeats_exactly: bool = True
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]:
+        starts = self.lengths.cumsum(0) - self.lengths
+        for numbers, _ in requests:
+            places = torch.arange(int(self.lengths[numbers].max()))
+            real = places < self.lengths[numbers, None]
+            index = (starts[numbers, None] + places) * real
+            inputs = {name: field[index].where(real, self.padding.get(name, 0)) for name, field in self.fields.items()}
+            yield {name: value.long().to(device) for name, value in inputs.items()}, self.targets[numbers].to(device)
+
+
+def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSettings) -> Tokens:
+    assert settings.inputs and settings.max_length
+    columns, limit = [table.column(name) for name in settings.inputs], settings.max_length
+    if settings.pairs is False:
+        columns, targets = [list(chain(*columns))], targets.repeat(len(columns))
+    if limit <= (special := tokenizer.num_special_tokens_to_add(pair=len(columns) == 2)):
+        raise InputError(f"leaves no room for text beside {special} special tokens. Raise it.", ("max_length",))
+    encoded = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=True)
+    lengths = torch.tensor([len(row) for row in encoded["input_ids"]])
+    if not lengths.all():
+        index = int(lengths.argmin()) % len(table.rows)
+        raise table.error(index, settings.inputs[0], "the tokenizer finds no token here. Remove the row.")
+    if full := (lengths == limit).nonzero().flatten().tolist():
+        whole = tokenizer(*([column[index] for index in full] for column in columns), verbose=False)["input_ids"]
+        if cut := sum(len(row) > limit for row in whole):
+            log.warning(f"{table.path}: {cut:,} of {len(lengths):,} rows are truncated to data.max_length, {limit}.")
+    fields = {name: torch.tensor(list(chain(*rows)), dtype=torch.int32) for name, rows in encoded.items()}
+    padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
+    return Tokens(fields, padding, lengths, targets)
+
+
+def load_tokenizer(name: str | None) -> Any:
+    with under("tokenizer"):
+        if name is None:
+            raise InputError("text needs a tokenizer. Use a transformers/ model for text, or name one here.")
+        tokenizer = from_hub("AutoTokenizer", name, padding_side="right")
+        if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes one up if the files are missing
+            raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained, or name another here.")
+    if tokenizer.pad_token is None:  # a decoder has none, and any token will do under the mask
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    return tokenizer
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def write_tokenizer(files: Mapping[str, bytes], folder: Path) -> None:
+    """The names may come from a stranger's checkpoint."""
+    for name, content in files.items():
+        if name == Path(name).name and name.startswith(_TOKENIZER_FILES) and not name.endswith(".py"):
+            write_file(folder / name, content)
+
+
+def cached_tokenizer(files: Mapping[str, bytes]) -> Path:
+    """A folder to load a checkpoint's tokenizer from."""
+    folder = cache_folder() / "tokenizers" / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:24]
+    write_tokenizer({name: content for name, content in files.items() if not (folder / name).exists()}, folder)
+    return folder

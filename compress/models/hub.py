@@ -1,0 +1,152 @@
+"""Hugging Face transformers: a model from its config, its published weights, and what it expects of its inputs."""
+
+import json
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from compress.config.hub import TRUSTED, from_hub, loading
+from compress.core.modules import load_state
+from compress.errors import InputError, suggest
+from compress.models.standardize import STANDARDIZE
+
+log = logging.getLogger(__name__)
+_OWN_ARGUMENTS = ("config", "architecture", "num_classes")
+
+
+def config_of(name: str, args: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain data, which a checkpoint stores among the arguments. Other arguments replace its values."""
+    config: dict[str, Any] = args.get("config") or json.loads(from_hub("AutoConfig", name).to_json_string(False))
+    changes = {key: value for key, value in args.items() if key not in (*_OWN_ARGUMENTS, STANDARDIZE)}
+    if unknown := [key for key in changes if key not in (*config, "attn_implementation")]:
+        raise InputError(f"the model's config has no such key. {suggest(unknown[0], config)}", ("args", unknown[0]))
+    return config | changes
+
+
+def _architecture(config: Mapping[str, Any]) -> str:
+    named = str((config.get("architectures") or ["AutoModel"])[0])
+    own = [auto for auto, code in (config.get("auto_map") or {}).items() if str(code).endswith(f".{named}")]
+    return own[0] if own and TRUSTED.get() else named
+
+
+def labels_of(config: Mapping[str, Any]) -> list[str] | None:
+    """Every config has two labels, also that of a model without a classifier."""
+    if not any(word in str(config.get("architectures")) for word in ("Classification", "Segmentation", "Detection")):
+        return None
+    return [label for _, label in sorted(config["id2label"].items(), key=lambda item: int(item[0]))]
+
+
+def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
+    """The head is the one that the config names, unless the data's targets need another kind."""
+    config = config_of(name, args)
+    named, head = _architecture(config), facts.get("head", "")
+    fitted = {"architecture": named if head in named else f"AutoModel{head}", "config": config}
+    if config.get("pad_token_id") is None and "pad_token_id" in facts:
+        config["pad_token_id"] = facts["pad_token_id"]  # a decoder's classifier finds the last token by it
+    if labels := facts.get("labels"):
+        config |= {"id2label": {str(n): label for n, label in enumerate(labels)}, "label2id": None}
+    return fitted | {key: facts[key] for key in ["num_classes"] if key in facts} | dict(args) | {"config": config}
+
+
+def build(name: str, args: Mapping[str, Any]) -> nn.Module:
+    # These keys can name kernels on the hub, which are code too.
+    values = {
+        key: value
+        for key, value in config_of(name, args).items()
+        if TRUSTED.get() or not key.endswith("_implementation") or value in ("eager", "sdpa")
+    }
+    with loading(name) as transformers:
+        is_known = values["model_type"] in transformers.CONFIG_MAPPING
+        kind = transformers.CONFIG_MAPPING[values["model_type"]] if is_known else type(from_hub("AutoConfig", name))
+        config = kind.from_dict(values | {"dtype": "float32"} | {key: False for key in ["use_cache"] if key in values})
+        config.num_labels, config.name_or_path = args.get("num_classes", config.num_labels), name
+        architecture = args.get("architecture") or _architecture(values)
+        factory = getattr(transformers, architecture, None)
+        if isinstance(factory, type) and issubclass(factory, transformers.PreTrainedModel):
+            model: nn.Module = factory(config)
+        elif factory and architecture.startswith("AutoModel"):
+            model = factory.from_config(config, trust_remote_code=TRUSTED.get())
+        else:
+            fix = "If it is the model's own code and you trust it, pass --trust-code."
+            raise InputError(f"transformers has no model class {architecture}. {fix}", ("args", "architecture"))
+    return model.train()
+
+
+def load_pretrained(model: Any, name: str) -> bool:
+    """Returns whether the model had to keep a new head. transformers knows how its weights were named over time."""
+    with loading(name):
+        keys = {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": torch.float32}
+        trained, outcome = type(model).from_pretrained(name, config=model.config, **keys)
+    new = sorted([*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])])
+    inside = "" if model.base_model is model else f"{model.base_model_prefix}."
+    if body := [key for key in new if key.startswith(inside) and "pooler." not in key]:
+        raise InputError(f"{name} has no weights that fit {body[0]}. Check model.args.")
+    if new:
+        log.warning(f"{name} has no weights that fit {', '.join(new)}, so these are new.")
+    load_state(model, trained.state_dict())
+    return any(not key.startswith(inside) for key in new)
+
+
+def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
+    with torch.device("meta"):
+        model: Any = build(name, args)
+    if model.main_input_name == "input_ids":
+        return {"tokenizer": name, "max_length": positions_of(model)} | (_sentence_settings(name) if pretrained else {})
+    if model.main_input_name != "pixel_values":
+        return {}
+    side = getattr(model.config, "image_size", None)
+    known: dict[str, Any] = {
+        "channels": getattr(model.config, "num_channels", 3),
+        "size": [side] * 2 if type(side) is int else side,
+    }
+    if not pretrained or not (_json(name, "preprocessor_config.json") or _json(name, "processor_config.json")):
+        return known
+    return known | _image_settings(from_hub("AutoImageProcessor", name), known["channels"])
+
+
+def positions_of(model: Any) -> int:
+    """RoBERTa and its kin count positions from after the padding's."""
+    tables = [module for path, module in model.named_modules() if path.endswith("position_embeddings")]
+    skipped = [table.padding_idx + 1 for table in tables if getattr(table, "padding_idx", None) is not None]
+    return int(max(getattr(model.config, "max_position_embeddings", 0), 0) or 512) - int(max(skipped, default=0))
+
+
+def _json(name: str, file: str) -> dict[str, Any]:
+    with loading(name) as transformers, suppress(OSError):
+        return dict(json.loads(Path(transformers.utils.cached_file(name, file)).read_bytes()))
+    return {}
+
+
+def _sentence_settings(name: str) -> dict[str, Any]:
+    pooling = _json(name, "1_Pooling/config.json")
+    if not pooling and not name.startswith("sentence-transformers/"):
+        return {}
+    is_cls = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
+    return {"pooling": "cls" if is_cls else "mean"}
+
+
+def _image_settings(processor: Any, channels: int) -> dict[str, Any]:
+    """Processors scale in many ways, so mean and std are read off what becomes of black and white."""
+    if getattr(processor, "do_flip_channel_order", False):
+        raise InputError("this model's processor swaps red and blue. Give its images through a data factory.")
+    pictures = [Image.new("L" if channels == 1 else "RGB", (64, 64), colour) for colour in ("black", "white")]
+    pixels = processor(pictures, return_tensors="pt")["pixel_values"]
+    black, white = pixels[..., 0, 0].double()
+    size, resized = list(pixels.shape[2:]), dict(processor.size or {})
+    kept = size[0] / (resized.get("height") or resized.get("shortest_edge") or size[0])
+    if kept == 1 and size[0] < 384:  # ConvNeXt's rule
+        kept = getattr(processor, "crop_pct", None) or 1
+    return {
+        "size": size,
+        "mean": (black / (black - white)).round(decimals=6).tolist(),
+        "std": (1 / (white - black)).round(decimals=6).tolist(),
+        "center_crop": min(float(kept), 1.0),
+        "crop_mode": "squash" if resized.get("height") else "center",
+        "interpolation": "bicubic" if processor.resample == Image.Resampling.BICUBIC else "bilinear",
+    }

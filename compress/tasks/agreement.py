@@ -1,0 +1,84 @@
+"""For data without labels: the outputs of the float model, as it was loaded, stand in for them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compress.config.exporting import ExportSettings
+from compress.core.inputs import Inputs, batch_size, call, tensors_in
+from compress.core.modules import copy_model
+from compress.data.dataset import Data
+from compress.exporting.writer import exportable
+from compress.graph.network import network_of
+from compress.tasks.classification import Classification
+from compress.tasks.task import Predictor
+
+
+class Agreement(Classification):
+    """In percent: how often a classifier's answer is the same, and for other outputs their cosine."""
+
+    metric = "agreement"
+    reference: Predictor | None = None
+
+    def __init__(self, data: Data, seed: int, may_classify: bool, export: ExportSettings) -> None:
+        super().__init__(data, seed)
+        self.classifies, self.export = may_classify, export
+
+    def check_model(self, model: nn.Module) -> None:
+        self.compare_with(reference := copy_model(model).eval().requires_grad_(False))
+        self.classifies &= getattr(model, "num_classes", None) != 0  # timm's models without a head
+        if self.classifies:
+            super().check_model(model)
+        elif self.data.tokenizer is None:
+            self.reference = exportable(reference, self.example(), self.export)
+            self.can_train = self.reference is reference
+
+    @torch.no_grad()
+    def compare_with(self, reference: Predictor) -> None:
+        self.reference, outputs = reference, call(reference, self.example())
+        first = tensors_in(outputs)[0]
+        is_plain = next(iter(outputs)) == "logits" if isinstance(outputs, Mapping) else not isinstance(outputs, list)
+        self.classifies &= is_plain and first.ndim == 2 and first.shape[1] > 1
+        self.classifies = self.classifies and not torch.allclose(first.norm(dim=1), first.new_ones(()))  # an embedding
+
+    def measured_part(self, predict: Predictor) -> Predictor:
+        if self.can_train or not isinstance(predict, nn.Module):
+            return predict
+        return network_of(predict, self.example()) or predict
+
+    @torch.no_grad()
+    def prepare(self, inputs: Inputs, targets: Tensor) -> tuple[Inputs, Any]:
+        if self.reference is None:
+            return inputs, targets
+        outputs = call(self.reference, inputs)
+        if self.classifies:
+            return inputs, tensors_in(outputs)[0].argmax(1)
+        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
+        return inputs, (self._vectors(outputs, mask, batch_size(inputs)), mask)
+
+    def _vectors(self, outputs: Any, mask: Tensor | None, count: int) -> list[Tensor]:
+        """Each real-valued output as a row for each input, in which padding is zero."""
+        vectors = []
+        for output in (output.float() for output in tensors_in(outputs) if output.is_floating_point()):
+            if mask is not None and output.ndim == 3 and output.shape[:2] == mask.shape:
+                output = output.where(mask[..., None] != 0, 0)
+                if self.settings.pooling:
+                    return [output[:, 0] if self.settings.pooling == "cls" else output.sum(1) / mask.sum(1, True)]
+            has_rows = output.shape[:1] == (count,) and output.numel() > count
+            vectors.append(output.nan_to_num(torch.nan, 0, 0).reshape(count if has_rows else 1, -1))
+        return vectors
+
+    def loss(self, outputs: Any, targets: Any) -> Tensor:
+        return super().loss(outputs, targets) if self.classifies else self.measure(outputs, targets)["loss"]
+
+    def measure(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
+        if self.classifies:
+            return super().measure(outputs, targets)
+        wanted, mask = targets
+        pairs = list(zip(self._vectors(outputs, mask, len(wanted[0])), wanted, strict=False))
+        cosine = torch.stack([F.cosine_similarity(got, want).mean() for got, want in pairs]).mean()
+        errors = [(got - want).square().sum() / want.square().sum().clamp_min(1e-20) for got, want in pairs]
+        return {self.metric: 100 * cosine, "cosine": cosine, "loss": torch.stack(errors).mean()}
