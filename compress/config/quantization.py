@@ -23,6 +23,12 @@ def _regex(pattern: str) -> str:
     return pattern
 
 
+def _power_of_two(size: int) -> int:
+    if size not in (16, 32, 64, 128, 256):
+        raise ValueError(f"{size} is not a size that runtimes have kernels for. Use 16, 32, 64, 128 or 256.")
+    return size
+
+
 class Rule(Settings):
     match: Annotated[str, AfterValidator(_regex)]
     """A regular expression for a whole module name. One that equals the name wins, and otherwise the first."""
@@ -69,13 +75,15 @@ class LayerOverride(Settings):
     """As in the policy."""
     symmetric_weights: bool | None = None
     """As in the policy."""
+    group_size: Annotated[PositiveCount, AfterValidator(_power_of_two)] | None = None
+    """As in the policy."""
 
 
 class QuantizeSettings(Settings):
     method: Literal["ptq", "qat"] = "ptq"
     """`ptq` acts once, on the model chosen after training. `qat` trains through fake quantization from `start` on."""
     targets: Globs = []
-    """Globs of the layers to quantize. Empty: every conv and linear layer."""
+    """Globs of the layers to quantize. Empty: every layer, embeddings and recurrent ones too."""
     exclude: Globs = []
     """Globs of the layers to keep in float."""
     overrides: list[LayerOverride] = []
@@ -86,8 +94,17 @@ class QuantizeSettings(Settings):
     """With `rules`: a YAML file of activation statistics by module, in the place of measuring them."""
     weight_bits: Bits = 8
     """From 2 to 8. With 4 or fewer, a weight takes half a byte in the file."""
+    group_size: Annotated[PositiveCount, AfterValidator(_power_of_two)] | None = None
+    """A scale for each so many inputs of a linear layer or columns of an embedding: 16, 32, 64, 128 or 256."""
+    embedding_bits: Bits | None = 8
+    """For embeddings, usually 8 or 4. null keeps them in float."""
+    activations: Literal["auto", "static", "dynamic"] = "auto"
+    """Whether a linear layer's input has a calibrated range, or one taken at run time. `auto` is dynamic where a
+    layer reads tokens or a layer norm's output. Convolutions are always static."""
+    smooth: bool = True
+    """Shrink outlier channels of linear layers' inputs, wherever that lowers the measured error."""
     weights_only: bool = False
-    """Leave activations in float: a smaller file that is no faster."""
+    """Leave activations in float: a smaller file that runs as the float one does."""
     per_channel: bool = True
     """A weight scale for each output channel, or one for the whole layer."""
     symmetric_weights: bool = True
@@ -131,7 +148,8 @@ class QuantizeSettings(Settings):
             )
         if self.rules:
             self.refuse("with rules", "targets", "exclude", "overrides", "weight_bits", "weights_only", "per_channel")
-            self.refuse("with rules", "symmetric_weights", "symmetric_activations", "observer")
+            self.refuse("with rules", "symmetric_weights", "symmetric_activations", "observer", "group_size")
+            self.refuse("with rules", "activations", "embedding_bits")
             if self.equalize and self.method == "ptq":
                 raise InputError("would change the ranges that `rules` go by. Set it to false.", ("equalize",))
         else:
@@ -141,7 +159,9 @@ class QuantizeSettings(Settings):
         if self.observer != "percentile":
             self.refuse("without observer: percentile", "percentile")
         if self.weights_only:
-            self.refuse("with weights_only", "symmetric_activations", "observer", "percentile")
+            self.refuse("with weights_only", "symmetric_activations", "observer", "percentile", "activations")
+        if self.group_size:
+            self.refuse("with group_size, which gives more scales than that", "per_channel")
         return self
 
 

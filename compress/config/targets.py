@@ -17,6 +17,10 @@ class Target:
     four_bits: bool = True
     """Whether it reads 4-bit weights, two to a byte, and still runs their layers in integers."""
     integer_bias: bool = True
+    is_onnx_runtime: bool = True
+    """Whether it has kernels for ranges taken at run time, and folds what turns integer weights into floats."""
+    fuses_sums: bool = False
+    """Whether a convolution absorbs the residual sum after it, unless a quantizer stands between them."""
     opset: int = 18
 
     @property
@@ -28,6 +32,14 @@ TARGETS: dict[str, Target] = {
     "portable": Target(weight_limit=_SAFE_WITHOUT_VNNI),
     "vnni": Target(),
     "arm": Target(signed_activations=True),
-    "openvino": Target(weight_limit=_SAFE_WITHOUT_VNNI, packs=False),
-    "tensorrt": Target(signed_activations=True, symmetric_only=True, packs=False, four_bits=False, integer_bias=False),
+    "openvino": Target(weight_limit=_SAFE_WITHOUT_VNNI, packs=False, is_onnx_runtime=False),
+    "tensorrt": Target(
+        signed_activations=True,
+        symmetric_only=True,
+        packs=False,
+        four_bits=False,
+        integer_bias=False,
+        is_onnx_runtime=False,
+        fuses_sums=True,
+    ),
 }

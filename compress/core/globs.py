@@ -5,8 +5,13 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from compress.core.layers import layer_name, layer_weights
+from compress.core.layers import layer_name, layers_of
 from compress.errors import InputError, suggest
+
+
+def usual_weights(model: nn.Module) -> list[str]:
+    """Those that are pruned unless others are named."""
+    return [name for name, layer in layers_of(model).items() if layer.type.kind not in ("embedding", "recurrent")]
 
 
 def match_parameters(model: nn.Module, globs: Sequence[str], key: str, usual: Sequence[str] | None = None) -> list[str]:
@@ -20,7 +25,7 @@ def match_parameters(model: nn.Module, globs: Sequence[str], key: str, usual: Se
     for alias, parameter in model.named_parameters(remove_duplicate=False):
         parts = [part for part in alias.split(".") if part != "_orig_mod"]
         spellings.setdefault(id(parameter), set()).update(".".join(parts[: end + 1]) for end in range(len(parts)))
-    usual = list(layer_weights(model)) if usual is None else usual
+    usual = usual_weights(model) if usual is None else usual
     chosen: set[str] = set()
     for index, glob in enumerate(globs):
         hits = {
@@ -38,7 +43,7 @@ def match_parameters(model: nn.Module, globs: Sequence[str], key: str, usual: Se
 def select_parameters(
     model: nn.Module, targets: Sequence[str], exclude: Sequence[str], usual: Sequence[str] | None = None
 ) -> list[str]:
-    usual = list(layer_weights(model)) if usual is None else usual
+    usual = usual_weights(model) if usual is None else usual
     excluded = match_parameters(model, exclude, "exclude", usual)
     names = match_parameters(model, targets, "targets", usual) if targets else usual
     if not (chosen := [name for name in names if name not in excluded]):

@@ -1,5 +1,6 @@
 """Layers: weights with an input axis and an output axis. A new type of layer is a row of `LAYER_TYPES`."""
 
+import fnmatch
 import sys
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+
+from compress.core.internals import own_parameters
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class LayerType:
     widths: tuple[str, ...] = ()
     """The module's attributes for its numbers of outputs and inputs."""
     weights: str = "weight"
+    """Their attributes, or a glob of them."""
 
     @property
     def modules(self) -> tuple[type[nn.Module], ...]:
@@ -54,6 +58,7 @@ LAYER_TYPES = [
         "MultiheadAttention",
         weights="in_proj_weight q_proj_weight k_proj_weight v_proj_weight",
     ),
+    LayerType("recurrent", "torch.nn", "RNNBase RNNCellBase", weights="weight_*"),
 ]
 
 
@@ -98,7 +103,11 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
     found: dict[int, Layer] = {}
     for module in model.modules():
         if row := type_of(module):
-            for weight in (_stored(module, attribute) for attribute in row.weights.split()):
+            for weight in (
+                _stored(module, name)
+                for glob in row.weights.split()
+                for name in fnmatch.filter(own_parameters(module), glob) or [glob]
+            ):
                 if weight is not None:
                     found.setdefault(id(weight), Layer(row, module, weight))
     return {name: found[id(parameter)] for name, parameter in model.named_parameters() if id(parameter) in found}
@@ -113,7 +122,7 @@ def _stored(module: nn.Module, attribute: str) -> nn.Parameter | None:
 
 
 def layer_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The weights that are multiplied, and so pruned and counted unless others are named: all but embeddings."""
+    """The weights that are multiplied, and so counted: all but embeddings."""
     return {name: layer.weight for name, layer in layers_of(model).items() if layer.type.kind != "embedding"}
 
 

@@ -38,6 +38,11 @@ def load_state(model: nn.Module, state: Mapping[str, Any]) -> None:
     model.load_state_dict(versioned)
 
 
+def detection_transform(model: nn.Module) -> nn.Module | None:
+    """The module in which one of torchvision's detectors resizes and normalizes its list of images."""
+    return next((child for child in model.children() if type(child).__name__ == "GeneralizedRCNNTransform"), None)
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
 

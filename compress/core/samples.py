@@ -6,10 +6,21 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from compress.core.inputs import Inputs, as_float32, as_inputs, batch_size, moved, split_batch, take, values_per_input
-from compress.core.modules import device_of
+from compress.core.inputs import (
+    Inputs,
+    as_float32,
+    as_inputs,
+    batch_size,
+    moved,
+    split_batch,
+    take,
+    tensors_in,
+    values_per_input,
+)
+from compress.core.modules import detection_transform, device_of
 from compress.errors import InputError
 
 _VALUES_PER_PIECE = 1 << 21
@@ -47,9 +58,19 @@ class Samples:
             raise InputError("this needs the model's graph. Pass example=, a batch of inputs to trace it with.")
         if self.given_example is None:
             self.given_example = take(next(self.batches(1)).inputs, 0, 2)
-        if not batch_size(example := as_inputs(self.given_example)):
+        if not batch_size(example := self._as_inputs(self.given_example)):
             raise InputError("the example is empty. Give a batch of at least one input.")
         return moved(example, device_of(self.model))
+
+    def _as_inputs(self, given: Any) -> Inputs:
+        images = tensors_in(inputs := as_inputs(given))
+        if not (detection_transform(self.model) and all(image.ndim == 3 for image in images)):
+            return inputs
+        if len({image.shape for image in images}) > 1:
+            raise InputError(
+                "a detector's images must have one size in each batch here. Resize them, or give them singly."
+            )
+        return torch.stack(images)
 
     def batches(self, limit: int | None = None) -> Iterator[Batch]:
         if self.data is None:
@@ -57,7 +78,7 @@ class Samples:
         device, empty = device_of(self.model), True
         for item in islice(self.data(), limit):
             given, targets, *_ = (*item, None) if isinstance(item, list | tuple) else (item, None)
-            if batch_size(inputs := as_inputs(given)):
+            if batch_size(inputs := self._as_inputs(given)):
                 empty = False
                 yield Batch(moved(inputs, device), moved(targets, device))
         if empty:

@@ -26,6 +26,7 @@ from compress.graph.network import Network
 from compress.pruning.thinning import thin_model
 
 log = logging.getLogger(__name__)
+_ATTENTION_OPSET = 23
 _KEEPS_ITS_NAMES_ABOVE = 200_000
 
 
@@ -55,10 +56,17 @@ def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metad
             f"the model was quantized for the {placement['target']} target, whose types and ranges differ from "
             f"{settings.target}'s. Quantize it again with target: {settings.target}."
         )
-    narrow = placement and any(layer["grid"][1] <= 7 for layer in placement["layers"].values())
-    four_bits = narrow and settings.packs_four_bits
+    entries = placement["layers"].values() if placement else ()
+    four_bits = any(entry["grid"][1] <= 7 for entry in entries) and settings.packs_four_bits
+    needs = [
+        TARGETS[settings.target].opset,
+        FOUR_BIT_OPSET * (four_bits or any(entry.get("group_size") for entry in entries)),
+    ]
     exported = to_onnx(
-        model, _on_host(example), FOUR_BIT_OPSET if four_bits else TARGETS[settings.target].opset, settings
+        model,
+        _on_host(example),
+        max(*needs, _ATTENTION_OPSET * any(entry.get("dynamic", 0) for entry in entries)),
+        settings,
     )
     if settings.packs or four_bits:
         PackWeights(sparse=settings.packs)(exported)

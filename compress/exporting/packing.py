@@ -12,7 +12,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from compress.exporting.rewrites import constant_of
+from compress.exporting.passes import constant_of
 
 Array = NDArray[Any]
 FOUR_BIT_OPSET = 21
@@ -45,6 +45,9 @@ class _Unpacker:
     def values(self, values: Array) -> ir.Value:
         if self.four_bits and values.dtype == np.int8 and values.min() >= -8 and values.max() <= 7:
             return self.node("Cast", self.constant(values.astype(DataType.INT4.numpy())), to=DataType.INT8)
+        with np.errstate(over="ignore"):
+            if values.dtype == np.float32 and np.array_equal(halves := values.astype(np.float16), values):
+                return self.node("Cast", self.constant(halves), to=DataType.FLOAT)
         return self.constant(values)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> ir.Value:
@@ -56,6 +59,17 @@ class _Unpacker:
 
 def _dense(unpacker: _Unpacker, tensor: Array) -> None:
     unpacker.values(tensor)
+
+
+def _byte_steps(tensor: Array) -> tuple[Array, Array]:
+    scale = np.maximum(np.abs(tensor).max(-1, keepdims=True) / np.float32(127), np.float32(2**-14))
+    return np.rint(tensor / scale).astype(np.int8), scale
+
+
+def _bytes_by_row(unpacker: _Unpacker, tensor: Array) -> None:
+    """For floats that lie on a grid, as a quantized recurrent layer's do."""
+    steps, scale = _byte_steps(tensor)
+    unpacker.node("Mul", unpacker.node("Cast", unpacker.constant(steps), to=DataType.FLOAT), unpacker.values(scale))
 
 
 def _blank(unpacker: _Unpacker, tensor: Array) -> None:
@@ -106,6 +120,13 @@ def _smallest(name: str, tensor: Array, four_bits: bool, sparse: bool) -> _Unpac
     elif sparse and np.count_nonzero(tensor) < 0.97 * tensor.size:
         encodings += [_bit_mask, _gaps(DataType.UINT8, 255), _gaps(DataType.UINT16, 65535)]
         encodings += [_gaps(DataType.UINT4, 15)] * four_bits
+    if (
+        tensor.dtype == np.float32
+        and tensor.ndim > 1
+        and np.isfinite(tensor).all()
+        and all(np.array_equal(np.multiply(*_byte_steps(part)), part) for part in (tensor[:1], tensor))
+    ):
+        encodings.append(_bytes_by_row)
     candidates = [_Unpacker(name, four_bits) for _ in encodings]
     for encode, candidate in zip(encodings, candidates, strict=True):
         encode(candidate, tensor)

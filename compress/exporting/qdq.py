@@ -1,86 +1,225 @@
-"""Stand-ins for the quantizers that export as QuantizeLinear and DequantizeLinear, with integers on disk."""
+"""Stand-ins for the quantizers, which export as the standard operators that runtimes fuse into integer kernels."""
 
+from collections import defaultdict
+from functools import partial
+from operator import getitem
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
 
+from compress.config.targets import TARGETS, Target
+from compress.core.inputs import Inputs
+from compress.core.state import QUANTIZERS
+from compress.graph.capture import capture
+from compress.graph.first_token import narrow_to_first_token
+from compress.graph.folding import by_key
+from compress.graph.hooks import hooks_of
+from compress.graph.operators import source_of
+from compress.graph.parts import parts_of
+from compress.graph.rewritten import Rewritten
 from compress.quantization.quantized import quantizers_of
-from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer
+from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer, in_groups, spread
 from compress.quantization.rounders import WeightRounder
 
+WIDEN = "Widen"
+"""A placeholder for a cast of stored integers to floats, which torch's exporter would compute and store."""
+_BY_OUTPUT = ("weight", "scale", "zero_point", "bias", "bias_scale")
 
-def _onnx(operator: str, inputs: list[Tensor], dtype: torch.dtype) -> Tensor:
-    attributes: dict[str, int] = {"axis": 0} if inputs[1].ndim else {}
-    return torch.onnx.ops.symbolic(operator, inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape)
+
+def _onnx(
+    operator: str, inputs: list[Any], dtype: torch.dtype = torch.float32, shape: Any = None, **attributes: Any
+) -> Tensor:
+    return torch.onnx.ops.symbolic(
+        operator, inputs, attributes, dtype=dtype, shape=inputs[0].shape if shape is None else shape
+    )
+
+
+def _dequantized(
+    stored: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int = 0, block: int | None = None
+) -> Tensor:
+    attributes: dict[str, Any] = ({"axis": axis} if scale.ndim else {}) | ({"block_size": block} if block else {})
+    return _onnx("DequantizeLinear", [stored, scale, *([] if zero_point is None else [zero_point])], **attributes)
 
 
 class _Activation(nn.Module):
     scale: Tensor
     zero_point: Tensor
+    unsmoothing: Tensor | None
 
     def __init__(self, quantizer: ActivationQuantizer) -> None:
         super().__init__()
-        self.register_buffer("scale", quantizer.scale.detach())
         grid = quantizer.grid
+        self.register_buffer("scale", quantizer.scale.detach())
         self.register_buffer("zero_point", quantizer.zero_point.to(torch.int8 if grid.lowest < 0 else torch.uint8))
+        self.register_buffer("unsmoothing", None if quantizer.smoothing is None else 1 / quantizer.smoothing)
         # QuantizeLinear saturates at the ends of a byte only.
         ends = [float((end - quantizer.zero_point) * self.scale) for end in (grid.lowest, grid.highest)]
         self.clip = ends if grid.highest - grid.lowest < 255 else None
 
     def forward(self, x: Tensor, again: bool = False) -> Tensor:
+        x = x if self.unsmoothing is None or again else x * self.unsmoothing
         x = x.clamp(*self.clip) if self.clip and not again else x
         integers = _onnx("QuantizeLinear", [x, self.scale, self.zero_point], self.zero_point.dtype)
-        return _onnx("DequantizeLinear", [integers, self.scale, self.zero_point], torch.float32)
+        return _dequantized(integers, self.scale, self.zero_point)
 
 
 class _Layer(nn.Module):
+    """Of one layer, or of several linear ones that read the same value, whose outputs then lie side by side."""
+
     weight: Tensor
     scale: Tensor
-    zero_point: Tensor
+    zero_point: Tensor | None
     bias: Tensor | None
     bias_scale: Tensor | None
+    unsmoothing: Tensor | None
 
-    def __init__(self, layer: QuantizedLayer | WeightRounder, source: _Activation | None) -> None:
+    def __init__(
+        self, layers: list[QuantizedLayer | WeightRounder], source: _Activation | None, target: Target
+    ) -> None:
         super().__init__()
-        self.operation, self.source, form = layer.operation, source, layer.integer_form()
-        rows, shape = form.weight.reshape(form.scale.numel(), -1), (-1,) if form.scale.ndim else ()
-        low, high = rows.amin(1).clamp(max=0), rows.amax(1).clamp(min=0)
-        zero_point = form.zero_point.flatten().clamp(-128 - low, 127 - high)
-        fits = layer.grid.bits < 32 and (high - low).max() <= 255  # otherwise the rounded floats are stored
-        weight = (rows + zero_point[:, None]).view_as(form.weight).to(torch.int8) if fits else form.dequantized()[0]
-        self.register_buffer("weight", weight.contiguous())
-        self.register_buffer("scale", form.scale.reshape(shape).clone())
-        self.register_buffer("zero_point", zero_point.reshape(shape).to(torch.int8))
-        bias_type = torch.float32 if form.bias_scale is None else torch.int32
-        self.register_buffer("bias", None if form.bias is None else form.bias.to(bias_type, copy=True))
-        self.register_buffer("bias_scale", None if form.bias_scale is None else form.bias_scale.reshape(shape))
+        layer, forms = layers[0], [layer.integer_form() for layer in layers]
+        joined = [field for field in _BY_OUTPUT if len(forms) > 1 and getattr(forms[0], field) is not None]
+        sides: dict[str, Any] = {field: torch.cat([getattr(each, field) for each in forms]) for field in joined}
+        form = forms[0]._replace(**sides)
+        self.operation, self.source, self.group_size, self.dynamic = (
+            layer.operation,
+            source,
+            form.group_size,
+            layer.dynamic,
+        )
+        self.widens = target.is_onnx_runtime and not (source or layer.dynamic or isinstance(layer, WeightRounder))
+        self.axis = int(
+            self.operation.kind == "transposed_conv"
+            or (self.operation.kind == "linear" and (layer.dynamic or bool(form.group_size)))
+        )
+        zero_point = form.zero_point
+        if isinstance(layer, WeightRounder) and not target.symmetric_only:  # its steps may lie off centre
+            rows = form.weight.reshape(form.scale.numel(), -1)
+            zero_point = zero_point.flatten().clamp(-128 - rows.amin(1), 127 - rows.amax(1)).view_as(zero_point)
+        integers = form.weight + spread(zero_point, form.group_size, form.weight)
+        fits = layer.grid.bits < 32 and integers.min() >= -128 and integers.max() <= 127  # or else floats are stored
+        stored = integers.to(torch.int8) if fits else form.dequantized()[0]
+        self.axis *= self.operation.groups == 1
+
+        def laid_out(values: Tensor) -> Tensor:
+            if self.group_size:
+                return (values.t() if self.axis else values).contiguous()
+            return values.flatten().clone() if values.ndim and self.operation.kind != "embedding" else values.clone()
+
+        self.register_buffer("weight", (stored.transpose(0, 1) if self.axis else stored).contiguous())
+        self.register_buffer("scale", laid_out(form.scale))
+        self.register_buffer("zero_point", laid_out(zero_point).to(torch.int8) if zero_point.any() or source else None)
+        has_bias = form.bias is not None and self.operation.kind != "embedding" and (source or form.bias.any())
+        self.register_buffer(
+            "bias",
+            form.bias.to(torch.float32 if form.bias_scale is None else torch.int32, copy=True) if has_bias else None,
+        )
+        self.register_buffer(
+            "bias_scale", None if form.bias_scale is None else form.bias_scale.reshape(self.scale.shape)
+        )
+        self.register_buffer("unsmoothing", None if form.smoothing is None or source else 1 / form.smoothing)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = _dequantized(self.weight, self.scale, self.zero_point), _dequantized(self.bias, self.bias_scale)
-        if self.operation.kind != "linear" or x.ndim == 2:
-            return self.operation(x, weight, bias, self.source)
+        if self.operation.kind == "embedding" and not self.weight.is_floating_point():
+            return self._look_up(x)
+        bias = (
+            self.bias
+            if self.bias is None or self.bias_scale is None
+            else _dequantized(self.bias, self.bias_scale, None)
+        )
+        x = x if self.unsmoothing is None else x * self.unsmoothing
+        if self.operation.kind == "linear" and self.axis:
+            product = x @ self._floats() if self.group_size else self._integer_product(x)
+            return product if bias is None else product + bias
+        if self.axis:
+            return self.operation.transposed(x, self._floats(), bias)
+        if self.operation.kind != "linear" or x.ndim == 2 or not self.source:
+            return self.operation(x, self._floats(), bias, partial(self.source, again=True) if self.source else None)
         # As a two-dimensional Gemm, the product and its bias fuse into one integer operator.
-        rows = x.reshape(-1, x.shape[-1])
-        return self.operation(self.source(rows) if self.source else rows, weight, bias).reshape(
-            *x.shape[:-1], len(weight)
+        rows = self.source(x.reshape(-1, x.shape[-1]), again=True)
+        return self.operation(rows, self._floats(), bias).reshape(*x.shape[:-1], len(self.weight))
+
+    def _floats(self) -> Tensor:
+        if self.weight.is_floating_point():
+            return self.weight
+        if not self.widens or self.group_size:
+            return _dequantized(
+                self.weight, self.scale, self.zero_point, 0 if self.group_size else self.axis, self.group_size
+            )
+        # A runtime computes these once as it loads the file, but DequantizeLinear at every call.
+        shape = [-1 if axis == self.axis else 1 for axis in range(self.weight.ndim)]
+        steps = _onnx(f"nncompress::{WIDEN}", [self.weight])
+        return (steps if self.zero_point is None else steps - self.zero_point.view(shape).float()) * self.scale.view(
+            shape
         )
 
+    def _integer_product(self, x: Tensor) -> Tensor:
+        kinds = [torch.uint8, torch.float32, torch.uint8]
+        integers, scale, zero_point = torch.onnx.ops.symbolic_multi_out(
+            "DynamicQuantizeLinear", [x], dtypes=kinds, shapes=[x.shape, (), ()]
+        )
+        operands = [integers, self.weight, zero_point, *([] if self.zero_point is None else [self.zero_point])]
+        sums = _onnx("MatMulInteger", operands, torch.int32, (*x.shape[:-1], self.weight.shape[1]))
+        return sums.float() * (scale * self.scale)
 
-def _dequantized(stored: Any, *grid: Any) -> Any:
-    return (
-        stored
-        if stored is None or stored.is_floating_point()
-        else _onnx("DequantizeLinear", [stored, *grid], torch.float32)
-    )
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        """The rows are looked up as integers, and only those are turned into floats."""
+
+        def rows_of(table: Tensor) -> Tensor:
+            return F.embedding(tokens, table).float() if table.ndim else table.float()
+
+        def by_group(values: Tensor) -> Tensor:
+            return values[..., None] if self.group_size else values
+
+        steps = in_groups(rows_of(self.weight), self.group_size) if self.group_size else rows_of(self.weight)
+        steps = steps if self.zero_point is None else steps - by_group(rows_of(self.zero_point))
+        rows = steps * by_group(rows_of(self.scale))
+        return rows.flatten(-2)[..., : self.weight.shape[1]] if self.group_size else rows
 
 
 @torch.no_grad()
-def use_onnx_operators(model: nn.Module) -> None:
+def use_onnx_operators(model: nn.Module, example: Inputs) -> None:
     """In place. The stand-ins compute nothing outside the exporter, so give this a copy."""
     quantizers = quantizers_of(model)
+    siblings = _streamline(model, example) if any(layer.dynamic for layer in quantizers.layers) else []
+    target = TARGETS[quantizers.placement["target"]]
     activations = {q: _Activation(q) for q in quantizers.activations if isinstance(q, ActivationQuantizer)}
-    quantizers.layers = nn.ModuleList(_Layer(layer, activations.get(layer.source)) for layer in quantizers.layers)
+    groups = [*([layer] for layer in quantizers.layers), *siblings]
+    merged = {layer for group in siblings for layer in group}
+    quantizers.layers = nn.ModuleList(
+        nn.Identity()
+        if len(group) == 1 and group[0] in merged
+        else _Layer(group, activations.get(group[0].source), target)
+        for group in groups
+    )
     quantizers.activations = nn.ModuleList(
         activations.get(quantizer, quantizer) for quantizer in quantizers.activations
     )
+
+
+def _streamline(model: nn.Module, example: Inputs) -> list[list[Any]]:
+    """Narrow the last block, and merge projections of the same value, such as q, k and v. Returns the layers of each
+    merged one, which the graph expects after the model's own."""
+    graphs, quantizers = capture(model, example, to_run=True), quantizers_of(model)
+    if list(parts_of(graph := graphs["eval"])) != [""]:
+        return []
+    narrow_to_first_token(graph, model)
+    nodes, readers = by_key(graph), defaultdict[Any, dict[fx.Node, QuantizedLayer]](dict)
+    for (key, entry), layer in zip(quantizers.placement["layers"].items(), quantizers.layers, strict=True):
+        has_hooks = any(hooks_of(layer.tensors["weight"][0]))
+        if layer.dynamic and layer.per_channel and not (entry["tied"] or has_hooks):
+            readers[source_of(nodes[key]), layer.grid, layer.group_size][nodes[key]] = layer
+    siblings = [group for group in readers.values() if len(group) > 1]
+    for index, group in enumerate(siblings, len(quantizers.layers)):
+        first = next(iter(group))
+        with graph.inserting_before(first):
+            merged = graph.call_module(f"{QUANTIZERS}.layers.{index}", (source_of(first),))
+            pieces = graph.call_function(torch.split, (merged, [len(layer.weight) for layer in group.values()], -1))
+        for node in (merged, pieces):
+            node.meta.update(scopes=first.meta["scopes"], edited=True)
+        for position, node in enumerate(group):
+            node.op, node.target, node.args, node.kwargs = "call_function", getitem, (pieces, position), {}
+    Rewritten.install(model, graphs)
+    return [list(group.values()) for group in siblings]

@@ -8,24 +8,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-
-class Rewrite(ir.passes.InPlacePass):
-    """A pass that looks at each node in turn."""
-
-    def call(self, model: ir.Model) -> ir.passes.PassResult:
-        self.opset = model.opset_imports[""]
-        for node in list(model.graph.all_nodes()):
-            if node.graph is not None and not node.domain:
-                self.rewrite(node)
-        return ir.passes.PassResult(model, modified=True)
-
-    def rewrite(self, node: ir.Node) -> None:
-        raise NotImplementedError
-
-
-def constant_of(value: ir.Value | None) -> Any:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
+from compress.config.targets import Target
+from compress.exporting.fusable import AttendOverTokens, IntegerGates, KeepFloatLayers, NarrowGroups, ShareTiedTables
+from compress.exporting.passes import Rewrite, constant_of
+from compress.exporting.qdq import WIDEN
 
 
 class RestoreGlobalPools(Rewrite):
@@ -40,6 +26,16 @@ class RestoreGlobalPools(Rewrite):
             node.op_type = "GlobalAveragePool"
             node.resize_inputs(1)
             node.attributes.clear()
+
+
+class Widen(ir.passes.InPlacePass):
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        for node in model.graph.all_nodes():
+            if (node.domain, node.op_type) == ("nncompress", WIDEN):
+                node.domain, node.op_type = "", "Cast"
+                node.attributes.add(ir.AttrInt64("to", ir.DataType.FLOAT))
+        model.opset_imports.pop("nncompress", None)
+        return ir.passes.PassResult(model, modified=True)
 
 
 class DropNotes(Rewrite):
@@ -86,4 +82,15 @@ class ShortenNames(ir.passes.InPlacePass):
         return ir.passes.PassResult(model, modified=True)
 
 
-TIDY = ir.passes.Sequential(RestoreGlobalPools(), common.RemoveUnusedNodesPass(), DropNotes())
+def tidy(model: ir.Model, target: Target) -> ir.Model:
+    for_runtime = [IntegerGates(), KeepFloatLayers(), AttendOverTokens()] if target.is_onnx_runtime else []
+    passes = [
+        RestoreGlobalPools(),
+        *for_runtime,
+        NarrowGroups(),
+        ShareTiedTables(),
+        common.RemoveUnusedNodesPass(),
+        Widen(),
+        DropNotes(),
+    ]
+    return ir.passes.Sequential(*passes)(model).model

@@ -22,9 +22,20 @@ from compress.core.inputs import Inputs, batch_size, named_tensors, resize_batch
 from compress.errors import InputError, first_line
 
 FULL_RANGE_KEY = "full_range_weights"
-_INTEGER = re.compile(r"QLinear|QGemm|.*Integer")
+_INTEGER = re.compile(r"QLinear|QGemm|.*Integer|DynamicQuantizeMatMul|MatMulNBits")
 _NO_ARITHMETIC = {
-    *("QuantizeLinear", "DequantizeLinear", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identity"),
+    *(
+        "QuantizeLinear",
+        "DequantizeLinear",
+        "DynamicQuantizeLinear",
+        "Sum",
+        "Reshape",
+        "Transpose",
+        "Flatten",
+        "Squeeze",
+        "Unsqueeze",
+        "Identity",
+    ),
     *("Shape", "Gather", "Slice", "Concat", "Split", "Expand", "Cast", "MaxPool", "NhwcMaxPool", "Pad"),
     *("ReorderInput", "ReorderOutput"),
 }

@@ -92,6 +92,6 @@ def _tolerance(
     """A last-bit difference can flip a rounding, and flips spread until they amount to the rounding noise itself."""
     if not is_quantized(whole_model(model)):
         return FLOAT_TOLERANCE
-    with (quantizers := quantizers_of(whole_model(model))).only(*quantizers.layers):
+    with quantizers_of(whole_model(model)).weights_alone():
         noise = max(_error(predict(model, each), expected[name], scales) for name, each in trials.items())
     return FLOAT_TOLERANCE + min(2.5 * noise, 1.0)

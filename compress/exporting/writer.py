@@ -10,9 +10,11 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnxscript.optimizer import optimize_ir
 from torch import Tensor, nn
 
 from compress.config.exporting import ExportSettings
+from compress.config.targets import TARGETS
 from compress.core.inputs import Inputs, call, cloned, named_inputs, resize_batch, shapes_of, tensors_in, with_tensors
 from compress.core.modules import copy_model, preserve_state
 from compress.core.padding import sequences_among, with_other_length
@@ -21,7 +23,7 @@ from compress.core.state import is_quantized
 from compress.errors import CompressError, InputError, first_line
 from compress.exporting.interface import FreeAxes, free_axes, output_names
 from compress.exporting.qdq import use_onnx_operators
-from compress.exporting.rewrites import TIDY
+from compress.exporting.rewrites import tidy
 from compress.graph.network import Network, network_of
 from compress.graph.rewritten import Rewritten
 
@@ -50,20 +52,22 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
     axes = free_axes(whole, example, settings)
     if is_quantized(whole):
         model = copy_model(model)
-        use_onnx_operators(whole_model(model))
+        use_onnx_operators(whole_model(model), example)
     try:
         with _quiet():
             flat, tensors, shapes = _arguments(model, example, axes)
             names: dict[str, Any] = {"input_names": list(axes), "output_names": output_names(outputs, axes)}
             program = torch.onnx.export(
-                flat, tensors, dynamic_shapes=shapes, opset_version=opset, verbose=False, **names
+                flat, tensors, dynamic_shapes=shapes, opset_version=opset, optimize=False, verbose=False, **names
             )
+            assert program is not None
+            # torch would go on to fuse rotary embeddings into an operator that fails on a batch.
+            optimize_ir(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
         raise CompressError(f"torch cannot export {type(whole).__name__} to ONNX: {cause}") from error
-    assert program is not None
     _label_axes(program.model.graph, axes)
-    return TIDY(program.model).model
+    return tidy(program.model, TARGETS[settings.target])
 
 
 def _traced_example(model: nn.Module, example: Inputs, settings: ExportSettings) -> Inputs:
@@ -87,7 +91,9 @@ def _label_axes(graph: ir.Graph, axes: FreeAxes) -> None:
         for axis, label in axes[str(value.name)].items():
             labels.setdefault(str((value.shape or ())[axis]), label)
     for value in (*graph.inputs, *graph.outputs):
-        value.shape = ir.Shape([size if isinstance(size, int) else labels.get(str(size)) for size in value.shape or ()])
+        value.shape = ir.Shape(
+            [int(str(size)) if str(size).isdigit() else labels.get(str(size)) for size in value.shape or ()]
+        )
 
 
 def whole_model(model: nn.Module) -> nn.Module:

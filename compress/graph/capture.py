@@ -46,7 +46,8 @@ def capture(model: nn.Module, example: Inputs, to_run: bool = False) -> Graphs:
         try:
             graphs = {mode: _trace_parts(model, parts, mode, hooked | untraceable) for mode in ("eval", "train")}
             if to_run:
-                _require_faithful(model, graphs["eval"], probe(model, example))
+                others = probe(model, example)
+                _require_faithful(model, graphs["eval"], others if runs_on(model, others) else probe(model, example, 2))
             return graphs
         except Untraceable as obstacle:
             path = obstacle.path

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from compress.core.inputs import Inputs, resize_batch
+from compress.core.inputs import Inputs, resize_batch, tensors_in
 from compress.core.layers import layer_name, layer_weights, type_of_function
 from compress.core.modules import predict
 
@@ -41,6 +41,9 @@ class _MacCounter(TorchFunctionMode):
             weight = args[1] if len(args) > 1 else kwargs["weight"]
             positions = args[0] if layer.output_axis else result
             self.macs[id(getattr(weight, "stands_for", weight))] += positions.numel() * weight[0].numel()
+        elif name.removesuffix("_cell") in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            steps = args[0].numel() // args[0].shape[-1]
+            self.macs.update({id(w): steps * w.numel() for w in tensors_in(args[1:]) if isinstance(w, nn.Parameter)})
         elif name == "addmm":
             self.macs[id(args[2])] += result.numel() * len(args[2])
         elif name == "multi_head_attention_forward":
@@ -60,7 +63,7 @@ def layer_costs(model: nn.Module, example: Inputs) -> list[LayerCost]:
     macs, parameters = weight_macs(model, example), dict(model.named_parameters())
     costs = []
     for name, weight in layer_weights(model).items():
-        bias = parameters.get(f"{name.removesuffix('weight')}bias")
+        bias = parameters.get("bias".join(name.rsplit("weight", 1)))
         params = weight.numel() + (0 if bias is None else bias.numel())
         costs.append(
             LayerCost(
@@ -71,7 +74,7 @@ def layer_costs(model: nn.Module, example: Inputs) -> list[LayerCost]:
 
 
 def total_costs(model: nn.Module, example: Inputs) -> dict[str, int]:
-    """`params` counts every parameter of the network. The others count conv and linear weights."""
+    """`params` counts every parameter of the network. The others count the weights that are multiplied."""
     layers = layer_costs(model, example)
     params = sum(parameter.numel() for name, parameter in model.named_parameters() if not name.endswith(".log_scale"))
     return {"params": params} | {

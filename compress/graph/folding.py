@@ -43,7 +43,7 @@ def _foldable(graph: fx.Graph, model: nn.Module) -> dict[str, str]:
         if operator_of(norm, model).kind != "batch_norm" or "running_var" not in (tensor_names(norm, model) or {}):
             continue
         layer = source_of(norm)
-        if name := weight_name(layer, model):
+        if name := weight_name(layer, model, ("conv", "transposed_conv", "linear")):
             weight = tensor_at(model, name)
             same_axis = len(shape_of(layer) or ()) == weight.ndim
             if same_axis and readers(layer, model) == [norm] and uses[id(weight)] == 1:

@@ -1,51 +1,45 @@
 """A detector's network, without the decoding and filtering of boxes that follow it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from compress.core.inputs import Inputs, arguments_of, batch_size, by_name, named_tensors, resize_batch, tensors_in
-from compress.core.modules import preserve_state
+from compress.core.modules import detection_transform, in_mode, predict, preserve_state
 from compress.errors import InputError
 from compress.graph.capture import capture, constants_as_buffers
-from compress.graph.parts import Call, parts_of, record_calls, subgraph
-from compress.graph.proxy import guard, seeing_through_proxies
+from compress.graph.operators import source_of
+from compress.graph.parts import Call, ancestors, parts_of, record_calls, subgraph
+from compress.graph.proxy import seeing_through_proxies
 from compress.graph.rewritten import as_function
-from compress.graph.tracer import Tracer
+from compress.graph.tracer import Tracer, is_sized_by_values
 
 
 class Network(nn.Module):
     """Takes the model's inputs, and gives the outputs of its last traced parts, by their names."""
 
-    def __init__(self, model: nn.Module, graph: fx.Graph, ends: list[fx.Node]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        inputs: list[fx.Node],
+        ends: list[fx.Node],
+        prepare: Callable[[Tensor], Tensor],
+    ) -> None:
         super().__init__()
         self.model: nn.Module = model
         self.names: list[str] = [str(node.target) for node in ends]
-        nodes = _ancestors(graph, ends)
-        first = next(node for node in nodes if node.meta.get("opaque"))
-        before = list(takewhile(lambda node: node is not first, graph.nodes))
-        # Code that prepares one image after another was traced for a single one, and is mapped over the batch.
-        self._loops = any(node.target is guard for node in before)
-        prepared = [
-            node
-            for node in nodes
-            if node in before
-            and node.op != "get_attr"
-            and any(user in nodes and user not in before for user in node.users)
-        ]
-        inputs = [node for node in graph.nodes if node.op == "placeholder"]
-        self._prepare = as_function(subgraph(inputs, _ancestors(graph, prepared), prepared))
-        self._run = as_function(
-            subgraph(prepared, [node for node in nodes if node not in before or node.op == "get_attr"], ends)
-        )
+        nodes = ancestors(graph, ends, inputs)
+        self._run = as_function(subgraph(inputs, nodes, ends))
+        self._prepare = prepare
 
     def forward(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        tensors = tensors_in(by_name(self.model, args, kwargs))
-        prepared = torch.vmap(self._prepare_one)(*tensors) if self._loops else self._prepare(self.model, *tensors)
+        prepared = map(self._prepare, tensors_in(by_name(self.model, args, kwargs)))
         results = self._run(self.model, *prepared)
         turns = [self.names[:index].count(name) for index, name in enumerate(self.names)]
         return named_tensors(
@@ -59,15 +53,30 @@ class Network(nn.Module):
         return [batch[0] for batch in self._prepare(self.model, *(tensor[None] for tensor in tensors))]
 
 
+class _ValueWatcher(TorchFunctionMode):
+    """Notices code that looks at a tensor's values, which takes far less time than to trace it."""
+
+    read_values = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").partition(".")[0].replace("_", "")
+        self.read_values |= name == "bool" or is_sized_by_values(name, [*args, *(kwargs or {}).values()])
+        return func(*args, **kwargs or {})
+
+
 def network_of(model: nn.Module, example: Inputs) -> Network | None:
     """None for a model that has no code beyond tracing, or where layers for the whole batch follow that code."""
+    with _ValueWatcher() as watcher:
+        predict(model, example)
+    if not watcher.read_values:
+        return None
     try:
         parts = [path for path in parts_of(capture(model, example, to_run=True)["eval"]) if path]
     except InputError:
         return None
     if not parts:
         return None
-    tracer = Tracer(Call("", *arguments_of(resize_batch(example, 1))), dict.fromkeys(parts, "it is a part"))
+    tracer = Tracer(Call("", *arguments_of(resize_batch(example, 2))), dict.fromkeys(parts, "it is a part"))
     with (
         preserve_state(model),
         torch.no_grad(),
@@ -84,12 +93,23 @@ def network_of(model: nn.Module, example: Inputs) -> Network | None:
         for call in record_calls(model, resize_batch(example, 3), parts)
     ):
         return None
-    inner = _ancestors(tracer.graph, [source for node in calls for source in node.all_input_nodes])
-    return Network(model, tracer.graph, [node for node in calls if node not in inner])
+    inner = ancestors(tracer.graph, [source for node in calls for source in node.all_input_nodes])
+    ends, inputs = [node for node in calls if node not in inner], tracer.graph.find_nodes(op="placeholder")
+    if transform := detection_transform(model):
+        return Network(
+            model, tracer.graph, [source_of(calls[0])], ends, _for_whole_batches(transform, tensors_in(example)[0])
+        )
+    return Network(model, tracer.graph, inputs, ends, Tensor.clone)
 
 
-def _ancestors(graph: fx.Graph, ends: Iterable[fx.Node]) -> list[fx.Node]:
-    needed = set(ends)
-    for node in reversed(graph.nodes):
-        needed.update(node.all_input_nodes if node in needed else ())
-    return [node for node in graph.nodes if node in needed]
+def _for_whole_batches(transform: Any, example: Tensor) -> Callable[[Tensor], Tensor]:
+    """torchvision's detectors prepare one image after another, which would fix the file's batch size."""
+    with in_mode(transform, False):
+        images, _ = transform(example[:1])
+    (height, width), padded = images.image_sizes[0], images.tensors.shape[2:]
+
+    def prepare(batch: Tensor) -> Tensor:
+        resized = F.interpolate(transform.normalize(batch), (height, width), mode="bilinear")
+        return F.pad(resized, (0, padded[1] - width, 0, padded[0] - height))
+
+    return prepare

@@ -29,6 +29,7 @@ class Operation:
     dilation: tuple[int, ...] = ()
     padding: tuple[tuple[int, int], ...] = ()
     padding_mode: str = "constant"
+    output_padding: tuple[int, ...] = ()
     lookup: tuple[Any, ...] = ()
     """An embedding's further arguments."""
 
@@ -50,14 +51,16 @@ class Operation:
         def per_axis(value: Any) -> tuple[int, ...]:
             return tuple(np.broadcast_to(value, len(kernel)).tolist())
 
-        dilation, padding = per_axis(given(5, "dilation", 1)), given(4, "padding", 0)
+        transposed = layer.kind == "transposed_conv"
+        dilation, padding = per_axis(given(7 if transposed else 5, "dilation", 1)), given(4, "padding", 0)
         if padding == "same":
             totals = [spacing * (size - 1) for spacing, size in zip(dilation, kernel, strict=True)]
         else:
             totals = [2 * amount for amount in per_axis(0 if padding == "valid" else padding)]
         sides, mode = tuple((total // 2, total - total // 2) for total in totals), given(8, "padding_mode", "zeros")
         stride, mode = per_axis(given(3, "stride", 1)), "constant" if mode == "zeros" else mode
-        return cls(layer.kind, False, given(6, "groups", 1), kernel, stride, dilation, sides, mode)
+        extra = per_axis(given(5, "output_padding", 0)) if transposed else ()
+        return cls(layer.kind, transposed, given(6, "groups", 1), kernel, stride, dilation, sides, mode, extra)
 
     def outputs_first(self, weight: Tensor) -> Tensor:
         """From the stored weight to this operation's, or back."""
@@ -67,9 +70,13 @@ class Operation:
         """This operation's weight as (groups, outputs of a group, weights of one output)."""
         return weight.reshape(self.groups, len(weight) // self.groups, -1)
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, requantize: nn.Module | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, requantize: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
         if not self.kernel:
             return F.embedding(x, weight, *self.lookup) if self.lookup else F.linear(x, weight, bias)
+        if self.output_padding:
+            return self.transposed(x, self.outputs_first(weight), bias)
         convolve: Any = getattr(F, f"conv{len(self.kernel)}d")
         plain = self.padding_mode == "constant" and all(before == after for before, after in self.padding)
         padding = [before if plain else 0 for before, _ in self.padding]
@@ -78,6 +85,33 @@ class Operation:
         result: Tensor = convolve(x, weight, bias, self.stride, padding, self.dilation, self.groups)
         return result
 
+    def transposed(self, x: Tensor, stored_weight: Tensor, bias: Tensor | None) -> Tensor:
+        convolve: Any = getattr(F, f"conv_transpose{len(self.kernel)}d")
+        padding = [before for before, _ in self.padding]
+        result: Tensor = convolve(
+            x, stored_weight, bias, self.stride, padding, self.output_padding, self.groups, self.dilation
+        )
+        return result
+
+    def _spread(self, x: Tensor) -> Tensor:
+        """A transposed convolution is a plain one over this, with its kernel reversed."""
+        spread = x.new_zeros(
+            *x.shape[:2], *((size - 1) * step + 1 for size, step in zip(x.shape[2:], self.stride, strict=True))
+        )
+        spread[tuple(slice(None, None, step) for step in (1, 1, *self.stride))] = x
+        reaches = [
+            spacing * (size - 1) - side
+            for spacing, size, (side, _) in zip(self.dilation, self.kernel, self.padding, strict=True)
+        ]
+        return F.pad(
+            spread,
+            [
+                side
+                for reach, extra in zip(reaches[::-1], self.output_padding[::-1], strict=True)
+                for side in (reach, reach + extra)
+            ],
+        )
+
     def _padded(self, x: Tensor) -> Tensor:
         amounts = [amount for sides in reversed(self.padding) for amount in sides]
         return F.pad(x, amounts, self.padding_mode) if any(amounts) else x
@@ -85,13 +119,14 @@ class Operation:
     def patches(self, x: Tensor, share: float = 1.0, seed: int = 0) -> Tensor:
         """What the matrix is multiplied by, as (groups, patches, weights of one output): all, or a share."""
         if self.kernel:
-            x = self._padded(x)
+            x = self._spread(x) if self.output_padding else self._padded(x)
             for axis, (size, stride, spacing) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True)):
-                x = x.unfold(2 + axis, spacing * (size - 1) + 1, stride)[..., ::spacing]
+                x = x.unfold(2 + axis, spacing * (size - 1) + 1, 1 if self.output_padding else stride)[..., ::spacing]
             x = x.movedim(1, 1 + len(self.kernel))
         positions = x.shape[: x.ndim - 1 - len(self.kernel)]
         if (count := math.ceil(share * positions.numel())) < positions.numel():
             picked = np.random.default_rng(seed).choice(positions.numel(), count, replace=False)
             x = x[tuple(torch.from_numpy(index).to(x.device) for index in np.unravel_index(np.sort(picked), positions))]
+        x = x.flip(list(range(-len(self.kernel), 0))) if self.output_padding else x
         width = x.shape[x.ndim - 1 - len(self.kernel) :].numel() // self.groups
         return x.reshape(-1, self.groups, width).transpose(0, 1).float()

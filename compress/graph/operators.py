@@ -93,7 +93,7 @@ def operator_of(node: fx.Node, model: nn.Module) -> Operator:
         return Operator(node.op)
     if node.meta.get("opaque"):
         return UNKNOWN
-    if (layer := layer_type(node, model)) and layer.kind != "attention":
+    if (layer := layer_type(node, model)) and layer.widths:
         return Operator(layer.kind)
     if node.op == "call_function":
         package = (node.target.__module__ or "torch").partition(".")[0]

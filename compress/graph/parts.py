@@ -4,7 +4,7 @@ A model's graph is that of each part in turn, from its placeholders to its outpu
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import Enum
@@ -100,10 +100,13 @@ def feeds(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> list[dict[fx.Nod
     found: list[dict[fx.Node, Tensor]] = []
     turns = Counter[str]()
     for call in record_calls(model, inputs, parts):
-        if turns[call.path] == len(found):
-            found.append({})
-        found[turns[call.path]] |= feed_of(model, parts[call.path], call)
-        turns[call.path] += 1
+        # transformers passes a mask on only where it masks something. For statistics, its loss does little harm.
+        traced = parts[call.path][-1].meta["part"].arguments
+        given = by_name(model.get_submodule(call.path), call.args, call.kwargs)
+        if outline(kept := {name: given.get(name) for name in traced}) == traced:
+            found += [{}] * (turns[call.path] == len(found))
+            found[turns[call.path]] |= feed_of(model, parts[call.path], Call(call.path, (), kept))
+            turns[call.path] += 1
     return found
 
 
@@ -147,3 +150,11 @@ def subgraph(inputs: list[fx.Node], nodes: Iterable[fx.Node], outputs: list[fx.N
         copies[node] = copies.get(node) or graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
     return graph
+
+
+def ancestors(graph: fx.Graph, ends: Iterable[fx.Node], given: Collection[fx.Node] = ()) -> list[fx.Node]:
+    """All that these nodes are computed from, and themselves, in the graph's order."""
+    needed = set(ends)
+    for node in reversed(graph.nodes):
+        needed.update(node.all_input_nodes if node in needed and node not in given else ())
+    return [node for node in graph.nodes if node in needed]

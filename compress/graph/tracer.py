@@ -102,7 +102,9 @@ class Tracer(fx.Tracer):
     def _keep(self, node: fx.Node, value: Any) -> None:
         self.values[node] = value
         node.meta.update(scopes=tuple(self.paths), value=without_data(value))
-        if _sized_by_values(node, self.root) or not self.depend_on_values.isdisjoint(node.all_input_nodes):
+        name = operator_name(node, self.root) if node.op in ("call_function", "call_method") else ""
+        arguments = fx.node.map_arg([*node.args, *node.kwargs.values()], self.values.__getitem__)
+        if is_sized_by_values(name, arguments) or not self.depend_on_values.isdisjoint(node.all_input_nodes):
             self.depend_on_values.add(node)
 
     def supersede(self, tensor: Any, node: fx.Node) -> None:
@@ -209,12 +211,9 @@ def _may_vary(node: fx.Node) -> bool:
     return about not in ("ndim", "dim", "device") and any(map(_may_vary, node.all_input_nodes))
 
 
-def _sized_by_values(node: fx.Node, model: nn.Module) -> bool:
-    if node.op not in ("call_function", "call_method"):
-        return False
-    name, operands = operator_name(node, model), [source.meta["value"] for source in node.all_input_nodes[1:]]
-    picks = name == "getitem" and any(getattr(operand, "dtype", None) == torch.bool for operand in operands)
-    return picks or name in _SIZED_BY_VALUES or (name == "where" and len(node.args) + len(node.kwargs) == 1)
+def is_sized_by_values(operator: str, arguments: list[Any]) -> bool:
+    picks = operator == "getitem" and any(index.dtype == torch.bool for index in tensors_in(arguments[1:]))
+    return picks or operator in _SIZED_BY_VALUES or (operator == "where" and len(arguments) == 1)
 
 
 def without_data(value: Any) -> Any:

@@ -36,6 +36,8 @@ def equalize(model: nn.Module, graphs: Graphs, placement: Placement, peaks: Mapp
     shared_scale = {entry["norm"] or key for key, entry in placement["layers"].items() if not entry["per_channel"]}
     for stream in _streams(model, graphs):
         spans = [peaks[node.meta["key"]] for node in stream.values if node.meta["key"] in peaks]
+        if any(placement["layers"].get(node.meta["key"], {}).get("smoothed") for node in stream.readers):
+            continue
         rows = [_written_range(model, node) for node in stream.writers if node.meta["key"] in shared_scale]
         spans, (exponent, largest) = spans + rows, _FULLY if rows else _GENTLY
         if spans and (span := torch.stack([s / s.max().clamp_min(1e-20) for s in spans]).amax(0)).isfinite().all():

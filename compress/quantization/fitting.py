@@ -10,10 +10,10 @@ from compress.calibration.engine import Batches, Calibration, observe
 from compress.calibration.hessian import WIDEST, Hessian, PatchStatistics
 from compress.config.quantization import QuantizeSettings
 from compress.graph.folding import by_key
-from compress.quantization.quantized import quantizers_of
+from compress.quantization.quantized import Quantizers, quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
 from compress.quantization.ranges import Histogram
-from compress.quantization.rounding import round_compensated
+from compress.quantization.rounding import round_compensated, round_recurrent_weights
 from compress.quantization.survey import Survey
 
 _BLOCK_BYTES = 1 << 27
@@ -27,8 +27,8 @@ def fit_quantizers(
     error of a few clipped outliers over every position, and on ResNet-50 that grows from layer to layer.
     """
     quantizers, nodes, refines = quantizers_of(model), by_key(graph), settings.method == "ptq"
-    histograms = {} if settings.rules else {nodes[q.name]: (q, Histogram(q.useful)) for q in quantizers.activations}
-    layers = dict(zip((nodes[key] for key in quantizers.placement["layers"]), quantizers.layers, strict=True))
+    histograms = {} if settings.rules else {nodes[q.name]: Histogram(q) for q in quantizers.activations}
+    layers = _multiplying_layers(quantizers, graph)
     calibration, collector = (
         Calibration(model, graph, batches),
         Hessian if settings.rounding == "compensated" else PatchStatistics,
@@ -46,12 +46,25 @@ def fit_quantizers(
             observers[node] = statistics.setdefault(id(layer.stored_weight), collector(layer.operation, share)).see
         watched = [node for node in block if node in histograms]
         with quantizers.only():
-            calibration.advance(stop, observers, {node: histograms[node][1].see for node in watched})
-        for quantizer, histogram in map(histograms.pop, watched):
-            quantizer.cover(*histogram.chosen_range(quantizer.grid, settings).to(quantizer.bounds))
+            calibration.advance(stop, observers, {node: histograms[node].see for node in watched})
+        for histogram in map(histograms.pop, watched):
+            histogram.quantizer.cover(*histogram.chosen_range(settings).to(histogram.quantizer.bounds))
         while statistics:
             weight, seen = statistics.popitem()
             _refine([layer for layer in quantizers.layers if id(layer.stored_weight) == weight], seen, settings)
+    if refines:
+        round_recurrent_weights(model)
+
+
+def _multiplying_layers(quantizers: Quantizers, graph: fx.Graph) -> dict[fx.Node, QuantizedLayer]:
+    """An embedding has no inputs to be fitted to, so its error is that of its weights."""
+    nodes = by_key(graph)
+    layers = {nodes[key]: layer for key, layer in zip(quantizers.placement["layers"], quantizers.layers, strict=True)}
+    for node, layer in list(layers.items()):
+        if layer.operation.kind == "embedding":
+            some = torch.arange(0, len(layer.weight), 1 + len(layer.weight) // 1024, device=layer.weight.device)
+            layer.error_db.copy_(_decibels(layer.weight[some].detach(), layers.pop(node)(some).detach()))
+    return layers
 
 
 def _blocks(
@@ -76,10 +89,10 @@ def _blocks(
 
 @torch.no_grad()
 def _refine(tied: list[QuantizedLayer], seen: PatchStatistics, settings: QuantizeSettings) -> None:
-    before = [layer.float_form() for layer in tied]
-    if isinstance(seen, Hessian):
+    before = {layer: layer.float_form() for layer in tied if layer.operation.kind != "embedding"}
+    if isinstance(seen, Hessian) and len(before) == len(tied):  # what suits a product would harm a look-up
         round_compensated(tied[0], seen)
-    for layer, (weight, bias) in zip(tied, before, strict=True):
+    for layer, (weight, bias) in before.items():
         if settings.bias_correction:
             # "Data-Free Quantization" (Nagel 2019): the layer is linear, so the mean input gives the mean shift.
             lost = layer.operation.matrix(weight - layer.integer_form().dequantized()[0])
@@ -90,17 +103,12 @@ def _refine(tied: list[QuantizedLayer], seen: PatchStatistics, settings: Quantiz
 @torch.no_grad()
 def measure_errors(model: nn.Module, graph: fx.Graph, batches: Batches) -> None:
     """For a model that has been trained through its quantizers, against the float weights beneath them."""
-    quantizers, nodes = quantizers_of(model), by_key(graph)
-    seen = [PatchStatistics(layer.operation) for layer in quantizers.layers]
-    with quantizers.only():
-        observe(
-            model,
-            graph,
-            batches,
-            {nodes[key]: own.see for key, own in zip(quantizers.placement["layers"], seen, strict=True)},
-        )
-    for layer, own in zip(quantizers.layers, seen, strict=True):
-        _record_error(layer, layer.float_form(), own.sample)
+    layers = _multiplying_layers(quantizers_of(model), graph)
+    seen = {node: PatchStatistics(layer.operation) for node, layer in layers.items()}
+    with quantizers_of(model).only():
+        observe(model, graph, batches, {node: statistics.see for node, statistics in seen.items()})
+    for node, layer in layers.items():
+        _record_error(layer, layer.float_form(), seen[node].sample)
 
 
 def _record_error(layer: QuantizedLayer, float_form: tuple[Tensor, Tensor], patches: Tensor) -> None:
@@ -109,6 +117,11 @@ def _record_error(layer: QuantizedLayer, float_form: tuple[Tensor, Tensor], patc
     def outputs(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return patches @ layer.operation.matrix(weight).mT + bias.view(len(patches), 1, -1)
 
-    exact = outputs(patches, *float_form)
-    noise = outputs(layer.source(patches) if layer.source else patches, *layer.integer_form().dequantized()) - exact
-    layer.error_db.copy_(10 * (exact.square().sum().clamp_min(1e-30) / noise.square().sum().clamp_min(1e-30)).log10())
+    rounded = layer.source(patches) if layer.source else layer.rounded_input(patches)
+    layer.error_db.copy_(
+        _decibels(outputs(patches, *float_form), outputs(rounded, *layer.integer_form().dequantized()))
+    )
+
+
+def _decibels(exact: Tensor, rounded: Tensor) -> Tensor:
+    return 10 * (exact.square().sum().clamp_min(1e-30) / (rounded - exact).square().sum().clamp_min(1e-30)).log10()

@@ -1,23 +1,26 @@
 """Where the quantizers go, for PTQ and QAT alike. The result is plain data, which checkpoints store."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from compress.config.quantization import ActivationRule, QuantizeSettings
 from compress.config.targets import TARGETS
 from compress.core.globs import match_parameters, select_parameters
-from compress.core.layers import layer_name
+from compress.core.layers import layer_name, layers_of
 from compress.core.modules import tensor_at
 from compress.core.state import Placement
 from compress.errors import InputError, under
-from compress.graph.folding import by_key, foldable_norms, is_identity, readers, through_relu
+from compress.graph.folding import by_key, foldable_norms, is_identity, readers, through_relu, weight_uses
 from compress.graph.operators import operator_name, operator_of, shape_of, source_of, weight_name
 from compress.graph.rewritten import Graphs
 from compress.quantization.rules import GraphRules
 
+_KINDS = ("conv", "transposed_conv", "linear", "embedding")
+_GATES = ("hardswish", "hardsigmoid")
 _ANYTHING = (-math.inf, math.inf)
 _USEFUL_INPUTS = {
     "hardswish": (-3.0, math.inf),
@@ -36,36 +39,59 @@ def place(
     `repeats`, the values that stay on an earlier quantizer's grid.
     """
     by_rule = GraphRules(model, graphs["eval"], settings.rules) if settings.rules else None
-    layers = _layers(model, graphs, settings, target, in_float, by_rule)
-    placement: Placement = {"target": target, "layers": layers, "activations": {}, "repeats": {}}
-    if not settings.weights_only:
-        rules = TARGETS[target]
-        lowest = -128 if rules.signed_activations else 0
-        grid = [lowest, lowest + 255, settings.symmetric_activations or rules.symmetric_only]
-        _ActivationPlacer(model, graphs["eval"], placement, grid, by_rule).run()
+    options, rules = _options(model, settings, in_float), TARGETS[target]
+    layers = _layers(model, graphs, options, target, by_rule)
+    recurrent = [
+        name
+        for name, layer in layers_of(model).items()
+        if layer.type.kind == "recurrent" and id(layer.weight) in options
+    ]
+    if not (layers or recurrent):
+        raise InputError("no target is a layer that the graph can see.", ("targets",))
+    placement: Placement = {
+        "target": target,
+        "layers": layers,
+        "activations": {},
+        "repeats": {},
+        "hardswishes": [],
+        "recurrent": recurrent,
+    }
+    static = _choose_ranges(model, graphs["eval"], layers, settings, target)
+    lowest = -128 if rules.signed_activations else 0
+    grid = [lowest, lowest + 255, settings.symmetric_activations or rules.symmetric_only]
+    _ActivationPlacer(model, graphs["eval"], placement, static, grid, by_rule).run()
     return placement
 
 
+def _targets(model: nn.Module, settings: QuantizeSettings) -> list[str]:
+    names, layers = list(layers_of(model)), layers_of(model)
+    chosen = select_parameters(model, settings.targets, settings.exclude, names)
+    with_embeddings = settings.embedding_bits and not settings.rules
+    return [name for name in chosen if with_embeddings or name not in layers or layers[name].type.kind != "embedding"]
+
+
 def left_in_float(model: nn.Module, placement: Placement, settings: QuantizeSettings) -> dict[str, str]:
-    done = {id(tensor_at(model, layer["weight"])) for layer in placement["layers"].values()}
-    names = select_parameters(model, settings.targets, settings.exclude)
-    reason = "the graph has no convolution or linear operator that reads this weight directly"
+    names = [*(layer["weight"] for layer in placement["layers"].values()), *placement["recurrent"]]
+    done = {id(tensor_at(model, name)) for name in names}
+    reason = "the graph has no layer that reads this weight directly, or it is read in other ways too"
     reason = f"its rule says so, or {reason}" if settings.rules else reason
-    return {layer_name(name): reason for name in names if id(tensor_at(model, name)) not in done}
+    return {layer_name(name): reason for name in _targets(model, settings) if id(tensor_at(model, name)) not in done}
 
 
-def _layers(
-    model: nn.Module,
-    graphs: Graphs,
-    settings: QuantizeSettings,
-    target: str,
-    in_float: Collection[str],
-    by_rule: GraphRules | None,
-) -> dict[str, Any]:
-    options = {
-        id(tensor_at(model, name)): settings.model_dump(include={"weight_bits", "per_channel", "symmetric_weights"})
-        for name in select_parameters(model, settings.targets, settings.exclude)
-    }
+def _options(model: nn.Module, settings: QuantizeSettings, in_float: Collection[str]) -> dict[int, dict[str, Any]]:
+    """By the identity of each weight that is to be quantized."""
+    own = settings.model_dump(include={"weight_bits", "per_channel", "symmetric_weights", "group_size"})
+    options = {id(tensor_at(model, name)): dict(own) for name in _targets(model, settings)}
+    tables = [
+        layer.weight
+        for layer in layers_of(model).values()
+        if layer.type.kind == "embedding" and id(layer.weight) in options
+    ]
+    for table in tables:  # few bits would save little in a small table, which every input reads
+        is_small = 10 * table.numel() < max(map(Tensor.numel, tables))
+        options[id(table)] |= (
+            {"weight_bits": 8, "group_size": None} if is_small else {"weight_bits": settings.embedding_bits}
+        )
     for index, override in enumerate(settings.overrides):
         with under("overrides", index):
             matched = [id(tensor_at(model, name)) for name in match_parameters(model, override.targets, "targets")]
@@ -73,39 +99,101 @@ def _layers(
                 raise InputError("these layers are all kept in float, so the override would do nothing.", ("targets",))
         for weight in options.keys() & matched:
             options[weight] |= override.model_dump(exclude={"targets"}, exclude_none=True)
-    norms, layers = foldable_norms(graphs, model), {}
-    for key, node in by_key(graphs["eval"]).items():
-        if (
-            (name := weight_name(node, model))
-            and name not in in_float
-            and (chosen := options.get(id(tensor_at(model, name))))
-        ):
-            if by_rule and not (chosen := by_rule.weight_options(node)):
-                continue
-            if TARGETS[target].symmetric_only and not chosen["symmetric_weights"]:
-                raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
-            half, limit = 2 ** (chosen["weight_bits"] - 1), TARGETS[target].weight_limit
-            grid = [max(-half + chosen.get("restricted", 0), -limit), min(half - 1, limit), chosen["symmetric_weights"]]
-            layers[key] = {"weight": name, "norm": norms.get(key), "grid": grid, "source": None}
-            layers[key]["per_channel"] = chosen["per_channel"]
-    if not layers:
-        raise InputError("no target is a convolution or linear layer that the graph can see.", ("targets",))
+    floats = {id(tensor_at(model, name)) for name in in_float}
+    return {weight: chosen for weight, chosen in options.items() if weight not in floats}
+
+
+def _layers(
+    model: nn.Module, graphs: Graphs, options: dict[int, dict[str, Any]], target: str, by_rule: GraphRules | None
+) -> dict[str, Any]:
+    names = {
+        node: name
+        for node in by_key(graphs["eval"]).values()
+        if (name := weight_name(node, model, _KINDS))
+        and (node.op != "call_module" or len(node.all_input_nodes) == len(node.args) + len(node.kwargs) == 1)
+    }
+    kinds: dict[int, list[str]] = defaultdict(list)
+    for node, name in names.items():
+        kinds[id(tensor_at(model, name))].append(operator_of(node, model).kind)
+    norms, uses, rules, layers = foldable_norms(graphs, model), weight_uses(graphs["eval"], model), TARGETS[target], {}
+    for node, name in names.items():
+        weight, key = id(tensor_at(model, name)), node.meta["key"]
+        chosen = by_rule.weight_options(node) if by_rule and weight in options else options.get(weight)
+        looked_up = "embedding" in kinds[weight]
+        if not chosen or (looked_up and uses[weight] > len(kinds[weight])):  # it would be stored in float as well
+            continue
+        if rules.symmetric_only and not chosen["symmetric_weights"]:
+            raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
+        group_size = chosen.get("group_size") if set(kinds[weight]) <= {"linear", "embedding"} else None
+        # Only products of bytes can saturate.
+        limit = 128 if group_size or set(kinds[weight]) == {"embedding"} else rules.weight_limit
+        half = 2 ** (chosen["weight_bits"] - 1)
+        grid = [max(-half + chosen.get("restricted", 0), -limit), min(half - 1, limit), chosen["symmetric_weights"]]
+        layers[key] = {
+            "weight": name,
+            "norm": norms.get(key),
+            "grid": grid,
+            "source": None,
+            "tied": len(kinds[weight]) > 1,
+        }
+        layers[key] |= {"per_channel": chosen["per_channel"] or bool(group_size), "group_size": group_size}
     return layers
+
+
+def _choose_ranges(
+    model: nn.Module, graph: fx.Graph, layers: dict[str, Any], settings: QuantizeSettings, target: str
+) -> set[str]:
+    """Marks the layers that take their inputs' ranges at run time, and returns those that need calibrated ones."""
+    rules, static = TARGETS[target], set()
+    if settings.activations == "dynamic" and not rules.is_onnx_runtime:
+        raise InputError(f"the {target} target has no kernels for that. Use static.", ("activations",))
+    is_auto = settings.activations == "auto" and rules.is_onnx_runtime and not settings.rules
+    on_tokens: set[fx.Node] = set()
+    for node in graph.nodes:
+        kind, entry = operator_of(node, model).kind, layers.get(node.meta.get("key"))
+        if (
+            kind == "layer_norm"
+            or (kind == "linear" and len(shape_of(node) or ()) > 2)
+            or (kind != "conv" and on_tokens.intersection(node.all_input_nodes))
+        ):
+            on_tokens.add(node)
+        if entry is None or kind == "embedding":
+            continue
+        if entry["group_size"]:  # ONNX Runtime rounds these inputs itself, group by group
+            entry["dynamic"] = rules.is_onnx_runtime
+        elif settings.weights_only or (kind == "transposed_conv" and rules.is_onnx_runtime):  # it has no integer kernel
+            continue
+        elif kind == "linear" and (settings.activations == "dynamic" or (is_auto and node in on_tokens)):
+            entry["dynamic"] = True
+        else:
+            static.add(node.meta["key"])
+    # A lone convolution that cuts images into tokens does little work, and all that follows would feel its noise.
+    is_lone = len(static) == 1 and is_auto and any(entry.get("dynamic") for entry in layers.values())
+    return set() if is_lone else static
 
 
 class _ActivationPlacer:
     """Integers flow on from each convolution for as long as operators can take them."""
 
     def __init__(
-        self, model: nn.Module, graph: fx.Graph, placement: Placement, grid: list[Any], by_rule: GraphRules | None
+        self,
+        model: nn.Module,
+        graph: fx.Graph,
+        placement: Placement,
+        static: set[str],
+        grid: list[Any],
+        by_rule: GraphRules | None,
     ) -> None:
         self.model, self.placement, self.grid, self.by_rule = model, placement, grid, by_rule
-        self.nodes = by_key(graph)
+        self.nodes, self.static, self.target = by_key(graph), static, TARGETS[placement["target"]]
+        self.fused: set[fx.Node] = set()
+        """The results of convolutions that absorb the sum which reads them."""
         self.on_grid: dict[fx.Node, str] = {}
         # What comes after the last layer stays in float, which keeps the logits exact.
         self.leads_to_layer: set[fx.Node] = set()
+        last = graph.find_nodes(op="output")[-1]
         for node in reversed(graph.nodes):
-            if any(
+            if (node.op == "output" and node is not last) or any(
                 user.meta.get("key") in placement["layers"] or user in self.leads_to_layer
                 for user in readers(node, model)
             ):
@@ -114,11 +202,13 @@ class _ActivationPlacer:
     def run(self) -> None:
         for key, node in self.nodes.items():
             operator = operator_of(node, self.model)
-            if layer := self.placement["layers"].get(key):
+            if key in self.static:
+                layer = self.placement["layers"][key]
                 layer["source"] = self.on_grid.get(source_of(node)) or self._quantize(source_of(node), key)
                 # An integer matrix product can give floats, but an integer convolution can't.
-                if operator.kind == "conv":
-                    layer["result"] = self._quantize_result(self.nodes[layer["norm"]] if layer["norm"] else node)
+                result = self.nodes[layer["norm"]] if layer["norm"] else node
+                if operator.kind.endswith("conv") and not self._fuses_with_sum(result):
+                    layer["result"] = self._quantize_result(result)
             elif node in self.on_grid or not self._reads_integers(node):
                 continue
             elif operator.keeps_grid:
@@ -127,13 +217,28 @@ class _ActivationPlacer:
                     self.placement["repeats"][key] = self.on_grid[node]
             elif operator.integer:
                 self._quantize_result(node)
+            elif self.target.is_onnx_runtime and (name := operator_name(node, self.model)) in _GATES:
+                is_integer = self._quantize_result(node) is not None
+                self.placement["hardswishes"] += [key] * (is_integer and name == "hardswish")
+
+    def _fuses_with_sum(self, result: fx.Node) -> bool:
+        """NVIDIA's rule: of a residual sum's two operands, only the shortcut is quantized."""
+        users = readers(result, self.model)
+        if (
+            self.target.fuses_sums
+            and len(users) == 1
+            and operator_name(users[0], self.model) in ("add", "iadd")
+            and self.fused.isdisjoint(users[0].all_input_nodes)
+        ):
+            self.fused.add(result)
+        return result in self.fused
 
     def _reads_integers(self, node: fx.Node) -> bool:
         operands = [source for source in node.all_input_nodes if shape_of(source) is not None]
         binary = operator_of(node, self.model).kind in ("sum", "product")
         if not operands or shape_of(node) is None or (binary and any(shape_of(given) is None for given in node.args)):
             return False
-        return all(source in self.on_grid for source in operands)
+        return all(source in self.on_grid or source in self.fused for source in operands)
 
     def _quantize_result(self, node: fx.Node) -> str | None:
         if node not in self.leads_to_layer:
@@ -144,9 +249,8 @@ class _ActivationPlacer:
         return key
 
     def _grid_of(self, rule: ActivationRule) -> list[Any]:
-        target = TARGETS[self.placement["target"]]
-        lowest = -(2 ** (rule.bits - 1)) if target.signed_activations else 0
-        symmetric = rule.grid != "asymmetric" or target.symmetric_only
+        lowest = -(2 ** (rule.bits - 1)) if self.target.signed_activations else 0
+        symmetric = rule.grid != "asymmetric" or self.target.symmetric_only
         return [lowest + (rule.grid == "restricted"), lowest + 2**rule.bits - 1, symmetric]
 
     def _quantize(self, node: fx.Node, reader: str | None) -> str | None:
@@ -158,10 +262,7 @@ class _ActivationPlacer:
                 return None
         lowest, highest, symmetric = self._grid_of(rule) if rule else self.grid
         # A ReLU fuses only if its grid starts at zero, which also doubles the precision.
-        if (
-            operator_name(node, self.model) in ("relu", "relu6")
-            and not TARGETS[self.placement["target"]].symmetric_only
-        ):
+        if operator_name(node, self.model) in ("relu", "relu6", "hardsigmoid") and not self.target.symmetric_only:
             symmetric = False
         entry = {
             "grid": [lowest, highest, symmetric],
@@ -177,5 +278,7 @@ class _ActivationPlacer:
     def _useful_range(self, node: fx.Node) -> tuple[float, float]:
         if operator_name(node, self.model) == "relu6":
             return 0.0, 6.0  # ONNX Runtime fuses the clip only if the grid lies within it
+        if operator_name(node, self.model) == "hardsigmoid":
+            return 0.0, 1.0
         ranges = [_USEFUL_INPUTS.get(operator_name(user, self.model), _ANYTHING) for user in readers(node, self.model)]
         return min(low for low, _ in ranges), max(high for _, high in ranges)

@@ -28,6 +28,7 @@ from compress.quantization.placement import left_in_float, place
 from compress.quantization.quantized import insert_quantizers, quantizers_of
 from compress.quantization.quantizers import Quantizer
 from compress.quantization.ranges import calibrate_weights
+from compress.quantization.smoothing import plan_smoothing, smoothable
 from compress.quantization.statistics import ranges_by_rule, read_records
 from compress.quantization.survey import Survey
 
@@ -54,8 +55,12 @@ class Quantization(Policy):
         if settings.statistics:
             with under("statistics"):
                 read_records(Path(settings.statistics), model, graphs["eval"], placement)
-        weights = list(dict.fromkeys(layer["weight"] for layer in placement["layers"].values()))
+        weights = (
+            list(dict.fromkeys(layer["weight"] for layer in placement["layers"].values())) + placement["recurrent"]
+        )
         self.plan = Plan(f"quantize to {what} ({settings.method}, {target} target)", weights)
+        if dynamic := sum(entry.get("dynamic", False) for entry in placement["layers"].values()):
+            self.plan.notes.append(f"{dynamic} layers take their inputs' ranges at run time")
         self.plan.pinned = left_in_float(model, placement, settings)
 
     def calibrate(
@@ -63,12 +68,16 @@ class Quantization(Policy):
     ) -> nn.Module:
         settings, graphs = settings or self.settings, capture(model, self.samples.example(), to_run=True)
         placement, graph = place(model, graphs, settings, self.target, in_float), graph_of(graphs["eval"].nodes)
-        survey = Survey(model, graph, placement, self.inputs)
+        smooths = settings.smooth and not settings.rules
+        survey = Survey(model, graph, placement, self.inputs, smoothable(model, graph, placement) if smooths else ())
+        factors = plan_smoothing(model, graph, placement, survey) if smooths else {}
         if settings.equalize and settings.method == "ptq":
             equalize(model, graphs, placement, survey.peaks)
         ranges = ranges_by_rule(model, graph, placement, settings.statistics, self.inputs) if settings.rules else {}
         quantizers = insert_quantizers(model, placement, graphs)
-        for layer in quantizers.layers:
+        for key, layer in zip(placement["layers"], quantizers.layers, strict=True):
+            for quantizer in filter(None, (layer, layer.source)) if key in factors else ():
+                quantizer.smoothing.copy_(factors[key])
             calibrate_weights(layer, may_clip=not settings.rules)
         for quantizer in quantizers.activations if ranges else ():
             quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))

@@ -17,6 +17,7 @@ from compress.graph.capture import capture
 from compress.quantization.fitting import measure_errors
 from compress.quantization.ptq import Quantization
 from compress.quantization.quantized import quantizers_of
+from compress.quantization.rounding import round_recurrent_weights
 
 
 class QuantizationAwareTraining(Quantization):
@@ -53,7 +54,7 @@ class QuantizationAwareTraining(Quantization):
 
     def _start(self, step: int) -> None:
         if self.settings.ranges == "learned":
-            scales = [quantizer.log_scale for quantizer in quantizers_of(self.model)]
+            scales = dict.fromkeys(quantizer.log_scale for quantizer in quantizers_of(self.model))
             self.optimizer = SideOptimizer(scales, self.settings.range_lr)
         self._set_phase(step)
 
@@ -83,6 +84,7 @@ class QuantizationAwareTraining(Quantization):
 
     def finish(self) -> None:
         if is_quantized(self.model):
+            round_recurrent_weights(self.model)
             graph = capture(self.model, self.samples.example(), to_run=True)["eval"]
             measure_errors(self.model, graph, lambda: islice(self.inputs(), 2))
 

@@ -15,10 +15,10 @@ from compress.core.state import QUANTIZERS, Placement, state_of
 from compress.errors import InputError
 from compress.graph.folding import by_key
 from compress.graph.operation import Operation
-from compress.graph.operators import argument, source_of, tensor_names
+from compress.graph.operators import argument, operator_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs, Rewritten
 from compress.quantization.grid import Grid
-from compress.quantization.quantizers import ActivationQuantizer, Norm, QuantizedLayer, Quantizer
+from compress.quantization.quantizers import ActivationQuantizer, IntegerHardSwish, Norm, QuantizedLayer, Quantizer
 from compress.quantization.rounders import INPUT, ActivationRounder, WeightRounder
 
 
@@ -28,6 +28,7 @@ class Quantizers(nn.Module):
         self.placement = placement
         self.activations: Any = nn.ModuleList()
         self.layers: Any = nn.ModuleList()
+        self.hardswish = IntegerHardSwish()
 
     def __iter__(self) -> Iterator[Quantizer]:
         return iter([*self.activations, *self.layers])
@@ -45,11 +46,25 @@ class Quantizers(nn.Module):
         before = [quantizer.enabled for quantizer in self]
         for quantizer in self:
             quantizer.enabled = quantizer in enabled
+        self.hardswish.enabled = False
         try:
             yield
         finally:
+            self.hardswish.enabled = True
             for quantizer, was in zip(self, before, strict=True):
                 quantizer.enabled = was
+
+    @contextmanager
+    def weights_alone(self) -> Iterator[None]:
+        dynamic = [layer for layer in self.layers if layer.dynamic]
+        for layer in dynamic:
+            layer.rounds_inputs = False
+        try:
+            with self.only(*self.layers):
+                yield
+        finally:
+            for layer in dynamic:
+                layer.rounds_inputs = True
 
 
 def quantizers_of(model: nn.Module) -> Quantizers:
@@ -88,7 +103,7 @@ def _insert_into_modules(model: nn.Module, quantizers: Quantizers) -> None:
 def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs) -> None:
     nodes, placement = by_key(graphs["eval"]), quantizers.placement
     activations = {
-        key: ActivationQuantizer(key, Grid(*entry["grid"]), tuple(entry["useful"]))
+        key: ActivationQuantizer(key, Grid(*entry["grid"]), tuple(entry["useful"]), entry.get("smoothed", 0))
         for key, entry in placement["activations"].items()
     }
     quantizers.activations.extend(activations.values())
@@ -96,8 +111,7 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
         quantizers.layers.append(
             QuantizedLayer(
                 layer_name(entry["weight"]),
-                Grid(*entry["grid"]),
-                entry["per_channel"],
+                entry,
                 Operation.of_node(nodes[key], model),
                 _references(nodes[key], model),
                 entry["norm"] and _norm(nodes[entry["norm"]], model),
@@ -105,6 +119,11 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
                 TARGETS[placement["target"]].integer_bias,
             )
         )
+    first: dict[int, QuantizedLayer] = {}
+    for layer in quantizers.layers:  # an embedding and the layer that is tied to it share their integers
+        other = first.setdefault(id(layer.stored_weight), layer)
+        if other.operation.kind == "embedding":
+            layer.log_scale = other.log_scale
     # A layer that needs nothing of the graph takes the place of its module's `forward`.
     calls = Counter(node.target for node in graphs["eval"].nodes if node.op == "call_module")
     alone = [
@@ -114,7 +133,7 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
         if key in alone:
             state_of(model).replace_forward(model.get_submodule(key), partial(quantizers.run_layer, index))
     for graph in graphs.values():
-        _rewrite(graph, placement, alone)
+        _rewrite(model, graph, placement, alone)
     Rewritten.install(model, graphs)
 
 
@@ -128,14 +147,14 @@ def _norm(node: fx.Node, model: nn.Module) -> Norm:
     return Norm(references, argument(node, model, 7, "eps", 1e-5), 0.1 if momentum is None else momentum)
 
 
-def _rewrite(graph: fx.Graph, placement: Placement, alone: Collection[str]) -> None:
+def _rewrite(model: nn.Module, graph: fx.Graph, placement: Placement, alone: Collection[str]) -> None:
     nodes = by_key(graph)
     index_of = {key: index for index, key in enumerate(placement["activations"])}
 
     def quantize_after(node: fx.Node, source: str, users: list[fx.Node], *again: bool) -> None:
         with graph.inserting_before(node.next):
             added = graph.create_node("call_module", f"{QUANTIZERS}.activations.{index_of[source]}", (node, *again))
-        added.meta.update(scopes=node.meta["scopes"], edited=True)
+        added.meta.update(scopes=node.meta["scopes"], edited=True, kind="pointwise")
         for user in users:
             user.replace_input_with(node, added)
 
@@ -149,15 +168,23 @@ def _rewrite(graph: fx.Graph, placement: Placement, alone: Collection[str]) -> N
         listed = [nodes[reader] for reader in entry["readers"] if reader in nodes]
         for source in dict.fromkeys(source_of(reader) for reader in listed):
             quantize_after(source, key, [reader for reader in listed if source_of(reader) is source])
+    for key in placement.get("hardswishes", ()):
+        if key in nodes:
+            _replace_layer(nodes[key], None, f"{QUANTIZERS}.hardswish", "pointwise")
     for key, source_key in placement["repeats"].items():
         if key in nodes:
             quantize_after(nodes[key], source_key, list(nodes[key].users), True)
     for index, (key, entry) in enumerate(placement["layers"].items()):
         if key in nodes and key not in alone:
-            _replace_layer(nodes[key], nodes.get(entry["norm"]), f"{QUANTIZERS}.layers.{index}")
+            _replace_layer(
+                nodes[key],
+                nodes.get(entry["norm"]),
+                f"{QUANTIZERS}.layers.{index}",
+                operator_of(nodes[key], model).kind,
+            )
 
 
-def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str) -> None:
+def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str, kind: str) -> None:
     ends = []
     for node in filter(None, (layer, norm)):
         ends += [node.target] * (node.op == "call_module") + node.meta.get("ends", [])
@@ -165,4 +192,4 @@ def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str) -> None:
         norm.replace_all_uses_with(layer)
         layer.graph.erase_node(norm)
     layer.op, layer.target, layer.args, layer.kwargs = "call_module", target, (source_of(layer),), {}
-    layer.meta.update(ends=ends, edited=True)
+    layer.meta.update(ends=ends, edited=True, kind=kind)

@@ -12,15 +12,19 @@ from compress.graph.operation import Operation
 from compress.quantization.grid import SMALLEST_SCALE, Grid
 
 _TRACKING_RATE = 0.01
+_BYTE = Grid(0, 255, False)
 _BIAS_LIMIT = 2**30  # half of int32, which leaves the other half to the sum of products
 Reference = tuple[nn.Module, str]
 
 
 class Quantizer(nn.Module):
     zero_point: Tensor
+    smoothing: Tensor | None
 
-    def __init__(self, name: str, grid: Grid, shape: tuple[int, ...]) -> None:
+    def __init__(self, name: str, grid: Grid, shape: tuple[int, ...], smoothed: int = 0) -> None:
+        """So many input channels are `smoothed`: divided by a factor each, which the weights are multiplied by."""
         super().__init__()
+        self.register_buffer("smoothing", torch.ones(smoothed) if smoothed else None)
         self.name, self.grid = name, grid
         self.enabled, self.tracking = True, False
         # A logarithm keeps the scale positive, and lets one learning rate serve scales of any size.
@@ -44,8 +48,8 @@ class Quantizer(nn.Module):
 class ActivationQuantizer(Quantizer):
     bounds: Tensor
 
-    def __init__(self, name: str, grid: Grid, useful: tuple[float, float]) -> None:
-        super().__init__(name, grid, ())
+    def __init__(self, name: str, grid: Grid, useful: tuple[float, float], smoothed: int = 0) -> None:
+        super().__init__(name, grid, (), smoothed)
         self.useful = useful
         """Beyond this range, what reads the value can't tell a difference."""
         self.register_buffer("bounds", torch.zeros(2))
@@ -61,6 +65,9 @@ class ActivationQuantizer(Quantizer):
         """`again` marks a value that is on the grid already, which only the exported file has to restate."""
         if again or not self.enabled:
             return x
+        return self._round(x) if self.smoothing is None else self._round(x / self.smoothing) * self.smoothing
+
+    def _round(self, x: Tensor) -> Tensor:
         if self.tracking and self.training:
             seen = torch.stack(x.detach().float().aminmax())
             # An overflow under mixed precision must not poison the range.
@@ -86,9 +93,32 @@ class IntegerForm(NamedTuple):
     bias: Any
     bias_scale: Tensor | None
     """None where the bias stays in float."""
+    group_size: int | None = None
+    smoothing: Tensor | None = None
 
     def dequantized(self) -> tuple[Tensor, Tensor]:
-        return self.weight * self.scale, self.bias if self.bias_scale is None else self.bias * self.bias_scale
+        weight = self.weight * spread(self.scale, self.group_size, self.weight)
+        bias = self.bias if self.bias_scale is None else self.bias * self.bias_scale
+        return weight if self.smoothing is None else weight / self.smoothing, bias
+
+
+def spread(values: Tensor, group_size: int | None, like: Tensor) -> Tensor:
+    """From a value for each group of the last axis to one for each entry."""
+    return values.repeat_interleave(group_size, -1)[..., : like.shape[-1]] if group_size else values
+
+
+def in_groups(values: Tensor, size: int) -> Tensor:
+    """The last axis as (groups, size), filled up with zeros."""
+    return F.pad(values, (0, -values.shape[-1] % size)).unflatten(-1, (-1, size))  # type: ignore[no-any-return]
+
+
+def round_dynamically(x: Tensor, group_size: int | None = None) -> Tensor:
+    """To bytes, by its own range: that of the whole tensor, or as MatMulNBits does, of each group in each row."""
+    if not group_size:
+        return _BYTE.round(x, *_BYTE.fit(*x.detach().float().aminmax()))
+    groups, grid = in_groups(x, group_size), Grid(-127, 127, True)
+    reach = groups.detach().float().abs().amax(-1, keepdim=True)
+    return grid.round(groups, *grid.fit(-reach, reach)).flatten(-2)[..., : x.shape[-1]]
 
 
 class QuantizedLayer(Quantizer):
@@ -100,8 +130,7 @@ class QuantizedLayer(Quantizer):
     def __init__(
         self,
         name: str,
-        grid: Grid,
-        per_channel: bool,
+        entry: Mapping[str, Any],
         operation: Operation,
         tensors: Mapping[str, Reference],
         norm: Norm | None,
@@ -109,7 +138,14 @@ class QuantizedLayer(Quantizer):
         integer_bias: bool,
     ) -> None:
         weight = operation.outputs_first(getattr(*tensors["weight"]))
-        super().__init__(name, grid, (len(weight), *[1] * (weight.ndim - 1)) if per_channel else ())
+        per_channel, group_size = entry["per_channel"], entry.get("group_size")
+        columns = [-(-weight.shape[1] // group_size)] if group_size else [1] * (weight.ndim - 1)
+        super().__init__(
+            name, Grid(*entry["grid"]), (len(weight), *columns) if per_channel else (), entry.get("smoothed", 0)
+        )
+        self.group_size: int | None = group_size
+        self.dynamic: bool = entry.get("dynamic", False)
+        self.rounds_inputs = self.dynamic
         self.per_channel, self.operation, self.tensors, self.norm = per_channel, operation, tensors, norm
         self._source, self.integer_bias = (source,), integer_bias  # in a tuple, so that it is no submodule
         self.norm_frozen = False
@@ -133,6 +169,30 @@ class QuantizedLayer(Quantizer):
     def bias(self) -> Tensor | None:
         return getattr(*self.tensors["bias"]) if "bias" in self.tensors else None
 
+    @property
+    def scale(self) -> Tensor:
+        """Those of groups are many, so they are kept to what float16 holds."""
+        scale = self.log_scale.exp()
+        return scale.detach().half().clamp_min(2**-24).float() + (scale - scale.detach()) if self.group_size else scale
+
+    def grid_of_weights(self) -> tuple[Tensor, Tensor]:
+        """The scale and the zero point, in shapes that broadcast to the weight's."""
+        return spread(self.scale, self.group_size, self.weight), spread(self.zero_point, self.group_size, self.weight)
+
+    def rows(self) -> Tensor:
+        """The weights as they meet the grid, with a row for each scale."""
+        weight = self.weight.detach() * self.gain()
+        return (in_groups(weight, self.group_size) if self.group_size else weight).reshape(self.log_scale.numel(), -1)
+
+    def rounded_input(self, x: Tensor) -> Tensor:
+        if not (self.enabled and self.rounds_inputs):
+            return x
+        return (
+            round_dynamically(x, self.group_size)
+            if self.smoothing is None
+            else round_dynamically(x / self.smoothing, self.group_size) * self.smoothing
+        )
+
     def per_output(self, values: Tensor) -> Tensor:
         return values.view(-1, *[1] * (self.weight.ndim - 1))
 
@@ -154,10 +214,11 @@ class QuantizedLayer(Quantizer):
         """
         factor = self.folding()[0].detach()
         sign = torch.where(factor < 0, -1.0, 1.0)
-        return sign if self.per_channel else sign * factor.abs().clamp_min(1e-6)
+        gain = sign if self.per_channel else sign * factor.abs().clamp_min(1e-6)
+        return gain if self.smoothing is None else gain * self.smoothing
 
     def weight_range(self) -> tuple[Tensor, Tensor]:
-        rows = (self.weight.detach() * self.gain()).reshape(self.log_scale.numel(), -1)
+        rows = self.rows()
         return rows.amin(1).view_as(self.log_scale), rows.amax(1).view_as(self.log_scale)
 
     def float_form(self) -> tuple[Tensor, Tensor]:
@@ -174,10 +235,14 @@ class QuantizedLayer(Quantizer):
             if self.integer_bias:
                 bias_scale = (scale * self.source.scale).flatten()
                 bias = (bias / bias_scale).round()
-        steps = self.grid.steps(self.weight * factor, scale, self.zero_point)
-        return IntegerForm(steps, scale, self.zero_point, bias, bias_scale)
+        weight = self.weight * (factor if self.smoothing is None else factor * self.smoothing)
+        steps = self.grid.steps(weight, *(spread(each, self.group_size, weight) for each in (scale, self.zero_point)))
+        return IntegerForm(steps, scale, self.zero_point, bias, bias_scale, self.group_size, self.smoothing)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.operation.kind == "embedding":
+            return self._look_up(x)
+        x = self.rounded_input(x)
         if self.training:
             return self._train(x)
         if self.enabled:
@@ -190,16 +255,38 @@ class QuantizedLayer(Quantizer):
         weight.stands_for = self.stored_weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
         return self.operation(x, weight, bias)
 
+    def _look_up(self, tokens: Tensor) -> Tensor:
+        """Only the rows that are looked up are rounded."""
+        rows = self.operation(tokens, self.weight, None)
+        grid = (
+            spread(each[tokens], self.group_size, rows) if each.ndim else each for each in (self.scale, self.zero_point)
+        )
+        return self.grid.round(rows, *grid) if self.enabled else rows
+
     def _train(self, x: Tensor) -> Tensor:
         if self.tracking:
             self.cover(*self.weight_range())
+        if self.norm is None and self.smoothing is None:
+            weight = self.grid.round(self.weight, *self.grid_of_weights())
+        else:
+            weight = self.grid.round(self.weight * (gain := self.gain()), *self.grid_of_weights()) / gain
         if self.norm is None:
-            weight = self.grid.round(self.weight, self.scale, self.zero_point)
             return self.operation(x, weight, self.shift if self.bias is None else self.bias + self.shift)
-        gain = self.gain()
-        y = self.operation(x, self.grid.round(self.weight * gain, self.scale, self.zero_point) / gain, self.bias)
+        y = self.operation(x, weight, self.bias)
         mean, variance, scale, offset = map(self.norm.get, ("running_mean", "running_var", "weight", "bias"))
         learning = self.norm.tensors["running_var"][0].training and not self.norm_frozen
         offset = self.shift if offset is None else offset + self.shift
         scale = torch.ones_like(offset) if scale is None else scale
         return F.batch_norm(y, mean, variance, scale, offset, learning, self.norm.momentum, self.norm.eps)
+
+
+class IntegerHardSwish(nn.Module):
+    """x · relu6(x + 3) / 6 as an integer sum and an integer product, between which the gate is a byte."""
+
+    enabled = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.enabled or torch.compiler.is_exporting():  # a pass spells it out, once the file has both grids
+            return F.hardswish(x)
+        gate = F.hardsigmoid(x)
+        return x * (gate + ((gate * 255).round() / 255 - gate).detach())

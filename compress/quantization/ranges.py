@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from compress.config.quantization import QuantizeSettings
 from compress.core.devices import seeded
 from compress.quantization.grid import Grid
-from compress.quantization.quantizers import QuantizedLayer
+from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer
 
 _BINS = 8192
 _MOST_VALUES = 1 << 20
@@ -16,12 +16,13 @@ _MOST_VALUES = 1 << 20
 class Histogram:
     """Of a value over all batches, in one pass: its bins double in width whenever a value lies beyond them."""
 
-    def __init__(self, useful: tuple[float, float]) -> None:
-        self.useful, self.low, self.high, self.reach = useful, 0.0, 0.0, 0.0
+    def __init__(self, quantizer: ActivationQuantizer) -> None:
+        self.quantizer, self.low, self.high, self.reach = quantizer, 0.0, 0.0, 0.0
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
 
     def see(self, x: Tensor) -> None:
-        low, high = torch.stack(x.aminmax()).clamp(*self.useful).tolist()
+        x = x if self.quantizer.smoothing is None else x / self.quantizer.smoothing
+        low, high = torch.stack(x.aminmax()).clamp(*self.quantizer.useful).tolist()
         self.low, self.high = min(self.low, low), max(self.high, high)
         self.reach = self.reach or max(-self.low, self.high)
         while self.reach < max(-self.low, self.high):
@@ -36,13 +37,15 @@ class Histogram:
             counts = values[values != 0].float().clamp_(self.low, self.high).histc(_BINS, -self.reach, self.reach)
             self.counts += counts.cpu() * (x.numel() / len(values))
 
-    def chosen_range(self, grid: Grid, settings: QuantizeSettings) -> Tensor:
+    def chosen_range(self, settings: QuantizeSettings) -> Tensor:
         extremes = torch.tensor([self.low, self.high], dtype=torch.float64)
         if settings.observer == "minmax" or not self.counts.any():
             return extremes
         edges, used = torch.linspace(-self.reach, self.reach, _BINS + 1, dtype=torch.float64), self.counts > 0
         if settings.observer == "mse":
-            return _least_squares_range(grid, (edges[1:] + edges[:-1])[used] / 2, self.counts[used], extremes)
+            return _least_squares_range(
+                self.quantizer.grid, (edges[1:] + edges[:-1])[used] / 2, self.counts[used], extremes
+            )
         below, share = self.counts.cumsum(0) / self.counts.sum(), settings.percentile / 100
         first, last = torch.searchsorted(below, torch.tensor([1 - share, share])).clamp(max=_BINS - 1)
         return torch.stack([edges[first], edges[last + 1]]).clamp(self.low, self.high)
@@ -62,12 +65,14 @@ def _least_squares_range(grid: Grid, centres: Tensor, counts: Tensor, extremes: 
 @torch.no_grad()
 def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True) -> None:
     """With few bits, clipping the largest weights can pay: take the range of least squared error."""
-    rows = (layer.weight * layer.gain()).reshape(layer.log_scale.numel(), -1)
+    rows = layer.rows()
     low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
     levels = layer.grid.highest - layer.grid.lowest
     shrinks = torch.linspace(1, 0.2, 17, device=rows.device) if levels < 64 and may_clip else rows.new_ones(1)
-    errors = []
-    for shrink in shrinks:
-        errors.append((layer.grid.round(rows, *layer.grid.fit(low * shrink, high * shrink)) - rows).square().sum(1))
-    best = shrinks[torch.stack(errors).argmin(0)][:, None]
+    shrinks = shrinks[:7] if layer.group_size else shrinks  # a few weights have no long tail to clip
+
+    def error(shrink: Tensor) -> Tensor:
+        return layer.grid.round(rows, *layer.grid.fit(low * shrink, high * shrink)).sub_(rows).square_().sum(1)
+
+    best = shrinks[torch.stack(list(map(error, shrinks))).argmin(0)][:, None] if len(shrinks) > 1 else 1
     layer.cover((low * best).view_as(layer.log_scale), (high * best).view_as(layer.log_scale))

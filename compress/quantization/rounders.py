@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.config.quantization import FakeQuantizeSettings
+from compress.config.targets import TARGETS
 from compress.core.layers import type_of
 from compress.core.state import Placement, state_of
 from compress.errors import InputError
@@ -65,6 +66,9 @@ def linear(values: Tensor, bits: int, grid: str, low: Tensor, high: Tensor) -> S
 
 
 def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str) -> Placement:
+    if TARGETS[target].symmetric_only and "asymmetric" in (settings.weight_grid, settings.activation_grid):
+        key = "weight_grid" if settings.weight_grid == "asymmetric" else "activation_grid"
+        raise InputError(f"the {target} target runs symmetric grids only. Use symmetric or restricted.", (key,))
     modules = dict(model.named_modules())
     require_matches(settings.rules, modules)
     layers, activations = {}, {INPUT: settings.input_bits} if settings.input_bits else {}
@@ -92,7 +96,7 @@ def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str
 class WeightRounder(nn.Module):
     """Runs a layer with rounded copies of its tensors, which stay in float under their own names."""
 
-    source = None
+    source, dynamic = None, False
 
     def __init__(self, model: nn.Module, name: str, entry: Mapping[str, Any], method: Mapping[str, Any]) -> None:
         super().__init__()

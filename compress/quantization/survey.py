@@ -1,24 +1,31 @@
 """A first pass over the calibration data, so that bad data is found while the model is still unchanged."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 
 import torch
 from torch import Tensor, fx, nn
 
 from compress.calibration.engine import Batches, observe
+from compress.calibration.hessian import PatchStatistics
 from compress.core.state import Placement
 from compress.errors import InputError
+from compress.graph.operation import Operation
 from compress.graph.operators import shape_of
 
 
 class Survey:
-    def __init__(self, model: nn.Module, graph: fx.Graph, placement: Placement, batches: Batches) -> None:
+    def __init__(
+        self, model: nn.Module, graph: fx.Graph, placement: Placement, batches: Batches, sampled: Iterable[fx.Node] = ()
+    ) -> None:
         self.placement = placement
         self.peaks: dict[str, Tensor] = {}
         """By the key of a quantized value, the largest magnitude of each channel along axis 1."""
         self.outputs = Counter[str]()
         """By key, how many numbers each layer has given."""
+        self.samples = {node: PatchStatistics(Operation()) for node in sampled}
+        """Of the values that are `sampled`, with their channels last."""
         observe(
             model,
             graph,
@@ -39,6 +46,8 @@ class Survey:
             )
             raise InputError(f"{where} NaN or infinite values. Check the data and the float model's weights.")
         self.outputs[key] += value.numel()
+        if node in self.samples:
+            self.samples[node].see(value)
         if key in self.placement["activations"] and value.shape[1:2] == (shape_of(node) or ())[1:2] != ():
             others = [dim for dim in range(value.ndim) if dim != 1]
             largest = torch.maximum(value.amax(others), -value.amin(others))

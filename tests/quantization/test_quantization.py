@@ -239,14 +239,14 @@ def test_max_drop_keeps_the_worst_layer_in_float():
     data = torch.randn(500, 8)
     data[:, 0] *= 1e4  # swamps the other inputs of the first layer
     model[0].weight.data[:, 0] = 0
-    result = compress.quantize(model, [data], max_drop=5)
+    result = compress.quantize(model, [data], max_drop=5, smooth=False)
     assert [layer.name for layer in quantizers_of(result).layers] == ["1", "2"]
 
 
 def test_a_transformers_linear_layers_run_in_integers():
     model = nn.Sequential(nn.TransformerEncoderLayer(16, 4, 32, batch_first=True), nn.Linear(16, 3)).eval()
     tokens = torch.randn(32, 5, 16)
-    result = compress.quantize(copy.deepcopy(model), [tokens])
+    result = compress.quantize(copy.deepcopy(model), [tokens], activations="static")
     assert difference(result, model, tokens) < 0.05 and operator_counts(exported(result, tokens)[0])["integer"] == {
         "QGemm": 5
     }

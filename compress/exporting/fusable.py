@@ -1,0 +1,126 @@
+"""Passes that put a quantized graph into the forms which ONNX Runtime runs as they are meant."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from compress.exporting.passes import Rewrite, constant_of, insert, producer, sole_reader
+
+_MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "Flatten")
+
+
+class KeepFloatLayers(Rewrite):
+    """ONNX Runtime would quantize a float layer that follows a dequantization. A sum of one operand hides that."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or producer(
+            node.inputs[1], "DequantizeLinear"
+        ):
+            return
+        source = node.inputs[0]
+        while move := producer(source, *_MOVES):
+            source = move.inputs[0]
+        if producer(source, "DequantizeLinear"):
+            node.replace_input_with(0, insert(node, "Sum", node.inputs[0]))
+
+
+class IntegerGates(Rewrite):
+    """Hard-sigmoid is a sum with 3 that saturates at 0 and 6, read at a sixth of its scale. Sums have a kernel."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        is_swish = node.op_type == "HardSwish"
+        if not (
+            is_swish or (node.op_type == "HardSigmoid" and np.isclose(node.attributes.get_float("alpha", 0.2), 1 / 6))
+        ):
+            return
+        source, result = producer(node.inputs[0], "DequantizeLinear"), sole_reader(node, "QuantizeLinear")
+        if not (source and result):
+            return
+        kind = constant_of(result.inputs[2]).dtype
+        lowest = np.array(np.iinfo(kind).min, kind)
+        if not is_swish and constant_of(result.inputs[2]) != lowest:
+            return
+        scale = np.float32(1 / 255) if is_swish else constant_of(result.inputs[1])
+        three = insert(node, "DequantizeLinear", lowest + kind.type(1), np.float32(3), lowest)
+        shifted = insert(node, "Add", node.inputs[0], three)
+        if is_swish:
+            gate = insert(
+                node, "DequantizeLinear", insert(node, "QuantizeLinear", shifted, 6 * scale, lowest), scale, lowest
+            )
+            result.replace_input_with(0, insert(node, "Mul", node.inputs[0], gate))
+        else:
+            result.outputs[0].replace_all_uses_with(insert(node, "QuantizeLinear", shifted, 6 * scale, lowest))
+
+
+class AttendOverTokens(Rewrite):
+    """Attention can split (batch, tokens, width) into heads by itself, which spares the copies around it."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        if node.op_type != "Attention" or not all(
+            splits := [self._split_into_heads(value) for value in node.inputs[:3]]
+        ):
+            return
+        heads = [value.shape[1] if value and value.shape else None for value in node.inputs[:2]]
+        joined = node
+        while (reshape := sole_reader(joined, "Reshape")) and reshape.outputs[0].shape == node.outputs[0].shape:
+            joined = reshape
+        turned = sole_reader(joined, "Transpose")
+        merged = sole_reader(turned, "Reshape") if turned and _swaps_heads(turned) else None
+        if merged and _splits_width(merged.outputs[0], merged.inputs[0]) and all(isinstance(n, int) for n in heads):
+            options = {name: option.value for name, option in node.attributes.items()}
+            options |= {"q_num_heads": heads[0], "kv_num_heads": heads[1]}
+            inputs = [*(split.inputs[0] for split in splits), *node.inputs[3:]]
+            merged.outputs[0].replace_all_uses_with(insert(node, "Attention", *inputs, **options))
+
+    @staticmethod
+    def _split_into_heads(value: ir.Value | None) -> Any:
+        turned = producer(value, "Transpose")
+        split = producer(turned.inputs[0], "Reshape") if turned and _swaps_heads(turned) else None
+        return split if split and _splits_width(split.inputs[0], split.outputs[0]) else None
+
+
+def _splits_width(tokens: ir.Value, heads: ir.Value) -> bool:
+    return tokens.shape is not None and heads.shape is not None and tokens.shape[:-1] == heads.shape[:2]
+
+
+def _swaps_heads(transpose: ir.Node) -> bool:
+    return list(transpose.attributes.get_ints("perm", ())) == [0, 2, 1, 3]
+
+
+class NarrowGroups(Rewrite):
+    """Weights in groups run as MatMulNBits in the type that they are stored in, which torch has none for."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        if node.op_type == "DequantizeLinear" and "block_size" in node.attributes:
+            stored = [value for value in node.inputs[::2] if value is not None and value.dtype == ir.DataType.INT8]
+            if all(constant_of(value).min() >= -8 and constant_of(value).max() <= 7 for value in stored):
+                for value in stored:
+                    value.const_value = ir.tensor(constant_of(value).astype(ir.DataType.INT4.numpy()))
+                    value.dtype = ir.DataType.INT4
+
+
+class ShareTiedTables(Rewrite):
+    """An embedding that an output layer is tied to is that layer's matrix, transposed as the file loads."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        table = constant_of(node.inputs[0]) if node.op_type == "Gather" else None
+        if table is None or table.ndim != 2 or node.graph is None:
+            return
+        for other in node.graph.initializers.values():
+            if other is not node.inputs[0] and (values := constant_of(other)).size == table.size > 1:
+                values = values.astype(table.dtype, copy=False) if other.dtype == ir.DataType.INT4 else values
+                turned = values.shape != table.shape or not np.array_equal(values, table)
+                if (
+                    values.dtype == table.dtype
+                    and (not turned or np.array_equal(values.T.reshape(-1, table.shape[1]), table))
+                    and other.uses()
+                ):
+                    shared = (
+                        other if other.dtype != ir.DataType.INT4 else insert(node, "Cast", other, to=ir.DataType.INT8)
+                    )
+                    shared = insert(node, "Transpose", shared) if turned and values.ndim == 2 else shared
+                    node.replace_input_with(
+                        0, insert(node, "Reshape", shared, np.array(table.shape)) if values.ndim < 2 else shared
+                    )
+                    return
