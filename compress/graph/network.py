@@ -49,9 +49,6 @@ class Network(nn.Module):
             }
         )
 
-    def _prepare_one(self, *tensors: Tensor) -> list[Tensor]:
-        return [batch[0] for batch in self._prepare(self.model, *(tensor[None] for tensor in tensors))]
-
 
 class _ValueWatcher(TorchFunctionMode):
     """Notices code that looks at a tensor's values, which takes far less time than to trace it."""
