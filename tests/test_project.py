@@ -18,6 +18,7 @@ from compress.core.modules import relative_error
 from compress.pipeline.recipes import load_recipe
 from tests.data.test_data import class_folders
 from tests.helpers import ROOT, train_only, trainer_for
+from tests.texts import save_bert, write_reviews
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -124,9 +125,10 @@ def test_the_manuals_python_runs(code, no_page):
 @pytest.mark.parametrize("page", ["tutorial.md", "commands.md", "training.md"])
 def test_the_manuals_commands_run(page, cli, no_page):
     """With less data, and a model that needs no download."""
-    class_folders("photos")
+    class_folders("photos"), save_bert("bert"), write_reviews("reviews.csv")
     for line in "".join(blocks(DOCS / page, "sh")).splitlines():
         line = line.replace("timm/resnet18.a1_in1k", "mobilenet_v3_tiny")
+        line = re.sub(r"transformers/\S+", "transformers/bert", line)
         line += " --set data.limit=128 --set pretrain.epochs=1 --set train.epochs=2" * (
             "--recipe agp" in line and "profile" not in line
         )

@@ -31,8 +31,8 @@ def is_table(path: Path) -> bool:
     if not path.is_dir():
         return path.suffix.lower() in TABLE_SUFFIXES
     stems = [file.stem.lower() for file in entries(path) if file.suffix.lower() in TABLE_SUFFIXES]
-    has_images = any(file.is_dir() or file.suffix.lower() in IMAGE_SUFFIXES for file in entries(path))
-    return "train" in stems or (bool(stems) and not has_images)
+    images = sum(file.is_dir() or file.suffix.lower() in IMAGE_SUFFIXES for file in entries(path))
+    return "train" in stems or (bool(stems) and images < 2)
 
 
 def table_files(path: Path) -> dict[str, Path]:

@@ -79,8 +79,10 @@ class Table:
 
 
 def read_table(path: Path) -> Table:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Name a table, or a folder of them.", ("path",))
     if path.suffix.lower() not in TABLE_SUFFIXES:
-        raise InputError(f"{path} is not a {', '.join(TABLE_SUFFIXES)} file. Save it as one.", ("path",))
+        raise InputError(f"{path} is not a .csv, .tsv or .jsonl file. Save it as one.", ("path",))
     text = re.sub(r"\r+\n?", "\n", read_text(path)).lstrip("\ufeff")
     delimiter = "" if path.suffix.lower() == ".jsonl" else _delimiter(text, path.suffix.lower() == ".tsv")
     found = _delimited(text, delimiter, path) if delimiter else _json_lines(text, path)

@@ -41,6 +41,8 @@ class Teachers:
     """Whether their outputs are logits."""
     training_examples: int = 0
     """How many answers there are to cache."""
+    unit: float = 1.0
+    """What a distance between outputs is measured in, as the task's own loss is."""
 
 
 class Distillation(Policy):
@@ -54,7 +56,7 @@ class Distillation(Policy):
         teachers: Teachers,
     ) -> None:
         super().__init__(model, window)
-        self.settings, self.samples = settings, samples
+        self.settings, self.samples, self.unit = settings, samples, teachers.unit
         self.distance = settings.distance or (None if teachers.classify else "mse")
         if self.distance and settings.temperature is not None:
             raise InputError("has no meaning here, as outputs are matched by a distance. Remove it.", ("temperature",))
@@ -112,7 +114,7 @@ class Distillation(Policy):
             distance = F.mse_loss if self.distance == "mse" else F.l1_loss
             imitation = mean_without_padding(
                 distance(student.clamp_min(_MASKED), target.clamp_min(_MASKED), reduction="none"), masks
-            )
+            ) / self.unit ** (2 if self.distance == "mse" else 1)
         elif student.ndim < 2 or student.shape[self._class_axis(student)] < 2:
             raise InputError("a single output has no softmax to imitate. Give the distill policy `distance: mse`.")
         else:

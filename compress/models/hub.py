@@ -97,7 +97,7 @@ def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dic
     with torch.device("meta"):
         model: Any = build(name, args)
     if model.main_input_name == "input_ids":
-        return {"tokenizer": name, "max_length": positions_of(model)} | (_sentence_settings(name) if pretrained else {})
+        return {"tokenizer": name, "max_length": _positions(model)} | (_sentence_settings(name) if pretrained else {})
     if model.main_input_name != "pixel_values":
         return {}
     side = getattr(model.config, "image_size", None)
@@ -110,7 +110,7 @@ def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dic
     return known | _image_settings(from_hub("AutoImageProcessor", name), known["channels"])
 
 
-def positions_of(model: Any) -> int:
+def _positions(model: Any) -> int:
     """RoBERTa and its kin count positions from after the padding's."""
     tables = [module for path, module in model.named_modules() if path.endswith("position_embeddings")]
     skipped = [table.padding_idx + 1 for table in tables if getattr(table, "padding_idx", None) is not None]

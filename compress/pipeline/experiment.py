@@ -21,6 +21,7 @@ from compress.pipeline.loading import Loaded, ModelSource
 from compress.scheduling.policies import PolicyFactory
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.catalog import build_task
+from compress.tasks.regression import Regression
 from compress.tasks.task import Task
 from compress.training import checkpoint
 from compress.training.distributed.environment import worker_count
@@ -91,7 +92,8 @@ class Experiment:
     def policy_factory(
         self, model: nn.Module, timeline: Timeline, teachers: Mapping[str, nn.Module] | None = None
     ) -> PolicyFactory:
-        known = Teachers(teachers or {}, self.task.classifies, self.task.size_of("train"))
+        unit = self.task.deviation if isinstance(self.task, Regression) else 1.0
+        known = Teachers(teachers or {}, self.task.classifies, self.task.size_of("train"), unit)
         return PolicyFactory(
             self.samples(model), timeline, self.recipe.seed, self.recipe.export.target, known, self.merit
         )
@@ -123,8 +125,10 @@ class Experiment:
             if (parts := settings.accumulate * worker_count()) > self.task.batch_size:
                 message = f"a batch of {self.task.batch_size} can't be cut into {parts} parts, over all workers."
                 raise InputError(message, ("accumulate",))
-            if settings.epochs and not self.task.can_train:
-                raise InputError("a detector has no loss without a task of your own. Set this to 0.", ("epochs",))
+            if not self.task.can_train:
+                if settings.epochs:
+                    raise InputError("a detector has no loss without a task of your own. Set this to 0.", ("epochs",))
+                settings = settings.model_copy(update={"channels_last": False})  # it is tried in training mode
             if settings.tensorboard:
                 with under("tensorboard"):
                     import_extra("tensorboard", "tensorboard")

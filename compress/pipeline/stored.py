@@ -19,7 +19,6 @@ from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
 from compress.models.catalog import build_model, expected_inputs
-from compress.models.hub import positions_of
 from compress.pipeline.experiment import Experiment, task_and_model
 from compress.pipeline.loading import shape_of_one
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
@@ -152,13 +151,14 @@ def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:
     if isinstance(source, Path):
         stored = checkpoint.read(checkpoint_path(source))
         model, example = checkpoint.rebuild(stored, trust_code=trust_code), checkpoint.example_for(stored)
-    elif (
-        (name := str(source.recipe.model.name)).startswith(HUB)
-        and source.recipe.data.name == "random"
-        and "tokenizer" in expected_inputs(name, False)
-    ):
-        model = build_model(name, source.recipe.model.args)
-        example = {"input_ids": torch.ones(2, min(128, positions_of(model)), dtype=torch.long)}
+    elif (name := str(source.recipe.model.name)).startswith(HUB) and source.recipe.data.name == "random":
+        model, expected = build_model(name, source.recipe.model.args), expected_inputs(name, False)
+        if "max_length" in expected:
+            example = {"input_ids": torch.ones(2, min(128, expected["max_length"]), dtype=torch.long)}
+        elif expected:
+            example = torch.zeros(2, expected["channels"], *(source.recipe.data.size or expected["size"] or (224, 224)))
+        else:
+            raise InputError(f"{name} reads neither text nor images. Give a --recipe with its data.")
     else:
         with source.document.locating():
             task, loaded = task_and_model(source.recipe)

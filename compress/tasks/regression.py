@@ -20,6 +20,10 @@ class Regression(Task):
     def _moments(self) -> Tensor:
         return self.data.moments(lambda _, targets: targets.reshape(len(targets), -1))
 
+    @property
+    def deviation(self) -> float:
+        return float(self._moments[1].mean())
+
     def _errors(self, outputs: Any, targets: Tensor) -> Tensor:
         return tensors_in(outputs)[0].float().reshape(len(targets), -1) - targets.reshape(len(targets), -1)
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from compress.config.data import DataSettings
 from compress.data.dataset import Data, crop_and_flip
-from compress.data.images import open_image, to_pixels
+from compress.data.images import fit_image, open_image, to_pixels
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
 
@@ -176,3 +176,10 @@ def test_exif_rotation_is_applied():
     exif[0x0112] = 6
     Image.fromarray(np.array([[0, 100, 200]], np.uint8)).save("a.png", exif=exif)
     assert to_pixels(open_image(Path("a.png"))).tolist() == [[[0], [100], [200]]]
+
+
+@pytest.mark.parametrize(("mode", "row"), [("center", [200] * 4), ("squash", [90, 200, 200, 90]), ("border", [0] * 4)])
+def test_crop_modes(mode, row):
+    picture = Image.new("L", (16, 8), 90)
+    picture.paste(200, (4, 0, 12, 8))
+    assert np.array(fit_image(picture, [4, 4], 1, "nearest", mode))[0].tolist() == row

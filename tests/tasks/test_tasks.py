@@ -31,6 +31,15 @@ def test_a_regression_takes_and_gives_the_tables_units(no_page):
         assert (model(rows[:, :3])[:, 0] - price).std() < price.std() / 5
     command = [sys.executable, ROOT / "examples/run_onnx.py", "run/model.onnx", "0.0005", "50000", "1"]
     assert float(subprocess.check_output(command, text=True)[1:].partition("]")[0]) == pytest.approx(5.1e6, abs=1e4)
+    taught = {"model": {"weights": "run/best.ckpt"}, "schedule": {"policies": [{"distill": {}}]}}
+    made = experiment(**recipe | taught)
+    scheduler = made.scheduler(
+        made.initial.model, made.recipe.train, made.recipe.schedule, {"baseline": made.initial.model}
+    )
+    scheduler.begin_step()
+    batch = next(made.task.samples())
+    one_deviation_off = made.initial.model(batch.inputs) + price.std()
+    assert scheduler.adjust_loss(torch.zeros(()), batch, one_deviation_off).item() == pytest.approx(0.5, abs=0.1)
     with pytest.raises(compress.InputError, match="Set task: regression"):
         compress.run(recipe | {"task": "classification"})
 
@@ -95,3 +104,20 @@ def test_a_factory_may_give_several_inputs(cli, no_page):
     compress.run(recipe, out="run")
     assert [each.name for each in OnnxModel(Path("run/model.onnx")).inputs] == ["a", "b"]
     assert cli("evaluate", "run/model.onnx", "--trust-code")[0] == 0
+
+
+def test_a_detector_is_judged_before_its_boxes_are_decoded():
+    Path("own.py").write_text(
+        "import torch\n"
+        "class Detector(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.ReLU(), torch.nn.Conv2d(4, 4, 1))\n"
+        "    def forward(self, x): return [each[each > float(each.mean())] for each in self.net(x)]\n"
+        "def data(): return list(torch.randn(20, 3, 8, 8))\n"
+    )
+    made = experiment(model={"name": "own.py:Detector"}, data={"name": "own.py:data"})
+    model = made.initial.model.requires_grad_(False)
+    assert made.evaluate(model, "test")["agreement"] == pytest.approx(100)
+    model.net[2].weight.neg_(), model.net[2].bias.neg_()
+    assert made.evaluate(model, "test")["agreement"] == pytest.approx(-100)
