@@ -78,7 +78,12 @@ def prune(
     """
     settings = PruneSettings.parse(keys)
     settings.refuse("in a single step. compress.Scheduler prunes gradually", "ramp")
-    samples = Samples(unwrap(model), example, _repeatable(data, settings.score_batches), loss)
+    samples = Samples(
+        unwrap(model),
+        example,
+        _repeatable(data, settings.score_batches if settings.reconstructs else settings.batches),
+        loss,
+    )
     policy = PolicyFactory(samples, seed=seed).build(PolicySpec(prune=settings), Window())
     policy.update(0)
     for name, reason in policy.plan.pinned.items():

@@ -1,7 +1,7 @@
 """The one walk over a graph with data."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,20 +17,19 @@ from compress.graph.parts import feeds, runner_for
 Batches = Callable[[], Iterator[Inputs]]
 Observers = Mapping[fx.Node, Callable[[Tensor], None]]
 Values = dict[fx.Node, Callable[[], Any]]
-CACHE_BYTES = 1 << 29
 _NONE: Observers = {}
 
 
 class Calibration:
     """Runs a model's graph over batches, a block at a time. Between blocks it keeps only the values still needed."""
 
-    def __init__(self, model: nn.Module, graph: fx.Graph, batches: Batches) -> None:
+    def __init__(self, model: nn.Module, graph: fx.Graph, batches: Batches, cache_bytes: int = 1 << 28) -> None:
         self.model, self.graph, self.batches, self.nodes = model, graph, batches, list(graph.nodes)
         self._index = {node: index for index, node in enumerate(self.nodes)}
         self._last_read_by: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in self.nodes:
             self._last_read_by[max(node.users, key=self._index.__getitem__, default=node)].append(node)
-        self._spool = Spool(CACHE_BYTES)
+        self._spool = Spool(cache_bytes)
         self._position, self._cache = 0, list[tuple[Values, list[Tensor]]]()
 
     def advance(self, stop: fx.Node | None, inputs: Observers = _NONE, outputs: Observers = _NONE) -> None:
@@ -45,6 +44,12 @@ class Calibration:
                     cache.append((kept, masks))
                     kept |= {node: self._spool.keep(value) for node, value in values.items()}
         self._position, self._cache = end, cache
+
+    def values(self, nodes: Sequence[fx.Node]) -> Iterator[list[Tensor]]:
+        """For each batch, values from before the last stop that are read after it."""
+        for kept, masks in self._cache:
+            if all(node in kept for node in nodes):
+                yield [self._counted(node, kept[node](), masks) for node in nodes]
 
     def _first_values(self) -> Iterator[tuple[Values, list[Tensor]]]:
         for batch in self.batches():

@@ -35,9 +35,9 @@ class PatchStatistics:
 class Hessian(PatchStatistics):
     """Also Σ x·xᵀ, which is the Hessian of the layer's squared error."""
 
-    def __init__(self, operation: Operation, share: float = 1.0, widest: int = WIDEST) -> None:
+    def __init__(self, operation: Operation, share: float = 1.0) -> None:
         super().__init__(operation, share)
-        self.widest, self._lower = widest, list[Tensor]()
+        self.widest, self._lower = WIDEST, list[Tensor]()
 
     def add(self, patches: Tensor) -> None:
         super().add(patches)

@@ -9,7 +9,7 @@ from compress.config.schema import Globs, Positive, PositiveCount, Settings, Sha
 from compress.errors import InputError, suggest
 
 _PATTERNS = ("element", "filter", "channel", "kernel", "block")
-CHANNEL_CRITERIA = ("geometric_median", "bn_scale", "activation", "apoz", "reconstruction")
+CHANNEL_CRITERIA = ("geometric_median", "bn_scale", "activation", "apoz")
 
 
 def _pattern(value: Any) -> str:
@@ -72,9 +72,18 @@ class PruneSettings(PatternSettings):
     round_to: PositiveCount = 1
     """Round kept widths to a multiple of this."""
     refit: bool = False
-    """Refit the layers that read removed channels by least squares, so that the kept ones stand in for them."""
-    score_batches: PositiveCount = 8
-    """The training batches that `taylor`, `activation`, `apoz`, `reconstruction` and `refit` look at."""
+    """Refit each layer to the dense model's outputs by least squares, so that what stays stands in for what goes."""
+    score_batches: PositiveCount | None = None
+    """The training batches that `taylor`, `activation`, `apoz`, `reconstruction` and `refit` look at. Default: 8, and
+    for the last two as many more as make 1,024 inputs."""
+
+    @property
+    def batches(self) -> int:
+        return self.score_batches or 8
+
+    @property
+    def reconstructs(self) -> bool:
+        return self.refit or self.criterion == "reconstruction"
 
     @property
     def surviving_share(self) -> float:
@@ -105,12 +114,14 @@ class PruneSettings(PatternSettings):
             self.refuse("without a linear or cubic ramp", "initial_sparsity")
         if self.scope != "global":
             self.refuse("without scope: global", "min_keep", "weigh_macs")
-        if self.criterion not in ("taylor", "activation", "apoz", "reconstruction") and not self.refit:
+        if self.criterion not in ("taylor", "activation", "apoz") and not self.reconstructs and self.batches != 8:
             self.refuse(f"with criterion {self.criterion}, which needs no data", "score_batches")
         if not self.removes_channels:
-            self.refuse("without pattern: filter or channel", "weigh_macs", "round_to", "refit")
+            self.refuse("without pattern: filter or channel", "weigh_macs", "round_to")
             if self.criterion in CHANNEL_CRITERIA:
-                message = f"{self.criterion} scores whole channels. Use pattern filter or channel, or l1, l2 or taylor."
+                message = (
+                    f"{self.criterion} scores whole channels. Use pattern filter or channel, or another criterion."
+                )
                 raise InputError(message, ("criterion",))
         return self
 

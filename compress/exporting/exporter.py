@@ -73,6 +73,7 @@ def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metad
         if (
             sum(value.const_value.nbytes for value in exported.graph.initializers.values() if value.const_value)
             < _KEEPS_ITS_NAMES_ABOVE
+            or placement
         ):
             ShortenNames()(exported)
     if placement and TARGETS[settings.target].full_range:

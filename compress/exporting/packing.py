@@ -45,9 +45,8 @@ class _Unpacker:
     def values(self, values: Array) -> ir.Value:
         if self.four_bits and values.dtype == np.int8 and values.min() >= -8 and values.max() <= 7:
             return self.node("Cast", self.constant(values.astype(DataType.INT4.numpy())), to=DataType.INT8)
-        with np.errstate(over="ignore"):
-            if values.dtype == np.float32 and np.array_equal(halves := values.astype(np.float16), values):
-                return self.node("Cast", self.constant(halves), to=DataType.FLOAT)
+        if values.dtype == np.float32 and np.array_equal(halves := values.astype(DataType.BFLOAT16.numpy()), values):
+            return self.node("Cast", self.constant(halves), to=DataType.FLOAT)
         return self.constant(values)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> ir.Value:
@@ -62,7 +61,7 @@ def _dense(unpacker: _Unpacker, tensor: Array) -> None:
 
 
 def _byte_steps(tensor: Array) -> tuple[Array, Array]:
-    scale = np.maximum(np.abs(tensor).max(-1, keepdims=True) / np.float32(127), np.float32(2**-14))
+    scale = np.maximum(np.abs(tensor).max(-1, keepdims=True) / np.float32(127), np.float32(2**-100))
     return np.rint(tensor / scale).astype(np.int8), scale
 
 

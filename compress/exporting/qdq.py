@@ -43,6 +43,11 @@ def _dequantized(
     return _onnx("DequantizeLinear", [stored, scale, *([] if zero_point is None else [zero_point])], **attributes)
 
 
+def _reciprocal(smoothing: Tensor) -> Tensor:
+    """It was chosen to be a bfloat16, which the division misses by a last bit."""
+    return smoothing.reciprocal().bfloat16().float()
+
+
 class _Activation(nn.Module):
     scale: Tensor
     zero_point: Tensor
@@ -53,7 +58,7 @@ class _Activation(nn.Module):
         grid = quantizer.grid
         self.register_buffer("scale", quantizer.scale.detach())
         self.register_buffer("zero_point", quantizer.zero_point.to(torch.int8 if grid.lowest < 0 else torch.uint8))
-        self.register_buffer("unsmoothing", None if quantizer.smoothing is None else 1 / quantizer.smoothing)
+        self.register_buffer("unsmoothing", None if quantizer.smoothing is None else _reciprocal(quantizer.smoothing))
         # QuantizeLinear saturates at the ends of a byte only.
         ends = [float((end - quantizer.zero_point) * self.scale) for end in (grid.lowest, grid.highest)]
         self.clip = ends if grid.highest - grid.lowest < 255 else None
@@ -119,7 +124,7 @@ class _Layer(nn.Module):
         self.register_buffer(
             "bias_scale", None if form.bias_scale is None else form.bias_scale.reshape(self.scale.shape)
         )
-        self.register_buffer("unsmoothing", None if form.smoothing is None or source else 1 / form.smoothing)
+        self.register_buffer("unsmoothing", None if form.smoothing is None or source else _reciprocal(form.smoothing))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.operation.kind == "embedding" and not self.weight.is_floating_point():

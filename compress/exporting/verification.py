@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from compress.config.exporting import ExportSettings
 from compress.core.inputs import Inputs, batch_size, resize_batch, take
 from compress.core.modules import predict
-from compress.core.probes import probe
+from compress.core.probes import probe, runs_on
 from compress.core.state import is_quantized
 from compress.errors import InputError, first_line
 from compress.exporting.interface import free_axes, with_other_sizes
@@ -46,6 +46,12 @@ def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSe
                         f"the model's code fixes it at {size}. Use x.size({axis}) there, or {fix}.",
                     )
                 ]
+    if not runs_on(model, inputs):
+        return [
+            Check(
+                "the batch axis is free", False, "the model's code fixes it. Use x.size(0) there, or set export.batch."
+            )
+        ]
     others = probe(whole, example, batch or 5, lengths=any("length" in str(each.shape) for each in exported.inputs))
     trials = {
         f"at batch {batch_size(inputs)}": inputs,

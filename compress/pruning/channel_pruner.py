@@ -18,9 +18,9 @@ from compress.graph.capture import capture, opaque_modules
 from compress.graph.channels import find_coupling
 from compress.graph.coupling import Flags, Scores, Slot
 from compress.graph.operators import weight_name
+from compress.pruning.channel_refit import refit_readers
 from compress.pruning.channel_scores import ChannelScorer
 from compress.pruning.quotas import Quota, unit_flags, weakest
-from compress.pruning.refitting import refit_readers
 from compress.pruning.thinning import silence
 from compress.pruning.trial import unsafe_layers
 from compress.pruning.weight_pruner import Pruner
@@ -116,7 +116,7 @@ class ChannelPruner(Pruner):
 
     def remove(self, removed: Flags) -> None:
         if self.settings.refit:
-            refit_readers(self.samples, self.scorer.graphs["eval"], self.coupling, removed, self.settings.score_batches)
+            refit_readers(self.scorer.walk, self.coupling, removed)
         silence(self.model, self.coupling, removed)
 
     def _scores(self, step: int) -> Scores:

@@ -1,7 +1,7 @@
 """The criteria, gathered over all the layers that share a channel."""
 
 from collections import Counter
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -18,8 +18,9 @@ from compress.graph.folding import by_key
 from compress.graph.operators import operator_name, operator_of, tensor_names
 from compress.graph.rewritten import Graphs
 from compress.pruning import criteria
+from compress.pruning.channel_refit import reconstruction_costs
 from compress.pruning.quotas import unit_totals
-from compress.pruning.refitting import observe_readers, reconstruction_errors
+from compress.pruning.reconstruction import Reconstruction
 
 
 class ChannelScorer:
@@ -74,13 +75,17 @@ class ChannelScorer:
             return torch.from_numpy(unit_totals(self.coupling, parts))
 
         names = [slot.tensor for slot in slots]
-        return _numpy(criteria.taylor(self.samples, names, self.settings.score_batches, channel_sums))
+        return _numpy(criteria.taylor(self.samples, names, self.settings.batches, channel_sums))
+
+    @cached_property
+    def walk(self) -> Reconstruction:
+        return Reconstruction(self.samples, self.settings.score_batches)
 
     def _reconstruction(self) -> Scores:
-        slots = self.coupling.with_role("input")
-        readers = observe_readers(self.samples, self.graphs["eval"], slots, self.settings.score_batches)
-        parts = [(labels, _numpy(error)) for blocks in readers for labels, error in reconstruction_errors(blocks)]
-        return unit_totals(self.coupling, parts)
+        """Sparsity counts channels, and a head has many. So a unit's harm is shared among those that it counts for."""
+        costs = _numpy(self.samples.broadcast(torch.from_numpy(reconstruction_costs(self.walk, self.coupling))))
+        counted = [(slot.labels, np.ones(len(slot.labels))) for slot in self.coupling.with_role(self.role)]
+        return costs if self.settings.weigh_macs else costs / np.maximum(unit_totals(self.coupling, counted), 1)
 
     def _norm_scales(self) -> list[Slot]:
         model = self.model
@@ -114,7 +119,7 @@ class ChannelScorer:
         observe(
             self.model,
             self.graphs["eval"],
-            partial(self.samples.inputs, self.settings.score_batches),
+            partial(self.samples.inputs, self.settings.batches),
             outputs=observers,
         )
         comparable = _relative if self.settings.criterion == "activation" else lambda scores: scores

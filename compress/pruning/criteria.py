@@ -71,7 +71,7 @@ def weight_gradient_products(samples: Samples, names: Sequence[str], batches: in
 
 
 def require_data(samples: Samples, criterion: str) -> None:
-    if criterion in ("taylor", *ACTIVATION_CRITERIA) and samples.data is None:
+    if criterion in ("taylor", "reconstruction", *ACTIVATION_CRITERIA) and samples.data is None:
         raise InputError(f"{criterion} needs data. Pass data=, an iterable of (inputs, targets).", ("criterion",))
     if criterion == "taylor" and samples.loss is None:
         raise InputError("taylor needs a loss. Pass loss=, a function of (outputs, targets).", ("criterion",))

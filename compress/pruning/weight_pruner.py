@@ -127,7 +127,7 @@ class WeightPruner(Pruner):
         if criterion == "random":
             scores.all.uniform_(generator=seeded(self.seed, "prune", step, device=scores.all.device))
         elif criterion == "taylor":
-            scores.all.copy_(criteria.taylor(self.samples, self.names, self.settings.score_batches, self._tile_sums))
+            scores.all.copy_(criteria.taylor(self.samples, self.names, self.settings.batches, self._tile_sums))
         elif self.elementwise:
             foreach_copy_(scores.layers, self.weights)
             scores.all.abs_()

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 from compress.calibration.engine import Batches, Calibration, observe
 from compress.calibration.hessian import WIDEST, Hessian, PatchStatistics
 from compress.config.quantization import QuantizeSettings
+from compress.core.progress import progress
 from compress.graph.folding import by_key
 from compress.quantization.quantized import Quantizers, quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
@@ -33,7 +34,9 @@ def fit_quantizers(
         Calibration(model, graph, batches),
         Hessian if settings.rounding == "compensated" else PatchStatistics,
     )
-    for block, stop in _blocks(graph, layers if refines and collector is Hessian else {}):
+    for block, stop in progress(
+        list(_blocks(graph, layers if refines and collector is Hessian else {})), "Calibrating"
+    ):
         statistics: dict[int, PatchStatistics] = {}
         observers = {}
         for node in filter(layers.__contains__, block if refines else ()):

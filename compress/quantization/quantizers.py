@@ -146,6 +146,7 @@ class QuantizedLayer(Quantizer):
         self.group_size: int | None = group_size
         self.dynamic: bool = entry.get("dynamic", False)
         self.rounds_inputs = self.dynamic
+        self.is_coarse = bool(group_size or self.dynamic or operation.kind == "embedding")
         self.per_channel, self.operation, self.tensors, self.norm = per_channel, operation, tensors, norm
         self._source, self.integer_bias = (source,), integer_bias  # in a tuple, so that it is no submodule
         self.norm_frozen = False
@@ -171,9 +172,9 @@ class QuantizedLayer(Quantizer):
 
     @property
     def scale(self) -> Tensor:
-        """Those of groups are many, so they are kept to what float16 holds."""
+        """Outside static layers it is kept to what bfloat16 holds, which halves its share of the file."""
         scale = self.log_scale.exp()
-        return scale.detach().half().clamp_min(2**-24).float() + (scale - scale.detach()) if self.group_size else scale
+        return scale.detach().bfloat16().float() + (scale - scale.detach()) if self.is_coarse else scale
 
     def grid_of_weights(self) -> tuple[Tensor, Tensor]:
         """The scale and the zero point, in shapes that broadcast to the weight's."""

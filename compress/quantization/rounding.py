@@ -62,8 +62,8 @@ def _compensated(exact: Tensor, grid: list[Tensor], hessian: Tensor, rows: int) 
 
 @torch.no_grad()
 def round_recurrent_weights(model: nn.Module) -> None:
-    """Onto bytes, with a scale for each row that float16 holds. The packer finds that grid again."""
+    """Onto bytes, with a scale for each row that bfloat16 holds. The packer finds that grid again."""
     for name in quantizers_of(model).placement.get("recurrent", ()):
         weight = tensor_at(model, name)
-        scale = (weight.abs().amax(1, keepdim=True) / 127).half().clamp_min(2**-14).float()
+        scale = (weight.abs().amax(1, keepdim=True).float() / 127.5).clamp_min(2**-100).bfloat16().float()
         weight.copy_((weight / scale).round().clamp(-127, 127) * scale)

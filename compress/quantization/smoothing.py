@@ -59,7 +59,9 @@ def smoothing_factors(inputs: Tensor, weight: Tensor, grid: Grid) -> Tensor | No
 
     candidates = [(peaks / floor).clamp_min(1) ** strength for floor in (1, 2, 4) for strength in (0.5, 0.75, 1.0)]
     best = min(candidates, key=error)
-    return best if error(best) < _WORTHWHILE * error(torch.ones_like(peaks)) else None
+    return (
+        1 / best.reciprocal().bfloat16().float() if error(best) < _WORTHWHILE * error(torch.ones_like(peaks)) else None
+    )
 
 
 def plan_smoothing(model: nn.Module, graph: fx.Graph, placement: Placement, survey: Survey) -> dict[str, Tensor]:

@@ -20,6 +20,7 @@ from compress.epoch_policies.penalize import Penalty
 from compress.epoch_policies.shrink import Shrinker
 from compress.errors import InputError, under
 from compress.pruning.channel_pruner import ChannelPruner
+from compress.pruning.one_shot import OneShotPruner
 from compress.pruning.regularizer import Regularizer
 from compress.pruning.thinning import Thinner
 from compress.pruning.weight_pruner import Pruner, WeightPruner
@@ -55,7 +56,13 @@ class PolicyFactory:
             raise InputError("the model is quantized already. Start from its float version, and quantize last.")
         match spec.kind:
             case "prune":
-                pruner = ChannelPruner if settings.removes_channels else WeightPruner
+                pruner = (
+                    ChannelPruner
+                    if settings.removes_channels
+                    else OneShotPruner
+                    if settings.reconstructs
+                    else WeightPruner
+                )
                 return pruner(settings, window, model, samples, self.seed)
             case "thin":
                 return Thinner(window, model, samples)

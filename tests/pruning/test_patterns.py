@@ -127,10 +127,10 @@ def test_reconstruction_takes_one_of_two_twins_before_a_small_but_unique_unit():
     assert weakest_unit(four_units(rows), x, "l2") == 2
 
 
-@pytest.mark.parametrize(("groups", "widest"), [(1, 1024), (2, 1024), (1, 8)])
+@pytest.mark.parametrize(("groups", "widest"), [(1, 1024), (2, 1024), (1, 72)])
 def test_refit_restores_what_the_kept_channels_span(groups, widest, monkeypatch):
-    monkeypatch.setattr("compress.pruning.refitting._WIDEST", widest)
-    model, x = nn.Sequential(nn.Conv2d(3, 16, 1, bias=False), nn.Conv2d(16, 4, 3, groups=groups)), images()
+    monkeypatch.setattr("compress.calibration.hessian.WIDEST", widest)
+    model, x = nn.Sequential(nn.Conv2d(3, 16, 1, bias=False), nn.Conv2d(16, 4, 3, groups=groups)), images(32)
     expected = model(x).detach()
     keys = {"sparsity": 0.25, "criterion": "reconstruction", "refit": True, "targets": ["0"]}
     compress.prune(model, x, pattern="filter", data=[(x, None)], **keys)

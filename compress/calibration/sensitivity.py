@@ -1,0 +1,77 @@
+"""How much a model's output suffers from noise in each channel that a layer writes."""
+
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.core.devices import seeded
+from compress.core.inputs import Inputs, batch_size, split_batch, tensors_in, values_per_input
+from compress.core.modules import device_of, preserve_state
+from compress.core.outputs import main_output
+from compress.core.padding import real_tokens, without_padding
+from compress.graph.operators import operator_of
+from compress.graph.parts import feeds, runner_for
+
+_TEMPERATURE = 2.0
+"""A confident classifier's own probabilities would let a few doubtful inputs decide alone."""
+_VALUES_PER_PASS = 1 << 19
+_MOST_VALUES, _MOST_INPUTS = 1 << 22, 256
+
+
+@torch.enable_grad()
+def sensitivities(
+    model: nn.Module, graph: fx.Graph, layers: Collection[fx.Node], batches: Iterable[Inputs]
+) -> dict[fx.Node, Tensor]:
+    """For each layer and output, the harm of noise of variance 1 there: the diagonal of the Fisher information.
+
+    Harm is the KL divergence of logits, and the relative squared error of other outputs. It needs no labels.
+    """
+    totals: dict[fx.Node, Tensor] = {}
+    count, generator = 0, seeded("sensitivity")
+
+    def see(node: fx.Node, gradient: Tensor) -> None:
+        squares = gradient.float().square().movedim(-1 if operator_of(node, model).kind == "linear" else 1, 0)
+        totals[node] = totals.get(node, 0) + squares.reshape(len(squares), -1).sum(1) / 2
+
+    for inputs in (
+        piece for batch in batches for piece in split_batch(batch, max(1, _VALUES_PER_PASS // values_per_input(batch)))
+    ):
+        values, anchor = (
+            dict(feeds(model, graph, inputs)[0]),
+            torch.zeros((), device=device_of(model), requires_grad=True),
+        )
+        runner, noise = runner_for(model, values), 0 * anchor
+        with preserve_state(model):
+            for node in [node for node in graph.nodes if node.op != "placeholder"]:
+                values[node] = runner.run_node(node)
+                if node in layers:
+                    values[node] = values[node] + anchor
+                    values[node].register_hook(partial(see, node))
+                elif node.op == "output" and tensors_in(values[node]):
+                    noise = noise + _projection(values[node], real_tokens(model, inputs), generator)
+        torch.autograd.grad(noise, anchor)
+        if (count := count + batch_size(inputs)) >= min(_MOST_INPUTS, _MOST_VALUES // values_per_input(inputs)):
+            break
+    found = {node: total.nan_to_num(0, 0, 0) / count for node, total in totals.items()}
+    return {node: total for node, total in found.items() if total.any()}
+
+
+def _projection(outputs: Any, masks: list[Tensor], generator: torch.Generator) -> Tensor:
+    """A random sum of the outputs, whose squared gradient is on average the Fisher information."""
+    main = main_output(outputs)
+    are_logits = (isinstance(outputs, Mapping) and "logits" in outputs) or (main.ndim == 2 and main.shape[1] > 1)
+    total = main.new_zeros((), dtype=torch.float32)
+    for output in [main] if are_logits else [each for each in tensors_in(outputs) if each.is_floating_point()]:
+        values = without_padding(output, masks).float().nan_to_num(0, 0, -1e4)
+        draws = (2.0 * torch.randint(2, values.shape, generator=generator) - 1).to(values.device)
+        if are_logits:
+            axis = 1 if values.ndim > 3 else -1
+            roots = (values.detach() / _TEMPERATURE).softmax(axis).sqrt()
+            draws = roots * (draws - roots * (roots * draws).sum(axis, keepdim=True))
+        else:
+            draws *= (len(output) / values.detach().square().sum().clamp_min(1e-20)).sqrt()
+        total = total + (values * draws).sum()
+    return total

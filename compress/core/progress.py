@@ -1,0 +1,20 @@
+"""A progress bar, with the time left, for work that takes a while."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+
+
+def progress(items: Sequence[Item], action: str, costs: Sequence[float] | None = None) -> Iterator[Item]:
+    """`costs` say how long each item takes, relative to the others. Quick work shows no bar."""
+    costs, layout = costs or [1.0] * len(items), "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
+    is_shown = sys.stderr.isatty() and logging.getLogger("compress").level <= logging.INFO
+    with tqdm(desc=action, total=sum(costs), disable=not is_shown, leave=False, delay=2, bar_format=layout) as bar:
+        for item, cost in zip(items, costs, strict=True):
+            yield item
+            bar.update(cost)

@@ -1,0 +1,57 @@
+"""What removing channels costs the layers that read them, and letting the channels that stay stand in for them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
+
+from compress.core.modules import copy_model
+from compress.core.state import state_of
+from compress.graph.coupling import PINNED, Coupling, Flags, Scores
+from compress.pruning.allocation import rising
+from compress.pruning.reconstruction import LayerProblem, Reconstruction
+from compress.pruning.surgeon import removal_costs
+
+
+def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> Scores:
+    """For each label, the harm that its unit's removal adds, after the cheaper ones in each layer have gone."""
+    units, free = coupling.units(), ~coupling.pinned()
+    slots = {slot.tensor: slot for slot in coupling.with_role("input") if free[slot.labels].any()}
+    totals = np.zeros(coupling.count)
+    for problem in walk.problems(slots):
+        columns = _by_column(problem, np.where(free, units, PINNED)[slots[problem.name].labels])
+        for part, owners in zip(problem.slices, columns, strict=True):
+            dtype = torch.float64 if owners.shape[1] <= 512 and part.weight.device.type != "mps" else torch.float32
+            felt = (part.weight * problem.sensitivity[..., None].sqrt()).to(dtype)
+            for weight, inverse, owner in zip(felt, part.inverse().to(dtype), owners, strict=True):
+                if members := [np.flatnonzero(owner == unit) for unit in np.unique(owner[owner != PINNED])]:
+                    groups = pad_sequence(list(map(torch.from_numpy, members)), True, -1).to(weight.device)
+                    order, costs = removal_costs(weight, inverse, groups)
+                    # Equal costs keep their order, which alone tells which of two twins may go.
+                    totals[owner[[members[n][0] for n in order]]] += rising(np.array(costs)) * (
+                        1 + 1e-9 * np.arange(len(order))
+                    )
+    return totals[units]
+
+
+def refit_readers(walk: Reconstruction, coupling: Coupling, removed: Flags) -> None:
+    """Nothing reads the removed channels afterwards, so masking them where they are written changes no more."""
+    slots = {slot.tensor: slot for slot in coupling.with_role("input") if removed[slot.labels].any()}
+    masks = state_of(walk.model).masks
+    for problem in walk.problems(slots, copy_model(walk.model), weighted=False):
+        columns = _by_column(problem, ~removed[slots[problem.name].labels])
+        kept = [torch.from_numpy(flags).to(problem.sensitivity.device) for flags in columns]
+        solutions = [part.solve_for_columns(flags) for part, flags in zip(problem.slices, kept, strict=True)]
+        if problem.name in masks:  # single weights may have been pruned before
+            allowed = zip(problem.slices, solutions, problem.sliced(masks[problem.name] != 0), kept, strict=True)
+            solutions = [part.polish(solution, flags & each[:, None]) for part, solution, flags, each in allowed]
+        problem.write(solutions)
+        masks.apply()
+
+
+def _by_column(problem: LayerProblem, by_channel: NDArray[Any]) -> list[NDArray[Any]]:
+    """From a value for each input channel to (groups, columns) for each slice."""
+    columns = by_channel.reshape(problem.operation.groups, -1).repeat(problem.shape[2:].numel(), 1)
+    return np.array_split(columns, len(problem.slices), 1)

@@ -1,0 +1,211 @@
+"""Each layer as a least-squares problem: to give the dense model's outputs from the inputs that it now gets."""
+
+import math
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.calibration.engine import Calibration
+from compress.calibration.hessian import Hessian
+from compress.calibration.sensitivity import sensitivities
+from compress.core.inputs import batch_size, values_per_input
+from compress.core.layers import layer_name
+from compress.core.modules import tensor_at
+from compress.core.progress import progress
+from compress.core.samples import Samples
+from compress.errors import InputError
+from compress.graph.capture import capture
+from compress.graph.first_token import narrow_to_first_token
+from compress.graph.folding import is_identity, readers, weight_uses
+from compress.graph.operation import Operation
+from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names, weight_name
+from compress.pruning.surgeon import LeastSquares
+
+_FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
+_CACHE_BYTES = 1 << 30
+_FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
+
+
+class _Regression(Hessian):
+    """Also Σ r·xᵀ, where r is what the layer's output lacks of the dense model's."""
+
+    def __init__(self, operation: Operation, share: float, weight: Tensor) -> None:
+        super().__init__(operation, share)
+        self.weights = weight.tensor_split(-(-weight.shape[2] // self.widest), dim=2)
+        self.moments = [torch.zeros_like(part) for part in self.weights]
+        self.lacking = weight.new_zeros(weight.shape[:2])
+
+    def compare(self, x: Tensor, dense: Tensor, shortcut_error: Tensor | None) -> None:
+        count, ones = len(self.weights), (1,) * len(self.operation.kernel)
+        own, others = (self.operation.patches(each, self.share, self.rows) for each in (x, dense))
+        pointwise = Operation("conv", groups=self.operation.groups, kernel=ones, stride=ones, dilation=ones)
+        extra = 0 if shortcut_error is None else pointwise.patches(shortcut_error, self.share, self.rows) / count
+        for moment, weight, part, other in zip(
+            self.moments, self.weights, own.tensor_split(count, 2), others.tensor_split(count, 2), strict=True
+        ):
+            lacking = (other - part) @ weight.mT + extra
+            moment.baddbmm_(lacking.mT, part)
+            self.lacking += lacking.sum(1)
+        self.add(own)
+
+
+@dataclass
+class LayerProblem:
+    name: str
+    """Of the weight."""
+    operation: Operation
+    shape: torch.Size
+    """Of the weight, with its outputs first."""
+    slices: list[LeastSquares]
+    sensitivity: Tensor
+    """For each (group, output), the harm of a squared error of 1."""
+    write: Callable[[list[Tensor]], None]
+    """Puts solutions of the slices into the layer, with the bias that suits them."""
+
+    def sliced(self, tensor: Tensor) -> list[Tensor]:
+        """From the weight's stored shape to the slices'."""
+        return list(self.operation.matrix(self.operation.outputs_first(tensor)).tensor_split(len(self.slices), dim=2))
+
+    def joined(self, parts: list[Tensor]) -> Tensor:
+        return self.operation.outputs_first(torch.cat(parts, 2).reshape(self.shape))
+
+
+class Reconstruction:
+    """Walks a model's layers in order, holding one layer's statistics at a time."""
+
+    def __init__(self, samples: Samples, batches: int | None) -> None:
+        self.samples, self.model, self.limit = samples, samples.model, batches
+        self.graph = capture(self.model, samples.example(), to_run=True)["eval"]
+        narrow_to_first_token(self.graph, self.model)
+        self.layers: dict[str, fx.Node] = {}
+        """By the weight's name, where it is first used."""
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        for node in self.graph.nodes:
+            if name := weight_name(node, self.model, ("conv", "transposed_conv", "linear")):
+                self.layers.setdefault(names[id(tensor_at(self.model, name))], node)
+
+    @cached_property
+    def _extent(self) -> tuple[int, float]:
+        """How many batches there are to look at, and how many of the graph's example they amount to."""
+        batches = inputs = values = 0
+        for batch in self.samples.batches(self.limit):
+            if self.limit is None and batches >= _FEWEST_BATCHES and inputs >= _ENOUGH_INPUTS:
+                break
+            size = batch_size(batch.inputs)
+            batches, inputs, values = batches + 1, inputs + size, values + size * values_per_input(batch.inputs)
+        return batches, values / (2 * values_per_input(self.samples.example()))
+
+    def problems(
+        self, names: Collection[str], dense: nn.Module | None = None, weighted: bool = True
+    ) -> Iterator[LayerProblem]:
+        """Each sees the inputs that the layers before it give, as the caller has left them. With a `dense` model to
+        run beside this one, it is to give that one's outputs, and otherwise its own.
+        """
+        chosen, batches = (
+            {name: node for name, node in self.layers.items() if name in names},
+            partial(self.samples.inputs, self._extent[0]),
+        )
+        found = (
+            sensitivities(dense or self.model, self.graph, chosen.values(), batches()) if weighted and chosen else {}
+        )
+        streams = [
+            Calibration(model, self.graph, batches, _CACHE_BYTES) for model in (self.model, dense) if model is not None
+        ]
+        costs = [tensor_at(self.model, name)[0].numel() ** 0.5 for name in chosen]
+        for name, node in progress(list(chosen.items()), "Refitting" if dense else "Measuring", costs):
+            for stream in streams:
+                stream.advance(node)
+            if (statistics := self._statistics(name, node, streams)).rows:
+                yield self._problem(name, node, statistics, found.get(node))
+
+    @torch.no_grad()
+    def _statistics(self, name: str, node: fx.Node, streams: list[Calibration]) -> _Regression:
+        operation = Operation.of_node(node, self.model)
+        weight = operation.matrix(operation.outputs_first(tensor_at(streams[-1].model, name).detach().float()))
+        rows = self._extent[1] * math.prod(shape_of(node) or ()) / weight.shape[:2].numel()
+        statistics = _Regression(
+            operation, max(_FEWEST_ROWS, _ROWS_PER_COLUMN * weight.shape[2]) / rows, weight.clone()
+        )
+        shortcut, inverse_gain = self._shortcut(node) if len(streams) > 1 else ([], 1)
+        for own, *dense in zip(*(stream.values([source_of(node), *shortcut]) for stream in streams), strict=True):
+            if not own[0].sum().isfinite():
+                raise InputError(
+                    f"the inputs of {layer_name(name)} have NaN or infinite values. Check the data and the weights."
+                )
+            if dense:
+                statistics.compare(own[0], dense[0][0], (dense[0][1] - own[1]) * inverse_gain if shortcut else None)
+            else:
+                statistics.see(own[0])
+        return statistics
+
+    def _norm_after(self, node: fx.Node) -> dict[str, Tensor]:
+        users = readers(node, self.model)
+        is_norm = len(users) == 1 and operator_of(users[0], self.model).kind == "batch_norm"
+        names = (
+            (tensor_names(users[0], self.model) or {})
+            if is_norm and len(shape_of(node) or ()) == len(Operation.of_node(node, self.model).kernel) + 2
+            else {}
+        )
+        return {role: tensor_at(self.model, name) for role, name in names.items()} if "running_var" in names else {}
+
+    def _shortcut(self, node: fx.Node) -> tuple[list[fx.Node], Tensor | float]:
+        """What the layer's output is added to, whose error it can make up for, and the factor from there to here."""
+        norm = self._norm_after(node)
+        end = readers(node, self.model)[0] if norm else node
+        while len(users := readers(end, self.model)) == 1 and is_identity(users[0], self.model):
+            end = users[0]
+        others = [other for user in users for other in user.all_input_nodes if other is not end]
+        is_sum = len(users) == len(others) == 1 and operator_name(users[0], self.model) in ("add", "iadd")
+        if not (is_sum and others[0] < node and others[0].op != "get_attr" and shape_of(others[0]) == shape_of(node)):
+            return [], 1
+        if not norm:
+            return others, 1
+        gain = norm.get("weight", 1) * (norm["running_var"] + 1e-5).rsqrt()
+        # A channel that the norm all but silences must not be asked to shout.
+        return others, (gain / (gain.square() + 0.01 * gain.square().mean() + 1e-20)).view(
+            -1, *[1] * (len(shape_of(node) or ()) - 2)
+        )
+
+    def _problem(self, name: str, node: fx.Node, statistics: _Regression, sensitivity: Tensor | None) -> LayerProblem:
+        operation, stored, rows = statistics.operation, tensor_at(self.model, name), statistics.rows
+        bias, running_mean = (
+            (tensor_names(node, self.model) or {}).get("bias"),
+            self._norm_after(node).get("running_mean"),
+        )
+        offset, sign = (tensor_at(self.model, bias), 1) if bias else (running_mean, -1)
+        # With a bias to absorb the means, the weights only have to explain what varies.
+        centred = offset is not None and weight_uses(self.graph, self.model)[id(stored)] == 1
+        means, lacking = (
+            (statistics.mean * centred).tensor_split(len(statistics.weights), dim=1),
+            statistics.lacking / rows,
+        )
+        slices = [
+            LeastSquares.of(
+                weight, hessian / rows, moment / rows - lacking[..., None] * mean[:, None] / len(means), mean, rows
+            )
+            for weight, hessian, moment, mean in zip(
+                statistics.weights, statistics.matrices(), statistics.moments, means, strict=True
+            )
+        ]
+        before = torch.cat(list(statistics.weights), 2)
+        if sensitivity is None:  # the outputs don't tell, so the error counts relative to the layer's own energy
+            energy = sum(float(part.errors(0 * part.weight).sum()) for part in slices)
+            sensitivity = torch.ones_like(lacking) / max(energy, 1e-30)
+
+        @torch.no_grad()
+        def write(solutions: list[Tensor]) -> None:
+            after = self.samples.broadcast(
+                torch.cat([part.unscaled(each) for part, each in zip(slices, solutions, strict=True)], 2)
+            )
+            stored.copy_(operation.outputs_first(after.reshape(shape)))
+            if centred and offset is not None:
+                shift = lacking - ((after - before) @ torch.cat(list(means), 1)[..., None])[..., 0]
+                offset.add_(self.samples.broadcast(shift.flatten()).to(offset), alpha=sign)
+
+        # One random projection leaves each figure uncertain, so they are drawn towards their mean.
+        steadied = (0.8 * sensitivity + 0.2 * sensitivity.mean()).view_as(lacking)
+        shape = operation.outputs_first(stored).shape
+        return LayerProblem(name, operation, shape, slices, steadied, write)
