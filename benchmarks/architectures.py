@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import compress
+from benchmarks.families import FAMILIES, check_family
 from compress.core.devices import keep_freed_memory
 from compress.core.inputs import tensors_in
 from compress.core.modules import predict, relative_error
@@ -58,15 +59,20 @@ def speed(name: str, path: Path) -> str:
     return f"{before:.1f} ms, thinned {after:.1f} ms: {before / after:.2f} times as fast"
 
 
+def family(name: str, path: Path) -> str:
+    return ", ".join(f"{key} {value:.2g}" for key, value in check_family(FAMILIES[name], path.parent).items())
+
+
 if __name__ == "__main__":
-    actions = {"thin": thin, "quantize": quantize, "speed": speed}
+    actions = {"thin": thin, "quantize": quantize, "speed": speed, "families": family}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=actions)
-    parser.add_argument("models", nargs="*", default=[f"torchvision/{name}" for name in TORCHVISION.split()])
+    parser.add_argument("models", nargs="*")
     parser.add_argument("--no-export", action="store_true")
     args, failures = parser.parse_args(), 0
     keep_freed_memory()
-    for model_name in args.models:
+    usual = FAMILIES if args.action == "families" else [f"torchvision/{name}" for name in TORCHVISION.split()]
+    for model_name in args.models or usual:
         start = time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:
             try:

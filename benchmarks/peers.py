@@ -9,6 +9,7 @@ from torch import nn
 
 from compress.config.sources import RecipeSource
 from compress.core.samples import Batch
+from compress.core.state import state_of
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
@@ -33,7 +34,7 @@ def torch_pruned(experiment: Experiment, ratio: float, importance: str) -> nn.Mo
         task.loss(model(batch.inputs), batch.targets).backward()
     pruner.step()
     model.zero_grad()
-    vars(model).pop("_nncompress_masks", None)
+    state_of(model).detach()
     trainer = experiment.trainer("train", experiment.scheduler(model, settings, None), settings)
     trainer.fit(lambda: None)
     model.load_state_dict(trainer.checkpointer.best()["state"])

@@ -14,7 +14,7 @@ from compress.config.exporting import ExportSettings
 from compress.config.targets import TARGETS
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, as_float32, moved
-from compress.core.modules import copy_model
+from compress.core.modules import copy_model, tensor_at
 from compress.core.state import is_quantized, state_of
 from compress.errors import CheckError, InputError
 from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
@@ -26,22 +26,39 @@ from compress.graph.network import Network
 from compress.pruning.thinning import thin_model
 
 log = logging.getLogger(__name__)
+_LARGEST_FILE = 2**31 - 2**24
 _ATTENTION_OPSET = 23
 _KEEPS_ITS_NAMES_ABOVE = 200_000
 
 
 def deployable(model: nn.Module, example: Inputs) -> nn.Module:
     """A float32 copy on the CPU in evaluation mode, without the channels that have been masked."""
+    if not state_of(model).masks.awaits_thinning:
+        require_writable(model)
     model = copy_model(model).to("cpu", torch.float32).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if state_of(model).masks.awaits_thinning and not is_quantized(model):
         thin_model(model, _on_host(example))
+        require_writable(model)
     return model
 
 
 def _on_host(example: Inputs) -> Inputs:
     return as_float32(moved(example, "cpu"))
+
+
+def require_writable(model: nn.Module) -> None:
+    placement = state_of(model).placement or {"layers": {}}
+    bits = {
+        id(tensor_at(model, entry["weight"])): 4 if entry["grid"][1] <= 7 else 8
+        for entry in placement["layers"].values()
+    }
+    if (size := sum(each.numel() * bits.get(id(each), 32) // 8 for each in model.parameters())) > _LARGEST_FILE:
+        raise InputError(
+            f"the model's weights take {size / 2**30:.1f} GB, and one ONNX file holds 2 GB. "
+            "Thin or quantize it first, with compress.thin or compress.quantize."
+        )
 
 
 def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:

@@ -69,9 +69,9 @@ class OnnxModel:
     A file that was made for a CPU with wider sums gives the results that it would give there, unless `as_is`.
     """
 
-    def __init__(self, source: Path | bytes, threads: int = 0, as_is: bool = False) -> None:
+    def __init__(self, source: Path | bytes, threads: int = 0, as_is: bool = False, fused: bool = True) -> None:
         try:
-            self.session = _session(source, threads or torch.get_num_threads())
+            self.session = _session(source, threads or torch.get_num_threads(), fused=fused)
             if not as_is and self.metadata(FULL_RANGE_KEY) and full_range_overflows():
                 self.session = _session(source, threads or torch.get_num_threads(), fused=False)
         except Exception as error:  # ONNX Runtime's errors have no common base

@@ -1,6 +1,8 @@
 """Checking that an ONNX file computes what its torch model does."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -13,10 +15,13 @@ from compress.core.state import is_quantized
 from compress.errors import InputError, first_line
 from compress.exporting.interface import free_axes, with_other_sizes
 from compress.exporting.runtime import OnnxModel
+from compress.exporting.unrounding import without_activation_rounding
 from compress.exporting.writer import whole_model
 from compress.quantization.quantized import quantizers_of
+from compress.quantization.quantizers import ActivationQuantizer
 
 FLOAT_TOLERANCE = 1e-3
+_LOOSEST = 0.1
 _MASKING = 1e30
 
 
@@ -61,17 +66,62 @@ def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSe
     if any(settings.free_axes.values()):
         trials["at other sizes"] = with_other_sizes(whole, others, settings.free_axes)
     # A single output may happen to be near zero, so the errors of all trials count against the largest of any.
-    expected = {name: [output.nan_to_num() for output in predict(model, each)] for name, each in trials.items()}
+    expected = {name: predict(model, each) for name, each in trials.items()}
     scales = [max(_largest(output) for output in outputs) for outputs in zip(*expected.values(), strict=True)]
-    tolerance, checks = _tolerance(model, trials, expected, scales), []
-    for name, each in trials.items():
+    limit, measure = FLOAT_TOLERANCE, _largest_of
+    if is_quantized(whole):
+        # A last-bit difference can flip a rounding, and flips spread until they amount to the rounding noise itself.
+        with quantizers_of(whole).weights_alone():
+            unrounded = {name: predict(model, each) for name, each in trials.items()}
+
+        def noise() -> float:
+            return max(_error(unrounded[name], expected[name], scales, measure) for name in trials)
+
+        if 2.5 * noise() > _LOOSEST:  # so loose a bound on the worst output would pass almost anything
+            measure = _root_mean_square
+        limit += (2.5 if measure is _largest_of else 1.5) * noise()
+
+    def compared(name: str, file: OnnxModel, inputs: Inputs, wanted: list[Tensor], limit: float, measure: Any) -> Check:
         try:
-            error = _error(exported.outputs(each), expected[name], scales)
-            passed, detail = error <= tolerance, f"error {error:.1e} of the largest output, limit {tolerance:.1e}"
+            error, kind = (
+                _error(file.outputs(inputs), wanted, scales, measure),
+                "" if measure is _largest_of else "RMS ",
+            )
+            passed, detail = error <= limit, f"{kind}error {error:.1e} of the largest output, limit {limit:.1e}"
         except Exception as failure:  # ONNX Runtime's errors have no common base
             passed, detail = False, first_line(failure)
-        checks.append(Check(f"ONNX Runtime matches torch {name}", passed, detail))
+        return Check(f"ONNX Runtime matches torch {name}", passed, detail)
+
+    checks = [compared(name, exported, each, expected[name], limit, measure) for name, each in trials.items()]
+    if measure is not _largest_of and _rounds_to_bytes(whole):
+        exact = OnnxModel(without_activation_rounding(content), fused=False)
+        checks.append(
+            compared(
+                "with unrounded activations",
+                exact,
+                others,
+                unrounded["on other inputs"],
+                5 * FLOAT_TOLERANCE,
+                _largest_of,
+            )
+        )
     return checks
+
+
+def _rounds_to_bytes(model: nn.Module) -> bool:
+    """Fewer bits are spelled out in other operators, which can't be told from the model's own."""
+    activations = quantizers_of(model).activations
+    return all(
+        isinstance(each, ActivationQuantizer) and each.grid.highest - each.grid.lowest == 255 for each in activations
+    )
+
+
+def _largest_of(values: Tensor) -> Tensor:
+    return values.max()
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    return values.square().mean().sqrt()
 
 
 def _largest(output: Tensor) -> float:
@@ -80,24 +130,15 @@ def _largest(output: Tensor) -> float:
     return max(1e-20, float(F.pad(magnitudes[magnitudes < _MASKING], (1, 0)).max()))
 
 
-def _error(actual: list[Tensor], wanted: list[Tensor], scales: list[float]) -> float:
+def _error(
+    actual: list[Tensor], wanted: list[Tensor], scales: list[float], measure: Callable[[Tensor], Tensor]
+) -> float:
     if [output.numel() for output in actual] != [output.numel() for output in wanted]:
         return float("inf")
     differences = [
-        got.nan_to_num().flatten().double() - want.flatten() for got, want in zip(actual, wanted, strict=True)
+        got.nan_to_num().flatten().double() - want.nan_to_num().flatten().double()
+        for got, want in zip(actual, wanted, strict=True)
     ]
     return max(
-        float(F.pad(difference.abs(), (1, 0)).max()) / scale
-        for difference, scale in zip(differences, scales, strict=True)
+        float(measure(F.pad(each.abs(), (1, 0)))) / scale for each, scale in zip(differences, scales, strict=True)
     )
-
-
-def _tolerance(
-    model: nn.Module, trials: dict[str, Inputs], expected: dict[str, list[Tensor]], scales: list[float]
-) -> float:
-    """A last-bit difference can flip a rounding, and flips spread until they amount to the rounding noise itself."""
-    if not is_quantized(whole_model(model)):
-        return FLOAT_TOLERANCE
-    with quantizers_of(whole_model(model)).weights_alone():
-        noise = max(_error(predict(model, each), expected[name], scales) for name, each in trials.items())
-    return FLOAT_TOLERANCE + min(2.5 * noise, 1.0)

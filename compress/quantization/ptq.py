@@ -1,5 +1,6 @@
 """Post-training quantization."""
 
+import copy
 import logging
 from bisect import bisect_left
 from collections import defaultdict
@@ -13,19 +14,20 @@ from torch import Tensor, nn
 
 from compress.config.quantization import QuantizeSettings
 from compress.config.times import Window
-from compress.core.inputs import Inputs
+from compress.core.inputs import Inputs, batch_size, tensors_in
 from compress.core.layers import layer_name
-from compress.core.modules import copy_model, predict
+from compress.core.modules import copy_model, load_state, predict, relative_error, tolerance_for
 from compress.core.policy import Plan, Policy
+from compress.core.probes import probe
 from compress.core.samples import Samples
 from compress.core.state import state_of
-from compress.errors import InputError, under
+from compress.errors import CheckError, InputError, under
 from compress.graph.capture import capture
-from compress.graph.parts import graph_of
+from compress.graph.parts import graph_of, parts_of, record_calls
 from compress.quantization.equalization import equalize
 from compress.quantization.fitting import fit_quantizers
 from compress.quantization.placement import left_in_float, place
-from compress.quantization.quantized import insert_quantizers, quantizers_of
+from compress.quantization.quantized import insert_quantizers, quantizers_of, to_float32
 from compress.quantization.quantizers import Quantizer
 from compress.quantization.ranges import calibrate_weights
 from compress.quantization.smoothing import plan_smoothing, smoothable
@@ -46,6 +48,7 @@ class Quantization(Policy):
     ) -> None:
         super().__init__(model, window)
         self.settings, self.samples, self.target = settings, samples, target
+        to_float32(model)
         self.inputs = partial(samples.inputs, limit=settings.calibration_samples)
         next(self.inputs())
         graphs = capture(model, samples.example(), to_run=True)
@@ -71,10 +74,25 @@ class Quantization(Policy):
         smooths = settings.smooth and not settings.rules
         survey = Survey(model, graph, placement, self.inputs, smoothable(model, graph, placement) if smooths else ())
         factors = plan_smoothing(model, graph, placement, survey) if smooths else {}
-        if settings.equalize and settings.method == "ptq":
+        outputs = partial(_outputs_of_parts, model, list(parts_of(graph)), probe(model, self.samples.example(), 2))
+        original = outputs()
+        if (
+            settings.equalize
+            and settings.method == "ptq"
+            and (survey.peaks or not settings.per_channel or settings.overrides)
+        ):
+            saved = copy.deepcopy(model.state_dict())
             equalize(model, graphs, placement, survey.peaks)
+            if relative_error(outputs(), original) > tolerance_for(original):  # untraced code reads those weights
+                load_state(model, saved)
         ranges = ranges_by_rule(model, graph, placement, settings.statistics, self.inputs) if settings.rules else {}
         quantizers = insert_quantizers(model, placement, graphs)
+        with quantizers.only():
+            if (error := relative_error(outputs(), original)) > tolerance_for(original):
+                raise CheckError(
+                    f"with its quantizers off, the model differs from the original by {error:.2g} of the largest "
+                    "output. Its weights are intact. Exclude the layers whose tensors its code uses in other ways."
+                )
         for key, layer in zip(placement["layers"], quantizers.layers, strict=True):
             for quantizer in filter(None, (layer, layer.source)) if key in factors else ():
                 quantizer.smoothing.copy_(factors[key])
@@ -139,6 +157,17 @@ class PostTrainingQuantization(Quantization):
             for batch in self.inputs()
         ]
         return 100 * float(torch.cat(same).float().mean())
+
+
+def _outputs_of_parts(model: nn.Module, paths: list[str], inputs: Inputs) -> list[Tensor]:
+    """Before any filtering of boxes, which would turn a last bit into another list."""
+    first = {call.path: call for call in reversed(record_calls(model, inputs, paths))}
+    results = [
+        first[path].result
+        for path in paths
+        if path in first and batch_size((*first[path].args, first[path].kwargs)) == batch_size(inputs)
+    ]
+    return [output.nan_to_num() for output in tensors_in(results)]
 
 
 def _worst_first(model: nn.Module, batches: list[Inputs]) -> list[str]:

@@ -1,14 +1,17 @@
 """Turning a model into its quantized form, in place, as a placement says."""
 
+import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from compress.config.targets import TARGETS
+from compress.core.inputs import as_float32
 from compress.core.layers import layer_name
 from compress.core.modules import device_of, owner_of
 from compress.core.state import QUANTIZERS, Placement, state_of
@@ -20,6 +23,8 @@ from compress.graph.rewritten import Graphs, Rewritten
 from compress.quantization.grid import Grid
 from compress.quantization.quantizers import ActivationQuantizer, IntegerHardSwish, Norm, QuantizedLayer, Quantizer
 from compress.quantization.rounders import INPUT, ActivationRounder, WeightRounder
+
+log = logging.getLogger(__name__)
 
 
 class Quantizers(nn.Module):
@@ -70,6 +75,19 @@ class Quantizers(nn.Module):
 def quantizers_of(model: nn.Module) -> Quantizers:
     quantizers: Quantizers = getattr(model, QUANTIZERS)
     return quantizers
+
+
+def to_float32(model: nn.Module) -> None:
+    """The file computes in float32, and so must its simulation. The model goes on taking inputs of its earlier type."""
+    if others := {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()} - {
+        torch.float32
+    }:
+        log.warning(f"The model is converted from {others.pop()} to float32, in which it is quantized and exported.")
+        state_of(model.float()).hooks.append(model.register_forward_pre_hook(_inputs_as_float32, with_kwargs=True))
+
+
+def _inputs_as_float32(model: nn.Module, *arguments: Any) -> Any:
+    return as_float32(arguments)
 
 
 def insert_quantizers(model: nn.Module, placement: Placement, graphs: Graphs | None = None) -> Quantizers:

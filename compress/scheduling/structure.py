@@ -11,7 +11,7 @@ from compress.core.state import state_of
 from compress.errors import InputError
 from compress.graph.capture import capture, install_thinned
 from compress.graph.widths import in_place_of, replace_tensors
-from compress.quantization.quantized import insert_quantizers
+from compress.quantization.quantized import insert_quantizers, to_float32
 
 
 def restore(
@@ -23,6 +23,8 @@ def restore(
         return
     if state.placement not in (None, structure["quantization"]) and not any((state.patches or {}).values()):
         state.detach()
+    if structure["quantization"]:
+        to_float32(model)
     # The graph is traced first, while the model's own code still fits its widths.
     patches = structure["patches"]
     graphs = None if patches is None else capture(model, example(), to_run=not any(patches.values()))

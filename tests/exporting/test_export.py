@@ -136,3 +136,15 @@ def test_an_int8_file_may_differ_by_little_more_than_its_rounding_noise(multiple
         without_noise = model(x)
     quantizers.layers[0].shift += multiple * (model(x) - without_noise).abs().max().detach()
     assert verify(content, model, x, ExportSettings())[0].passed == passes
+
+
+@pytest.mark.parametrize("activations", ["static", "dynamic"])
+def test_a_noisy_int8_file_is_still_checked_tightly(activations):
+    model, x = nn.Sequential(nn.Linear(10, 10), nn.Hardswish(), nn.Linear(10, 5)), torch.randn(64, 10)
+    x[:, 0] *= 300
+    model[0].weight.data[:, 0] = 0
+    content = compress.export(
+        compress.quantize(model, [x], smooth=False, activations=activations), x, "a.onnx"
+    ).read_bytes()
+    quantizers_of(model).layers[1].shift += 0.02 * model(x).abs().max().detach()
+    assert [check.passed for check in verify(content, model, x, ExportSettings())] == [True, True, True, False]
