@@ -162,17 +162,16 @@ def shape_of_one(inputs: Inputs) -> Any:
     return map_tensors(lambda tensor: list(tensor.shape[1:]), inputs)
 
 
-def load_teacher(source: ModelSource, task: Task) -> Loaded:
+def load_teacher(source: ModelSource, task: Task, will_train: bool = False) -> Loaded:
+    name = source.expected_inputs.get("tokenizer") if task.settings.tokenizer else None
+    if name and load_tokenizer(name).get_vocab() != task.data.tokenizer.get_vocab():
+        raise InputError("the teacher has another vocabulary, but reads the student's tokens. Use one of its family.")
+    if will_train:
+        return source.build(task)
     shape = shape_of_one(example := task.example())
     if source.stored and isinstance(example, Tensor) and (trained_on := source.stored["input"]["shape"]) != shape:
         problem = f"the teacher was trained on inputs of shape {trained_on}, but the student takes {shape}."
         raise InputError(f"{problem} Set data.size and data.channels to match.")
-    if (
-        task.settings.tokenizer
-        and (name := source.expected_inputs.get("tokenizer"))
-        and load_tokenizer(name).get_vocab() != task.data.tokenizer.get_vocab()
-    ):
-        raise InputError("the teacher has another vocabulary, but reads the student's tokens. Use one of its family.")
     theirs, own = (
         [label.casefold() for label in labels or ()] for labels in (source.labels, task.metadata().get("labels"))
     )

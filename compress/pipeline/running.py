@@ -56,7 +56,7 @@ class Run:
         seed_everything(derive_seed(self.recipe.seed, "teacher"))
         with under("teacher", "model"):
             source, task = ModelSource(settings.model, default_model(self.recipe)), self.experiment.task
-            return source.build(task) if settings.train else load_teacher(source, task)
+            return load_teacher(source, task, will_train=bool(settings.train))
 
     def _named_teachers(self) -> dict[str, nn.Module]:
         teachers = {}

@@ -13,6 +13,7 @@ import compress
 from compress.exporting.runtime import OnnxModel
 from compress.models.catalog import expected_inputs
 from compress.pipeline.experiment import Experiment
+from compress.pipeline.launch import resume
 from compress.pipeline.recipes import load_recipe
 from tests.helpers import ROOT
 from tests.texts import WORDS, save_bert, write_reviews
@@ -27,6 +28,8 @@ def test_a_text_run_works_without_the_model_that_it_began_with(cli, no_page):
     save_bert("bert"), write_reviews("reviews.csv")
     report = compress.run(RECIPE | {"train": {"epochs": 1}, "schedule": "transformer"}, out="run")
     assert report["compressed"]["params"] < report["baseline"]["params"] and report["latency"]["batch_size"] == 1
+    Path("run/report.json").unlink()
+    assert resume(Path("run"))["compressed"]["loss"] == report["compressed"]["loss"]
     shutil.rmtree("bert")
     Path("alone").mkdir()
     shutil.copy("run/best.ckpt", "alone")
