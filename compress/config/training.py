@@ -119,18 +119,11 @@ class TrainSettings(Settings):
     """The faster memory format for convolutions, wherever the model works in it."""
     compile: bool = False
     """Train through `torch.compile`."""
-    cuda_graph: bool = False
-    """On CUDA, capture the forward and backward pass, and replay it while shapes stay the same."""
+    cuda_graph: Literal["auto"] | bool = "auto"
+    """On CUDA, replay the whole step as one graph wherever that gives the eager result. `true` insists on a CUDA
+    device, spares no memory, and warns of steps that stay eager."""
     tensorboard: bool = False
     """Also log to TensorBoard, in the run's folder."""
-
-    @model_validator(mode="after")
-    def _graph_needs_a_plain_step(self) -> Self:
-        if self.cuda_graph:
-            self.refuse(
-                "with cuda_graph, which replays one plain pass", "accumulate", "activation_checkpointing", "compile"
-            )
-        return self
 
 
 class TrackSettings(Settings):

@@ -26,6 +26,17 @@ def reads_are_free(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only a copy from pinned memory to CUDA may be left to finish later. Any other could read freed memory."""
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)

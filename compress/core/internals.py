@@ -1,14 +1,28 @@
 """The one place that uses torch's private names, so that a change in torch shows here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _python_dispatch, _pytree
 
 foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
-foreach_lerp, foreach_lerp_ = torch._foreach_lerp, torch._foreach_lerp_
+foreach_lerp, foreach_lerp_, foreach_sub = torch._foreach_lerp, torch._foreach_lerp_, torch._foreach_sub
+foreach_add = torch._foreach_add
+fake_quantize_with_mask = torch._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_map_only = _pytree.tree_map_only
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What an ATen operator changes in place. Batch norm's schemas don't admit to the running statistics."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.is_write or argument.name in ("running_mean", "running_var")
+    ]
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:

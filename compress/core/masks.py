@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from compress.core import devices
 from compress.core.internals import foreach_mul_
 from compress.core.layers import layer_weights
 from compress.core.modules import device_of
@@ -13,6 +14,9 @@ from compress.core.modules import device_of
 
 class Masks:
     """Masks of ones and zeros by parameter name, all of them views of one buffer."""
+
+    resets = 0
+    """Counts the times that the masks have moved in memory, or that pruned weights may have returned."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -45,6 +49,7 @@ class Masks:
         self._of_weights = buffer[: sum(weights[name].numel() for name in names if name in weights)]
         self._unmasked = sum(weight.numel() for name, weight in weights.items() if name not in masks)
         self._sparsity: Tensor | None = None
+        self.resets += 1
 
     def reserve(self, names: Iterable[str]) -> None:
         if missing := [name for name in names if name not in self._masks]:
@@ -62,6 +67,7 @@ class Masks:
         self.reserve(masks)
         for name, mask in masks.items():
             self._masks[name].copy_(mask)
+        self.resets += 1
         self._sparsity = None
 
     def release(self, names: Iterable[str]) -> None:
@@ -78,7 +84,8 @@ class Masks:
     @property
     def sparsity(self) -> Tensor:
         """The share of the original weights that is masked or removed. It stays on the device, so nothing waits."""
-        if self._sparsity is None:
+        # A replayed step changes the masks without running any of this class.
+        if self._sparsity is None or not devices.reads_are_free(self._sparsity.device):
             total = max(self.original_weights, 1)
             self._sparsity = (total - self._unmasked - self._of_weights.count_nonzero()) / total
         return self._sparsity

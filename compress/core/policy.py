@@ -1,14 +1,18 @@
 """What a compression method implements."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from compress.config.times import Window
+from compress.core.internals import foreach_copy_
 from compress.core.masks import Masks
+from compress.core.plans import Numbers
 from compress.core.samples import Batch
 from compress.core.state import Cut, state_of
 
@@ -36,6 +40,10 @@ class Policy:
     needs_gradients = False
     needs_thinned_model = False
     """Whether masked channels have to be removed before it acts."""
+    replayable = False
+    """Whether `adjust_loss`, `before_optimizer` and `after_step` change only tensors, in place, and take all that
+    varies from `planned`. A CUDA graph then repeats what they do without calling them."""
+    planned: Numbers
 
     def __init__(self, model: nn.Module, window: Window) -> None:
         self.model, self.window = model, window
@@ -54,8 +62,23 @@ class Policy:
     def update(self, step: int) -> None:
         """Act before the forward pass, at each of the window's updates."""
 
+    def plan_update(self, step: int) -> Numbers | None:
+        """For an update that a CUDA graph can hold: the numbers with which `apply_update` does what `update` would."""
+        return None
+
+    def apply_update(self, numbers: Numbers) -> None:
+        """The device's half of an update."""
+
+    def plan_step(self, step: int, ids: np.ndarray | None) -> Numbers:
+        """The host's half of every step of the window, which becomes `planned`. `ids` are those of the batch."""
+        return {}
+
     def before_step(self, step: int) -> None:
         """Act before the forward pass and after all policies' updates, at every step of the window."""
+
+    def around_pass(self) -> AbstractContextManager[None]:
+        """Speed up a forward and backward pass. A user's own loop does without it."""
+        return nullcontext()
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         """Change the loss, at every step of the window."""
@@ -69,6 +92,9 @@ class Policy:
 
     def after_step(self, step: int) -> None:
         """Act after the optimizer, at every step of the window."""
+
+    def advance(self, steps_done: int) -> None:
+        """Act on the host, once a step of the window is over."""
 
     def close(self) -> None:
         """Act once, after the window's last step."""
@@ -100,11 +126,11 @@ class SideOptimizer:
         self.parameters, self.lr = list(parameters), lr
         self.adam = torch.optim.Adam(self.parameters, lr, eps=1e-12, fused=True)
 
-    def step(self, progress: float) -> None:
-        for parameter in self.parameters:
-            if parameter.grad is not None:
-                # Adam cancels a loss scale, but an overflow must not reach its moments.
-                parameter.grad.nan_to_num_(0, 0, 0)
+    def step(self, progress: Tensor | float) -> None:
+        if gradients := [parameter.grad.view(-1) for parameter in self.parameters if parameter.grad is not None]:
+            # Adam cancels a loss scale, but an overflow must not reach its moments.
+            foreach_copy_(gradients, torch.cat(gradients).nan_to_num_(0, 0, 0).split(list(map(len, gradients))))
         self.adam.param_groups[0]["lr"] = self.lr * (1 - progress)
         self.adam.step()
+        self.adam.param_groups[0]["lr"] = self.lr  # a checkpoint holds no view of a step's numbers
         self.adam.zero_grad()

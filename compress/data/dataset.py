@@ -2,18 +2,22 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from itertools import tee
+from itertools import repeat, tee
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from compress.config.data import DataSettings
+from compress.core import devices
 from compress.core.devices import derive_seed, seeded
 from compress.core.inputs import Inputs, as_float32
+from compress.core.plans import Numbers, PendingBatch
+from compress.core.samples import Batch
 from compress.data import columns, custom, folders, masks, standard
-from compress.data.sources import Collection, Split
+from compress.data.sources import Collection, Request, Split
 from compress.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -66,7 +70,7 @@ class Data:
     def _raw(self, count: int) -> Inputs:
         train = self.splits["train"]
         numbers = train.numbers[torch.randperm(len(train), generator=seeded("statistics"))[:count]]
-        return next(train.source.fetch([(numbers, 0)], self.device))[0]
+        return next(train.source.fetch([Request(numbers.numpy())], self.device)).ready(self.device).inputs
 
     def _settle_preprocessing(self, first: Tensor) -> None:
         settings = self.settings
@@ -94,37 +98,40 @@ class Data:
     def moments(self, columns_of: Callable[[Inputs, Any], Tensor]) -> Tensor:
         """The mean and the standard deviation of each column, over training examples. A constant one gets 1."""
         order = torch.randperm(len(self.splits["train"]), generator=seeded("statistics"))[:_ROWS_FOR_STATISTICS]
-        batches = self.load("train", ((piece, None) for piece in order.split(256)), 0)
-        std, mean = torch.std_mean(torch.cat([columns_of(*batch) for batch in batches]).float(), 0, correction=0)
+        batches = (each.ready(self.device) for each in self.pending("train", zip(order.split(256), repeat(None)), 0))
+        std, mean = torch.std_mean(torch.cat([columns_of(*batch[:2]) for batch in batches]).float(), 0, correction=0)
         return torch.stack([mean, std.where(std > 0, 1)])
 
     def repeats_exactly(self) -> bool:
         return self.splits["train"].source.repeats_exactly and not self.augments
 
-    def load(
-        self, split: str, requests: Iterable[tuple[Tensor, int | None]], seed: int
-    ) -> Iterator[tuple[Inputs, Any]]:
-        """Inputs and targets for each (positions in the split, epoch). Without an epoch, nothing is augmented."""
-        chosen = self.splits[split]
-        ahead, behind = tee(requests)
-        numbered = ((chosen.numbers[positions], derive_seed(seed, epoch)) for positions, epoch in ahead)
-        drawn_for, draws = None, torch.empty(0)
-        batches = chosen.source.fetch(numbered, self.device)
-        for (inputs, targets), (positions, epoch) in zip(batches, behind, strict=False):
-            if not self.is_pixels:
-                yield as_float32(inputs), targets
+    def pending(self, split: str, requests: Iterable[tuple[Any, int | None]], seed: int) -> Iterator[PendingBatch]:
+        """A batch for each (positions in the split, epoch). Without an epoch, nothing is augmented."""
+        chosen, has_graphs = self.splits[split], devices.has_graphs(self.device)
+        ahead, behind = tee((np.asarray(positions), epoch) for positions, epoch in requests)
+        numbers, drawn_for, draws = chosen.numbers.numpy(), None, np.empty(0)
+        numbered = (
+            Request(numbers[at], derive_seed(seed, epoch), has_graphs and epoch is not None) for at, epoch in ahead
+        )
+        for batch, (positions, epoch) in zip(chosen.source.fetch(numbered, self.device), behind, strict=False):
+            if not self.augments or epoch is None:
+                yield batch.then(self._preprocess)
                 continue
-            inputs = self._conform(inputs)
-            if self.augments and epoch is not None:
-                # Drawn for the example, not the batch, so that workers and accumulation change nothing.
-                if epoch != drawn_for:
-                    drawn_for, draws = epoch, torch.rand(len(chosen), 3, generator=seeded(seed, "augment", epoch))
-                mine = draws[positions].to(self.device, non_blocking=True)
-                inputs = crop_and_flip(inputs, mine, self.settings.crop or 0, bool(self.settings.flip))
-                if self.has_masks:  # shifted by one in uint8, so that the padding's zeros become pixels without a label
-                    shifted = targets.to(torch.uint8)[:, None] + 1
-                    targets = crop_and_flip(shifted, mine, self.settings.crop or 0, bool(self.settings.flip))[:, 0] - 1
-            yield torch.addcmul(self._offset, inputs.float(), self._gain), targets
+            # Drawn for the example, not the batch, so that workers and accumulation change nothing.
+            if epoch != drawn_for:
+                drawn_for, draws = epoch, torch.rand(len(chosen), 3, generator=seeded(seed, "augment", epoch)).numpy()
+            yield batch.then(self._preprocess, draws=draws[positions])
+
+    def _preprocess(self, numbers: Numbers, batch: Batch) -> Batch:
+        if not self.is_pixels:
+            return Batch(as_float32(batch.inputs), batch.targets)
+        inputs, targets = self._conform(batch.inputs), batch.targets
+        if "draws" in numbers:
+            how = numbers["draws"], self.settings.crop or 0, bool(self.settings.flip)
+            inputs = crop_and_flip(inputs, *how)
+            if self.has_masks:  # shifted by one in uint8, so that the padding's zeros become pixels without a label
+                targets = crop_and_flip(targets.to(torch.uint8)[:, None] + 1, *how)[:, 0] - 1
+        return Batch(torch.addcmul(self._offset, inputs.float(), self._gain), targets)
 
 
 def _collection(settings: DataSettings, task: str, known: list[str] | None) -> Collection:

@@ -3,22 +3,32 @@
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from compress.core.devices import derive_seed, random_state, seed_everything, set_random_state
-from compress.core.inputs import Inputs, as_inputs, map_tensors
+from compress.core.devices import derive_seed, random_state, seed_everything, send, set_random_state
+from compress.core.inputs import as_inputs, map_tensors
+from compress.core.plans import Numbers, PendingBatch
+from compress.core.samples import Batch
 from compress.errors import InputError
 
 _SPELLINGS = {"train": ("training",), "validation": ("val", "valid"), "test": ("testing",)}
 SPLIT_NAMES = {name: split for split, others in _SPELLINGS.items() for name in (split, *others)}
 IGNORED = 255
 """In a mask, a pixel without a label."""
-Request = tuple[Tensor, int]
-"""The numbers of some examples, and a seed for whatever is random about them."""
+
+
+class Request(NamedTuple):
+    numbers: np.ndarray
+    """Of the examples."""
+    seed: int = 0
+    """For whatever is random about them."""
+    few_shapes: bool = False
+    """Whether to pad more than is needed, so that a few CUDA graphs serve all batches."""
 
 
 class Source(Protocol):
@@ -26,7 +36,7 @@ class Source(Protocol):
 
     def __len__(self) -> int: ...
 
-    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]: ...
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[PendingBatch]: ...
 
 
 @dataclass
@@ -38,11 +48,12 @@ class InMemory:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]:
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[PendingBatch]:
         self.inputs, self.targets = self.inputs.to(device), self.targets.to(device)
-        for numbers, _ in requests:
-            numbers = numbers.to(device, non_blocking=True)
-            yield self.inputs.index_select(0, numbers), self.targets.index_select(0, numbers)
+        return (PendingBatch.of().then(self._gather, examples=request.numbers) for request in requests)
+
+    def _gather(self, numbers: Numbers, _: Batch) -> Batch:
+        return Batch(*(table.index_select(0, numbers["examples"]) for table in (self.inputs, self.targets)))
 
 
 @dataclass
@@ -67,11 +78,11 @@ class Streamed(Dataset[Any]):
         finally:
             set_random_state(state, torch.device("cpu"))
 
-    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]:
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[PendingBatch]:
         loader = DataLoader(
             self,
             batch_size=None,
-            sampler=((numbers.tolist(), seed) for numbers, seed in requests),
+            sampler=((numbers.tolist(), seed) for numbers, seed, _ in requests),
             num_workers=self.workers,
             pin_memory=device.type == "cuda",
             worker_init_fn=_leave_signals_to_the_trainer,
@@ -81,9 +92,9 @@ class Streamed(Dataset[Any]):
             if isinstance(batch, InputError):
                 raise batch
             self.lap("data")
-            inputs, targets = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+            inputs, targets = map_tensors(lambda tensor: send(tensor, device), batch)
             self.lap("transfer")
-            yield as_inputs(inputs), targets
+            yield PendingBatch.of(Batch(as_inputs(inputs), targets))
 
 
 def _unwatched(phase: str) -> None:

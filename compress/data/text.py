@@ -9,13 +9,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from compress.config.data import DataSettings
 from compress.config.hub import from_hub
 from compress.core.files import cache_folder, write_file
-from compress.core.inputs import Inputs
+from compress.core.inputs import moved
+from compress.core.plans import Numbers, PendingBatch
+from compress.core.samples import Batch
 from compress.data.sources import Request
 from compress.data.tables import Table
 from compress.errors import InputError, under
@@ -37,14 +40,24 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[tuple[Inputs, Any]]:
-        starts = self.lengths.cumsum(0) - self.lengths
-        for numbers, _ in requests:
-            places = torch.arange(int(self.lengths[numbers].max()))
-            real = places < self.lengths[numbers, None]
-            index = (starts[numbers, None] + places) * real
-            inputs = {name: field[index].where(real, self.padding.get(name, 0)) for name, field in self.fields.items()}
-            yield {name: value.long().to(device) for name, value in inputs.items()}, self.targets[numbers].to(device)
+    def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[PendingBatch]:
+        self.fields, self.targets = moved((self.fields, self.targets), device)
+        lengths = self.lengths.numpy()
+        starts, longest = lengths.cumsum() - lengths, int(lengths.max())
+        for numbers, _, few_shapes in requests:
+            length = int(lengths[numbers].max())
+            step = max(8, 2 ** (length.bit_length() - 2)) if few_shapes else 1  # 8, 16, 24, 32, 48, 64, 96, ...
+            places = np.arange(min(-(-length // step) * step, longest))
+            rows = {"examples": numbers, "starts": starts[numbers, None], "lengths": lengths[numbers, None]}
+            yield PendingBatch.of().then(self._gather, places=places, **rows)
+
+    def _gather(self, numbers: Numbers, _: Batch) -> Batch:
+        real = numbers["places"] < numbers["lengths"]
+        index = (numbers["starts"] + numbers["places"]) * real
+        inputs = {
+            name: field[index].where(real, self.padding.get(name, 0)).long() for name, field in self.fields.items()
+        }
+        return Batch(inputs, self.targets[numbers["examples"]])
 
 
 def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSettings) -> Tokens:

@@ -109,7 +109,7 @@ class FeatureMatcher:
             terms.append(weight * error / energy.clamp_min(1e-12))
         return torch.stack(terms).sum()
 
-    def step(self, progress: float) -> None:
+    def step(self, progress: Tensor | float) -> None:
         self.optimizer.step(progress)
 
     def state_dict(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,6 +15,7 @@ from compress.core.inputs import Inputs, as_inputs, call, cloned, named_inputs, 
 from compress.core.modules import device_of, preserve_state
 from compress.core.outputs import class_axis, main_output
 from compress.core.padding import mean_without_padding, real_tokens, sequences_among
+from compress.core.plans import Numbers
 from compress.core.policy import Plan, Policy
 from compress.core.samples import Batch, Samples
 from compress.distillation.features import FeatureMatcher
@@ -46,6 +48,8 @@ class Teachers:
 
 
 class Distillation(Policy):
+    replayable = True
+
     def __init__(
         self,
         settings: DistillSettings,
@@ -71,7 +75,7 @@ class Distillation(Policy):
         )
         self._axis = 0
         self._cache: Tensor | None = None
-        self._cached = torch.zeros(teachers.training_examples, dtype=torch.bool)
+        self._cached = np.zeros(teachers.training_examples, bool)
         how = f"{self.distance} distance" if self.distance else f"temperature {self.temperature:g}"
         self.plan = Plan(f"distill from {', '.join(names)} ({how}, weight {settings.weight:g})")
         self.plan.notes = [f"{match.student} imitates {match.teacher or match.student}" for match in settings.features]
@@ -141,23 +145,29 @@ class Distillation(Policy):
         answers = self._ask_teachers(kwargs or args)
         return answers if self.distance else answers.clamp_min(1e-30).log()
 
+    def plan_step(self, step: int, ids: np.ndarray | None) -> Numbers:
+        numbers: Numbers = {"progress": (step - self.window.start) / (self.window.end - self.window.start)}
+        if ids is not None and self.settings.cache and not self.features and len(self._cached):
+            numbers["cached"] = self._cache is not None and bool(self._cached[ids].all())
+            self._cached[ids] = True
+        return numbers
+
     def _targets(self, batch: Batch) -> Tensor:
-        if batch.ids is None or self.features or not self.settings.cache or not len(self._cached):
+        if batch.ids is None or "cached" not in self.planned:
             return self._ask_teachers(batch.inputs)
-        if self._cache is not None and self._cached[batch.ids].all():  # the flags and ids are on the host
-            return self._cache[batch.ids.to(self._cache.device, non_blocking=True)]
+        if self._cache is not None and self.planned["cached"]:
+            return self._cache[batch.ids]
         answers = self._ask_teachers(batch.inputs)
         has_length = answers.ndim > 2 and sequences_among(named_inputs(self.model, batch.inputs))
         if self._cache is None and not has_length and answers[0].nbytes * len(self._cached) <= CACHE_BYTES:
             self._cache = answers.new_zeros(len(self._cached), *answers.shape[1:])
         if self._cache is not None:
-            self._cache[batch.ids.to(self._cache.device, non_blocking=True)] = answers
-            self._cached[batch.ids] = True
+            self._cache[batch.ids] = answers
         return answers
 
     def after_step(self, step: int) -> None:
         if self.features:
-            self.features.step((step - self.window.start) / (self.window.end - self.window.start))
+            self.features.step(self.planned["progress"])
 
     def close(self) -> None:
         if self.features:
@@ -169,10 +179,14 @@ class Distillation(Policy):
 
     def state_dict(self) -> dict[str, Any]:
         # An answer's last bits depend on its batch, so an exact resume needs the cache itself.
-        return {"cache": self._cache, "cached": self._cached, "features": self.features and self.features.state_dict()}
+        return {
+            "cache": self._cache,
+            "cached": torch.from_numpy(self._cached),
+            "features": self.features and self.features.state_dict(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._cache = None if state["cache"] is None else state["cache"].to(device_of(self.model))
-        self._cached = state["cached"]
+        self._cached = state["cached"].numpy()
         if self.features:
             self.features.load_state_dict(state["features"])

@@ -16,6 +16,7 @@ class EpochPolicy(Policy):
     """A policy that counts in epochs, so a loop can drive it without knowing their number or length beforehand."""
 
     window: EpochWindow
+    replayable = False
 
     def begin_epoch(self, epoch: int) -> None:
         """Act at the start of each of the window's epochs."""

@@ -1,20 +1,18 @@
 """SIREN, from "Implicit Neural Representations with Periodic Activation Functions" (Sitzmann 2020)."""
 
 import math
-from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 
-from compress.core import devices
 from compress.core.internals import forward_hooks, forward_pre_hooks, own_parameters
 
 _FREQUENCY_RATIO = 1.4
-_TOO_SMALL_FOR_THREADS = 1 << 16
+_MOST_STACKED = 1 << 16
 
 
 class Siren(nn.Module):
@@ -47,7 +45,10 @@ class Siren(nn.Module):
         linears = self._linears()
         if torch.is_grad_enabled() and _can_fuse(x, linears):
             tensors = [own_parameters(layer)[name] for layer in linears for name in ("weight", "bias")]
-            return _fused(x, self.omega, tensors)
+            widths = [weight.shape[0] for weight in tensors[:-2:2]]
+            is_narrow = len(x) * widths[0] <= _MOST_STACKED and widths[1:] and len(set(widths)) == 1
+            fused: Tensor = (_StackedLayers if is_narrow else _SineLayers).apply(x, self.omega, *tensors)
+            return fused
         for layer in self.layers:
             x = torch.sin(self.omega * layer(x))
         pixels: Tensor = self.output(x)
@@ -62,18 +63,12 @@ def _can_fuse(x: Any, linears: list[nn.Linear]) -> bool:
     return not watched and not torch.is_autocast_enabled(x.device.type)
 
 
-def _fused(x: Tensor, omega: float, tensors: Sequence[Tensor]) -> Tensor:
+class _SineLayers(torch.autograd.Function):
     """All layers as one autograd node, with a hand-written backward pass and ω folded into the products.
 
     `tensors` has each layer's weight and bias in turn. The last layer is linear.
     """
-    on_host = devices.reads_are_free(x.device) and x.dtype == torch.float32
-    is_small = on_host and len(x) * len(tensors[0]) <= _TOO_SMALL_FOR_THREADS
-    outputs: Tensor = (_InNumPy if is_small else _InTorch).apply(x, omega, *tensors)
-    return outputs
 
-
-class _InTorch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, omega: float, *tensors: Tensor) -> Tensor:
         weights, biases = tensors[::2], tensors[1::2]
@@ -98,36 +93,36 @@ class _InTorch(torch.autograd.Function):
         return None, None, *reversed(gradients)
 
 
-class _InNumPy(torch.autograd.Function):
-    """On a small network the calls cost more than the arithmetic, and NumPy's cost less than torch's.
+class _StackedLayers(torch.autograd.Function):
+    """The same for small layers of one width, whose calls cost more than their arithmetic.
 
-    Features are rows here, so that each operation runs along the many coordinates.
+    All layers share one tensor, so their cosines and their weights' gradients take one call each. An extra unit that
+    is always sin(π/2) = 1 carries the biases.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, omega: float, *tensors: Tensor) -> Tensor:
-        arrays = [tensor.numpy(force=True) for tensor in tensors]
-        weights, biases = arrays[::2], arrays[1::2]
-        features, angles = [x.numpy().T], []
-        with np.errstate(all="ignore"):
-            for weight, bias in zip(weights[:-1], biases, strict=False):
-                angle = (omega * weight) @ features[-1]
-                angle += (omega * bias)[:, None]
-                angles.append(angle)
-                features.append(np.sin(angle))
-            ctx.state = omega, weights, features, angles
-            return torch.from_numpy(features[-1].T @ weights[-1].T + biases[-1])
+        weights, biases = tensors[::2], tensors[1::2]
+        hidden = F.pad(torch.cat([torch.stack(weights[1:-1]), torch.stack(biases[1:-1])[..., None]], 2), (0, 0, 0, 1))
+        hidden.mul_(omega)[:, -1, -1].fill_(math.pi / 2)
+        angles, features = (x.new_empty(len(weights) - 1, len(x), hidden.shape[1]) for _ in range(2))
+        first, last = F.pad(weights[0].t(), (0, 1)), F.pad(weights[-1], (0, 1))
+        each_angle, each_feature = angles.unbind(), features.unbind()
+        offsets = F.pad(biases[0], (0, 1), value=math.pi / 2 / omega)
+        y = torch.sin(torch.addmm(offsets, x, first, beta=omega, alpha=omega, out=each_angle[0]), out=each_feature[0])
+        for matrix, angle, feature in zip(hidden.mT.unbind(), each_angle[1:], each_feature[1:], strict=True):
+            y = torch.sin(torch.mm(y, matrix, out=angle), out=feature)
+        ctx.save_for_backward(x, hidden, last * omega, angles, features)
+        return torch.addmm(biases[-1], y, last.t())
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        omega, weights, features, angles = ctx.state
-        gradient, gradients = upstream.numpy().T, []
-        ones = np.ones(len(upstream), np.float32)
-        with np.errstate(all="ignore"):
-            for index in reversed(range(len(weights))):
-                gradients += [gradient @ ones, gradient @ features[index].T]
-                if index:
-                    gradient = (omega * weights[index].T) @ gradient
-                    gradient *= np.cos(angles[index - 1])
-        return None, None, *map(torch.from_numpy, reversed(gradients))
+        x, hidden, last, angles, features = ctx.saved_tensors
+        gradient, slopes = upstream, angles.cos()
+        for matrix, slope in zip((last, *hidden.unbind()[::-1]), slopes.unbind()[::-1], strict=True):
+            gradient = slope.mul_(gradient.mm(matrix))
+        both, gradient = torch.bmm(slopes[1:].mT, features[:-1])[:, :-1], gradient[:, :-1]
+        weights = gradient.t().mm(x), *both[..., :-1].contiguous().unbind(), upstream.t().mm(features[-1, :, :-1])
+        biases = gradient.sum(0), *both[..., -1].contiguous().unbind(), upstream.sum(0)
+        return None, None, *(tensor for pair in zip(weights, biases, strict=True) for tensor in pair)

@@ -137,6 +137,7 @@ class Results:
                 "images_per_second": epochs * self.task.size_of("train") / seconds,
                 "data_wait_share": waiting,
                 "workers": trainer.group.size,
+                **trainer.replays(),
                 **traffic,
             },
         }

@@ -25,6 +25,8 @@ def penalty(method: str, rows: Tensor, epsilon: float = 0.0) -> Tensor:
 
 
 class Regularizer(Policy):
+    replayable = True
+
     def __init__(self, settings: RegularizeSettings, window: Window, model: nn.Module) -> None:
         super().__init__(model, window)
         self.settings = settings

@@ -16,21 +16,15 @@ def lowest_flags(scores: Tensor, count: int) -> Tensor:
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, scores.argsort(stable=True)[..., :count], True)
 
 
-def keep_flags(scores: Tensor, drop: int) -> Tensor:
-    """False at the `drop` lowest scores of each row, found without a sort. Of equal scores, the first go."""
-    if drop <= 0:
+def keep_flags(scores: Tensor, drop: Tensor | int) -> Tensor:
+    """False at the `drop` lowest scores of each row. Of equal scores, the first go."""
+    if isinstance(drop, int) and drop <= 0:
         return torch.ones_like(scores, dtype=torch.bool)
     if devices.reads_are_free(scores.device):
-        return _on_host(scores, drop)
-    # kthvalue gives a whole row to one thread block, while topk spreads it over the GPU.
-    kept = scores.shape[1] - drop
-    if kept < drop:
-        threshold = scores.topk(kept + 1, sorted=False).values.amin(1, keepdim=True)
-    else:
-        threshold = scores.topk(drop, largest=False, sorted=False).values.amax(1, keepdim=True)
-    tied = scores == threshold
-    ties_to_drop = drop - (scores < threshold).sum(1, keepdim=True)
-    return (scores > threshold) | (tied & (tied.cumsum(1) > ties_to_drop))
+        return _on_host(scores, int(drop))
+    # Unlike topk, a sort runs the same kernels for any count, so a CUDA graph can follow a ramp.
+    kept = torch.arange(scores.shape[1], device=scores.device) >= drop
+    return torch.empty_like(scores, dtype=torch.bool).scatter_(1, scores.argsort(stable=True), kept.expand_as(scores))
 
 
 def _on_host(scores: Tensor, drop: int) -> Tensor:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class Thinner(Policy):
-    idle_between_updates = True
+    idle_between_updates = replayable = True
     sides: Sequence[str | None] = (None,)
     """Those of `dead_channels`, in the order in which they are removed."""
 

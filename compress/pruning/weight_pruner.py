@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from compress.config.pruning import PruneSettings
 from compress.config.times import Window
 from compress.core.devices import seeded
+from compress.core.inputs import moved
 from compress.core.internals import foreach_copy_, foreach_mul_
-from compress.core.modules import owner_of, tensor_at
+from compress.core.modules import device_of, owner_of, tensor_at
+from compress.core.plans import Numbers
 from compress.core.policy import Plan, Policy
 from compress.core.rates import ramp_value
 from compress.core.samples import Samples
@@ -28,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 class Pruner(Policy):
-    idle_between_updates = True
+    idle_between_updates = replayable = True
 
     def __init__(self, settings: PruneSettings, window: Window, model: nn.Module, samples: Samples, seed: int) -> None:
         super().__init__(model, window)
@@ -93,6 +95,7 @@ class WeightPruner(Pruner):
         self.gains = {index: gain for index, gain in enumerate(gains) if gain is not None}
         self.scores: Scores | None = None
         """As large as the weights, so it is held only from the first update to the last."""
+        self._reached: object = None
         self.masks.reserve(self.names)
 
     def update(self, step: int) -> None:
@@ -100,17 +103,51 @@ class WeightPruner(Pruner):
             return
         if self.weights[0].data_ptr() != tensor_at(self.model, self.names[0]).data_ptr():
             self.restructured()  # the model has moved to another device or memory format
-        scores = self.scores or Scores(self.weights, self.sizes, self.elementwise)
-        self.scores = scores if step < self.window.last_update else None
-        self._score(scores, step)
+        self.scores, self._step = self.scores or Scores(self.weights, self.sizes, self.elementwise), step
+        self.apply_update(self._news(step))
+        if step >= self.window.last_update:
+            self.scores = None
+
+    def plan_update(self, step: int) -> Numbers | None:
+        is_routine = self.scores is not None and step < self.window.last_update
+        return self._news(step) if is_routine and self.settings.criterion not in ("random", "taylor") else None
+
+    def _news(self, step: int) -> Numbers:
+        """Nothing while a slow ramp's counts stay the same: what is masked ranks lowest, and would be chosen again."""
+        amounts = self._amounts(step)
+        if (reached := (dict(amounts), self.masks.resets)) != self._reached or "limit" in amounts or self.gains:
+            self._reached, self._reached_at = reached, step
+        return amounts if step == self._reached_at else {}
+
+    def _amounts(self, step: int) -> Numbers:
+        """A threshold, or how many scores go: of all, or of a layer of each size."""
+        settings = self.settings
+        if settings.n_of_m:
+            kept, group = settings.n_of_m
+            sparsity = self.ramped(settings.initial_sparsity, 1 - kept / group, step)
+            return {str(size): min(round(sparsity * size), size // group * (group - kept)) for size in self.sizes}
+        if settings.sparsity is None:
+            return {"limit": float(self.ramped(0, settings.threshold or settings.threshold_std or 0, step))}
+        sparsity, total = self.ramped(settings.initial_sparsity, settings.sparsity, step), sum(self.sizes)
+        if settings.scope == "layer":
+            return {str(size): min(round(sparsity * size), size - 1) for size in dict.fromkeys(self.sizes)}
+        return {"all": min(round(sparsity * total), total - sum(map(self._protected, self.sizes)))}
+
+    def apply_update(self, numbers: Numbers) -> None:
+        if not numbers:
+            self.masks.apply()
+            return
+        scores = self.scores
+        assert scores
+        self._score(scores, self._step)
         reserves = {index: self._reserve(scores.layers[index], index) for index in self.gains}
         # Each of these overwrites the scores with ones and zeros.
         if self.settings.n_of_m:
-            self._select_n_of_m(scores, step, *self.settings.n_of_m)
+            self._select_n_of_m(scores, numbers, *self.settings.n_of_m)
         elif self.settings.sparsity is None:
-            self._select_by_threshold(scores, step)
+            self._select_by_threshold(scores, numbers["limit"])
         else:
-            self._select_by_level(scores, self.ramped(self.settings.initial_sparsity, self.settings.sparsity, step))
+            self._select_by_level(scores, numbers)
         keep = list(
             scores.layers if self.elementwise else map(Tiling.spread, self.tilings, scores.layers, self.weights)
         )
@@ -156,21 +193,18 @@ class WeightPruner(Pruner):
     def _protected(self, size: int) -> int:
         return max(1, math.ceil(self.settings.surviving_share * size - 1e-9))
 
-    def _select_by_level(self, scores: Scores, sparsity: float) -> None:
+    def _select_by_level(self, scores: Scores, drops: Numbers) -> None:
         if self.settings.scope == "layer":
             for block in scores.blocks:
-                size = block.shape[1]
-                block.copy_(keep_flags(block, min(round(sparsity * size), size - 1)))
+                block.copy_(keep_flags(block, drops[str(block.shape[1])]))
             return
         for block in scores.blocks:
             size = block.shape[1]
             block.masked_fill_(keep_flags(block, size - self._protected(size)), math.inf)
-        droppable = len(scores.all) - sum(map(self._protected, self.sizes))
-        scores.all.copy_(keep_flags(scores.all[None], min(round(sparsity * len(scores.all)), droppable))[0])
+        scores.all.copy_(keep_flags(scores.all[None], drops["all"])[0])
 
-    def _select_by_threshold(self, scores: Scores, step: int) -> None:
+    def _select_by_threshold(self, scores: Scores, limit: Tensor | float) -> None:
         """With a multiple of the deviation, this is "Learning both Weights and Connections" (Han 2015)."""
-        limit = self.ramped(0, self.settings.threshold or self.settings.threshold_std or 0, step)
         if self.settings.threshold:
             scores.all.gt_(limit)
             return
@@ -181,21 +215,19 @@ class WeightPruner(Pruner):
         for name, layer in zip(self.names, scores.layers, strict=True):
             layer.gt_(limit * self.deviations[name].to(layer.device))
 
-    def _select_n_of_m(self, scores: Scores, step: int, kept: int, group: int) -> None:
+    def _select_n_of_m(self, scores: Scores, drops: Numbers, kept: int, group: int) -> None:
         """A ramp takes the lowest of the weights that the pattern will have to remove."""
-        sparsity = self.ramped(self.settings.initial_sparsity, 1 - kept / group, step)
         for name, layer in zip(self.names, scores.layers, strict=True):
             groups = self.patterns[name]
             doomed = groups.spread(lowest_flags(groups.rows(layer), group - kept), layer)
             candidates = layer.masked_fill(~doomed, math.inf).reshape(1, -1)
-            drop = min(round(sparsity * layer.numel()), layer.numel() // group * (group - kept))
-            layer.copy_(keep_flags(candidates, drop).view_as(layer))
+            layer.copy_(keep_flags(candidates, drops[str(layer.numel())]).view_as(layer))
 
     def state_dict(self) -> dict[str, Any]:
         return {"deviations": self.deviations}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.deviations = dict(state["deviations"])
+        self.deviations = moved(state["deviations"], device_of(self.model))
 
 
 def _weight_norm_gain(model: nn.Module, name: str) -> Tensor | None:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from compress.core.internals import fake_quantize_with_mask
+
 SMALLEST_SCALE = 1e-12
 
 
@@ -36,28 +38,45 @@ class Grid:
     def round(self, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         if not (torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad)):
             return self.steps(values.float(), scale, zero_point).mul_(scale)
-        rounded: Tensor = _FakeQuantize.apply(
-            values.float(), scale, self.lowest - zero_point, self.highest - zero_point
-        )
+        rounded: Tensor = FakeQuantize.apply(scale, self.lowest - zero_point, self.highest - zero_point, values.float())
         return rounded
 
 
-class _FakeQuantize(torch.autograd.Function):
+class FakeQuantize(torch.autograd.Function):
     """A straight-through gradient, and that of "Learned Step Size Quantization" (Esser 2020) for the scale."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
+    def forward(ctx: Any, scale: Tensor, lowest: Tensor, highest: Tensor, values: Tensor) -> Tensor:
         exact = values / scale
         nearest = exact.round()
         steps = nearest.clamp(lowest, highest)
         inside = nearest.eq_(steps)
         ctx.save_for_backward(
-            inside, torch.addcmul(steps, exact, inside, value=-1) if ctx.needs_input_grad[1] else None
+            inside, torch.addcmul(steps, exact, inside, value=-1) if ctx.needs_input_grad[0] else None
         )
         ctx.scale_shape = scale.shape
         return steps * scale
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, Tensor]:
         inside, slope = ctx.saved_tensors
-        return gradient * inside, None if slope is None else (gradient * slope).sum_to_size(ctx.scale_shape), None, None
+        return None if slope is None else (gradient * slope).sum_to_size(ctx.scale_shape), None, None, gradient * inside
+
+
+class FusedFakeQuantize(torch.autograd.Function):
+    """The same for one scale, with one kernel to round. torch's learnable form would read the scale on the host."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, log_scale: Tensor, operands: tuple[Tensor, Tensor, Tensor], grid: Grid, values: Tensor
+    ) -> Tensor:
+        rounded, inside = fake_quantize_with_mask(values, *operands, grid.lowest, grid.highest)
+        ctx.save_for_backward(
+            inside, torch.addcmul(rounded, values, inside, value=-1) if ctx.needs_input_grad[0] else None
+        )
+        return rounded
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, Tensor]:
+        inside, slope = ctx.saved_tensors
+        return None if slope is None else (gradient * slope).sum(), None, None, gradient * inside

@@ -1,19 +1,23 @@
 """Quantization-aware training."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from compress.config.quantization import QuantizeSettings
 from compress.config.times import Timeline, Window
+from compress.core.plans import Numbers
 from compress.core.policy import SideOptimizer
 from compress.core.samples import Samples
 from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
 from compress.graph.capture import capture
+from compress.quantization.batched import batched
 from compress.quantization.fitting import measure_errors
 from compress.quantization.ptq import Quantization
 from compress.quantization.quantized import quantizers_of
@@ -21,6 +25,8 @@ from compress.quantization.rounding import round_recurrent_weights
 
 
 class QuantizationAwareTraining(Quantization):
+    replayable = True
+
     def __init__(
         self,
         settings: QuantizeSettings,
@@ -67,11 +73,21 @@ class QuantizationAwareTraining(Quantization):
         for layer in quantizers.layers:
             layer.norm_frozen = step >= self.norms_freeze_at
 
+    def plan_step(self, step: int, ids: np.ndarray | None) -> Numbers:
+        if not self.optimizer or step >= self.ranges_freeze_at:
+            return {}
+        return {"progress": (step - self.window.start) / (self.ranges_freeze_at - self.window.start)}
+
+    def around_pass(self) -> AbstractContextManager[None]:
+        return batched(list(quantizers_of(self.model)))
+
     def after_step(self, step: int) -> None:
-        self.step = step + 1
-        if self.optimizer and step < self.ranges_freeze_at:
-            self.optimizer.step((step - self.window.start) / (self.ranges_freeze_at - self.window.start))
+        if self.optimizer and self.planned:
+            self.optimizer.step(self.planned["progress"])
             self._keep_within_clips()
+
+    def advance(self, steps_done: int) -> None:
+        self.step = steps_done
         if self.step in (self.ranges_freeze_at, self.norms_freeze_at):
             self._set_phase(self.step)
             state_of(self.model).edited()

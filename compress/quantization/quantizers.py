@@ -20,6 +20,8 @@ Reference = tuple[nn.Module, str]
 class Quantizer(nn.Module):
     zero_point: Tensor
     smoothing: Tensor | None
+    prepared: Any = None
+    """What `batched` has made for this pass: an activation's rounding function, or a layer's weight and offset."""
 
     def __init__(self, name: str, grid: Grid, shape: tuple[int, ...], smoothed: int = 0) -> None:
         """So many input channels are `smoothed`: divided by a factor each, which the weights are multiplied by."""
@@ -68,6 +70,8 @@ class ActivationQuantizer(Quantizer):
         return self._round(x) if self.smoothing is None else self._round(x / self.smoothing) * self.smoothing
 
     def _round(self, x: Tensor) -> Tensor:
+        if self.prepared:
+            return self.prepared(x.float())  # type: ignore[no-any-return]
         if self.tracking and self.training:
             seen = torch.stack(x.detach().float().aminmax())
             # An overflow under mixed precision must not poison the range.
@@ -194,6 +198,11 @@ class QuantizedLayer(Quantizer):
             else round_dynamically(x / self.smoothing, self.group_size) * self.smoothing
         )
 
+    @property
+    def last_bias(self) -> Any:
+        """The one that is added last: the batch norm's, if there is a batch norm."""
+        return self.norm.get("bias") if self.norm else self.bias
+
     def per_output(self, values: Tensor) -> Tensor:
         return values.view(-1, *[1] * (self.weight.ndim - 1))
 
@@ -264,19 +273,22 @@ class QuantizedLayer(Quantizer):
         )
         return self.grid.round(rows, *grid) if self.enabled else rows
 
-    def _train(self, x: Tensor) -> Tensor:
+    def _weight_and_offset(self) -> tuple[Tensor, Tensor]:
         if self.tracking:
             self.cover(*self.weight_range())
         if self.norm is None and self.smoothing is None:
             weight = self.grid.round(self.weight, *self.grid_of_weights())
         else:
             weight = self.grid.round(self.weight * (gain := self.gain()), *self.grid_of_weights()) / gain
+        return weight, self.shift if self.last_bias is None else self.last_bias + self.shift
+
+    def _train(self, x: Tensor) -> Tensor:
+        weight, offset = self.prepared or self._weight_and_offset()
         if self.norm is None:
-            return self.operation(x, weight, self.shift if self.bias is None else self.bias + self.shift)
+            return self.operation(x, weight, offset)
         y = self.operation(x, weight, self.bias)
-        mean, variance, scale, offset = map(self.norm.get, ("running_mean", "running_var", "weight", "bias"))
+        mean, variance, scale = map(self.norm.get, ("running_mean", "running_var", "weight"))
         learning = self.norm.tensors["running_var"][0].training and not self.norm_frozen
-        offset = self.shift if offset is None else offset + self.shift
         scale = torch.ones_like(offset) if scale is None else scale
         return F.batch_norm(y, mean, variance, scale, offset, learning, self.norm.momentum, self.norm.eps)
 

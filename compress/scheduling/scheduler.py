@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +11,7 @@ from compress.config.times import Timeline
 from compress.core.inputs import Inputs
 from compress.core.masks import Masks
 from compress.core.modules import stored_tensors, tensor_at
+from compress.core.plans import Numbers
 from compress.core.policy import Policy
 from compress.core.samples import Batch, Samples
 from compress.core.state import Cut, is_quantized, state_of
@@ -78,17 +80,25 @@ class PolicyScheduler:
             policy.window.updates_at(self.steps_done) for policy in self._timed
         )
 
-    def begin_step(self) -> None:
-        step = self.steps_done
+    def begin_step(self, ids: np.ndarray | None = None, defer: bool = False) -> dict[Policy, Numbers]:
+        """With `defer`, it returns the updates that are left for the device's half of the step to apply."""
+        step, deferred = self.steps_done, {}
         self.active = [policy for policy in self._timed if policy.window.covers(step)]
         if step > self._begun:
             self._begun = step
-            for policy in self.active:
-                if policy.window.updates_at(step):
+            due = [policy for policy in self.active if policy.window.updates_at(step)]
+            if defer:
+                deferred = {policy: numbers for policy in due if (numbers := policy.plan_update(step)) is not None}
+            if len(deferred) < len(due):  # all wait or none, since each has to see those before it
+                deferred = {}
+                for policy in due:
                     self._thin_for(policy)
                     policy.update(step)
             for policy in self.active:
                 policy.before_step(step)
+        for policy in self.active:
+            policy.planned = policy.plan_step(step, ids)
+        return deferred
 
     def skip_to(self, step: int) -> None:
         """Bring the model into the shape that it has at `step`, without training it."""
@@ -123,6 +133,7 @@ class PolicyScheduler:
         """Count the step, and close the windows that end with it."""
         self.steps_done += 1
         for policy in self.active:
+            policy.advance(self.steps_done)
             if self.steps_done == policy.window.end:
                 policy.close()
 

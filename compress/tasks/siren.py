@@ -5,6 +5,7 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -12,6 +13,7 @@ from torch.nn import functional as F
 from compress.config.data import DataSettings
 from compress.core.devices import seeded
 from compress.core.modules import predict
+from compress.core.plans import Numbers, PendingBatch
 from compress.core.samples import Batch
 from compress.data.images import fit_image, open_image, png_bytes, save_png, to_pixels
 from compress.data.standard import SAMPLES
@@ -73,24 +75,23 @@ class ImageFitting(Task):
         self.trains_on_validation_batch = self.batch_size == len(self.levels)
         self._whole: Batch | None = None
         if self.trains_on_validation_batch or len(self.levels) <= _LARGEST_TABLE:
-            self._whole = self._batch(torch.arange(len(self.levels)))
+            self._whole = self._pixels({"ids": torch.arange(len(self.levels), device=device)})
 
-    def _batch(self, positions: Tensor) -> Batch:
-        numbers = positions.to(self.device, non_blocking=True)
+    def _pixels(self, numbers: Numbers, _: Batch | None = None) -> Batch:
+        ids = numbers["ids"]
         if self._whole:
-            inputs, targets, _ = self._whole
-            return Batch(inputs.index_select(0, numbers), targets.index_select(0, numbers), positions)
-        return Batch(coordinates(numbers, self.height, self.width), self.levels[numbers] / 127.5 - 1, positions)
+            return Batch(self._whole.inputs.index_select(0, ids), self._whole.targets.index_select(0, ids), ids)
+        return Batch(coordinates(ids, self.height, self.width), self.levels[ids] / 127.5 - 1, ids)
 
     def size_of(self, split: str) -> int:
         return len(self.levels)
 
-    def load(self, split: str, requests: Iterable[tuple[Tensor, int | None]]) -> Iterator[Batch]:
-        return (self._batch(positions) for positions, _ in requests)
+    def _pending(self, split: str, requests: Iterable[tuple[Any, int | None]]) -> Iterator[PendingBatch]:
+        return (PendingBatch.of().then(self._pixels, ids=np.asarray(positions)) for positions, _ in requests)
 
     def steps(self, first: int, stop: int, parts: int = 1, mine: range = range(1)) -> Iterator[Parts]:
         if self._whole and self.trains_on_validation_batch and parts == 1:
-            return repeat([(self._whole, 1.0)], stop - first)
+            return repeat([(PendingBatch.of(self._whole), 1.0)], stop - first)
         return super().steps(first, stop, parts, mine)
 
     def samples(self) -> Iterator[Batch]:

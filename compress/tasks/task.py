@@ -6,11 +6,13 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from compress.core.devices import seeded
 from compress.core.inputs import Inputs, batch_size, call, tensors_in, values_per_input
+from compress.core.plans import Numbers, PendingBatch
 from compress.core.samples import Batch
 from compress.data.dataset import Data
 from compress.errors import InputError
@@ -18,7 +20,7 @@ from compress.models.standardize import STANDARDIZE
 
 Predictor = Callable[..., Any]
 """A torch model in evaluation mode, or an ONNX file."""
-Parts = list[tuple[Batch, float]]
+Parts = list[tuple[Batch | PendingBatch, float]]
 """One step's batch in pieces, each with its share of the whole."""
 _DEFAULT_BATCH = 128
 _VALUES_PER_EVALUATION = 1 << 18
@@ -108,16 +110,24 @@ class Task:
 
     def load(self, split: str, requests: Iterable[tuple[Tensor, int | None]]) -> Iterator[Batch]:
         """A batch for each (positions in the split, epoch). Without an epoch it is the same every time."""
-        repeats = self.data.repeats_exactly() and type(self).prepare is Task.prepare
         ahead, behind = tee(requests)
-        for (inputs, targets), (positions, epoch) in zip(self.data.load(split, ahead, self.seed), behind, strict=False):
+        for pending, (positions, epoch) in zip(self._pending(split, ahead), behind, strict=False):
             if epoch is not None or type(self).prepare is Task.prepare:
-                yield Batch(*self.prepare(inputs, targets), positions if repeats else None)
+                yield pending.ready(self.device)
                 continue
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
                 torch.manual_seed(int(positions[0]))
-                prepared = self.prepare(inputs, targets)
-            yield Batch(*prepared)
+                batch = pending.ready(self.device)
+            yield batch
+
+    def _pending(self, split: str, requests: Iterable[tuple[Any, int | None]]) -> Iterator[PendingBatch]:
+        repeats = self.data.repeats_exactly() and type(self).prepare is Task.prepare
+        ahead, behind = tee(requests)
+        for pending, (positions, _) in zip(self.data.pending(split, ahead, self.seed), behind, strict=False):
+            yield pending.then(self._prepared, **({"ids": np.asarray(positions)} if repeats else {}))
+
+    def _prepared(self, numbers: Numbers, batch: Batch) -> Batch:
+        return Batch(*self.prepare(batch.inputs, batch.targets), numbers.get("ids"))
 
     def steps_per_epoch(self) -> int:
         """A single example that is left over joins the batch before it, for batch norm's sake."""
@@ -127,21 +137,24 @@ class Task:
     def steps(self, first: int, stop: int, parts: int = 1, mine: range = range(1)) -> Iterator[Parts]:
         """For each step, `mine` of the `parts` that its batch is cut into."""
         ahead, behind = tee(self._positions(first, stop, parts))
-        batches = self.load("train", ((pieces[part], epoch) for pieces, epoch in ahead for part in mine))
+        requests = ((pieces[part], epoch) for pieces, epoch in ahead for part in mine)
+        batches: Iterator[Batch | PendingBatch] = self._pending("train", requests)
+        if type(self).load is not Task.load:
+            batches = self.load("train", ((torch.from_numpy(positions), epoch) for positions, epoch in requests))
         for pieces, _ in behind:
             total = sum(map(len, pieces))
             yield [(next(batches), len(pieces[part]) / total) for part in mine]
 
-    def _positions(self, first: int, stop: int, parts: int) -> Iterator[tuple[tuple[Tensor, ...], int]]:
+    def _positions(self, first: int, stop: int, parts: int) -> Iterator[tuple[list[np.ndarray], int]]:
         per_epoch, order = self.steps_per_epoch(), None
         for step in range(first, stop):
             epoch, index = divmod(step, per_epoch)
             if order is None or index == 0:
-                order = self._order(epoch)
+                order = self._order(epoch).numpy()
             end = None if index == per_epoch - 1 else (index + 1) * self.batch_size
             batch = order[index * self.batch_size : end]
             # A last batch too small for its parts is repeated whole, which leaves its mean as it is.
-            yield batch.repeat(-(-min(2 * parts, self.batch_size) // len(batch))).tensor_split(parts), epoch
+            yield np.array_split(np.tile(batch, -(-min(2 * parts, self.batch_size) // len(batch))), parts), epoch
 
     def _order(self, epoch: int) -> Tensor:
         """Texts of similar length share a batch, and the batches are shuffled. The odd-sized last one stays last."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compress.core.internals import foreach_copy_, foreach_lerp_, foreach_mul_
+from compress.core.internals import foreach_add_, foreach_copy_, foreach_lerp_, foreach_mul_, foreach_sub
 from compress.core.modules import stored_tensors
 from compress.core.state import Cut, is_quantized, state_of
 from compress.quantization.quantized import quantizers_of
@@ -48,8 +48,13 @@ class WeightAverage:
         self.updates += 1
         return 1 - min(self.decay, self.updates / (self.updates + 9))  # early on, forget the initial weights quickly
 
-    def update(self, weight: float) -> None:
-        foreach_lerp_(list(self.averages.values()), list(self.live.values()), weight)
+    def update(self, weight: Tensor | float) -> None:
+        averages, live = list(self.averages.values()), list(self.live.values())
+        if isinstance(weight, Tensor):  # the batched lerp takes no single tensor for its weight
+            foreach_mul_(changes := foreach_sub(live, averages), weight)
+            foreach_add_(averages, changes)
+        else:
+            foreach_lerp_(averages, live, weight)
         if masked := list(state_of(self.model).masks.items()):
             foreach_mul_([self.averages[name] for name, _ in masked], [mask for _, mask in masked])
 

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from compress.core import devices
 from compress.core.internals import foreach_copy_
 from compress.core.modules import device_of, stored_tensors
+from compress.core.plans import Numbers
 from compress.core.state import state_of
 from compress.training.tracker import Entry, Tracker
 
 Snapshot = dict[str, Any]
 """`structure`, `state`, and `masks` with the names of the masked tensors only."""
+_MOST_WAITING = 4096
 
 
 class Checkpointer:
@@ -36,14 +38,22 @@ class Checkpointer:
         if self._defers:
             self._tracked = TrackedWeights(list(self._live.values()), self.tracker.settings.keep + 1)
 
-    def offer(self, step: int, metric: Tensor, meets_targets: bool) -> None:
+    def plan_offer(self, step: int, meets_targets: bool) -> Numbers:
+        """The host's half of an offer, which `offer` must follow."""
+        self._step = step
+        if self._tracked and len(self._tracked.offers) == _MOST_WAITING:
+            self.settle()
+        number = self._tracked.announce(step, meets_targets) if self._tracked else 0
+        return {"number": number, "meets_targets": meets_targets}
+
+    def offer(self, numbers: Numbers, metric: Tensor) -> None:
         """The metric belongs to the weights that the model has now."""
-        sparsity = self.masks.sparsity
+        sparsity, meets_targets = self.masks.sparsity, numbers["meets_targets"]
         if self._tracked:
             rank = self.tracker.rank(sparsity, metric, meets_targets)
-            self._tracked.offer(step, meets_targets, sparsity, metric.float(), rank)
+            self._tracked.offer(numbers["number"], sparsity, metric.float(), rank)
         else:
-            self._push(Entry(step, float(sparsity), float(metric), meets_targets), list(self._live.values()))
+            self._push(Entry(self._step, float(sparsity), float(metric), meets_targets), list(self._live.values()))
 
     def settle(self) -> None:
         """Bring the tracker up to date with what the device has been holding."""
@@ -95,23 +105,25 @@ class TrackedWeights:
         self.tensors, device = list(tensors), tensors[0].device
         self.sizes = [tensor.numel() for tensor in tensors]
         self.weights = torch.empty(slots, sum(self.sizes), device=device)
-        self.slot_numbers = torch.arange(slots, device=device)
         self.offers: list[tuple[int, bool]] = []
-        self.figures: list[Tensor] = []
+        self.figures = torch.empty(_MOST_WAITING, 2, device=device)
         self.ranks: Tensor | None = None
 
-    def offer(self, step: int, meets_targets: bool, sparsity: Tensor, metric: Tensor, rank: Sequence[Any]) -> None:
-        number = len(self.offers)
+    def announce(self, step: int, meets_targets: bool) -> int:
+        """Returns the number of the coming offer."""
+        self.offers.append((step, meets_targets))
+        return len(self.offers) - 1
+
+    def offer(self, number: Tensor | int, sparsity: Tensor, metric: Tensor, rank: Sequence[Any]) -> None:
         # Of equal ranks the later one is the lower, as in the tracker.
         parts = [part.float() if isinstance(part, Tensor) else metric.new_full((), part) for part in (*rank, -number)]
         row = torch.stack(parts).nan_to_num(-math.inf)[None]
         if self.ranks is None:
-            self.ranks = row.new_zeros(len(self.weights), len(parts))
-        slot = self.slot_numbers[number : number + 1] if number < len(self.weights) else self._lowest(self.ranks)
+            self.ranks = row.new_full((len(self.weights), len(parts)), -math.inf)  # an empty slot is the lowest
+        slot = self._lowest(self.ranks)
         self.ranks.index_copy_(0, slot, row)
         self.weights.index_copy_(0, slot, torch.cat([tensor.reshape(-1) for tensor in self.tensors]).float()[None])
-        self.offers.append((step, meets_targets))
-        self.figures.append(torch.stack([sparsity, metric]))
+        self.figures.index_copy_(0, row[:, -1].neg().long(), torch.stack([sparsity, metric])[None])
 
     @staticmethod
     def _lowest(ranks: Tensor) -> Tensor:
@@ -124,8 +136,9 @@ class TrackedWeights:
         """Each offer with its weights, if they are still here. This reads the device."""
         if self.ranks is None or not self.offers:
             return
-        offers, figures, self.offers, self.figures = self.offers, torch.stack(self.figures).tolist(), [], []
+        offers, figures, self.offers = self.offers, self.figures[: len(self.offers)].tolist(), []
         slot_of = {round(-number): slot for slot, number in enumerate(self.ranks[: len(offers), -1].tolist())}
+        self.ranks.fill_(-math.inf)
         for number, ((step, meets_targets), (sparsity, metric)) in enumerate(zip(offers, figures, strict=True)):
             pieces = self.weights[slot_of[number]].split(self.sizes) if number in slot_of else None
             values = pieces and [piece.view(tensor.shape) for piece, tensor in zip(pieces, self.tensors, strict=True)]

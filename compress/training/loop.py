@@ -13,6 +13,7 @@ from compress.config.training import TrackSettings, TrainSettings
 from compress.core.devices import random_state, set_random_state
 from compress.core.inputs import map_tensors
 from compress.core.modules import in_mode, load_state, predict, relative_error, stored_tensors
+from compress.core.plans import Numbers
 from compress.core.state import is_quantized, state_of
 from compress.errors import CompressError, Interrupted, under
 from compress.scheduling.scheduler import PolicyScheduler
@@ -20,10 +21,10 @@ from compress.tasks.task import Parts, Task
 from compress.training.checkpoint import snapshot_of
 from compress.training.checkpointer import Checkpointer
 from compress.training.distributed.group import ProcessGroup
-from compress.training.metrics_log import LossMeter, MetricsLog
+from compress.training.metrics_log import MetricsLog
 from compress.training.optimizers import build_optimizer
 from compress.training.pacing import Cadence, deferred_signals
-from compress.training.step import Step
+from compress.training.step import Scoring, Step
 from compress.training.tracker import Tracker
 
 
@@ -50,13 +51,15 @@ class Trainer:
             optimizer = build_optimizer(model, settings.optimizer)
         self.step = Step(model, task.loss, optimizer, self._batches, scheduler, settings, self.replica)
         self._scores_own_outputs = self._can_score_own_outputs()
+        if self.step.replayer and task.trains_on_validation_batch and settings.lr_schedule.name == "plateau":
+            self.step.run_eagerly("the plateau schedule reads each step's metric on the host")
         self.logs = Cadence(settings.log_every, self.timeline)
         self.validations = Cadence(settings.validate_every or (1 if self._scores_own_outputs else None), self.timeline)
         self.checkpoints = Cadence(settings.checkpoint_every, self.timeline)
-        frequent = not self.logs.steps or self.validations.steps < self.logs.steps
+        frequent = self._scores_own_outputs or not self.logs.steps or self.validations.steps < self.logs.steps
         self.checkpointer = Checkpointer(Tracker(track, task.higher_is_better), model, frequent)
-        self.losses = LossMeter()
-        self.progress = {"seconds": 0.0, "data_seconds": 0.0, "finished": False}
+        self.losses = self.step.losses
+        self.progress: dict[str, Any] = {"seconds": 0.0, "data_seconds": 0.0, "finished": False, "replayed_steps": 0}
         scheduler.listeners.append(self._restructured)
 
     def fit(self, save: Callable[[], None]) -> None:
@@ -89,8 +92,8 @@ class Trainer:
 
     def steps(self) -> Iterator[int]:
         """Take each remaining step, and yield how many are done, up to but not for the last."""
-        for loss in self.step.run(self._score if self.task.trains_on_validation_batch else None):
-            self.losses.add(loss)
+        for replayed in self.step.run(self._plan_scoring):
+            self.progress["replayed_steps"] += replayed
             self.metrics_log.bar.update()
             if (done := self.scheduler.steps_done) == self.timeline.total:
                 return
@@ -109,11 +112,18 @@ class Trainer:
             yield parts
             asked = time.perf_counter()
 
-    def _score(self, outputs: Any, targets: Any) -> None:
-        """A step's outputs came from the weights as they still are, so they can spare a validation pass."""
+    def _plan_scoring(self) -> Scoring | None:
+        """A step's outputs come from the weights as they still are, so they can spare a validation pass."""
         if self._scores_own_outputs and (done := self.scheduler.steps_done) and self.validations.due(done):
-            self._record(self.task.summarize(self.task.measure(map_tensors(Tensor.detach, outputs), targets)))
-            self.step.plan_learning_rate()  # a plateau lowers this very step's rate
+            return Scoring(self._score, self._plan_offer())
+        return None
+
+    def _plan_offer(self) -> Numbers:
+        return self.checkpointer.plan_offer(self.scheduler.steps_done, self.scheduler.targets_met)
+
+    def _score(self, offer: Numbers, outputs: Any, targets: Any) -> None:
+        self._record(offer, self.task.summarize(self.task.measure(map_tensors(Tensor.detach, outputs), targets)))
+        self.step.plan_learning_rate()  # a plateau lowers this very step's rate
 
     def _conclude(self) -> None:
         if self.replica:
@@ -126,7 +136,7 @@ class Trainer:
         if self.losses.count:
             self.log()
         self.scheduler.close()
-        self.progress["finished"] = True
+        self.progress |= {"finished": True, "obstacle": self.step.obstacle}
 
     def _can_score_own_outputs(self) -> bool:
         settings, example = self.settings, self.scheduler.samples.example()
@@ -146,15 +156,16 @@ class Trainer:
         average, group = self.step.average, self.group
         with average.in_place() if average else nullcontext(), self._consensus(), in_mode(self.model, False):
             self.scheduler.masks.apply()
-            self._record(self.task.evaluate(self.model, "validation", group.rank, group.size, group.all_reduce))
+            metrics = self.task.evaluate(self.model, "validation", group.rank, group.size, group.all_reduce)
+            self._record(self._plan_offer(), metrics)
 
-    def _record(self, metrics: Mapping[str, Tensor]) -> None:
+    def _record(self, offer: Numbers, metrics: Mapping[str, Tensor]) -> None:
         if self.task.metric not in metrics:
             raise CompressError(f"the task's metric is '{self.task.metric}', but `measure` gives only {list(metrics)}.")
         metric = metrics[self.task.metric]
         if "loss" in metrics:
             metric = metric.where(metrics["loss"].isfinite(), torch.nan)  # NaN logits still have a top-1
-        self.checkpointer.offer(self.scheduler.steps_done, metric, self.scheduler.targets_met)
+        self.checkpointer.offer(offer, metric)
         self.scheduler.observe(metrics.get("loss"), metric)
         self.step.learning_rate.observe(self.scheduler.steps_done, metric if self.task.higher_is_better else -metric)
 
@@ -182,7 +193,13 @@ class Trainer:
             figures[self.task.metric] = latest.metric
         figures["lr"] = self.step.optimizer.param_groups[0]["lr"]
         self.metrics_log.record(done, self.timeline.epoch(done), figures)
-        self.losses = LossMeter()
+        self.losses.reset()
+
+    def replays(self) -> dict[str, Any]:
+        """Whether steps were replayed as CUDA graphs, and what kept any kind of step from it."""
+        count, obstacle = self.progress["replayed_steps"], self.progress.get("obstacle") or self.step.obstacle
+        reason = obstacle or (None if count else "no kind of step came more than three times")
+        return {"replayed": count > 0, "replayed_steps": count, "not_replayed_because": reason}
 
     def traffic(self) -> dict[str, float]:
         """What this worker has sent so far, and the time that took. Empty for one process."""
@@ -240,6 +257,6 @@ class Trainer:
         if self.replica:
             self.replica.load_state_dict([worker["replica"] for worker in workers])
         self.checkpointer.load_state_dict(state["tracker"])
-        self.progress = dict(state["progress"])
+        self.progress |= state["progress"]
         if own:
             set_random_state(own["random"], self.task.device)

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from compress.core import devices
 from compress.core.files import write_failure, write_file
 from compress.errors import import_extra
 
 log = logging.getLogger(__name__)
 _LINES_WHEN_PIPED = 12
-_LOSSES_PER_FOLD = 512
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -29,29 +29,26 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 class LossMeter:
     """Sums losses on their device, and counts how many came before the first that was not finite."""
 
-    def __init__(self) -> None:
-        self.count = 0
-        self._recent: list[Tensor] = []
-        self._sum, self._finite = torch.zeros(()), torch.zeros(())
+    def __init__(self, device: torch.device) -> None:
+        self.count, dtype = 0, torch.float32 if device.type == "mps" else torch.float64
+        self._on_host = devices.reads_are_free(device)
+        self._sum: Any = 0.0 if self._on_host else torch.zeros((), dtype=dtype, device=device)
+        self._finite: Any = self._sum * 0
 
     def add(self, loss: Tensor) -> None:
-        self._recent.append(loss)
-        self.count += 1
-        if len(self._recent) == _LOSSES_PER_FOLD:
-            self._fold()
-
-    def _fold(self) -> None:
-        if self._recent:
-            running = torch.stack(self._recent).float().cumsum(0) + self._sum
-            self._sum, self._finite, self._recent = running[-1], self._finite + running.isfinite().sum(), []
+        """The device's half. The host counts the step."""
+        self._sum += float(loss) if self._on_host else loss
+        self._finite += abs(self._sum) < math.inf
 
     def mean(self) -> float:
-        self._fold()
         return float(self._sum) / max(self.count, 1)
 
     def steps_since_failure(self) -> int:
-        self._fold()
         return self.count - int(self._finite)
+
+    def reset(self) -> None:
+        self.count = 0
+        self._sum, self._finite = (0.0, 0) if self._on_host else (self._sum.zero_(), self._finite.zero_())
 
 
 class MetricsLog:

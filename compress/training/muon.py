@@ -70,10 +70,10 @@ class Muon(torch.optim.Optimizer):
         for shape in dict.fromkeys(parameter.shape for parameter in parameters):
             same = [index for index, parameter in enumerate(parameters) if parameter.shape == shape]
             updates = orthogonalize(torch.stack([ahead[index] for index in same]).flatten(2))
-            size = 0.2 * max(updates.shape[1:]) ** 0.5
-            foreach_add_(
-                [parameters[index] for index in same], updates.reshape(-1, *shape).unbind(), alpha=-group["lr"] * size
-            )
+            rate = -group["lr"] * (0.2 * max(updates.shape[1:]) ** 0.5)
+            if isinstance(rate, Tensor):  # as alpha, it would be read on the host
+                updates, rate = updates * rate, 1
+            foreach_add_([parameters[index] for index in same], updates.reshape(-1, *shape).unbind(), alpha=rate)
 
     def _step_rest(self, parameters: list[Any], group: dict[str, Any]) -> None:
         means, squares, steps = (self._states(parameters, key) for key in ("exp_avg", "exp_avg_sq", "step"))

@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -20,6 +21,7 @@ from compress.training.step import Step
 PHASES = ("data", "transfer", "forward", "backward", "optimizer", "compression", "communication")
 WARM_UP_STEPS = 3
 _TRACED_STEPS = 3
+_CAPTURING_STEPS = 50
 
 
 @dataclass
@@ -77,14 +79,16 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
         synchronize(device)
         return time.perf_counter() - start
 
-    advance(WARM_UP_STEPS)
+    replayer, spare = trainer.step.replayer, trainer.timeline.total - trainer.scheduler.steps_done - steps_needed(steps)
+    advance(WARM_UP_STEPS + (min(spare, _CAPTURING_STEPS) if replayer else 0))
     step_seconds = advance(steps) / steps
     stopwatch, before = _Stopwatch(device), trainer.traffic()
     source = task.data.splits["train"].source if hasattr(task, "data") else None
     watched: list[Step | Streamed] = [trainer.step, source] if isinstance(source, Streamed) else [trainer.step]
     for part in watched:
         part.lap = stopwatch.lap
-    advance(steps)
+    with replayer.paused() if replayer else nullcontext():  # a graph has no phases
+        advance(steps)
     for part in watched:
         part.lap = lambda phase: None
     traffic = {key: value - before[key] for key, value in trainer.traffic().items()}
@@ -124,7 +128,8 @@ def advice(result: Profile, trainer: Trainer) -> str:
     costs = {**phases, "the model": phases["forward"] + phases["backward"], "forward": 0.0, "backward": 0.0}
     worst, settings = max(costs, key=costs.__getitem__), trainer.settings
     if result.busy_share is not None and result.busy_share < 0.6 and worst in ("the model", "optimizer"):
-        return "The GPU waits for kernel launches. Set train.cuda_graph or train.compile, or raise data.batch_size."
+        eager = f" Steps are not replayed as a CUDA graph, as {why}." if (why := trainer.step.obstacle) else ""
+        return f"The GPU waits for kernel launches.{eager} Raise data.batch_size, or try train.compile."
     remedies = {
         "data": "Raise data.memory_mb until the set fits, set data.cache, or raise data.workers.",
         "transfer": "Raise data.memory_mb, so that the set lives on the device.",

@@ -2,17 +2,21 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from compress.config.training import TrainSettings
+from compress.core import devices
 from compress.core.inputs import call
 from compress.core.internals import compiler_error
 from compress.core.modules import device_of
+from compress.core.plans import Numbers, PendingBatch
 from compress.core.policy import Policy
 from compress.core.rates import LearningRate
 from compress.core.samples import Batch, Loss
@@ -22,8 +26,10 @@ from compress.graph.rewritten import Rewritten
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.task import Parts
 from compress.training.averaging import WeightAverage
-from compress.training.cuda_graph import CapturedPass
+from compress.training.cuda_graph import Replayer
 from compress.training.layout import checkpoint_activations, use_channels_last
+from compress.training.metrics_log import LossMeter
+from compress.training.muon import Muon
 from compress.training.optimizers import align_state
 
 if TYPE_CHECKING:
@@ -33,12 +39,23 @@ log = logging.getLogger(__name__)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+class Scoring(NamedTuple):
+    """A look at a step's outputs, before the weights change."""
+
+    score: Callable[[Numbers, Any, Any], None]
+    """Of (numbers, outputs, targets)."""
+    numbers: Numbers
+
+
 class StepPlan(NamedTuple):
-    """What the host has decided, besides the learning rates, which it has written into the optimizer."""
+    """What the host has decided, besides each acting policy's `planned`."""
 
     number: int
-    policies: list[Policy]
-    average_weight: float
+    parts: list[tuple[PendingBatch, float]]
+    updates: dict[Policy, Numbers]
+    numbers: Numbers
+    """The learning rate of each of the optimizer's groups, and the moving average's weight."""
+    scoring: Scoring | None
 
 
 class Step:
@@ -57,10 +74,11 @@ class Step:
         self.model, self.loss, self.optimizer, self.batches = model, loss, optimizer, batches
         self.scheduler, self.settings, self.replica = scheduler, settings, replica
         device, dtype = device_of(model).type, _DTYPES.get(settings.precision)
-        if settings.cuda_graph and (device != "cuda" or settings.precision == "fp16"):
-            raise InputError("needs a CUDA device, and a precision other than fp16.", ("cuda_graph",))
-        if settings.cuda_graph and replica:
-            raise InputError("can't be used with several workers.", ("cuda_graph",))
+        self.device, self.losses = device_of(model), LossMeter(device_of(model))
+        if settings.cuda_graph is True and not devices.has_graphs(self.device):
+            raise InputError(f"needs a CUDA device, but this run is on {device}. Use auto.", ("cuda_graph",))
+        if settings.cuda_graph is True and replica:
+            raise InputError("can't be used with several workers. Use auto.", ("cuda_graph",))
         with under("optimizer"):
             scheduler.optimizer = optimizer
         with under("lr_schedule"):
@@ -70,7 +88,11 @@ class Step:
         self.average = WeightAverage(model, settings.ema) if settings.ema else None
         self.lap: Callable[[str], None] = lambda phase: None
         """Called as each phase of a step ends, for a profiler to replace."""
-        self._captured: tuple[list[Policy], CapturedPass] | None = None
+        self._captured_for: object = None
+        self._addresses: list[int] = []
+        self.replayer: Replayer | None = Replayer(model, settings.cuda_graph is True)
+        if obstacle := self._static_obstacle():
+            self.run_eagerly(obstacle)
         if replica:
             replica.bind_optimizer(optimizer, self.scaler)
         if settings.channels_last:
@@ -78,28 +100,78 @@ class Step:
         self._restructured({})
         scheduler.listeners.append(self._restructured)
 
-    def run(self, score: Callable[[Any, Any], None] | None = None) -> Iterator[Tensor]:
-        """Take a step for each batch, and yield its loss. `score` sees (outputs, targets) before the weights change."""
+    def _static_obstacle(self) -> str | None:
+        optimizer, fixed = (
+            self.optimizer,
+            [p for p in self.scheduler.policies if not (p.replayable or p.after_training)],
+        )
+        obstacles = {
+            "train.cuda_graph is false": not self.settings.cuda_graph,
+            f"the device is {self.device.type}, not CUDA": not devices.has_graphs(self.device),
+            "there are several workers": self.replica,
+            "train.compile is set": self.settings.compile,
+            "only muon and the fused sgd, adam and adamw read their rate on the device": not (
+                isinstance(optimizer, Muon) or optimizer.defaults.get("fused")
+            ),
+        }
+        obstacles |= {f"a policy acts on the host at each step: {type(policy).__name__}": True for policy in fixed}
+        return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
+
+    def run_eagerly(self, obstacle: str) -> None:
+        if self.settings.cuda_graph and devices.has_graphs(self.device):
+            log.log(
+                logging.WARNING if self.settings.cuda_graph is True else logging.INFO,
+                f"Steps run eagerly, as {obstacle}.",
+            )
+        self.replayer, self._obstacle = None, obstacle
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why steps are not replayed, or not all kinds of them."""
+        return self.replayer.obstacle if self.replayer else self._obstacle
+
+    def run(self, plan_scoring: Callable[[], Scoring | None] = lambda: None) -> Iterator[bool]:
+        """Take a step for each batch, and yield whether it was replayed."""
         for parts in self.batches(self.scheduler.steps_done):
             self.lap("data")
-            plan = self.plan()
-            loss, outputs = self.compute_gradients(plan, parts)
-            if score:
-                score(outputs, parts[-1][0].targets)
-            self.update_weights(plan)
+            plan, replayed = self.plan(parts, plan_scoring), False
+            fetched = [pending.fetched for pending, _ in plan.parts]
+            if self.replayer:
+                replayed = self._through(self.replayer, plan, fetched)
+            else:
+                self.apply(plan, fetched)
+            self.losses.count += 1
             self.scheduler.advance()
-            yield loss
+            yield replayed
+
+    def _through(self, replayer: Replayer, plan: StepPlan, fetched: list[Any]) -> bool:
+        active = self.scheduler.active
+        if not plan.updates and any(policy.window.updates_at(plan.number) for policy in active):
+            # An update on the host may have put new tensors in the place of old ones.
+            self._addresses = [tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers())]
+        if (acting := (active, self.scheduler.masks.resets, self._addresses)) != self._captured_for:
+            self._captured_for = acting
+            replayer.graphs.clear()
+        kind = tuple(plan.updates), tuple((pending.stages, share) for pending, share in plan.parts)
+        planned = [plan.numbers, *plan.updates.values(), *(policy.planned for policy in active)]
+        planned += [pending.numbers for pending, _ in plan.parts] + ([plan.scoring.numbers] if plan.scoring else [])
+        return replayer.run(partial(self.apply, plan), kind, planned, fetched)
 
     # The host's half: which policies act, and the rates and counts.
 
-    def plan(self) -> StepPlan:
-        scheduler = self.scheduler
+    def plan(self, parts: Parts, plan_scoring: Callable[[], Scoring | None]) -> StepPlan:
+        scheduler, pending = self.scheduler, [(PendingBatch.of(batch), share) for batch, share in parts]
         if self.replica and scheduler.updates_now:
             self.replica.unite()
-        scheduler.begin_step()
+        ids = [part.ids for part, _ in pending if part.ids is not None]
+        updates = scheduler.begin_step(np.concatenate(ids) if ids else None, defer=self.replayer is not None)
         self.plan_learning_rate()
+        groups = self.optimizer.param_groups if self.replayer else []  # an eager optimizer reads its own
+        numbers = {f"lr {index}": float(group["lr"]) for index, group in enumerate(groups)}
+        if self.average:
+            numbers["average"] = self.average.next_weight()
         self.lap("compression")
-        return StepPlan(scheduler.steps_done, scheduler.active, self.average.next_weight() if self.average else 0.0)
+        return StepPlan(scheduler.steps_done, pending, updates, numbers, plan_scoring())
 
     def plan_learning_rate(self) -> None:
         if self.learning_rate.varies:
@@ -107,12 +179,25 @@ class Step:
             for group in self.optimizer.param_groups:
                 group["lr"] = rate
 
-    # The device's half. It branches on the settings and the plan, never on a tensor's value.
+    # The device's half. It branches on the settings and the plan's form, never on a tensor's or a number's value.
 
-    def compute_gradients(self, plan: StepPlan, parts: Parts) -> tuple[Tensor, Any]:
+    def apply(self, plan: StepPlan, fetched: list[Any]) -> None:
+        for policy, numbers in plan.updates.items():
+            policy.apply_update(numbers)
+        self.lap("compression")
+        parts = [
+            (pending._replace(fetched=tensors).ready(self.device), share)
+            for (pending, share), tensors in zip(plan.parts, fetched, strict=True)
+        ]
+        self.lap("data")
+        loss, outputs = self.compute_gradients(plan, parts)
+        self.losses.add(loss)
+        if plan.scoring:
+            plan.scoring.score(plan.scoring.numbers, outputs, parts[-1][0].targets)
+        self.update_weights(plan)
+
+    def compute_gradients(self, plan: StepPlan, parts: list[tuple[Batch, float]]) -> tuple[Tensor, Any]:
         """Returns the batch's loss, and the outputs for its last part."""
-        if self.settings.cuda_graph:
-            return self._replay(plan, parts[0][0])
         with self.replica.accumulating() if self.replica else nullcontext():
             earlier = [self._pass(*part)[0] for part in parts[:-1]]
         loss, outputs = self._pass(*parts[-1])
@@ -121,32 +206,36 @@ class Step:
         return sum(earlier, loss), outputs
 
     def _pass(self, batch: Batch, share: float) -> tuple[Tensor, Any]:
-        with self.autocast():
-            outputs = call(self.forward, batch.inputs)
-            loss = self.loss(outputs, batch.targets)
-            self.lap("forward")
-            loss = self.scheduler.adjust_loss(loss, batch, outputs)
-        self.lap("compression")
-        weight = share * self.replica.group.size if self.replica else share  # workers' gradients are averaged
-        loss = loss if weight == 1 else loss * weight
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+        with ExitStack() as stack:
+            for policy in self.scheduler.active:
+                stack.enter_context(policy.around_pass())
+            with self.autocast():
+                outputs = call(self.forward, batch.inputs)
+                loss = self.loss(outputs, batch.targets)
+                self.lap("forward")
+                loss = self.scheduler.adjust_loss(loss, batch, outputs)
+            self.lap("compression")
+            weight = share * self.replica.group.size if self.replica else share  # workers' gradients are averaged
+            loss = loss if weight == 1 else loss * weight
+            (self.scaler.scale(loss) if self.scaler else loss).backward()
         self.lap("backward")
         return loss.detach(), outputs
-
-    def _replay(self, plan: StepPlan, batch: Batch) -> tuple[Tensor, Any]:
-        if self._captured is None or self._captured[0] != plan.policies:
-            self._captured = (plan.policies, CapturedPass(self._pass, self.model, batch))
-        return self._captured[1].replay(batch) if self._captured[1].fits(batch) else self._pass(batch, 1.0)
 
     def update_weights(self, plan: StepPlan) -> None:
         if self.settings.clip_grad_norm:
             if self.scaler:
                 self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.trained, self.settings.clip_grad_norm)
+        groups = self.optimizer.param_groups
+        rates = [group["lr"] for group in groups]
+        for index, group in enumerate(groups):
+            group["lr"] = plan.numbers.get(f"lr {index}", group["lr"])
         if self.scaler:
             self._step_unless_overflowed(self.scaler)
         else:
             self.optimizer.step()
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate  # logs and checkpoints hold plain numbers
         for parameter in self.trained:
             parameter.grad = None
         self.lap("optimizer")
@@ -155,7 +244,7 @@ class Step:
             self.replica.after_step(plan.number)
         self.lap("compression")
         if self.average:
-            self.average.update(plan.average_weight)
+            self.average.update(plan.numbers["average"])
             self.lap("optimizer")
 
     def _step_unless_overflowed(self, scaler: torch.amp.GradScaler) -> None:
@@ -183,7 +272,7 @@ class Step:
         self.forward: Callable[..., Any] = model  # lets go of an earlier wrapper
         wrapped = self.replica.wrap(cuts) if self.replica else model
         self.forward = self._compiled(wrapped) if self.settings.compile else wrapped
-        self._captured = None
+        self._captured_for = None
 
     def _compiled(self, model: nn.Module) -> Callable[..., Any]:
         compiled = torch.compile(model, dynamic=False)
@@ -217,3 +306,4 @@ class Step:
         for group, values in zip(self.optimizer.param_groups, own, strict=True):
             group.update(values)
         align_state(self.optimizer)
+        self._captured_for = None

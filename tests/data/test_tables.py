@@ -124,9 +124,9 @@ def test_text_is_batched_by_length_and_padded_to_the_longest(caplog):
     task = Classification(data(target="label", tokenizer="tokenizer", max_length=13, batch_size=8), seed=0)
     long = sum(line.count(" ") + 3 > 13 for line in Path("table.csv").read_text().splitlines())
     assert f"{long} of 203 rows are truncated" in caplog.text
-    batches = [parts[0][0] for parts in task.steps(0, task.steps_per_epoch())]
+    batches = [parts[0][0].ready(task.device) for parts in task.steps(0, task.steps_per_epoch())]
     masks = [batch.inputs["attention_mask"] for batch in batches]
     assert sorted(torch.cat([batch.ids for batch in batches]).tolist()) == list(range(task.size_of("train")))
     assert all(mask[:, -1].any() for mask in masks) and sum(map(torch.sum, masks)) > 0.9 * sum(map(torch.numel, masks))
     assert all(torch.equal(b.inputs["input_ids"] != 0, b.inputs["attention_mask"].bool()) for b in batches)
-    assert torch.equal(next(task.steps(5, 6))[0][0].ids, batches[5].ids)
+    assert torch.equal(next(task.steps(5, 6))[0][0].ready(task.device).ids, batches[5].ids)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import compress
 from compress.pipeline.recipes import load_recipe
@@ -19,7 +20,10 @@ def test_the_teachers_augmentation_reaches_the_teacher_alone(tmp_path):
     for run in (plain, augmented):
         run.train_teacher()
     assert not same_state(plain.teacher.model.state_dict(), augmented.teacher.model.state_dict())
-    first, second = (next(run.experiment.task.steps(0, 1, 1, range(1)))[0][0] for run in (plain, augmented))
+    first, second = (
+        next(run.experiment.task.steps(0, 1, 1, range(1)))[0][0].ready(torch.device("cpu"))
+        for run in (plain, augmented)
+    )
     assert first.inputs.equal(second.inputs) and second.ids is not None
 
 

@@ -56,9 +56,9 @@ def test_the_initialization_is_the_papers():
     assert largest == pytest.approx([1 / 2, math.sqrt(6 / 256) / 30], rel=0.02)
 
 
-@pytest.mark.parametrize("count", [50, 5000])
-def test_the_fused_pass_has_autograds_values_and_gradients(count):
-    model, x = compress.models.build("siren", width=16, depth=3, frequencies=2), torch.rand(count, 2)
+@pytest.mark.parametrize(("count", "depth"), [(50, 3), (50, 2), (50, 1), (5000, 3)])
+def test_the_fused_pass_has_autograds_values_and_gradients(count, depth):
+    model, x = compress.models.build("siren", width=16, depth=depth, frequencies=2), torch.rand(count, 2)
     results = []
     for inputs in (x, x.clone().requires_grad_()):  # a gradient for the inputs takes the plain path
         outputs = model(inputs)

@@ -64,7 +64,7 @@ def test_mean_iou_adds_up_areas_and_ignores_unlabelled_pixels():
 def test_masks_are_augmented_with_their_images():
     masked_folder([0, 255])
     task = experiment(task="segmentation", data={"path": "set", "crop": 2, "flip": True, "mean": 0, "std": 1}).task
-    images, masks, _ = next(task.steps(0, 1))[0][0]
+    images, masks, _ = next(task.steps(0, 1))[0][0].ready(task.device)
     assert set(masks.unique().tolist()) == {0, 1, 255} and torch.equal(images[:, 0] > 0.5, masks == 1)
     Path("set/masks/3.png").unlink()
     with pytest.raises(compress.InputError, match=r"3\.png has no mask"):

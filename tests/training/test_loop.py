@@ -16,6 +16,7 @@ from compress.core import devices
 from compress.core.inputs import tensors_in
 from compress.core.rates import LearningRate
 from compress.core.samples import Samples
+from compress.pruning.weight_pruner import WeightPruner
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.classification import Classification
 from compress.training import checkpoint
@@ -39,7 +40,6 @@ from tests.helpers import (
 )
 
 AGP = {"prune": {"sparsity": 0.8, "ramp": "cubic"}, "every": "1 steps"}
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def whole_image(*policies, **train):
@@ -235,27 +235,6 @@ def test_compiled_training_matches_plain_training(caplog):
     assert difference(compiled, plain, torch.rand(9, 2)) < 1e-3 and "without torch.compile" not in caplog.text
 
 
-@needs_cuda
-def test_a_cuda_graph_trains_as_the_plain_step_does():
-    plain, captured = (fit(whole_image(AGP, cuda_graph=flag) | {"device": "cuda"}).model for flag in (False, True))
-    assert difference(captured, plain, torch.rand(9, 2, device="cuda")) < 1e-2
-
-
-@needs_cuda
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_the_whole_chain_runs_on_cuda(precision):
-    policies = [
-        {"prune": {"pattern": "filter", "sparsity": 0.5}},
-        AGP,
-        {"distill": {}},
-        {"quantize": {"method": "qat"}, "start": 2},
-    ]
-    report = compress.run(
-        tiny_recipe(*policies, train={"precision": precision}, pretrain={}) | {"device": "cuda"}, out="run"
-    )
-    assert report["compressed"]["sparsity"] > 0.8
-
-
 def test_the_memory_format_changes_no_mask():
     def pruned(channels_last):
         policy = {"prune": {"sparsity": 0.5, "targets": ["conv2", "fc2"]}, "start": 3}
@@ -291,3 +270,21 @@ def test_a_tree_of_inputs_trains_as_one_tensor_does(as_tree):
 
     (model, loss), (plain, expected) = trained(as_tree), trained(lambda x: x)
     assert difference(model, plain, torch.randn(4, 1, 8, 8)) < 1e-4 and torch.isclose(loss, expected)
+
+
+@pytest.mark.parametrize("keys", [{}, {"scope": "global"}, {"criterion": "random"}, {"pattern": "2:4"}])
+def test_skipping_updates_whose_counts_stay_the_same_changes_nothing(keys, monkeypatch):
+    amount = {} if "pattern" in keys else {"sparsity": 0.3}
+    recipe, scored = whole_image({"prune": {"ramp": "cubic"} | amount | keys, "every": 1}), []
+    score = WeightPruner._score
+    monkeypatch.setattr(WeightPruner, "_score", lambda *args: scored.append(score(*args)))
+    skipping = fit(recipe).model
+    assert len(scored) < 55
+    monkeypatch.setattr(WeightPruner, "_news", WeightPruner._amounts)
+    assert same_state(skipping.state_dict(), fit(recipe).model.state_dict())
+
+
+def test_only_cuda_can_insist_on_graphs():
+    with pytest.raises(compress.InputError, match="needs a CUDA device"):
+        trainer_for(whole_image(cuda_graph=True))
+    assert trainer_for(whole_image()).replays()["not_replayed_because"] == "the device is cpu, not CUDA"

@@ -1,15 +1,22 @@
 """The step against reference values. With a loss that is linear in the weights, the gradients are the targets."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch import nn
 
+import compress
 from compress.config.times import Timeline
 from compress.config.training import TrainSettings
+from compress.core import devices
 from compress.core.samples import Batch, Samples
+from compress.quantization.batched import batched
+from compress.quantization.quantized import quantizers_of
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training.muon import Muon, orthogonalize
 from compress.training.step import Step
+from tests.helpers import enliven, head, images, unit
 
 
 class Constant(nn.Module):
@@ -85,3 +92,18 @@ def test_muon_steps_hidden_matrices_as_published_and_the_rest_as_adam(shape):
         expected -= 0.1 * 0.2 * 9**0.5 * newton_schulz((hidden.grad + 0.9 * momentum).flatten(1)).view(shape)
     assert torch.allclose(hidden, expected, atol=1e-4)
     assert torch.allclose(first, twin, atol=1e-6) and torch.allclose(last, twin, atol=1e-6)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_batched_quantizers_give_the_gradients_of_single_ones(fused, monkeypatch):
+    model, x = nn.Sequential(unit(3, 8), unit(8, 8), unit(8, 8), head(8)), images()
+    compress.quantize(enliven(model, x), [x]).train()
+    model[1][1].weight.data[:2] = torch.tensor([-0.5, 0])
+    monkeypatch.setattr(devices, "has_graphs", lambda _: fused)
+    quantizers, results = list(quantizers_of(model.requires_grad_())), []
+    for context in (nullcontext(), batched(quantizers)):
+        with context:
+            assert all(each.prepared for each in quantizers) == bool(results)
+            outputs = model(1.5 * x)  # beyond the calibrated ranges
+            results.append([outputs, *torch.autograd.grad(outputs.square().sum(), model.parameters())])
+    assert all(torch.allclose(got, want, rtol=1e-3, atol=1e-4) for got, want in zip(*results, strict=True))

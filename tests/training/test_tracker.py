@@ -57,9 +57,8 @@ def test_the_device_loses_no_weights_that_the_tracker_keeps(settings, entries, k
     for entry in entries:
         weights.fill_(entry.step)
         sparsity, metric = torch.tensor([entry.sparsity, entry.metric])
-        tracked_weights.offer(
-            entry.step, entry.meets_targets, sparsity, metric, tracker.rank(sparsity, metric, entry.meets_targets)
-        )
+        number = tracked_weights.announce(entry.step, entry.meets_targets)
+        tracked_weights.offer(number, sparsity, metric, tracker.rank(sparsity, metric, entry.meets_targets))
         for drained, values in tracked_weights.drain() if entry.step % drain_every == 0 or entry is entries[-1] else ():
             tracker.push(drained)
             held[drained.step] = values and values[0][0].item()

@@ -143,7 +143,8 @@ def one_step(name):
     for group in (None, run.group):
         trainer = run.rehearsal(group)
         parts = next(trainer.task.steps(0, 1, 2, range(run.group.rank, 2, 2)))
-        trainer.step.compute_gradients(trainer.step.plan(), parts)
+        plan = trainer.step.plan(parts, lambda: None)
+        trainer.step.compute_gradients(plan, [(batch.ready(trainer.task.device), share) for batch, share in parts])
         results.append(torch.cat([parameter.grad.flatten() for parameter in trainer.model.parameters()]))
     return 2 * results[0], results[1], trainer.step.optimizer.param_groups[0]["momentum"]
 

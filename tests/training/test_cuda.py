@@ -1,0 +1,54 @@
+"""What only a GPU can show. `make gpu-check` runs these, and rehearses them on the CPU where there is none."""
+
+import os
+
+import pytest
+import torch
+
+import compress
+from benchmarks.launches import rehearsing_cuda
+from tests.helpers import difference, enliven, fit, images, small_cnn, tiny_recipe, zeros
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+AGP = {"prune": {"sparsity": 0.8, "ramp": "cubic"}, "every": "1 steps"}
+pytestmark = pytest.mark.skipif(DEVICE == "cpu" and "NNCOMPRESS_REHEARSE" not in os.environ, reason="needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def _on_cudas_path():
+    with rehearsing_cuda():
+        yield
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd", "muon"])
+def test_a_cuda_graph_trains_as_the_eager_step_does(optimizer):
+    def trained(flag):
+        train = {"epochs": 60, "optimizer": {"name": optimizer}, "lr_schedule": "linear", "cuda_graph": flag}
+        return fit(tiny_recipe(AGP, task="siren", data={"batch_size": None}, train=train) | {"device": DEVICE})
+
+    eager, captured = trained(False), trained(True)
+    assert captured.step.obstacle is None and captured.progress["replayed_steps"] > 40
+    assert difference(captured.model, eager.model, torch.rand(9, 2, device=DEVICE)) < 1e-2
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_whole_chain_is_replayed(precision, no_page):
+    policies = [
+        {"prune": {"pattern": "filter", "sparsity": 0.5}},
+        AGP,
+        {"distill": {}},
+        {"quantize": {"method": "qat"}, "start": 2},
+    ]
+    train = {"epochs": 8, "precision": precision, "ema": 0.5}
+    recipe = tiny_recipe(*policies, data={"crop": 2, "flip": True}, train=train, pretrain={})
+    report = compress.run(recipe | {"device": DEVICE}, out="run")
+    assert report["compressed"]["sparsity"] > 0.8
+    assert report["training"]["replayed"] and report["training"]["not_replayed_because"] is None
+
+
+def test_refitting_and_calibration_stay_on_the_device():
+    model, x = enliven(small_cnn(), images()).to(DEVICE), images(64)
+    compress.prune(model, x[:2], pattern="filter", sparsity=0.5, criterion="reconstruction", refit=True, data=[x])
+    assert sum(zeros(model).values())
+    compress.quantize(model, [x])
+    assert model(x.to(DEVICE)).isfinite().all() and {t.device.type for t in model.state_dict().values()} == {DEVICE}
