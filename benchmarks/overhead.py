@@ -4,7 +4,6 @@ Each loop lives in a process of its own, as this project tunes the allocator and
 """
 
 import argparse
-import copy
 import multiprocessing
 import statistics
 import tempfile
@@ -59,13 +58,15 @@ class Sine(nn.Module):
         return torch.sin(30 * x)
 
 
-def peer(depth: int, width: int, side: int, pruning: str = "") -> Advance:
+def plain_siren(depth: int, width: int) -> nn.Module:
     import compress
 
-    device, siren = choose_device("auto"), compress.models.build("siren", depth=depth, width=width)
-    model = nn.Sequential(
-        *(part for layer in siren.layers for part in (copy.deepcopy(layer), Sine())), siren.output
-    ).to(device)
+    siren = compress.models.build("siren", depth=depth, width=width)
+    return nn.Sequential(*(part for layer in siren.layers for part in (layer, Sine())), siren.output)
+
+
+def peer(depth: int, width: int, side: int, pruning: str = "") -> Advance:
+    model = plain_siren(depth, width).to(device := choose_device("auto"))
     x, y = torch.rand(side * side, 2, device=device) * 2 - 1, torch.rand(side * side, 3, device=device)
     linears, after = {name: m for name, m in model.named_children() if isinstance(m, nn.Linear)}, []
     if pruning == "utils":
@@ -92,10 +93,23 @@ def peer(depth: int, width: int, side: int, pruning: str = "") -> Advance:
     return advance
 
 
+def thread_ticks() -> dict[str, int]:
+    """The CPU time of each of this process's threads, where Linux tells it."""
+    files = Path("/proc/self/task").glob("*/stat")
+    return {path.parent.name: sum(map(int, path.read_text().rpartition(")")[2].split()[11:13])) for path in files}
+
+
+def busy_threads(before: dict[str, int]) -> int | None:
+    """Those that did over 2% of the work. More than there are cores means that two pools compete."""
+    spent = [ticks - before.get(thread, 0) for thread, ticks in thread_ticks().items()]
+    return sum(ticks > 0.02 * sum(spent) for ticks in spent) or None
+
+
 def serve(pipe: Any, build: Callable[..., Advance], sizes: tuple[int, ...], options: dict[str, Any]) -> None:
     from compress.training.profiling import device_seconds
 
     advance, device = build(*sizes, **options), choose_device("auto")
+    ticks = thread_ticks()
     while count := pipe.recv():
         advance(1)  # wakes the threads and warms the caches
         synchronize(device)
@@ -107,10 +121,10 @@ def serve(pipe: Any, build: Callable[..., Advance], sizes: tuple[int, ...], opti
         with torch.profiler.profile() as profiler:
             advance(20)
             synchronize(device)
-    pipe.send(device_seconds(profiler) / 20 if device.type == "cuda" else None)
+    pipe.send((device_seconds(profiler) / 20 if device.type == "cuda" else None, busy_threads(ticks)))
 
 
-def compare(name: str, rounds: int, with_compile: bool) -> None:
+def compare(name: str, rounds: int, with_compile: bool, with_peers: bool = True) -> None:
     *sizes, count = NETS[name]
     loops = {
         "plain PyTorch": (peer, {}),
@@ -118,8 +132,9 @@ def compare(name: str, rounds: int, with_compile: bool) -> None:
         "torch.ao.pruning, cubic": (peer, {"pruning": "ao"}),
         "nncompress": (ours, {}),
     }
+    loops = {label: loop for label, loop in loops.items() if with_peers or not label.startswith("torch.")}
     loops |= {"nncompress, compile": (ours, {"compile": True})} if with_compile else {}
-    loops |= {"nncompress, cuda_graph": (ours, {"cuda_graph": True})} if torch.cuda.is_available() else {}
+    loops |= {"nncompress, eager": (ours, {"cuda_graph": False})} if torch.cuda.is_available() else {}
     context, pipes = multiprocessing.get_context("spawn"), {}
     for label, (build, options) in loops.items():
         pipes[label], far_end = context.Pipe()
@@ -134,11 +149,10 @@ def compare(name: str, rounds: int, with_compile: bool) -> None:
     rows = []
     for label, pipe in pipes.items():
         pipe.send(0)
-        step, busy = statistics.median(times[label][1:]), pipe.recv()
-        rows.append(
-            [label, 1000 * step, median_ratio(times[label][1:], times["plain PyTorch"][1:]), busy and busy / step]
-        )
-    print(table([name, "ms a step", "× plain", "GPU busy share"], rows), flush=True)
+        step, (busy, threads) = statistics.median(times[label][1:]), pipe.recv()
+        ratio = median_ratio(times[label][1:], times["plain PyTorch"][1:])
+        rows.append([label, 1000 * step, ratio, threads, busy and busy / step])
+    print(table([name, "ms a step", "× plain", "busy threads", "GPU busy share"], rows), flush=True)
 
 
 def endurance(epochs: int) -> None:
@@ -178,8 +192,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "--endurance", type=int, metavar="EPOCHS", help="instead, one real run of this length on a tiny net"
     )
+    parser.add_argument("--quick", action="store_true", help="only the small network, and no other pruners")
     args = parser.parse_args()
-    for net in [] if args.endurance else NETS:
-        compare(net, args.rounds, args.compile)
+    for net in [] if args.endurance else list(NETS)[: 1 if args.quick else None]:
+        compare(net, args.rounds, args.compile, not args.quick)
     if args.endurance:
         endurance(args.endurance)

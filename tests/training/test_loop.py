@@ -1,5 +1,6 @@
 import copy
 import shutil
+import traceback
 from itertools import islice
 from pathlib import Path
 
@@ -73,7 +74,9 @@ class Conversions(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if getattr(func, "__name__", "") in ("tolist", "numpy", "cpu", "__array__", "__repr__", "__format__"):
-            self.seen.append(func.__name__)
+            # The order of the examples and their augmentation are drawn on the host to begin with.
+            drawn = args[0].dtype == torch.long or traceback.extract_stack(limit=2)[0].name == "pending"
+            self.seen += [] if drawn else [func.__name__]
         return func(*args, **(kwargs or {}))
 
 
