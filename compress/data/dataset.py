@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from itertools import repeat, tee
+from itertools import tee
 from typing import Any
 
 import numpy as np
@@ -98,12 +98,15 @@ class Data:
     def moments(self, columns_of: Callable[[Inputs, Any], Tensor]) -> Tensor:
         """The mean and the standard deviation of each column, over training examples. A constant one gets 1."""
         order = torch.randperm(len(self.splits["train"]), generator=seeded("statistics"))[:_ROWS_FOR_STATISTICS]
-        batches = (each.ready(self.device) for each in self.pending("train", zip(order.split(256), repeat(None)), 0))
-        std, mean = torch.std_mean(torch.cat([columns_of(*batch[:2]) for batch in batches]).float(), 0, correction=0)
+        batches = self.load("train", ((piece, None) for piece in order.split(256)), 0)
+        std, mean = torch.std_mean(torch.cat([columns_of(*batch) for batch in batches]).float(), 0, correction=0)
         return torch.stack([mean, std.where(std > 0, 1)])
 
     def repeats_exactly(self) -> bool:
         return self.splits["train"].source.repeats_exactly and not self.augments
+
+    def load(self, split: str, requests: Iterable[tuple[Any, int | None]], seed: int) -> Iterator[tuple[Inputs, Any]]:
+        return (batch.ready(self.device)[:2] for batch in self.pending(split, requests, seed))
 
     def pending(self, split: str, requests: Iterable[tuple[Any, int | None]], seed: int) -> Iterator[PendingBatch]:
         """A batch for each (positions in the split, epoch). Without an epoch, nothing is augmented."""

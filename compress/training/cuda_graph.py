@@ -2,6 +2,7 @@
 
 import logging
 import random
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -154,7 +155,8 @@ class Replayer:
         graph, stream, strictness = torch.cuda.CUDAGraph(), _side_stream(self.device), torch.cuda.get_sync_debug_mode()
         torch.cuda.synchronize(self.device)
         try:
-            with torch.cuda.stream(stream):  # torch.cuda.graph leaves its stream current if the capture fails
+            # torch.cuda.graph leaves its stream current if the capture fails.
+            with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
                 recording.undo()
                 torch.cuda.set_sync_debug_mode("error")  # a hidden wait raises here, and spoils no capture
                 recording.replay()  # libraries set up their workspaces for this stream

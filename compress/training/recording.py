@@ -62,13 +62,16 @@ class Recording(TorchDispatchMode):
 
     def _obstacle_in(self, func: Any, args: Sequence[Any], kwargs: Any) -> str | None:
         tensors = tensors_in((args, kwargs))
-        places = {tensor.device.type for tensor in tensors} | {(kwargs.get("device") or self.device).type}
+        places = {tensor.device.type for tensor in tensors} | (
+            {kwargs["device"].type} if kwargs.get("device") else set()
+        )
         if any(tensor.layout != torch.strided for tensor in tensors):
             return f"{func} takes a sparse tensor"
-        if places != {self.device.type}:
-            copies = func in (_aten.copy_.default, _aten.to.device) or "to_copy" in func.name()
-            changes = torch.Tag.nondeterministic_seeded in func.tags or written_arguments(func, args, kwargs)
-            return f"{func} works on the host's memory" if copies or changes else None
+        if places - {self.device.type}:  # a constant on the host is harmless, and so are attention's seeds
+            copies = len(places) > 1 and func.name() in ("aten::copy_", "aten::_to_copy")
+            draws = len(places) == 1 and torch.Tag.nondeterministic_seeded in func.tags
+            writes = any(tensor.device != self.device for tensor in tensors_in(written_arguments(func, args, kwargs)))
+            return f"{func} works on the host's memory" if copies or draws or writes else None
         if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
             return f"{func} draws from a generator of its own"
         if func in (_aten.index.Tensor, _aten.index_put.default, _aten.index_put_.default):

@@ -242,3 +242,20 @@ def test_settings_that_need_the_host_are_named(recipe, reason):
 def test_the_report_says_whether_steps_were_replayed(no_page):
     training = compress.run(siren(epochs=10), out="run")["training"]
     assert (training["replayed"], training["replayed_steps"], training["not_replayed_because"]) == (True, 6, None)
+
+
+@pytest.mark.parametrize(
+    ("call", "is_obstacle"),
+    [
+        (lambda there, here: there * here.sqrt(), False),
+        (lambda there, here: there.copy_(here), True),
+        (lambda there, here: here.to(there.device), True),
+        (lambda there, here: there * here.add_(1), True),
+        (lambda there, here: there * torch.rand(()), True),
+    ],
+)
+def test_work_on_the_host_that_a_graph_would_skip_is_noticed(call, is_obstacle):
+    there, here = torch.ones(2, device="meta"), torch.ones(())
+    with Recording(there.device) as recording:
+        call(there, here)
+    assert bool(recording.obstacle) == is_obstacle

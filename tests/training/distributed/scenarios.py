@@ -152,7 +152,8 @@ def one_step(name):
 def overflow():
     run = run_of(tiny_recipe(distributed={"compression": "dgc"}, train={"precision": "fp16"}), "none")
     step = run.rehearsal(run.group).step
-    before, parts, plan = copy.deepcopy(step.model.state_dict()), next(step.batches(0)), step.plan()
+    before, plan = copy.deepcopy(step.model.state_dict()), step.plan(next(step.batches(0)), lambda: None)
+    parts = [(batch.ready(step.device), share) for batch, share in plan.parts]
     parts[0][0].inputs.mul_(torch.inf if run.group.rank else 1)
     step.compute_gradients(plan, parts)
     step.update_weights(plan)
