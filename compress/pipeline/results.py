@@ -44,7 +44,14 @@ class Results:
         self.settings, self.example = experiment.recipe.export, moved(experiment.task.example(8), "cpu")
         self.notes: list[str] = []
 
-    def conclude(self, baseline: nn.Module, compressed: nn.Module, control: nn.Module | None) -> dict[str, Any]:
+    def conclude(
+        self,
+        baseline: nn.Module,
+        compressed: nn.Module,
+        control: nn.Module | None,
+        search: dict[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """`search` has the `candidates`, `decision` and `notes` of a search that chose this model."""
         log.info("Exporting and checking the ONNX files.")
         baseline, compressed = deployable(baseline, self.example), deployable(compressed, self.example)
         report = self._about_training()
@@ -71,7 +78,8 @@ class Results:
             report["quantization"] = self._about_quantization(compressed, report["layers"], times)
         if lessons := [policy for policy in self.policies if isinstance(policy, Distillation)]:
             report["distillation"] = self._about_distillation(lessons[0], report["compressed"]["metric"], control)
-        report["notes"] = self.notes
+        report |= search or {}
+        report["notes"] = [*self.notes, *report.get("notes", ())]
         metrics, recipe = read_metrics(self.folder / "metrics.jsonl"), self.experiment.recipe.as_yaml()
         write_page(self.folder / "report.html", report, metrics, recipe, self.task.pictures(self.folder))
         self._write_report(report)

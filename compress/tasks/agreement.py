@@ -57,9 +57,9 @@ class Agreement(Classification):
         if self.classifies:
             return inputs, tensors_in(outputs)[0].argmax(1)
         mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-        return inputs, (self._vectors(outputs, mask, batch_size(inputs)), mask)
+        return inputs, (self.vectors(outputs, mask, batch_size(inputs)), mask)
 
-    def _vectors(self, outputs: Any, mask: Tensor | None, count: int) -> list[Tensor]:
+    def vectors(self, outputs: Any, mask: Tensor | None, count: int) -> list[Tensor]:
         """Each real-valued output as a row for each input, in which padding is zero."""
         vectors = []
         for output in (output.float() for output in tensors_in(outputs) if output.is_floating_point()):
@@ -78,7 +78,7 @@ class Agreement(Classification):
         if self.classifies:
             return super().measure(outputs, targets)
         wanted, mask = targets
-        pairs = list(zip(self._vectors(outputs, mask, len(wanted[0])), wanted, strict=False))
-        cosine = torch.stack([F.cosine_similarity(got, want).mean() for got, want in pairs]).mean()
+        pairs = list(zip(self.vectors(outputs, mask, max(map(len, wanted))), wanted, strict=False))
+        cosine = torch.stack(torch.broadcast_tensors(*(F.cosine_similarity(*pair) for pair in pairs))).mean(0)
         errors = [(got - want).square().sum() / want.square().sum().clamp_min(1e-20) for got, want in pairs]
         return {self.metric: 100 * cosine, "cosine": cosine, "loss": torch.stack(errors).mean()}

@@ -1,4 +1,4 @@
-"""Classification, with top-1 and top-5 in percent."""
+"""Classification, with top-1 in percent, and top-5 where there are more than five classes."""
 
 from typing import Any
 
@@ -28,9 +28,10 @@ class Classification(Task):
 
     def measure(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         logits = tensors_in(outputs)[0]
-        hits = logits.topk(min(5, logits.shape[1])).indices == targets[:, None]
-        top1 = logits.argmax(1) == targets
-        return {self.metric: 100.0 * top1, "top5": 100.0 * hits.any(1), "loss": self.loss(logits, targets)}
+        measures = {self.metric: 100.0 * (logits.argmax(1) == targets)}
+        if logits.shape[1] > 5:
+            measures["top5"] = 100.0 * (logits.topk(5).indices == targets[:, None]).any(1)
+        return measures | {"loss": self.loss(logits, targets)}
 
     def check_model(self, model: nn.Module) -> None:
         shape, labels = predict(model, self.example())[0].shape, self.data.labels

@@ -30,9 +30,12 @@ class Segmentation(Task):
 
     def measure(self, outputs: Any, targets: Tensor) -> dict[str, Tensor]:
         logits, counted = self._logits(outputs, targets), targets != IGNORED
-        found, true = logits.argmax(1)[counted], targets[counted].long()
-        both, *each = (torch.bincount(x, minlength=logits.shape[1]) for x in (true[found == true], found, true))
-        areas = torch.cat([both, sum(each, -both)]) / len(targets)
+        count, classes = logits.shape[:2]
+        first = classes * torch.arange(count, device=logits.device).view(-1, 1, 1)  # each image has its own bins
+        found, true = (logits.argmax(1) + first)[counted], (targets.long() + first)[counted]
+        pixels = true[found == true], found, true
+        both, *each = (torch.bincount(x, minlength=count * classes).view(count, classes) for x in pixels)
+        areas = torch.cat([both, sum(each, -both)], 1).t()
         return {"loss": self.loss(logits, targets)} | {str(index): area for index, area in enumerate(areas)}
 
     def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:

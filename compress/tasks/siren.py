@@ -103,7 +103,7 @@ class ImageFitting(Task):
 
     def measure(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """On the clamped, rounded pixels, as they would be saved."""
-        return {"mse": F.mse_loss(to_levels(outputs).div_(127.5).sub_(1), targets) / 4}
+        return {"mse": F.mse_loss(to_levels(outputs).div_(127.5).sub_(1), targets, reduction="none").div_(4)}
 
     def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
         return {"psnr": psnr(means["mse"]), **means}

@@ -182,6 +182,12 @@ class Task:
     def _evaluation_batch_size(self) -> int:
         return max(8, min(_VALUES_PER_EVALUATION // values_per_input(self.example()), 4096))
 
+    def evaluation_batches(self, split: str) -> tuple[Tensor, ...]:
+        """Positions in the split. Texts of similar length share a batch."""
+        if (lengths := self.lengths(split)) is None:
+            return torch.arange(self.size_of(split)).split(self._evaluation_batch_size)
+        return lengths.argsort(stable=True).split(_TEXTS_PER_EVALUATION)
+
     @torch.no_grad()
     def evaluate(
         self,
@@ -192,11 +198,7 @@ class Task:
         total: Callable[[Tensor], Tensor] | None = None,
     ) -> dict[str, Tensor]:
         """The metrics, which stay on the device. Workers each take some batches, and `total` adds up their sums."""
-        if (lengths := self.lengths(split)) is None:
-            pieces = torch.arange(self.size_of(split)).split(self._evaluation_batch_size)
-        else:
-            pieces = lengths.argsort(stable=True).split(_TEXTS_PER_EVALUATION)
-        predict, sums = self.measured_part(predict), dict[str, Tensor]()
+        pieces, predict, sums = self.evaluation_batches(split), self.measured_part(predict), dict[str, Tensor]()
         # A worker without a batch of its own still has to learn the measures' names.
         for batch in self.load(split, ((piece, None) for piece in pieces[worker::workers] or pieces[:1])):
             count = batch_size(batch.inputs) if worker < len(pieces) else 0

@@ -122,7 +122,8 @@ class Trainer:
         return self.checkpointer.plan_offer(self.scheduler.steps_done, self.scheduler.targets_met)
 
     def _score(self, offer: Numbers, outputs: Any, targets: Any) -> None:
-        self._record(offer, self.task.summarize(self.task.measure(map_tensors(Tensor.detach, outputs), targets)))
+        measures = self.task.measure(map_tensors(Tensor.detach, outputs), targets)
+        self._record(offer, self.task.summarize({name: values.mean() for name, values in measures.items()}))
         self.step.plan_learning_rate()  # a plateau lowers this very step's rate
 
     def _conclude(self) -> None:
