@@ -14,7 +14,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import chdir, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -30,11 +30,12 @@ from benchmarks.launches import AGP, classifier, rehearsing_cuda, trainer_of
 from compress.core.devices import synchronize
 from compress.reporting.tables import table
 from compress.training.profiling import device_seconds
+from tests.texts import save_bert, write_reviews
 
 ROOT = Path(__file__).parents[1]
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
-SECONDS, SECONDS_FOR_CHECKS = 460, 280
+SECONDS, SECONDS_FOR_CHECKS = 460, 300
 CLASSIFIERS = {"ResNet-20": ("resnet20_cifar", 128, 32), "ResNet-50": ("torchvision/resnet50", 64, 224)}
 """The model, the batch size and the images' side."""
 AIMS = {"SIREN 10×28": 0.25, "ResNet-20": 0.5, "ResNet-50": 1.02}
@@ -42,28 +43,32 @@ PLAIN, OURS, COMPILED = "plain PyTorch", "nncompress, AGP", "torch.compile, redu
 STEPS_PER_TURN, TURNS = (20, 5) if HAS_GPU else (1, 2)
 
 
-def shortened(name: str) -> dict[str, Any]:
-    path = ROOT / "recipes" / f"{name}.yaml"
+def shortened(path: Path, batch: int, epochs: int) -> dict[str, Any]:
+    """A shipped recipe with 8 steps an epoch. For text, it writes a tiny model and table into the working folder."""
     recipe = yaml.safe_load(path.read_text(encoding="utf-8"))
-    batch = 32 if HAS_GPU else 4
-    if recipe["task"] == "siren":
-        recipe["data"] |= {"size": 16, "batch_size": 32}
-    else:
-        data = {"name": "random", "size": 32} if name == "tiny_imagenet" else {"name": "fashion-mnist-sample"}
-        recipe["data"] = data | {"limit": 8 * batch, "batch_size": batch}
+    data, model = recipe["data"], recipe["model"]
+    if model["name"].startswith("transformers/"):
+        save_bert("bert", "BertForSequenceClassification" if "target" in data else "BertModel")
+        write_reviews("reviews.csv", 10 * batch + 40)
+        data["path"], model["name"] = "reviews.csv", "transformers/bert"
+    elif data["name"] == "table":
+        data["path"] = str(path.parent / data["path"])
+    elif data["name"] in ("fashion-mnist", "tiny-imagenet"):
+        data, model["name"] = {"name": "fashion-mnist-sample"}, "lenet5"
+    recipe["data"] = data | ({"size": [8, batch]} if data["name"] == "image" else {"limit": 8 * batch})
+    recipe["data"]["batch_size"] = batch
     for block in (recipe.get("pretrain"), recipe.get("teacher", {}).get("train")):
         (block or {}).update(epochs=1)
-    recipe["train"]["epochs"] = min(recipe["train"]["epochs"], 4 if HAS_GPU or name == "combined" else 1)
+    recipe["train"]["epochs"] = recipe["train"]["epochs"] and epochs
     if isinstance(recipe["schedule"], str):
-        recipe["schedule"] = str(path.parent / recipe["schedule"])
-    if name == "tiny_imagenet" and not HAS_GPU:
-        recipe["model"] = {"name": "resnet20_cifar"}
-    return recipe | {"device": DEVICE.type}
+        recipe["schedule"] = yaml.safe_load((path.parent / recipe["schedule"]).read_text(encoding="utf-8"))
+    return recipe
 
 
 def run_recipe(name: str) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        training = compress.run(shortened(name), out=folder)["training"]
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        recipe = shortened(ROOT / "recipes" / f"{name}.yaml", 32 if HAS_GPU else 4, 5)
+        training = compress.run(recipe | {"device": DEVICE.type}, out="run")["training"]
     if training["epochs"] and training["not_replayed_because"]:
         raise SystemExit(f"not replayed, as {training['not_replayed_because']}")
     return f"{training['replayed_steps']} steps replayed"

@@ -154,7 +154,8 @@ class Task:
             end = None if index == per_epoch - 1 else (index + 1) * self.batch_size
             batch = order[index * self.batch_size : end]
             # A last batch too small for its parts is repeated whole, which leaves its mean as it is.
-            yield np.array_split(np.tile(batch, -(-min(2 * parts, self.batch_size) // len(batch))), parts), epoch
+            batch = np.concatenate([batch] * -(-min(2 * parts, self.batch_size) // len(batch)))
+            yield np.array_split(batch, parts) if parts > 1 else [batch], epoch
 
     def _order(self, epoch: int) -> Tensor:
         """Texts of similar length share a batch, and the batches are shuffled. The odd-sized last one stays last."""

@@ -101,28 +101,24 @@ class Step:
         scheduler.listeners.append(self._restructured)
 
     def _static_obstacle(self) -> str | None:
-        optimizer, fixed = (
-            self.optimizer,
-            [p for p in self.scheduler.policies if not (p.replayable or p.after_training)],
-        )
+        takes_tensors = isinstance(self.optimizer, Muon) or self.optimizer.defaults.get("fused")
+        on_host = [
+            type(each).__name__ for each in self.scheduler.policies if not (each.replayable or each.after_training)
+        ]
         obstacles = {
             "train.cuda_graph is false": not self.settings.cuda_graph,
             f"the device is {self.device.type}, not CUDA": not devices.has_graphs(self.device),
             "there are several workers": self.replica,
             "train.compile is set": self.settings.compile,
-            "only muon and the fused sgd, adam and adamw read their rate on the device": not (
-                isinstance(optimizer, Muon) or optimizer.defaults.get("fused")
-            ),
+            "only muon and the fused sgd, adam and adamw read their rate on the device": not takes_tensors,
+            f"policies act on the host at each step: {', '.join(dict.fromkeys(on_host))}": on_host,
         }
-        obstacles |= {f"a policy acts on the host at each step: {type(policy).__name__}": True for policy in fixed}
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
     def run_eagerly(self, obstacle: str) -> None:
         if self.settings.cuda_graph and devices.has_graphs(self.device):
-            log.log(
-                logging.WARNING if self.settings.cuda_graph is True else logging.INFO,
-                f"Steps run eagerly, as {obstacle}.",
-            )
+            level = logging.WARNING if self.settings.cuda_graph is True else logging.INFO
+            log.log(level, f"Steps run eagerly, as {obstacle}.")
         self.replayer, self._obstacle = None, obstacle
 
     @property

@@ -9,15 +9,16 @@ import torch
 from torch import nn
 
 import compress
+from benchmarks.gpu_check import shortened
 from benchmarks.launches import QAT, classifier, computing, one_step, rehearsing_cuda
 from compress.core.inputs import tensors_in
 from compress.core.modules import relative_error
-from compress.pipeline.recipes import load_recipe
 from compress.training.recording import Recording
 from tests.helpers import ROOT, same_state, tiny_recipe, trainer_for
 from tests.texts import save_bert, write_reviews
 
 AGP = {"prune": {"sparsity": 0.8, "ramp": "cubic"}, "every": "1 steps"}
+TRAINING_RECIPES = [path for path in sorted(ROOT.glob("recipes/*.yaml")) if "{epochs: 0}" not in path.read_text()]
 
 
 @pytest.fixture(autouse=True)
@@ -82,22 +83,19 @@ def test_replayed_steps_equal_eager_ones_bit_for_bit(name):
     check_replay(RECIPES[name], 50)
 
 
-def shipped(path):
-    """A recipe's own policies and optimizer on a small model, with all that varies from step to step."""
-    given = load_recipe(path).recipe.as_data()
-    train = {"epochs": 20, "optimizer": given["train"]["optimizer"], "ema": 0.9, "validate_every": 5}
-    train["lr_schedule"] = {"name": "one_cycle"}
-    policies = [*given["schedule"]["policies"], pruning(sparsity=0.3) | {"every": "2 steps"}]
-    if given["task"] == "siren":
-        return tiny_recipe(*policies, task="siren", data={"batch_size": 24}, train=train)
-    train["epochs"] = 28 if path.stem == "combined" else 20
-    data = {"limit": 16, "batch_size": 4, "crop": 2, "flip": True}
-    return tiny_recipe(*policies, model={"args": {"widths": [5, 11, 16]}}, data=data, train=train, pretrain={})
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", TRAINING_RECIPES, ids=lambda path: path.stem)
 def test_each_shipped_recipes_policies_replay_bit_for_bit(path):
-    check_replay(shipped(path), 50)
+    """With a varying rate, a ramp and an average, and for images with augmentation."""
+    if "transformers/" in path.read_text():
+        pytest.importorskip("transformers")
+    recipe = shortened(path, 4, 12 if path.stem in ("combined", "distilbert") else 9) | {"device": "cpu"}
+    recipe["train"] |= {"lr_schedule": "one_cycle", "ema": 0.9, "validate_every": 4}
+    recipe["schedule"]["policies"].append(pruning(sparsity=0.3) | {"every": "2 steps"})
+    if recipe["model"]["name"] == "lenet5":
+        recipe["model"]["args"] = {"widths": [5, 11, 16]}
+    if recipe["data"]["name"] not in ("table", "image"):
+        recipe["data"] |= {"crop": 2, "flip": True} | ({"size": 16} if path.stem == "segmentation" else {})
+    check_replay(recipe, 50)
 
 
 @pytest.mark.parametrize(
