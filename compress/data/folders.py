@@ -176,7 +176,7 @@ class ImageFiles:
         images = torch.empty(len(self), *self.shape, dtype=torch.uint8)
         for number, pixels in enumerate(self._decoded()):
             images.numpy()[number] = pixels.numpy()
-        return InMemory(images, self.targets)
+        return InMemory(images, self.targets, names=self.paths)
 
     def streamed(self) -> Source:
         settings = self.settings
@@ -191,4 +191,4 @@ class ImageFiles:
                     file.writelines(pixels.numpy().tobytes() for pixels in self._decoded())
             self.cache = path
         workers = min(8, os.cpu_count() or 1) if settings.workers is None else settings.workers
-        return Streamed(self, workers, repeats_exactly=True)
+        return Streamed(self, workers, repeats_exactly=True, names=self.paths)

@@ -44,6 +44,7 @@ class InMemory:
     inputs: Tensor
     targets: Tensor
     repeats_exactly: bool = True
+    names: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -62,6 +63,7 @@ class Streamed(Dataset[Any]):
     workers: int
     repeats_exactly: bool
     lap: Callable[[str], None] = field(default_factory=lambda: _unwatched)
+    names: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -118,6 +120,11 @@ class Split:
         """Of each example in tokens, if they are text."""
         lengths: Tensor | None = getattr(self.source, "lengths", None)
         return None if lengths is None else lengths[self.numbers]
+
+    def name_of(self, position: int) -> str | None:
+        """What a user knows an example by: its text, or its file."""
+        names: list[str] | None = getattr(self.source, "names", None)
+        return names[self.numbers[position]] if names else None
 
 
 @dataclass

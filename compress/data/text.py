@@ -36,6 +36,7 @@ class Tokens:
     lengths: Tensor
     targets: Tensor
     repeats_exactly: bool = True
+    names: list[str] | None = None
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -78,7 +79,7 @@ def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSetti
             log.warning(f"{table.path}: {cut:,} of {len(lengths):,} rows are truncated to data.max_length, {limit}.")
     fields = {name: torch.tensor(list(chain(*rows)), dtype=torch.int32) for name, rows in encoded.items()}
     padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
-    return Tokens(fields, padding, lengths, targets)
+    return Tokens(fields, padding, lengths, targets, names=list(map("\n".join, zip(*columns, strict=True))))
 
 
 def load_tokenizer(name: str | None) -> Any:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from compress.core.inputs import Inputs, resize_batch, tensors_in
 from compress.core.layers import layer_name, layer_weights, type_of_function
 from compress.core.modules import predict
+from compress.core.state import state_of
 
 
 @dataclass
@@ -71,6 +72,12 @@ def layer_costs(model: nn.Module, example: Inputs) -> list[LayerCost]:
             )
         )
     return costs
+
+
+def model_sparsity(model: nn.Module) -> float:
+    """The share of the original weights that is zero or removed."""
+    nonzeros = sum(int(weight.count_nonzero()) for weight in layer_weights(model).values())
+    return 1 - nonzeros / max(state_of(model).masks.original_weights, 1)
 
 
 def total_costs(model: nn.Module, example: Inputs) -> dict[str, int]:

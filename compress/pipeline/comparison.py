@@ -36,6 +36,9 @@ def compare_runs(folders: list[Path], out: Path) -> str:
         log.warning(f"The latencies can't be compared: they are for {', '.join(sorted(timings))}.")
     if len(sources := {str(report["data"]) for report in reports.values() if "data" in report}) > 1:
         log.warning(f"{metric} was measured on different data: {', '.join(sorted(sources))}.")
+    for name, report in reports.items():
+        for warning in report.get("warnings", ()):
+            log.warning(f"{name}: {warning}")
     header = ["run", f"baseline {metric}", metric, *COLUMNS[1:]]
     rows = [
         [name, report["baseline"]["metric"], *(report["compressed"][key] for key in COLUMNS)]

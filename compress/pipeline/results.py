@@ -11,18 +11,25 @@ from torch import nn
 from compress.config.exporting import ExportSettings
 from compress.core.files import write_file
 from compress.core.inputs import batch_size, moved, values_per_input
-from compress.core.state import is_quantized, state_of
+from compress.core.state import is_quantized
 from compress.data.text import write_tokenizer
 from compress.distillation.policy import Distillation
 from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
 from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts
 from compress.exporting.verification import Check
-from compress.graph.costs import layer_costs, total_costs
+from compress.graph.costs import layer_costs, model_sparsity, total_costs
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import REPORT_FORMAT
 from compress.quantization.quantized import quantizers_of
+from compress.reporting.answers import describe_answers, thumbnails
+from compress.reporting.diagnosis import SLOWER, warnings_for
 from compress.reporting.page import write_page
+from compress.reporting.usage import describe_usage
+from compress.reporting.verdict import headline
 from compress.scheduling.scheduler import PolicyScheduler
+from compress.tasks.agreement import Agreement
+from compress.tasks.paired import Paired
+from compress.tasks.task import Task
 from compress.training.loop import Trainer
 from compress.training.metrics_log import read_metrics
 from compress.training.tracker import Entry
@@ -65,14 +72,17 @@ class Results:
         inputs = latency_inputs(self.experiment)
         tokens = {"tokens": inputs["input_ids"].shape[1]} if self.experiment.tokenizer_files else {}
         times = latencies_ms([self.folder / "baseline.onnx", self.folder / "model.onnx"], inputs)
+        exported = OnnxModel(self.folder / "model.onnx")
+        before, after, comparison = self._compare(exported)
         report |= {
             "checks": [asdict(check) for check in checks],
-            "baseline": self._measure(baseline, "baseline.onnx", times[0], self.experiment.has_baseline),
-            "compressed": self._measure(compressed, "model.onnx", times[1], True),
+            "baseline": self._figures(baseline, "baseline.onnx", times[0], before),
+            "compressed": self._figures(compressed, "model.onnx", times[1], after),
             "latency": {"batch_size": batch_size(inputs), **tokens, "threads": 1, "cpu": cpu_name()},
             "layers": describe_layers(compressed, self.example),
+            "usage": self._usage(exported),
+            **comparison,
         }
-        exported = OnnxModel(self.folder / "model.onnx")
         report["compressed"] |= self.task.conclude(exported, self.folder, report["compressed"]["bytes"])
         if is_quantized(compressed):
             report["quantization"] = self._about_quantization(compressed, report["layers"], times)
@@ -80,10 +90,16 @@ class Results:
             report["distillation"] = self._about_distillation(lessons[0], report["compressed"]["metric"], control)
         report |= search or {}
         report["notes"] = [*self.notes, *report.get("notes", ())]
-        metrics, recipe = read_metrics(self.folder / "metrics.jsonl"), self.experiment.recipe.as_yaml()
-        write_page(self.folder / "report.html", report, metrics, recipe, self.task.pictures(self.folder))
+        report = {"headline": headline(report), "warnings": warnings_for(report, self.experiment.recipe)} | report
+        self._write_page(report)
         self._write_report(report)
         return report
+
+    def _write_page(self, report: dict[str, Any]) -> None:
+        metrics, recipe = read_metrics(self.folder / "metrics.jsonl"), self.experiment.recipe.as_yaml()
+        changed = [example["position"] for example in report.get("changed", {}).get("examples", ())]
+        pictures = self.task.pictures(self.folder), thumbnails(self.task, "test", changed)
+        write_page(self.folder / "report.html", report, metrics, recipe, *pictures)
 
     def _write_report(self, report: dict[str, Any]) -> None:
         write_file(self.folder / "report.json", json.dumps(report, indent=1))
@@ -92,17 +108,27 @@ class Results:
         checks = write_checked(model, self.example, self.folder / file, settings, self.task.metadata())
         return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]
 
-    def _test(self, model: OnnxModel) -> dict[str, float]:
-        metrics = self.task.evaluate(model, "test")
-        return {name: round(float(value), 6 if abs(value) < 1 else 4) for name, value in metrics.items()}
+    def _compare(self, exported: OnnxModel) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:
+        """The baseline's metrics, the file's, and how the two differ. Each file passes over the test split once."""
+        has_baseline = self.experiment.has_baseline
+        paired = Paired(self.task, OnnxModel(self.folder / "baseline.onnx") if has_baseline else exported, "test")
+        scores = paired.score(exported) if has_baseline else paired.baseline
+        comparison = {
+            "examples": len(paired.positions),
+            "drop": asdict(paired.compare(scores)) if has_baseline else None,
+        }
+        before = paired.baseline.metrics if has_baseline else {}
+        return before, scores.metrics, comparison | describe_answers(paired, scores)
 
-    def _measure(self, model: nn.Module, file: str, latency: float, is_trained: bool) -> dict[str, Any]:
-        metrics = self._test(OnnxModel(self.folder / file)) if is_trained else {}
-        costs = total_costs(model, self.example)
+    def _usage(self, exported: OnnxModel) -> dict[str, Any]:
+        prepares_its_own = type(self.task).prepare not in (Task.prepare, Agreement.prepare)
+        return describe_usage(exported, self.example, {} if prepares_its_own else self.task.metadata())
+
+    def _figures(self, model: nn.Module, file: str, latency: float, metrics: dict[str, float]) -> dict[str, Any]:
+        metrics = {name: _rounded(value) for name, value in metrics.items()}
         size = (self.folder / file).stat().st_size
         figures = {"metric": metrics.get(self.task.metric), "bytes": size, "latency_ms": latency}
-        sparsity = 1 - costs["nonzeros"] / max(state_of(model).masks.original_weights, 1)
-        return {**figures, **costs, "sparsity": sparsity, **metrics}
+        return {**figures, **total_costs(model, self.example), "sparsity": model_sparsity(model), **metrics}
 
     def _about_training(self) -> dict[str, Any]:
         trainer, tracker = self.trainer, self.trainer.checkpointer.tracker
@@ -152,11 +178,11 @@ class Results:
 
     def _about_quantization(self, model: nn.Module, layers: list[dict[str, Any]], times: list[float]) -> dict[str, Any]:
         operators = operator_counts(self.folder / "model.onnx")
-        if times[1] > 0.95 * times[0]:
+        if 0.95 < times[1] / times[0] < SLOWER:  # beyond that it is a warning
             converts = "converting between types costs what integers save"
             why = converts if operators["integer"] else "no operator runs in integers"
             timing = f"{times[1]:.3g} ms against {times[0]:.3g} ms"
-            self.notes.append(f"int8 is not faster here: {timing}, as {why}. The file is still smaller.")
+            self.notes.append(f"int8 is not faster here: {timing}, as {why}.")
         return {
             "target": quantizers_of(model).placement["target"],
             "integer_operators": operators["integer"],
@@ -169,8 +195,12 @@ class Results:
         figures = {"teacher": round(float(teacher), 4), "student": student}
         if control:
             content = serialize(deployable(control, self.example), self.example, self.settings, {})
-            figures["control"] = self._test(OnnxModel(content))[self.task.metric]
+            figures["control"] = _rounded(float(self.task.evaluate(OnnxModel(content), "test")[self.task.metric]))
         return figures
+
+
+def _rounded(value: float) -> float:
+    return round(value, 6 if abs(value) < 1 else 4)
 
 
 def describe_layers(model: nn.Module, example: Any) -> list[dict[str, Any]]:

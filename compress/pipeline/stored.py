@@ -11,13 +11,14 @@ from compress.config.exporting import ExportSettings
 from compress.config.models import HUB, ModelSettings
 from compress.config.schedule import Schedule
 from compress.core.devices import choose_device
-from compress.core.inputs import tensors_in
+from compress.core.inputs import moved, tensors_in
 from compress.core.state import is_quantized, state_of
 from compress.data.text import write_tokenizer
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
+from compress.graph.costs import model_sparsity
 from compress.models.catalog import build_model, expected_inputs
 from compress.pipeline.experiment import Experiment, task_and_model
 from compress.pipeline.loading import shape_of_one
@@ -163,4 +164,7 @@ def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:
         with source.document.locating():
             task, loaded = task_and_model(source.recipe)
         model, example = loaded.model, task.example()
-    return f"{summary_text(describe_layers(model, example))}\nFor one input of shape {shape_of_one(example)}."
+    if state_of(model).masks.awaits_thinning:  # as it is exported, and so as the report counts it
+        model, example = deployable(model, example), moved(example, "cpu")
+    layers = summary_text(describe_layers(model, example), model_sparsity(model))
+    return f"{layers}\nFor one input of shape {shape_of_one(example)}."

@@ -9,12 +9,18 @@ import jinja2
 
 from compress.core.files import write_file
 from compress.reporting import plots, tables
+from compress.reporting.verdict import headline
 
 Lines = Sequence[Mapping[str, Any]]
 
 
 def write_page(
-    path: Path, report: Mapping[str, Any], metrics: Lines, recipe: str, pictures: Mapping[str, bytes]
+    path: Path,
+    report: Mapping[str, Any],
+    metrics: Lines,
+    recipe: str,
+    pictures: Mapping[str, bytes],
+    thumbnails: Sequence[bytes] = (),
 ) -> None:
     figures, metric = {}, report["metric"]
     for key, caption in (("loss", "Training loss"), (metric, f"Validation {metric}"), ("sparsity", "Sparsity")):
@@ -28,10 +34,14 @@ def write_page(
     template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
     page = template.render(
         report=report,
-        headline=_headline(report),
+        headline=headline(report),
         comparison=tables.comparison_rows(report),
         findings=tables.findings(report),
-        figures={caption: _inline(plots.render(figure, "svg"), "svg+xml") for caption, figure in figures.items()},
+        figures=_drawn(figures),
+        candidates=report.get("candidates") and tables.candidate_rows(report),
+        candidate_figures=_drawn(plots.candidate_plots(report)),
+        classes=sorted(report.get("classes", ()), key=lambda row: row["compressed"] - (row["baseline"] or 0)),
+        thumbnails=[_inline(content, "png") for content in thumbnails],
         pictures={caption: _inline(content, "png") for caption, content in pictures.items()},
         layer_header=layer_header,
         layers=zip(layers, report["layers"], strict=True),
@@ -39,16 +49,6 @@ def write_page(
         show=tables.show,
     )
     write_file(path, page)
-
-
-def _headline(report: Mapping[str, Any]) -> str:
-    before, after = report["baseline"], report["compressed"]
-    changes = []
-    for key, better, worse in (("bytes", "smaller", "larger"), ("latency_ms", "faster", "slower")):
-        if (factor := max(before[key], after[key]) / min(before[key], after[key])) >= 1.05:
-            changes.append(f"{factor:.1f}× {better if after[key] < before[key] else worse}")
-    lead = f"{after['bytes']:,} bytes at a test {report['metric']} of {tables.show(after['metric'])}"
-    return f"{lead}: {' and '.join(changes)} than the baseline." if changes else f"{lead}."
 
 
 def _curves(metrics: Lines, key: str) -> dict[str, tuple[list[float], list[float]]]:
@@ -59,6 +59,10 @@ def _curves(metrics: Lines, key: str) -> dict[str, tuple[list[float], list[float
             epochs.append(line["epoch"])
             values.append(line[key])
     return curves
+
+
+def _drawn(figures: Mapping[str, Any]) -> dict[str, str]:
+    return {caption: _inline(plots.render(figure, "svg"), "svg+xml") for caption, figure in figures.items()}
 
 
 def _inline(content: bytes, kind: str) -> str:

@@ -62,6 +62,28 @@ def front_plot(report: Mapping[str, Any]) -> Figure:
     return figure
 
 
+def candidate_plots(report: Mapping[str, Any]) -> dict[str, Figure]:
+    """Each candidate has the number of its row in the page's table."""
+    figures = {}
+    for key, unit, label in (("latency_ms", 1, "latency (ms)"), ("bytes", 1e6, "size (MB)")):
+        numbered = enumerate(report.get("candidates") or (), 1)
+        if not (shown := [(number, each) for number, each in numbered if None not in (each[key], each["metric"])]):
+            continue
+        figure, axes = new_plot(label, f"validation {report['metric']}")
+        drawn = {}
+        for number, each in shown:
+            kind = "chosen" if each["chosen"] else "meets the limits" if each["meets"] else "misses them"
+            style = {"chosen": "C3*", "meets the limits": "C0o", "misses them": "C7x"}[kind]
+            point = each[key] / unit, each["metric"]
+            (drawn[kind],) = axes.plot(*point, style, markersize=12 if each["chosen"] else 6)
+            axes.annotate(str(number), point, xytext=(5, 4), textcoords="offset points", fontsize=8)
+        axes.margins(0.12)
+        axes.set_xlim(left=0)
+        axes.legend(list(drawn.values()), list(drawn), fontsize=8)
+        figures[f"By {label.split()[0]}"] = figure
+    return figures
+
+
 def size_plot(points: Sequence[tuple[str, float, float]], metric: str) -> Figure:
     figure, axes = new_plot("bytes", f"test {metric}", (7.0, 4.6))
     for label, size, value in points:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from tabulate import tabulate
 
 from compress.config.times import Timeline
+from compress.reporting.verdict import decision_lines, headline
 
 if TYPE_CHECKING:
     from compress.core.policy import Policy
@@ -90,15 +91,19 @@ def layer_rows(layers: Sequence[Mapping[str, Any]]) -> tuple[list[str], Rows]:
         sizes = [show(layer["params"]), f"{layer['sparsity']:.2%}", f"{layer['macs']:,}"]
         precision = [show(layer["bits"]), show(layer["error_db"])] if quantized else []
         rows.append([layer["name"], "×".join(map(str, layer["shape"])), *sizes, *precision])
-    return ["layer", "shape", "parameters", "sparsity", "MACs", *["bits", "signal/noise (dB)"] * quantized], rows
+    return ["layer", "shape", "parameters", "zeros", "MACs", *["bits", "signal/noise (dB)"] * quantized], rows
 
 
 def findings(report: Mapping[str, Any]) -> list[str]:
     """What a reader should know beyond the table, a sentence each."""
     latency, training, best = report["latency"], report["training"], report["best"][0]
     batch = f"{latency['batch_size']} of {latency['tokens']} tokens" if "tokens" in latency else latency["batch_size"]
+    checks = f"{len(report['checks'])} checks passed"
+    only = f"Its {checks}, which shows only that the file matches the model: heed the warnings."
+    exported = f"Exported epoch {best['epoch']}, chosen on the validation split. " * ("decision" not in report)
     lines = [
-        f"Exported epoch {best['epoch']}, chosen on the validation split. All {len(report['checks'])} checks passed.",
+        *decision_lines(report),
+        exported + (only if report.get("warnings") else f"All {checks}."),
         f"Latency: batch {batch}, {latency['threads']} thread, ONNX Runtime on {latency['cpu']}.",
     ]
     if training["epochs"]:
@@ -127,16 +132,28 @@ def _tally(counts: Mapping[str, int]) -> str:
 
 def report_text(report: Mapping[str, Any]) -> str:
     parts = [table(*layer_rows(report["layers"]), left=2)] if "quantization" in report else []
-    return "\n\n".join(
-        [*parts, table(["", "baseline", "compressed", "gain"], comparison_rows(report)), "\n".join(findings(report))]
-    )
+    if report.get("candidates"):
+        parts.append(table(*candidate_rows(report)))
+    parts += [table(["", "baseline", "compressed", "gain"], comparison_rows(report)), "\n".join(findings(report))]
+    warnings = [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    return "\n\n".join([*parts, "\n".join([headline(report), *warnings])])
 
 
-def summary_text(layers: Sequence[Mapping[str, Any]]) -> str:
+def candidate_rows(report: Mapping[str, Any]) -> tuple[list[str], Rows]:
+    rows = []
+    for each in report["candidates"]:
+        drop = each["drop"]["points"] if isinstance(each["drop"], Mapping) else each["drop"]
+        outcome = ", ".join(["chosen"] * bool(each["chosen"]) + ["meets" if each["meets"] else "misses"])
+        cells = each["name"], each["metric"], drop, each["bytes"], each["latency_ms"], outcome, each["file"]
+        rows.append([show(cell) for cell in cells])
+    return ["candidate", f"validation {report['metric']}", "drop", "bytes", "latency (ms)", "limits", "file"], rows
+
+
+def summary_text(layers: Sequence[Mapping[str, Any]], sparsity: float) -> str:
     header, rows = layer_rows(layers)
-    sums = {key: sum(layer[key] for layer in layers) for key in ("params", "weights", "nonzeros", "macs")}
-    total = ["total", "", sums["params"], f"{1 - sums['nonzeros'] / max(sums['weights'], 1):.2%}", sums["macs"]]
-    return table(header, [*rows, total + [""] * (len(header) - len(total))], left=2)
+    total = ["total", "", sum(layer["params"] for layer in layers), "", sum(layer["macs"] for layer in layers)]
+    listed = table(header, [*rows, total + [""] * (len(header) - len(total))], left=2)
+    return f"{listed}\nThe sparsity is {sparsity:.2%}: that share of the original weights is zero or removed."
 
 
 def profile_text(profile: "Profile", workers: int) -> str:

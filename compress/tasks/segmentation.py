@@ -38,10 +38,13 @@ class Segmentation(Task):
         areas = torch.cat([both, sum(each, -both)], 1).t()
         return {"loss": self.loss(logits, targets)} | {str(index): area for index, area in enumerate(areas)}
 
+    def by_class(self, measures: dict[str, Tensor]) -> Tensor:
+        """Areas are added up over the split first. A class that neither occurs nor is predicted gets NaN."""
+        intersections, unions = torch.stack([area.sum() for name, area in measures.items() if name != "loss"]).chunk(2)
+        return 100 * intersections / unions
+
     def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Areas are added up over the split first. A class that neither occurs nor is predicted doesn't count."""
-        intersections, unions = torch.stack([area for name, area in means.items() if name != "loss"]).chunk(2)
-        return {"miou": 100 * (intersections / unions).nanmean(), "loss": means["loss"]}
+        return {"miou": self.by_class(means).nanmean(), "loss": means["loss"]}
 
     def check_model(self, model: nn.Module) -> None:
         shape, masks = predict(model, self.example())[0].shape, next(self.samples()).targets

@@ -75,7 +75,7 @@ def test_the_page_is_self_contained_and_users_text_stays_text(run):
         and "<b>" not in page
         and "http" not in page.split("<h2>Recipe")[0].split("base64")[0]
     )
-    assert page.count("src=") == page.count('src="data:') == 4 and "signal/noise" in page
+    assert page.count("src=") == page.count('src="data:') == 4 + page.count('<img alt=""') and "signal/noise" in page
 
 
 def test_the_page_shows_no_empty_plot_and_calls_slower_slower(run):
@@ -83,7 +83,7 @@ def test_the_page_shows_no_empty_plot_and_calls_slower_slower(run):
     report["compressed"] |= {"bytes": report["baseline"]["bytes"], "latency_ms": 2 * report["baseline"]["latency_ms"]}
     write_page(Path("page.html"), report, [{"stage": "train", "epoch": 1, "sparsity": 0.0}], "", {})
     page = Path("page.html").read_text()
-    assert ": 2.0× slower than the baseline." in page and "<img" not in page
+    assert "2.0× slower and no smaller than the baseline" in page and "<img" not in page
 
 
 def test_evaluate_summary_and_export(run, cli):

@@ -1,0 +1,124 @@
+"""Warnings for a file that passes its checks and is still of no use, each with its likely cause."""
+
+import math
+
+from compress.config.recipe import Recipe
+from compress.reporting.verdict import Report, amount
+
+SLOWER = 1.15  # beyond the timer's noise
+_LARGE_DROP = 10
+_LEAST_AGREEMENT = 60
+_EXTREME_SPARSITY = 0.97
+_HIGH_RATES = {"sgd": 1.0, "asgd": 1.0, "adagrad": 1.0, "adadelta": 10.0, "muon": 0.2}
+_HIGH_RATE = 0.05
+
+
+def warnings_for(report: Report, recipe: Recipe) -> list[str]:
+    return [warning for find in (_quality, _size, _speed) if (warning := find(report, recipe))]
+
+
+def _is_guessing(report: Report, value: float | None) -> bool:
+    """`chance` is what a constant answer scores."""
+    if value is None or (chance := report.get("chance")) is None:
+        return False
+    if report["metric"] == "psnr":
+        return bool(value < min(chance + 1, 40))
+    if not report["higher_is_better"]:
+        return bool(value > 0.97 * chance)
+    return bool(value <= min(2 * chance, chance + 0.1 * (100 - chance)))
+
+
+def _quality(report: Report, recipe: Recipe) -> str | None:
+    name, before, after = report["metric"], report["baseline"]["metric"], report["compressed"]["metric"]
+    if name == "top1" and report.get("chance") == 100:
+        return "All test examples are of one class, so top1 says nothing. Check data.path, or give more data."
+    if math.isnan(after):
+        return f"The file's {name} is not a number. {_harm(report, recipe)}"
+    if _is_guessing(report, after):
+        cause = _harm if before is not None and not _is_guessing(report, before) else _never_learned
+        problem = f"its {name} is {amount(after)}, and a constant answer gets {amount(report['chance'])}"
+        return f"The file is little better than guessing: {problem}. {cause(report, recipe)}"
+    if not (drop := report.get("drop")):
+        return None
+    least = drop["points"] if drop["low"] is None else drop["low"]
+    if (bound := (report.get("decision") or {}).get("max_drop")) is not None:
+        advice = "The validation data was too little, or is unlike the test data."
+        return f"The test drop of {amount(drop['points'])} exceeds the bound of {amount(bound)}. {advice}" * (
+            least > bound
+        )
+    limit = _LARGE_DROP if name in ("top1", "miou", "agreement", "psnr") else abs(before)
+    if least > limit or (drop["kind"] == "estimated" and after < _LEAST_AGREEMENT):
+        problem = f"its {name} is {amount(after)}, against {amount(before)}"
+        return f"The file is far worse than the baseline: {problem}. {_harm(report, recipe)}"
+    return None
+
+
+def _high_rate(recipe: Recipe, stage: str) -> str | None:
+    settings = getattr(recipe, stage)
+    if settings and settings.epochs and settings.optimizer.lr >= _HIGH_RATES.get(settings.optimizer.name, _HIGH_RATE):
+        return f"The learning rate of {settings.optimizer.lr:g} is likely too high. Lower {stage}.optimizer.lr."
+    return None
+
+
+def _extreme_sparsity(report: Report) -> str | None:
+    if (sparsity := report["compressed"]["sparsity"]) < _EXTREME_SPARSITY:
+        return None
+    return f"A sparsity of {sparsity:.2%} likely leaves too few weights. Lower it."
+
+
+def _never_learned(report: Report, recipe: Recipe) -> str:
+    if recipe.pretrain and recipe.pretrain.epochs:
+        more = "The baseline learned no more. Raise pretrain.epochs, and check the labels."
+        return _high_rate(recipe, "pretrain") or more
+    if report["baseline"]["metric"] is not None:
+        return "The loaded weights do no better. Check model.weights, the preprocessing and the order of data.classes."
+    if not report["training"]["epochs"]:
+        return "The model is untrained. Give model.weights, or a pretrain block."
+    untrained = "The model started untrained, and learned too little. Give model.weights, or a pretrain block."
+    return _high_rate(recipe, "train") or _extreme_sparsity(report) or untrained
+
+
+def _harm(report: Report, recipe: Recipe) -> str:
+    """Why the file is worse than a baseline that works."""
+    if cause := _high_rate(recipe, "train") or _extreme_sparsity(report):
+        return cause
+    trained, before, after = report["best"][0]["metric"], report["baseline"]["metric"], report["compressed"]["metric"]
+    was_fine = before is not None and abs(trained - before) < abs(trained - after)
+    if "quantization" in report and (was_fine or not report["best"][0]["sparsity"]):
+        return "Quantization is the likely cause. Give quantize more bits, a max_drop, or method: qat."
+    if report["best"][0]["sparsity"]:
+        return "Pruning is the likely cause. Lower the sparsity, or raise train.epochs so that the model recovers."
+    return "Training is the likely cause. Lower train.optimizer.lr."
+
+
+def _size(report: Report, recipe: Recipe) -> str | None:
+    before, after = report["baseline"]["bytes"], report["compressed"]["bytes"]
+    only_distills = "distillation" in report and "quantization" not in report and not report["best"][0]["sparsity"]
+    if after < 0.97 * before or only_distills:  # the student is its own baseline
+        return None
+    if "quantization" in report:
+        cause = "The model is so small that the quantizers take what the weights save. Leave it in float."
+    elif report["compressed"]["sparsity"] > 0.2 and not recipe.export.packs:
+        cause = "Zeros take room unless they are packed. Set export.pack: true, or prune filters."
+    elif report["best"][0]["sparsity"]:
+        cause = "Too few weights are pruned to save room. Raise the sparsity, or add quantize."
+    elif "decision" in report:
+        cause = "No smaller file met the limits. Allow a larger drop, or more seconds."
+    else:
+        cause = "Nothing was pruned or quantized. Add prune or quantize to the schedule."
+    return f"The file is no smaller than the baseline: {after:,} bytes against {before:,}. {cause}"
+
+
+def _speed(report: Report, recipe: Recipe) -> str | None:
+    before, after = report["baseline"]["latency_ms"], report["compressed"]["latency_ms"]
+    if after < SLOWER * before:
+        return None
+    if facts := report.get("quantization"):
+        converts = "Converting between types costs more than integers save in layers this small"
+        why = converts if facts["integer_operators"] else "No operator runs in integers"
+        cause = f"{why}. For speed, leave the model in float and prune filters."
+    elif report["compressed"]["macs"] < report["baseline"]["macs"]:
+        cause = "The thinned widths likely suit the kernels badly. Give prune a round_to of 8 or 16."
+    else:
+        cause = "It does the same arithmetic, so the machine was likely busy. For speed, prune filters."
+    return f"The file is slower than the baseline: {after:.3g} ms against {before:.3g} ms. {cause}"

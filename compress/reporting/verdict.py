@@ -1,0 +1,68 @@
+"""A result in plain words: what was gained, at what cost, and how sure that is."""
+
+from collections.abc import Mapping
+from typing import Any
+
+Report = Mapping[str, Any]
+_UNITS = {
+    "top1": "points of top-1 accuracy",
+    "miou": "points of mean IoU",
+    "psnr": "dB of PSNR",
+    "rmse": "in RMSE",
+    "estimated": "points of accuracy",
+    "cosine": "points of cosine similarity to the baseline's outputs",
+}
+
+
+def amount(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value + 0.0:.{3 if abs(value) >= 1 else 2}g}"
+
+
+def headline(report: Report) -> str:
+    before, after, drop = report["baseline"], report["compressed"], report.get("drop")
+    changes = []
+    for key, better, worse, same in (
+        ("latency_ms", "faster", "slower", "no faster"),
+        ("bytes", "smaller", "larger", "no smaller"),
+    ):
+        factor = max(before[key], after[key]) / min(before[key], after[key])
+        changes.append(f"{factor:.1f}× {better if after[key] < before[key] else worse}" if factor >= 1.05 else same)
+    lead = (
+        f"The file is {' and '.join(changes)} than the {'untrained model' if before['metric'] is None else 'baseline'}"
+    )
+    if drop:
+        return f"{lead}, and {_cost(report, drop, 'test')}."
+    where = _examples(report, report["examples"], "test") if "examples" in report else "the test split"
+    return f"{lead}, and its {report['metric']} is {after['metric']:.4g} on {where}."
+
+
+def _examples(report: Report, count: int, split: str) -> str:
+    return f"{count:,} pixels" if report["metric"] == "psnr" else f"{count:,} {split} example{'s' * (count != 1)}"
+
+
+def _cost(report: Report, drop: Report, split: str) -> str:
+    kind, points = drop["kind"], drop["points"]
+    unit = _UNITS.get(report["metric"] if kind == "measured" else kind, f"in {report['metric']}")
+    unit = unit.replace("points", "point") if amount(abs(points)) == "1" else unit
+    sign = -1 if points < 0 else 1  # a gain is told as a gain, and so is its interval
+    verbs = ("loses", "gains") if report["higher_is_better"] else ("worsens by", "improves by")
+    cost = f"{verbs[points < 0]} {'an estimated ' * (kind == 'estimated')}{amount(abs(points))} {unit}"
+    if drop["low"] is not None:
+        low, high = sorted(sign * drop[key] for key in ("low", "high"))
+        cost += f" (95% interval {amount(low)} to {amount(high)})"
+    how = {"measured": "measured on", "estimated": "judged by the baseline's probabilities on", "cosine": "on"}[kind]
+    return f"{cost}, {how} {_examples(report, drop['examples'], split)}{' without labels' * (kind != 'measured')}"
+
+
+def decision_lines(report: Report) -> list[str]:
+    if not (decision := report.get("decision")):
+        return []
+    bound, low, high = decision.get("max_drop"), decision["low"], decision["high"]
+    allowed = "" if bound is None else f" The bound was {amount(bound)}."
+    lines = [f"Validation data chose this file. There it {_cost(report, decision, 'validation')}.{allowed}"]
+    if bound is not None and high is not None and low <= bound < high:
+        lines.append(
+            f"{decision['examples']:,} validation examples are too few to resolve a bound of {amount(bound)}: "
+            f"the true drop may be as large as {amount(high)}. More validation data narrows the interval."
+        )
+    return lines
