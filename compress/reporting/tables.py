@@ -99,7 +99,7 @@ def findings(report: Mapping[str, Any]) -> list[str]:
     latency, training, best = report["latency"], report["training"], report["best"][0]
     batch = f"{latency['batch_size']} of {latency['tokens']} tokens" if "tokens" in latency else latency["batch_size"]
     checks = f"{len(report['checks'])} checks passed"
-    only = f"Its {checks}, which shows only that the file matches the model: heed the warnings."
+    only = f"Its {checks}, which shows only that the file matches the model: see the warning."
     exported = f"Exported epoch {best['epoch']}, chosen on the validation split. " * ("decision" not in report)
     lines = [
         *decision_lines(report),

@@ -63,7 +63,7 @@ def _port(port: Any) -> dict[str, Any]:
 def _text(names: list[str], about: Mapping[str, Any]) -> _Way:
     is_pair = len(about.get("inputs", ())) == 2 and about.get("pairs") is not False
     fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    entries = ", ".join(f"{name!r}: np.array([tokens.{fields.get(name, 'type_ids')}], np.int64)" for name in names)
+    entries = [f"    {name!r}: np.array([tokens.{fields.get(name, 'type_ids')}], np.int64)," for name in names]
     words = (
         f"Tokenize {'each pair of texts' if is_pair else 'the text'} with tokenizer.json, which lies beside the file. "
         f"Truncate to {about['max_length']} tokens, and pad a batch on the right."
@@ -74,7 +74,7 @@ def _text(names: list[str], about: Mapping[str, Any]) -> _Way:
         "tokenizer.no_padding()",
         f"tokenizer.enable_truncation({about['max_length']})",
         "tokens = tokenizer.encode('A text.', 'Its pair.')" if is_pair else "tokens = tokenizer.encode('A text.')",
-        f"inputs = {{{entries}}}",
+        *("inputs = {", *entries, "}"),
     ]
 
 
