@@ -3,6 +3,7 @@
 import logging
 import pickle
 import re
+import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -31,6 +32,16 @@ class Inert:
 
     def __setstate__(self, _: object) -> None:
         pass
+
+
+def _verify_checksums(path: Path) -> None:
+    """torch writes a checksum for each tensor, or 0 if told not to, but never reads it."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            for entry in filter(lambda entry: entry.CRC, archive.infolist()):
+                with archive.open(entry) as file:
+                    while file.read(1 << 20):  # raises at the end
+                        pass
 
 
 def _load_torch(path: Path, inert: tuple[str, ...] | None) -> Any:
@@ -65,6 +76,7 @@ def read_tensors(path: Path, inert: tuple[str, ...] | None = None) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
+        _verify_checksums(path)
         return _load_torch(path, inert)
     except Exception as error:  # a damaged file can fail in many ways
         if "Unsupported global" in str(error):
