@@ -25,7 +25,9 @@ NAMES = (
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
 TEXT_KEYS = ("tokenizer", "max_length", "pairs", "pooling")
 PREPROCESSING = ("channels", "size", "mean", "std", "center_crop", "crop_mode", "interpolation")
-IMAGE_KEYS = (*PREPROCESSING, "memory_mb", "workers", "cache")
+IMAGE_KEYS = (*PREPROCESSING, "white", "memory_mb", "workers", "cache")
+_WRITTEN_OUT = {"holdout", "split_seed", "limit", "memory_mb", "workers", "cache"}
+"""Only a recipe that a run has stored gives all of these."""
 
 
 def _known(name: str) -> str:
@@ -90,6 +92,9 @@ class DataSettings(Settings):
     `center`."""
     interpolation: Literal["bilinear", "bicubic"] | None = None
     """How images are resized. Default: the pretrained model's, else `bilinear`."""
+    white: Positive | None = None
+    """The value that is white in 16-bit and float image files. Default: 65535 for PNG and PGM; for TIFF, the lowest
+    usual one that holds the whole data set."""
     crop: Count | None = None
     """Augmentation: crop at random after padding by this many pixels. Default: 4 for CIFAR and Tiny ImageNet, else
     0."""
@@ -99,6 +104,9 @@ class DataSettings(Settings):
     """The share of the training data, up to 5,000 examples, that becomes a missing validation or test split."""
     split_seed: Count = 0
     """Seeds those splits. It is apart from `seed`, so that runs with other seeds share them."""
+    split_by: Literal["name", "position"] = "name"
+    """How image files are drawn for those splits: by a hash of each one's path below `path`, so that other files
+    don't matter, or by a shuffle of their list. Other examples have no names, and are always shuffled."""
     limit: PositiveCount | None = None
     """Use at most this many examples of each split, for a quick trial. For `random`, how many there are."""
     memory_mb: Count = 2048
@@ -107,6 +115,13 @@ class DataSettings(Settings):
     """The processes that load streamed data. Default: up to 8 for image files, none for a factory's data."""
     cache: bool = False
     """Keep streamed image files decoded on the disk."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_stored_splits(cls, data: Any) -> Any:
+        """Runs that were stored without `split_by` drew their splits by position."""
+        has_files = isinstance(data, dict) and data.get("name") in ("folder", "tiny-imagenet", "table")
+        return {"split_by": "position"} | data if has_files and data.keys() >= _WRITTEN_OUT else data
 
     @model_validator(mode="after")
     def _meaningful(self) -> Self:
@@ -126,7 +141,8 @@ class DataSettings(Settings):
         if self.name in ("random", "shapes", "fashion-mnist-sample"):
             self.refuse(f"for {self.name}", "path")
         if self.name not in ("folder", "tiny-imagenet", "table"):
-            self.refuse("for data that is not a folder of images", "memory_mb", "cache", *["workers"] * (not own_code))
+            self.refuse("for data that is not a folder of images", "memory_mb", "cache", "split_by")
+            self.refuse("for data that is not a folder of images", *["workers", "white"] * (not own_code))
         if self.name == "image":
             kept = ("name", "path", "batch_size", "size", "channels")
             self.refuse("for a single image", *(key for key in type(self).model_fields if key not in kept))

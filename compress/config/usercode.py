@@ -13,6 +13,9 @@ from typing import Any
 
 from compress.errors import InputError, suggest
 
+_files: dict[str, Path] = {}
+"""By the name of their module."""
+
 
 def names_code(name: str) -> bool:
     return re.fullmatch(r"(.+\.py|[\w.]+):[A-Za-z_]\w*", name) is not None
@@ -40,10 +43,27 @@ def _import_module(name: str) -> ModuleType:
         raise InputError(f"there is no module '{name}'. Install it, or name a file as path/to/file.py:name.") from None
 
 
-def _import_file(path: Path) -> ModuleType:
+class ImportedFiles:
+    """Unpickling this imports the same files under the same names, for the objects that follow it in the pickle.
+
+    A worker that is spawned, and not forked, starts without them.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _import_files, (_files,)
+
+
+def _import_files(files: Mapping[str, Path]) -> ImportedFiles:
+    for name, path in files.items():
+        if path.is_file():
+            _import_file(path, name)
+    return ImportedFiles()
+
+
+def _import_file(path: Path, name: str | None = None) -> ModuleType:
     if not path.is_file():
         raise InputError(f"{path} does not exist. A path in a recipe is relative to that recipe.")
-    name = f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
+    name = name or f"{path.stem}_{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:8]}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
@@ -55,6 +75,7 @@ def _import_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+    _files[name] = path
     return sys.modules[name]
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from compress.config.data import IMAGE_KEYS, TABLE_SUFFIXES, TEXT_KEYS, DataSettings
-from compress.data.folders import IMAGE_SUFFIXES, entries, image_sources
+from compress.data.folders import with_images
+from compress.data.layout import IMAGE_SUFFIXES, entries
 from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source
 from compress.data.tables import Table, as_number, read_table
 from compress.data.text import load_tokenizer, tokenized
@@ -65,7 +66,7 @@ def _kind(table: Table, column: str) -> str:
 
 def infer_columns(path: Path, inputs: list[str] | None = None, target: str | None = None) -> Columns:
     """Fill in what is not given, and say so. Where more than one reading is sensible, the error asks for it."""
-    table = read_table(table_files(path)["train"])
+    table = read_table(table_files(path.resolve())["train"])
     if target is None:
         kinds = {name: kind for name, kind in _kinds(table).items() if name not in (inputs or ())}
         others = [name for name, kind in kinds.items() if kind in ("numbers", "names")]
@@ -123,7 +124,7 @@ def table_data(settings: DataSettings, task: str, known: list[str] | None) -> Co
     collection = Collection({}, labels, settings.target is not None, {"inputs": inputs})
     if kind == "images":
         paths = {split: _image_paths(table, inputs[0]) for split, table in tables.items()}
-        collection.splits = image_sources(paths, targets, settings)
+        with_images(collection, paths, targets, settings)
     elif kind == "text":
         collection.tokenizer = load_tokenizer(settings.tokenizer)
         collection.defaults |= {"max_length": min(collection.tokenizer.model_max_length, 512), "batch_size": 32}

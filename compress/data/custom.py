@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from compress.config import usercode
 from compress.config.data import DataSettings
 from compress.core.inputs import Inputs
-from compress.data.images import as_shown, fitted_pixels, with_usual_format
+from compress.data.images import as_shown, fitted_pixels, white_of, with_usual_format
 from compress.data.masks import mask_pixels
 from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source, Streamed
 from compress.errors import InputError, suggest
@@ -75,17 +75,21 @@ def _with_image_format(settings: DataSettings, dataset: Any) -> DataSettings:
     pictures = [_pair(item)[0] for item in items]
     if not isinstance(pictures[0], Image.Image):
         return settings
+    settings = settings.with_defaults({"white": max(filter(None, map(white_of, pictures)), default=None)})
     return with_usual_format(settings, [picture.size for picture in pictures], [picture.mode for picture in pictures])
 
 
 def _source(dataset: Any, settings: DataSettings) -> Source:
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         return InMemory(*dataset.tensors)
-    return Streamed(_AsTensors(dataset, settings), settings.workers or 0, repeats_exactly=False)
+    return Streamed(
+        _AsTensors(usercode.ImportedFiles(), dataset, settings), settings.workers or 0, repeats_exactly=False
+    )
 
 
 @dataclass
 class _AsTensors:
+    code: usercode.ImportedFiles
     dataset: Any
     settings: DataSettings
 
@@ -98,7 +102,7 @@ class _AsTensors:
             mask_pixels(target, self.settings) if isinstance(target, Image.Image) else 0 if target is None else target
         )
         if isinstance(inputs, Image.Image):
-            return fitted_pixels(as_shown(inputs), self.settings), target
+            return fitted_pixels(as_shown(inputs, self.settings.white), self.settings), target
         if isinstance(inputs, Mapping):
             return {name: torch.as_tensor(value) for name, value in inputs.items()}, target
         is_several = isinstance(inputs, tuple | list) and all(hasattr(value, "shape") for value in inputs)

@@ -17,7 +17,8 @@ from compress.core.inputs import Inputs, as_float32
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.samples import Batch
 from compress.data import columns, custom, folders, masks, standard
-from compress.data.sources import Collection, Request, Split
+from compress.data.sources import Collection, Request
+from compress.data.splits import complete_splits, describe
 from compress.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,6 @@ _LOADERS: dict[str, Callable[[DataSettings], Collection]] = {
     "shapes": masks.shapes,
     "tiny-imagenet": folders.tiny_imagenet,
 }
-_LARGEST_HOLDOUT = 5000
 _VALUES_FOR_STATISTICS = 1 << 24
 _ROWS_FOR_STATISTICS = 8192
 
@@ -50,8 +50,9 @@ class Data:
         collection = _collection(settings, task, known)
         self.device, self.labelled, self.tokenizer = device, collection.labelled, collection.tokenizer
         self.has_masks = task == "segmentation"
-        self.splits = _complete_splits(collection, settings)
+        self.splits = complete_splits(collection, settings)
         self.labels = _labels(collection, settings) or (None if self.labelled else known)
+        self.description = describe(self.splits, self.labels if self.labelled else None, collection.passed_over)
         self.settings = settings.with_defaults(collection.defaults)
         first = self._raw(1)
         self.is_pixels = isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim == 4
@@ -140,27 +141,11 @@ class Data:
 def _collection(settings: DataSettings, task: str, known: list[str] | None) -> Collection:
     if settings.name == "table":
         return columns.table_data(settings, task, known)
+    if settings.name == "folder" and task == "segmentation":
+        return masks.masked_folder(settings, known)
     if settings.name == "folder":
-        return (masks.masked_folder if task == "segmentation" else folders.image_folder)(settings, known)
+        return folders.image_folder(settings, known, task == "classification")
     return _LOADERS.get(str(settings.name), custom.factory_data)(settings)
-
-
-def _complete_splits(collection: Collection, settings: DataSettings) -> dict[str, Split]:
-    splits = {name: Split(source, torch.arange(len(source))) for name, source in collection.splits.items()}
-    train, generator = splits["train"], seeded("splits", settings.split_seed)
-    count = max(1, min(round(settings.holdout * len(train)), _LARGEST_HOLDOUT))
-    shuffled = train.numbers[torch.randperm(len(train), generator=generator)]
-    for name in ("validation", "test"):
-        if name not in splits:
-            splits[name], shuffled = Split(train.source, shuffled[:count].sort().values), shuffled[count:]
-    if len(shuffled) < 1:
-        raise InputError(f"{len(train)} examples are too few for training, validation and test splits.", ("path",))
-    splits["train"] = Split(train.source, shuffled.sort().values)
-    for split in splits.values():
-        if settings.limit and len(split) > settings.limit:
-            kept = torch.randperm(len(split), generator=generator)[: settings.limit]
-            split.numbers = split.numbers[kept.sort().values]
-    return splits
 
 
 def _labels(collection: Collection, settings: DataSettings) -> list[str] | None:

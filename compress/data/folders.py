@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,59 +15,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compress.config.data import DataSettings
+from compress.config.data import PREPROCESSING, DataSettings
 from compress.config.text import read_text
 from compress.core.files import cache_folder, replacing
 from compress.data.images import (
     fitted_pixels,
+    is_deep,
     open_image,
     size_and_mode,
+    white_of_files,
     with_usual_format,
 )
-from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source, Streamed
+from compress.data.layout import entries, files_below, images_below, is_image, split_folders, subfolders
+from compress.data.sources import Collection, InMemory, Source, Streamed
 from compress.data.standard import AUGMENTED
 from compress.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
 Listing = list[tuple[Path, str]]
-IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".avif",
-    ".ppm",
-    ".pgm",
-    ".jp2",
-)
-
-
-def entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "__pycache__")))
-    except OSError as error:
-        raise InputError(f"cannot list the folder {folder}: {error.strerror}.", ("path",)) from None
-
-
-def images_below(folder: Path) -> list[Path]:
-    found = []
-    for path in entries(folder):
-        found += images_below(path) if path.is_dir() else [path] * (path.suffix.lower() in IMAGE_SUFFIXES)
-    return found
 
 
 def _by_class(folder: Path) -> Listing:
-    classes = [path for path in entries(folder) if path.is_dir()]
-    loose = [path for path in entries(folder) if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()]
+    classes, loose = subfolders(folder), [path for path in entries(folder) if is_image(path) and path.is_file()]
     if not classes and not loose:
         raise InputError(f"{folder} has no images. Give each class a folder of its own in it.", ("path",))
     if classes and loose:
         log.warning(f"{len(loose)} images, such as {loose[0]}, are in no class folder and are left out.")
+    inside = {tuple(path.name for path in subfolders(class_folder)) for class_folder in classes}
+    if len(classes) > 1 and len(inside) == 1 and len(names := inside.pop()) > 1:
+        log.warning(
+            f"The classes are {classes[0].name}, {classes[1].name} and so on, though each holds the folders "
+            f"{names[0]} and {names[1]}. If those are the classes, call the outer ones train, val and test."
+        )
     listing = [] if classes else [(path, "") for path in loose]
     for class_folder in classes:
         if not (images := images_below(class_folder)):
@@ -76,14 +55,23 @@ def _by_class(folder: Path) -> Listing:
     return listing
 
 
-def image_folder(settings: DataSettings, known: list[str] | None) -> Collection:
+def image_folder(settings: DataSettings, known: list[str] | None, classifies: bool = False) -> Collection:
+    folders = split_folders(settings)
+    listings = {split: _by_class(folder) for split, folder in folders.items()}
+    if classifies and not settings.classes and len(names := {name for _, name in listings["train"]} - {""}) == 1:
+        raise InputError(
+            f"{folders['train']} has only the class '{(name := names.pop())}', so every answer would be right. Name "
+            f"the folder that has a folder for each class, or {folders['train'] / name} for images without labels.",
+            ("path",),
+        )
+    collection = _collect(listings, settings, {}, known)
+    collection.passed_over = passed_over(settings, (path for listing in listings.values() for path, _ in listing))
+    return collection
+
+
+def passed_over(settings: DataSettings, used: Iterable[Path]) -> list[str]:
     root = Path(str(settings.path))
-    inner = {path.name.lower(): path for path in entries(root) if path.is_dir()}
-    folders = {SPLIT_NAMES[name]: path for name, path in inner.items() if name in SPLIT_NAMES}
-    # A class may be called "train" too, but then it holds images and has other classes beside it.
-    if "train" not in folders or (len(folders) == 1 and not any(path.is_dir() for path in entries(folders["train"]))):
-        folders = {"train": root}
-    return _collect({split: _by_class(folder) for split, folder in folders.items()}, settings, {}, known)
+    return sorted(path.relative_to(root).as_posix() for path in set(files_below(root)).difference(used))
 
 
 def tiny_imagenet(settings: DataSettings) -> Collection:
@@ -111,20 +99,27 @@ def _collect(
     paths = {split: [path for path, _ in listing] for split, listing in listings.items()}
     targets = {split: torch.tensor([number_of[label] for _, label in listing]) for split, listing in listings.items()}
     labelled = labels != [""]
-    return Collection(image_sources(paths, targets, settings), labels if labelled else None, labelled, defaults)
+    return with_images(Collection({}, labels if labelled else None, labelled, defaults), paths, targets, settings)
 
 
-def image_sources(
-    paths: dict[str, list[Path]], targets: dict[str, Tensor], settings: DataSettings
-) -> dict[str, Source]:
-    """For each split."""
-    sizes, modes = zip(*(size_and_mode(path) for listed in paths.values() for path in listed), strict=True)
-    settings, splits = with_usual_format(settings, sizes, modes), {}
+def with_images(
+    collection: Collection, paths: dict[str, list[Path]], targets: dict[str, Tensor], settings: DataSettings
+) -> Collection:
+    """Give the collection these files as its splits."""
+    every = [path for listed in paths.values() for path in listed]
+    sizes, modes = zip(*map(size_and_mode, every), strict=True)
+    deep = [path for path, mode in zip(every, modes, strict=True) if is_deep(mode)]
+    measured = {"white": settings.white or white_of_files(deep)}
+    collection.defaults = collection.defaults | measured
+    settings = with_usual_format(settings, sizes, modes).with_defaults(measured)
+    root = Path(str(settings.path))
+    names = (Path(os.path.relpath(path, root if root.is_dir() else root.parent)) for path in paths["train"])
+    collection.files = [unicodedata.normalize("NFC", name.as_posix()) for name in names]
     for split, listed in paths.items():
         files = ImageFiles([str(path) for path in listed], targets[split], settings)
         fits = len(sizes) * math.prod(files.shape) <= settings.memory_mb * 2**20
-        splits[split] = files.in_memory() if fits else files.streamed()
-    return splits
+        collection.splits[split] = files.in_memory() if fits else files.streamed()
+    return collection
 
 
 def _labels(listings: dict[str, Listing], settings: DataSettings) -> list[str]:
@@ -163,7 +158,7 @@ class ImageFiles:
             pixels = torch.from_numpy(np.fromfile(self.cache, np.uint8, count, offset=number * count)).view(self.shape)
         else:
             side = round(max(self.shape[1:]) / (self.settings.center_crop or 1))
-            pixels = fitted_pixels(open_image(Path(self.paths[number]), at_least=2 * side), self.settings)
+            pixels = fitted_pixels(open_image(Path(self.paths[number]), 2 * side, self.settings.white), self.settings)
         return pixels, self.targets[number]
 
     def _decoded(self) -> Iterator[Tensor]:
@@ -182,10 +177,8 @@ class ImageFiles:
         settings = self.settings
         if settings.cache:
             stamps = [(path, Path(path).stat().st_mtime_ns) for path in self.paths]
-            recipe = (len(self), *self.shape), settings.center_crop or 1, settings.interpolation or "bilinear"
-            digest = hashlib.sha256(
-                repr((stamps, *recipe, *[settings.crop_mode, settings.mean] * bool(settings.crop_mode))).encode()
-            ).hexdigest()
+            how = settings.model_dump(include={*PREPROCESSING, "white"} - {"std"})
+            digest = hashlib.sha256(repr((stamps, how)).encode()).hexdigest()
             if not (path := cache_folder() / "decoded" / f"{digest[:24]}.uint8").exists():
                 with replacing(path) as scratch, scratch.open("wb") as file:
                     file.writelines(pixels.numpy().tobytes() for pixels in self._decoded())

@@ -2,14 +2,16 @@
 
 import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageCms, ImageOps
+from PIL.ExifTags import Base
 from torch import Tensor
 
 from compress.config.data import DataSettings
@@ -18,6 +20,10 @@ from compress.errors import InputError, first_line
 
 GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _LARGEST_DEFAULT_SIDE = 224
+_T = Image.Transpose
+_QUARTER_TURNS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
+_TURNS = dict(enumerate((_T.FLIP_LEFT_RIGHT, _T.ROTATE_180, _T.FLIP_TOP_BOTTOM, *_QUARTER_TURNS), start=2))
+"""By EXIF orientation."""
 
 
 @contextmanager
@@ -29,34 +35,85 @@ def opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"cannot read the image {path}: {first_line(error)}. Replace or remove it.") from None
 
 
+def _turn(file: Image.Image) -> Image.Transpose | None:
+    """What its EXIF orientation asks for. Pillow turns a TIFF itself, and a viewer ignores a broken tag."""
+    with suppress(Exception):  # damaged EXIF fails in many ways
+        # A PNG's own method would decode the pixels.
+        return None if file.format == "TIFF" else _TURNS.get(Image.Image.getexif(file).get(Base.Orientation, 1))
+    return None
+
+
+def upright(file: Image.Image) -> Image.Image:
+    """Unlike `exif_transpose`, this doesn't write the other tags again, which fails on one of an unexpected type."""
+    return file.copy() if (turn := _turn(file)) is None else file.transpose(turn)
+
+
 def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
+    """Of the upright image, from its header."""
     with opened(path) as file:
-        return file.size, file.mode
+        return (file.height, file.width) if _turn(file) in _QUARTER_TURNS else file.size, file.mode
 
 
-def open_image(path: Path, at_least: int | None = None) -> Image.Image:
+def open_image(path: Path, at_least: int | None = None, white: float | None = None) -> Image.Image:
     """An upright, 8-bit grey or sRGB image. What is transparent lies on white."""
     with opened(path) as file:
         if at_least:
             file.draft(None, (at_least, at_least))  # a JPEG can be decoded at a fraction of its size
-        return as_shown(ImageOps.exif_transpose(file))
+        return as_shown(upright(file), white or white_of(file))
 
 
-def as_shown(image: Image.Image) -> Image.Image:
+def is_deep(mode: str) -> bool:
+    return mode.startswith(("I", "F"))
+
+
+def white_of(image: Image.Image) -> float | None:
+    """PNG and PGM define it. Elsewhere it is the lowest usual value that holds the image, as for 12 bits in 16."""
+    if not is_deep(image.mode):
+        return None
+    if image.format in ("PNG", "PPM") and image.mode != "F":
+        return 65535.0
+    values = np.asarray(image)
+    highest = float(values.max(where=np.isfinite(values), initial=0))
+    whites = (1, 255, 4095, 65535) if image.mode == "F" else (255, 1023, 4095, 16383, 65535)
+    # Filters overshoot a float image's white a little.
+    return float(next((white for white in whites if highest <= white * (1.25 if image.mode == "F" else 1)), highest))
+
+
+def white_of_files(paths: Iterable[Path]) -> float | None:
+    """One for all, so that a dark image stays darker than a bright one."""
+    whites = []
+    for path in paths:
+        with opened(path) as file:
+            whites.append(white_of(file))
+    return max(filter(None, whites), default=None)
+
+
+def as_shown(image: Image.Image, white: float | None = None) -> Image.Image:
     profile, mode = image.info.get("icc_profile"), "L" if image.mode in GREY_MODES else "RGB"
-    if image.mode.startswith(("I", "F")):
-        values = np.asarray(image, np.float64)
-        whites = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-        white = next((white for white in whites if values.max() <= white), values.max())
-        return Image.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(mode)
-    if profile and image.mode in ("RGB", "CMYK"):
-        with suppress(OSError, ImageCms.PyCMSError):  # a viewer ignores a broken profile too
-            source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-            if "sRGB" not in ImageCms.getProfileDescription(source):
-                return ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
-    return image.convert(mode)
+    if is_deep(image.mode):
+        values = np.nan_to_num(np.asarray(image, np.float64) / (white or white_of(image) or 1))
+        image = Image.fromarray((255 * values.clip(0, 1)).round().astype(np.uint8))
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode != "CMYK":
+        image = image.convert(mode) if alpha is None else image.convert("RGBA").convert(mode)
+    if isinstance(profile, bytes) and (transform := _to_srgb(profile, image.mode)):
+        image = transform.apply(image)
+    image = image.convert(mode)
+    return image if alpha is None else Image.composite(image, Image.new(mode, image.size, "white"), alpha)
+
+
+@lru_cache(16)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that changes nothing, whatever its name, and for a broken one, which a viewer ignores too."""
+    with suppress(OSError, ImageCms.PyCMSError):
+        source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        # Little CMS's shortcut for 8 bits is coarse in the shadows of a grey profile.
+        flags = ImageCms.Flags.NOOPTIMIZE if mode == "L" else ImageCms.Flags.NONE
+        transform = ImageCms.buildTransform(source, srgb, mode, "RGB", flags=flags)
+        probe = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).convert(mode)
+        change = np.asarray(transform.apply(probe), int) - np.asarray(probe.convert("RGB"))
+        return transform if np.abs(change).max() > 2 else None
+    return None
 
 
 def to_pixels(image: Image.Image, channels: int | None = None) -> Tensor:

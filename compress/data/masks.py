@@ -4,21 +4,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from compress.config.data import DataSettings
 from compress.core.devices import seeded
-from compress.data.folders import entries, image_sources, images_below
-from compress.data.images import fit_image, opened, size_and_mode, with_usual_format
-from compress.data.sources import IGNORED, SPLIT_NAMES, Collection, InMemory
+from compress.data.folders import passed_over, with_images
+from compress.data.images import fit_image, opened, size_and_mode, upright, with_usual_format
+from compress.data.layout import images_below, split_folders
+from compress.data.sources import IGNORED, Collection, InMemory
 from compress.errors import InputError
 
 
 def masked_folder(settings: DataSettings, known: list[str] | None) -> Collection:
-    root = Path(str(settings.path))
-    folders = {SPLIT_NAMES[name]: path for path in entries(root) if (name := path.name.lower()) in SPLIT_NAMES}
-    pairs = {split: _pairs(folder) for split, folder in (folders if "train" in folders else {"train": root}).items()}
+    pairs = {split: _pairs(folder) for split, folder in split_folders(settings).items()}
     sizes, modes = zip(*(size_and_mode(image) for split in pairs.values() for image in split), strict=True)
     settings = with_usual_format(settings, sizes, modes)
     masks = {split: torch.stack([_read(*pair, settings) for pair in found.items()]) for split, found in pairs.items()}
@@ -31,8 +30,9 @@ def masked_folder(settings: DataSettings, known: list[str] | None) -> Collection
     labels = (
         known if known and not settings.classes and (count == len(known) or (has_gaps and count < len(known))) else None
     )
-    splits = image_sources({split: list(found) for split, found in pairs.items()}, masks, settings)
-    return Collection(splits, labels or [str(number) for number in range(count)])
+    collection = Collection({}, labels or [str(number) for number in range(count)])
+    collection.passed_over = passed_over(settings, (p for found in pairs.values() for p in (*found, *found.values())))
+    return with_images(collection, {split: list(found) for split, found in pairs.items()}, masks, settings)
 
 
 def _pairs(folder: Path) -> dict[Path, Path]:
@@ -52,9 +52,9 @@ def _pairs(folder: Path) -> dict[Path, Path]:
 
 def _read(image: Path, mask: Path, settings: DataSettings) -> Tensor:
     with opened(mask) as file:
-        picture, is_lossy = ImageOps.exif_transpose(file), file.format == "JPEG"
-    if sorted(picture.size) != sorted(size := size_and_mode(image)[0]):
-        raise InputError(f"{mask} has {picture.size} pixels, but its image {size}. Resize it.", ("path",))
+        picture, is_lossy = upright(file), file.format == "JPEG"
+    if picture.size != (size := size_and_mode(image)[0]):
+        raise InputError(f"{mask} has {picture.size} pixels, but its image {size}. Resize or turn it.", ("path",))
     if is_lossy:
         raise InputError(f"{mask} is a JPEG, which blurs class numbers. Save masks as PNG.", ("path",))
     return mask_pixels(picture, settings, str(mask))

@@ -1,5 +1,10 @@
 """Where examples come from: tensors on the device, or a data set that is read batch by batch."""
 
+import atexit
+import functools
+import importlib
+import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -87,7 +92,7 @@ class Streamed(Dataset[Any]):
             sampler=((numbers.tolist(), seed) for numbers, seed, _ in requests),
             num_workers=self.workers,
             pin_memory=device.type == "cuda",
-            worker_init_fn=_leave_signals_to_the_trainer,
+            worker_init_fn=functools.partial(_leave_signals_to_the_trainer, _exit_flag()) if self.workers else None,
             generator=torch.Generator(),
         )
         for batch in loader:
@@ -103,8 +108,19 @@ def _unwatched(phase: str) -> None:
     pass
 
 
-def _leave_signals_to_the_trainer(worker: int) -> None:
+@functools.cache
+def _exit_flag() -> Any:
+    """Shared with the workers. It is set before multiprocessing, as Python exits, sends them SIGTERM and waits."""
+    importlib.import_module("multiprocessing.util")  # registers that, and the last to register runs first
+    flag = multiprocessing.RawValue("b", 0)
+    atexit.register(setattr, flag, "value", 1)
+    return flag
+
+
+def _leave_signals_to_the_trainer(exiting: Any, worker: int) -> None:
+    """A terminal or a job scheduler signals every process, and the trainer needs its workers until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: exiting.value and os._exit(0))
 
 
 @dataclass
@@ -137,3 +153,6 @@ class Collection:
     defaults: dict[str, Any] = field(default_factory=dict)
     """Values for the keys of the `data` block that the user left out."""
     tokenizer: Any = None
+    files: list[str] | None = None
+    """Where each training example is a file: its path below the data's folder."""
+    passed_over: list[str] = field(default_factory=list)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from compress.data.text import tokenizer_files
 from compress.distillation.policy import Teachers
 from compress.errors import InputError, import_extra, under
 from compress.pipeline.loading import Loaded, ModelSource
+from compress.pipeline.resuming import fingerprint
 from compress.scheduling.policies import PolicyFactory
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.catalog import build_task
@@ -76,7 +78,12 @@ class Experiment:
             "metadata": self.task.metadata(),
             "recipe": self.recipe.as_data(),
             "tokenizer": self.tokenizer_files,
+            "data": self._fingerprint,
         }
+
+    @cached_property
+    def _fingerprint(self) -> dict[str, Any]:
+        return fingerprint(self.task)
 
     def evaluate(self, model: nn.Module, split: str) -> dict[str, float]:
         with preserve_state(model):

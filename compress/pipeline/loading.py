@@ -89,6 +89,10 @@ class ModelSource:
 
     def complete(self, data: DataSettings) -> DataSettings:
         expected = self.expected_inputs
+        trained_on = self.stored["recipe"]["data"] if self.stored and self.stored["recipe"] else {}
+        if data.path and data.path == trained_on.get("path") and "split_by" not in data.model_fields_set:
+            # Other splits would test the model on what it was trained on.
+            data = data.model_copy(update={"split_by": DataSettings.parse(trained_on).split_by})
         if data.name == "image" or ("tokenizer" in expected and data.name != "table"):
             return data
         if limit := expected.get("max_length"):

@@ -22,6 +22,7 @@ from compress.pipeline.experiment import Experiment, default_model
 from compress.pipeline.loading import Loaded, ModelSource, load_teacher, named_teacher
 from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.results import Results
+from compress.pipeline.resuming import require_unchanged
 from compress.reporting.tables import plan_text
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training import checkpoint
@@ -88,11 +89,13 @@ class Run:
             experiment.trainer("pretrain", experiment.idle_scheduler(self.student.model, settings), settings)
         if self.teacher and self.recipe.teacher and (settings := self.recipe.teacher.train):
             experiment.trainer("teacher", experiment.idle_scheduler(self.teacher.model, settings), settings)
-        return plan_text(trainer.scheduler.policies, trainer.timeline)
+        about_data = f"{experiment.task.data.description}\n" if hasattr(experiment.task, "data") else ""
+        return about_data + plan_text(trainer.scheduler.policies, trainer.timeline)
 
     def execute(self) -> dict[str, Any]:
         """Only the first worker touches the folder, and only it gets the report."""
         recipe = self.recipe
+        self._require_unchanged()
         self.group.share(lambda: write_file(self.folder / "recipe.yaml", recipe.as_yaml()))
         if self.group.size == 1 and recipe.distributed != DistributedSettings():
             log.warning("The `distributed` block acts only under torchrun or --workers, and this is one process.")
@@ -108,6 +111,10 @@ class Run:
         best = self.experiment.header() | checkpoint.snapshot_of(compressed) | {"entry": entry._asdict()}
         checkpoint.write(self.folder / "best.ckpt", best)
         return Results(self.experiment, self.folder, trainer, scheduler).conclude(baseline, compressed, control)
+
+    def _require_unchanged(self) -> None:
+        if saved := self._read("last.ckpt") or self._read("baseline.ckpt") or self._read("teacher.ckpt"):
+            require_unchanged(saved, self.experiment.header())
 
     def train_teacher(self) -> None:
         if self.teacher and self.recipe.teacher and self.recipe.teacher.train:

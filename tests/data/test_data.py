@@ -135,7 +135,7 @@ def test_tiny_imagenets_val_is_the_test_split():
     picture("tiny/val/images/val_1.JPEG")
     Path("tiny/val/val_annotations.txt").write_text("val_0.JPEG\tn02\t0\t0\t9\t9\nval_1.JPEG\tn01\t0\t0\t9\t9\n")
     dataset = data(name="tiny-imagenet", path="tiny")
-    assert everything(dataset, "test")[1].tolist() == [1, 0] and len(dataset.splits["train"]) == 18
+    assert everything(dataset, "test")[1].tolist() == [1, 0] and sum(map(len, dataset.splits.values())) == 22
 
 
 @pytest.mark.parametrize("keys", [{"workers": 0}, {"workers": 2}, {"workers": 0, "cache": True}])
