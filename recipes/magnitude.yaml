@@ -10,4 +10,8 @@ train:
   epochs: 4
   optimizer: {name: sgd, lr: 0.02, momentum: 0.9, weight_decay: 5e-4}
   lr_schedule: {name: one_cycle}
-schedule: ../schedules/magnitude.yaml
+schedule:
+  # The `magnitude` schedule, with amounts for each of LeNet-5's layers.
+  policies:
+    - prune: {threshold_std: 0.5, targets: ["conv*"]}
+    - prune: {threshold_std: 1.2, targets: ["fc*"]}

@@ -1,5 +1,7 @@
 """A schedule inside a user's own training loop."""
 
+import gc
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -7,14 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from compress.config.exporting import ExportSettings
 from compress.config.schedule import Schedule
 from compress.config.sources import RecipeSource
 from compress.config.times import Timeline
 from compress.core.inputs import Inputs
-from compress.core.modules import copy_model, load_state, unwrap
+from compress.core.modules import copy_model, device_of, load_state, stored_tensors, unwrap
 from compress.core.samples import Batch, Loss, Samples
+from compress.core.state import Cut
 from compress.distillation.policy import Teachers
 from compress.distiller.schedules import load_schedule
 from compress.errors import InputError, under
@@ -22,12 +26,15 @@ from compress.reporting.tables import plan_text
 from compress.scheduling.policies import PolicyFactory
 from compress.training import checkpoint
 
+log = logging.getLogger(__name__)
+
 
 class Scheduler:
     """Runs a schedule inside your own loop. Call `step()` after each optimizer step, also one that AMP skipped.
 
     Schedules that regularize or distill also need `loss()` before the backward pass. Those that remove channels
     need `example`, a batch of inputs; those that quantize or score by data need `data`, an iterable of batches.
+    `averaged` is your moving average of the model, which has to start again when the model's layers change.
     """
 
     def __init__(
@@ -44,6 +51,7 @@ class Scheduler:
         teacher: nn.Module | None = None,
         target: str = "portable",
         seed: int = 0,
+        averaged: AveragedModel | None = None,
     ) -> None:
         if epochs < 0 or steps_per_epoch < 1:
             raise InputError("epochs must be at least 0 and steps_per_epoch, which counts optimizer steps, at least 1.")
@@ -67,6 +75,8 @@ class Scheduler:
             if entry.distill or entry.regularize or entry.penalize
         ]
         self._saw_loss = self._finished = False
+        self.averaged = averaged
+        self._core.listeners.append(self._restructured)
         self._core.begin_step()
         if epochs == 0:
             self.finish()
@@ -93,7 +103,31 @@ class Scheduler:
         if not self._finished:
             self._finished = True
             self._core.close()
+            self._warn_of_unreached()
+            if self.averaged and self.averaged.n_averaged and any(p.after_training for p in self._core.policies):
+                load_state(self.model, unwrap(self.averaged.module).state_dict())
+                self._core.masks.apply()
             self._core.finish()
+            self._restructured({})
+
+    def _warn_of_unreached(self) -> None:
+        done = self._core.steps_done
+        for index, policy in enumerate(self._core.policies):
+            if not policy.after_training and done < (step := max(policy.window.start, policy.reached_after())):
+                outcome = "never began" if done < policy.window.start else "fell short of its target"
+                log.warning(
+                    f"The loop stopped after {done:,} steps, so policy {index} ({policy.plan.action}) {outcome}. "
+                    f"Train for at least {step:,} steps, or move the policy earlier."
+                )
+
+    def _restructured(self, cuts: Mapping[str, Cut]) -> None:
+        if self.averaged is None:
+            if cuts and any(_averages(found, cuts) for found in gc.get_objects() if type(found) is AveragedModel):
+                log.warning("Thinning leaves an AveragedModel too wide to update. Pass it to Scheduler as averaged=.")
+        elif _shapes(unwrap(self.averaged.module)) != _shapes(self.model):
+            # Refitting and equalization change what the weights mean, so the old average can't be cut to fit.
+            self.averaged.module = copy_model(self.model).to(device_of(self.averaged.module))
+            self.averaged.n_averaged.zero_()
 
     def observe(self, loss: float | None = None, metric: float | None = None) -> None:
         """Report an epoch's validation. Only a learning rate that drops on plateaus needs it."""
@@ -116,6 +150,16 @@ class Scheduler:
             load_state(self._baseline, state["baseline"])
         self._core.load_state_dict(state)
         self._core.begin_step()
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in stored_tensors(model).items()}
+
+
+def _averages(averaged: AveragedModel, cuts: Mapping[str, Cut]) -> bool:
+    """Whether it has the shapes from before these cuts. It keeps no reference to the model that it follows."""
+    shapes = _shapes(unwrap(averaged.module))
+    return all(shapes.get(name) == cut.old.shape for name, cut in cuts.items())
 
 
 def _from_first_rank(model: nn.parallel.DistributedDataParallel, scores: Tensor) -> Tensor:
