@@ -1,8 +1,8 @@
 """The keys of a recipe's `distributed` block."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from compress.config.schema import Positive, PositiveCount, Settings, Share
 from compress.config.times import Interval, Time
@@ -14,7 +14,7 @@ class CompressionSettings(Named):
     own_keys = {
         "dgc": ("ratio", "warmup", "clip"),
         "topk": ("ratio", "warmup"),
-        "randomk": ("ratio", "warmup"),
+        "randomk": ("ratio", "warmup", "feedback"),
         "qsgd": ("levels",),
         "powersgd": ("rank",),
     }
@@ -22,15 +22,23 @@ class CompressionSettings(Named):
     name: Literal["dgc", "topk", "randomk", "sign", "qsgd", "fp16", "bf16", "powersgd"]
     """How gradients are compressed before they are exchanged."""
     ratio: Annotated[Share, Field(gt=0)] = 0.001
-    """`dgc`, `topk`, `randomk`: the share of the gradient that is sent."""
+    """`dgc`, `topk`, `randomk`: the share of the gradient that is sent. Default for `randomk`: 0.1."""
     warmup: Time = "20%"
     """The same three: for this long, send 25%, 6.25%, 1.6% and 0.4% in turn."""
+    feedback: Share = 0.7
+    """`randomk`: the share of what was not sent that is kept at each step. Near 1, stale gradients pile up."""
     clip: Positive | None = None
     """`dgc`: clip each worker's gradient, bucket by bucket, as if the sum were clipped to this norm."""
     levels: Annotated[PositiveCount, Field(le=127)] = 127
     """`qsgd`: the magnitudes besides zero. Up to 7, a value takes half a byte."""
     rank: PositiveCount = 2
     """`powersgd`: the rank of the approximation."""
+
+    @model_validator(mode="after")
+    def _own_ratio(self) -> Self:
+        if self.name == "randomk" and "ratio" not in self.model_fields_set:
+            self.ratio = 0.1
+        return self
 
 
 class SyncSettings(Named):

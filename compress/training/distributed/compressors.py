@@ -90,7 +90,14 @@ def _largest(values: Tensor, peaks: Tensor, count: int) -> Tensor:
 
 
 class RandomK(Sparse):
-    """With error feedback. All workers draw the same positions, one in each of k stretches, so only values are sent."""
+    """With error feedback. All workers draw the same positions, one in each of k stretches, so only values are sent.
+
+    Unlike top-k, it lets a large value wait 1 / ratio steps, and training diverges unless `feedback` makes that fade.
+    """
+
+    def __init__(self, ratio: float, warmup_steps: int, feedback: float = 1.0) -> None:
+        super().__init__(ratio, warmup_steps)
+        self.feedback = feedback
 
     def _positions(self, like: Tensor, step: int) -> Tensor:
         count = self.count(len(like), step)
@@ -103,7 +110,7 @@ class RandomK(Sparse):
     def encode(self, gradient: Tensor, residuals: list[Tensor], step: int) -> Tensor:
         waiting, positions = residuals[0][: len(gradient)].add_(gradient), self._positions(gradient, step)
         message = waiting[positions]
-        waiting.index_fill_(0, positions, 0)
+        waiting.index_fill_(0, positions, 0).mul_(self.feedback)
         return message
 
     def decode(self, messages: Tensor, mean: Tensor, step: int) -> None:

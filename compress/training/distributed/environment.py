@@ -48,7 +48,8 @@ def _supervise(workers: list[subprocess.Popen[bytes]]) -> int:
         try:
             time.sleep(0.05)
         except KeyboardInterrupt:
-            for worker in workers:
+            # On Windows, Ctrl-C has reached them already, and SIGTERM would kill them unsaved.
+            for worker in workers if sys.platform != "win32" else ():
                 worker.send_signal(signal.SIGTERM)  # they save, and stop together
         # After a failure the others get a moment to say why they stop. A hung one never does.
         if deadline is None and any(status not in (None, 0, 130) for status in statuses):

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.futures import Future
 
+from compress.core.internals import foreach_mul_
 from compress.core.state import Cut
-from compress.training.distributed.compressors import BLOCK, Compressor
+from compress.scheduling.scheduler import PolicyScheduler
+from compress.training.distributed.compressors import BLOCK, Compressor, TopK
 from compress.training.distributed.group import ProcessGroup
 
 if TYPE_CHECKING:
@@ -85,11 +87,11 @@ class Compressed(Exchange):
         group: ProcessGroup,
         traffic: dict[str, float],
         compressor: Compressor,
-        model: nn.Module,
+        scheduler: PolicyScheduler,
         scaler: torch.amp.GradScaler | None,
     ) -> None:
         super().__init__(group, traffic)
-        self.compressor, self.model, self.scaler = compressor, model, scaler
+        self.compressor, self.scheduler, self.model, self.scaler = compressor, scheduler, scheduler.model, scaler
         self.residuals: dict[str, list[Tensor]] = {}
         self._flat: dict[int, tuple[list[int], list[Tensor]]] = {}
 
@@ -111,6 +113,18 @@ class Compressed(Exchange):
             self._flat[bucket.index()] = (layout, flats)
         return self._flat[bucket.index()][1]
 
+    def _drop_pruned(self, bucket: Bucket, flats: list[Tensor]) -> None:
+        """A pruned weight never moves, so its gradient persists and would win the places of those that can."""
+        masks = {id(self.model.get_parameter(name)): mask for name, mask in self.scheduler.masks.items()}
+        if any(policy.needs_gradients for policy in self.scheduler.active):
+            return  # it may judge or regrow pruned weights by them
+        start = 0
+        for parameter in bucket.parameters():
+            if (mask := masks.get(id(parameter))) is not None:
+                views = [flat.as_strided(parameter.shape, parameter.stride(), start) for flat in flats]
+                foreach_mul_(views, [mask] * len(views))
+            start += parameter.numel()
+
     def send(self, bucket: Bucket, step: int) -> Future[Tensor]:
         gradient: Tensor = bucket.buffer()
         started = time.perf_counter()
@@ -119,7 +133,10 @@ class Compressed(Exchange):
             # Residuals are kept unscaled and finite. An overflow travels as a NaN, so that all workers skip the step.
             is_finite = gradient.isfinite().all()
             gradient.div_(scale).masked_fill_(~is_finite, 0)
-        message = self.compressor.encode(gradient, self._residuals_of(bucket), step)
+        residuals = self._residuals_of(bucket)
+        if isinstance(self.compressor, TopK):
+            self._drop_pruned(bucket, [gradient, *residuals])
+        message = self.compressor.encode(gradient, residuals, step)
         if scale is not None:
             message = torch.cat([message, torch.where(is_finite, 0.0, torch.nan)[None].view(message.dtype)])
         messages = message.new_empty(self.group.size, len(message))

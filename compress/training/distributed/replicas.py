@@ -127,11 +127,11 @@ class AveragingReplica(Replica):
         momentum = _take_over_momentum(optimizer) if settings.name == "dgc" else 0.0
         top_k = compressors.TopK(settings.ratio, warmup, momentum, clip and clip * math.sqrt(group.size))
         compressor = {
-            "randomk": compressors.RandomK(settings.ratio, warmup),
+            "randomk": compressors.RandomK(settings.ratio, warmup, settings.feedback),
             "sign": compressors.Sign(),
             "qsgd": compressors.Qsgd(settings.levels, group.rank),
         }.get(settings.name, top_k)
-        return Compressed(group, traffic, compressor, self.model, scaler)
+        return Compressed(group, traffic, compressor, self.scheduler, scaler)
 
     def wrap(self, cuts: Mapping[str, Cut]) -> nn.Module:
         self.exchange.cut(cuts)

@@ -1,13 +1,21 @@
 import math
+from collections import defaultdict
+from unittest.mock import Mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
+import compress
+from compress.config.times import Timeline
+from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.pipeline.recipes import load_recipe
+from compress.scheduling.scheduler import PolicyScheduler
 from compress.training.distributed.compressors import BLOCK, Qsgd, RandomK, Sign, TopK
+from compress.training.distributed.hooks import Compressed
 from tests.helpers import tiny_recipe
 
 SIZES = st.sampled_from([3, 64, 1000, 70_001])
@@ -93,3 +101,26 @@ def test_qsgd_rounds_to_a_neighbouring_level_without_bias(levels):
 def test_combinations_without_a_meaning_are_refused(distributed, train, message):
     with pytest.raises(InputError, match=message):
         load_recipe(tiny_recipe(distributed=distributed, train=train))
+
+
+def test_random_k_trains_at_its_defaults():
+    settings = load_recipe(tiny_recipe(distributed={"compression": "randomk"})).recipe.distributed.compression
+    compressor, weights = RandomK(settings.ratio, 0, settings.feedback), torch.ones(1000)
+    optimizer, residuals = torch.optim.SGD([weights], 0.05, momentum=0.9), blank(compressor, 1000)
+    for step in range(400):
+        weights.grad = through(compressor, weights, residuals, step)  # of half the squared norm
+        optimizer.step()
+    assert weights.abs().median() < 0.05
+
+
+def test_dgc_spends_nothing_on_pruned_weights(monkeypatch):
+    model = compress.prune(nn.Linear(16, 8, bias=False), sparsity=0.5)
+    kept = (model.weight != 0).flatten()
+    gradient = torch.where(kept, 1.0, 9.0)
+    bucket = Mock(parameters=lambda: [model.weight], buffer=lambda: gradient, index=lambda: 0)
+    monkeypatch.setattr("torch.distributed.all_gather", gather := Mock())
+    scheduler = PolicyScheduler([], Samples(model), Timeline(1, 1))
+    exchange = Compressed(Mock(size=1), defaultdict(float), TopK(0.25, 0, 0.9), scheduler, None)
+    exchange.residuals["weight"] = [9 * ~kept.view(8, 16)] * 2  # from before the pruning
+    exchange.send(bucket, 0)
+    assert kept[gather.call_args.args[1][:32]].all()
