@@ -17,6 +17,7 @@ from compress.exporting.passes import constant_of
 Array = NDArray[Any]
 FOUR_BIT_OPSET = 21
 _SMALLEST_BYTES = 128
+_SORTED_FROM = 1 << 22  # weights, at which the blocks add about 1% to the file
 _BYTES_PER_ITEM = 22  # what a node or an initializer costs once its names are short
 
 
@@ -35,12 +36,12 @@ class _Unpacker:
         self.size += tensor.nbytes + _BYTES_PER_ITEM
         return self.tensors[-1]
 
-    def node(self, operator: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        self.nodes.append(
-            ir.node(operator, inputs, attributes, outputs=[ir.Value(name=f"{self.name}/n{len(self.nodes)}")])
-        )
+    def node(self, operator: str, *inputs: ir.Value, outputs: int = 1, **attributes: Any) -> ir.Value:
+        """Returns its last output."""
+        made = [ir.Value(name=f"{self.name}/n{len(self.nodes)}{'+' * index}") for index in range(outputs)]
+        self.nodes.append(ir.node(operator, inputs, attributes, outputs=made))
         self.size += _BYTES_PER_ITEM
-        return self.nodes[-1].outputs[0]
+        return made[-1]
 
     def values(self, values: Array) -> ir.Value:
         if self.four_bits and values.dtype == np.int8 and values.min() >= -8 and values.max() <= 7:
@@ -112,12 +113,33 @@ def _bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
     )
 
 
+def _sorted_bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
+    """The same bits, with the values sorted by their mask's byte. That takes 256 blocks, but one index for 8 weights.
+
+    ONNX Runtime holds all that it has folded until it is done, and `_bit_mask` makes four int32 for each weight.
+    """
+    rows, blocks = tensor.reshape(-1, 8), []
+    octets, zero_in_front = np.packbits(rows != 0, axis=1), unpacker.sizes(0, 1, 0, 0)
+    by_octet = np.split(rows[octets[:, 0].argsort(kind="stable")], np.bincount(octets[:, 0]).cumsum()[:-1])
+    for block in filter(len, by_octet):
+        if not (kept := block[0] != 0).any():
+            blocks.append(unpacker.zeros(block.shape, block.dtype))
+            continue
+        padded = unpacker.node("Pad", unpacker.values(block[:, kept]), zero_in_front)
+        blocks.append(unpacker.node("Gather", padded, unpacker.constant((kept.cumsum() * kept).astype("i4")), axis=1))
+    keys = unpacker.node("Cast", unpacker.constant(octets), to=DataType.INT32)
+    places = unpacker.node("TopK", keys, unpacker.sizes(len(rows)), axis=0, largest=0, outputs=2)  # a stable sort
+    joined = unpacker.node("Concat", *blocks, axis=0)
+    unpacker.node("Reshape", unpacker.node("ScatterND", joined, places, joined), unpacker.sizes(*tensor.shape))
+
+
 def _smallest(name: str, tensor: Array, four_bits: bool, sparse: bool) -> _Unpacker:
     encodings: list[Callable[[_Unpacker, Array], None]] = [_dense]
     if sparse and not tensor.any():
         encodings = [_blank]
     elif sparse and np.count_nonzero(tensor) < 0.97 * tensor.size:
-        encodings += [_bit_mask, _gaps(DataType.UINT8, 255), _gaps(DataType.UINT16, 65535)]
+        mask = _sorted_bit_mask if tensor.size >= _SORTED_FROM and not tensor.size % 8 else _bit_mask
+        encodings += [mask, _gaps(DataType.UINT8, 255), _gaps(DataType.UINT16, 65535)]
         encodings += [_gaps(DataType.UINT4, 15)] * four_bits
     if (
         tensor.dtype == np.float32

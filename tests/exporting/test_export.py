@@ -148,3 +148,16 @@ def test_a_noisy_int8_file_is_still_checked_tightly(activations):
     ).read_bytes()
     quantizers_of(model).layers[1].shift += 0.02 * model(x).abs().max().detach()
     assert [check.passed for check in verify(content, model, x, ExportSettings())] == [True, True, True, False]
+
+
+@pytest.mark.parametrize(("dtype", "opset"), [("int8", 18), ("int8", 21), ("float32", 18)])
+def test_a_large_bit_mask_folds_with_few_bytes_for_each_weight(dtype, opset, monkeypatch):
+    monkeypatch.setattr("compress.exporting.packing._SORTED_FROM", 1 << 20)
+    rng = np.random.default_rng(0)
+    tensor = (rng.uniform(1, 7, (1024, 1024)) * (rng.random((1024, 1024)) < 0.5)).astype(dtype)
+    packed, options = after_packing(constant_model(tensor, opset)), onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = "folded.onnx", 4
+    assert np.array_equal(onnxruntime.InferenceSession(packed.SerializeToString(), options).run(None, {})[0], tensor)
+    assert len(onnx.load("folded.onnx").graph.node) <= 1 and packed.ByteSize() < 0.68 * tensor.nbytes
+    made = [ir.from_proto(v) for v in onnx.shape_inference.infer_shapes(packed).graph.value_info]
+    assert sum(np.prod(v.shape.numpy()) * v.dtype.itemsize for v in made) < 5.2 * tensor.nbytes + 2 * tensor.size
