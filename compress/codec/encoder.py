@@ -11,7 +11,7 @@ from torch import Tensor
 from compress.codec.container import boundary, pack
 from compress.codec.model import LEARNING_RATE, CodecSiren
 from compress.codec.network import MAX_MAGNITUDE, LimitError, byte_budget
-from compress.codec.planning import layout_for, minimum_bytes, plan_seconds, plan_steps
+from compress.codec.planning import layout_for, minimum_bytes, plan_seconds, plan_steps, shortfall
 from compress.codec.policies import GradualRounding, RateControl
 from compress.codec.sampling import PixelSampling
 from compress.config.times import Timeline, Window
@@ -43,8 +43,8 @@ def encode(picture: Tensor, bpp: float, seconds: float = 120.0, steps: int | Non
     keep_freed_memory()
     effort = plan_steps(picture.shape, budget) if steps else plan_seconds(picture.shape, budget, seconds)
     layout = effort.layout
-    if layout.parameters < plan_steps(picture.shape, budget).layout.parameters / 2:
-        log.warning("The time allows only a network too small to use this rate well. More --seconds would help.")
+    if reason := shortfall(picture.shape, budget, effort):
+        log.warning(reason)
     log.info(
         f"Fitting {len(layout.units)} sine layers of {layout.units[0]} units into {budget:,} bytes, "
         f"with {effort.batch_size:,} pixels a step in {str(effort.dtype).removeprefix('torch.')}."

@@ -31,6 +31,8 @@ class Effort:
     dtype: torch.dtype
     batch_size: int
     rendering_seconds: float
+    seconds_for_budget: float = 0.0
+    """What it would take to afford the largest network that the budget and the format allow."""
 
 
 def layout_for(shape: torch.Size, weights: float) -> Layout:
@@ -105,4 +107,24 @@ def plan_seconds(shape: torch.Size, budget: int, seconds: float) -> Effort:
     layout = layout_for(shape, min(_weights_for(shape, budget), affordable))
     draws = seconds / cost / (layout.parameters / _PROBE.parameters) ** _COST_EXPONENT
     batch_size = 4096 if draws >= 4096 * 4000 else 2048  # below this, a step is mostly overhead
-    return Effort(layout, dtype, min(batch_size, 4 * pixels), pixels * _rendering_seconds(layout))
+    wanted = plan_steps(shape, budget).layout.parameters / _PROBE.parameters
+    needed = seconds * max((wanted / trainable) ** (1 + _COST_EXPONENT), (wanted / decodable) ** _COST_EXPONENT)
+    return Effort(layout, dtype, min(batch_size, 4 * pixels), pixels * _rendering_seconds(layout), needed)
+
+
+def shortfall(shape: torch.Size, budget: int, effort: Effort) -> str | None:
+    """Why the file will be far smaller than its budget, and what would change that."""
+    weights, largest = _weights_for(shape, budget), plan_steps(shape, budget).layout.parameters
+    asked, reasons = 8 * budget / effort.layout.pixels, []
+    if effort.layout.parameters < largest / 2:
+        seconds = float(f"{effort.seconds_for_budget:.2g}")
+        reasons.append(
+            f"The time allows only a network that suits about {asked * effort.layout.parameters / weights:.2g} of "
+            f"the {asked:.2g} bits a pixel. The full size needs about --seconds {seconds:.0f} on this machine."
+        )
+    if largest < weights / 2 and largest < shape.numel() / 2:
+        reasons.append(
+            f"The largest network for a picture of this size suits about {asked * largest / weights:.2g} of the "
+            f"{asked:.2g} bits a pixel. Scale the picture down, or cut it into parts."
+        )
+    return " ".join(reasons) or None

@@ -141,3 +141,16 @@ def test_muon_can_take_the_first_matrix(include_first, hidden):
     model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(3)))
     groups = Muon(model.parameters(), include_first=include_first).param_groups
     assert [len(group["params"]) for group in groups] == [6 - hidden, hidden]
+
+
+def test_a_large_picture_is_told_how_long_its_budget_would_take(monkeypatch):
+    monkeypatch.setattr(planning, "_training_seconds", lambda _: 1e-6)
+    monkeypatch.setattr(planning, "_rendering_seconds", lambda _: 3e-7)
+    shape, budget = torch.Size([3, 3000, 4000]), 225_000
+
+    def told(seconds):
+        return planning.shortfall(shape, budget, planning.plan_seconds(shape, budget, seconds)) or ""
+
+    seconds = int(told(120).partition("--seconds ")[2].split()[0])
+    assert "of the 0.15 bits a pixel" in told(120) and "--seconds" not in told(seconds)
+    assert "--seconds" in told(seconds / 5)
