@@ -69,7 +69,17 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 class _Messages(logging.Handler):
+    """Each warning shows once, though a command may load its data or set up its schedule several times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            if record.getMessage() in self.shown:
+                return
+            self.shown.add(record.getMessage())
         erase_bar = "\r\033[K" if sys.stderr.isatty() else ""
         print(f"{erase_bar}{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
 

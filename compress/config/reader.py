@@ -53,7 +53,7 @@ class Parsed:
         self.lines: dict[Key, int] = {}
         self.repeated: list[InputError] = []
         self._values = -1  # the root is not counted
-        if text.count(",") > MAX_VALUES:  # parsing up to the limit would take seconds
+        if max(text.count(","), text.count("- ")) > MAX_VALUES:  # parsing up to the limit would take seconds
             raise InputError(f"{_TOO_MANY}.", place=source)
         try:
             self._loader = _Loader(text)

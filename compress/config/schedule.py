@@ -18,8 +18,14 @@ from compress.errors import InputError, under
 log = logging.getLogger(__name__)
 _TIMING = ("start", "end", "every", "epochs")
 _BY_EPOCH = ("mask", "penalize", "shrink", "fake_quantize", "learning_rate")
-_warned: "WeakValueDictionary[int, Schedule]" = WeakValueDictionary()
-"""A run sets its schedule up several times, and one warning is enough."""
+_warned: "WeakValueDictionary[int, Settings]" = WeakValueDictionary()
+
+
+def _warn_once(about: Settings, message: str) -> None:
+    """A run sets its schedule up several times."""
+    if id(about) not in _warned:
+        _warned[id(about)] = about
+        log.warning(message)
 
 
 class PolicySpec(Settings):
@@ -122,7 +128,7 @@ class PolicySpec(Settings):
             return self._epoch_window(timeline, first_epoch)
         if self.is_ptq:
             if (self.start, self.end) != (0, None):
-                log.warning("PTQ acts once, after training, so its start and end have no effect.")
+                _warn_once(self, "PTQ acts once, after training, so its start and end have no effect.")
             return Window()
         ramps = self.prune is not None and self.prune.ramp != "one_shot"
         if timeline.total == 0 and (ramps or not (self.prune or self.thin)):
@@ -154,11 +160,11 @@ class Schedule(Settings):
             for index, (entry, window) in enumerate(zip(self.policies, windows, strict=True))
             if isinstance(window, EpochWindow) and window.epochs[-1] - window.offset >= max(timeline.epochs, 1)
         ]
-        if clipped and id(self) not in _warned:
-            _warned[id(self)] = self
-            log.warning(
+        if clipped:
+            _warn_once(
+                self,
                 f"The schedule goes past the run's {timeline.epochs} epochs and is clipped: {'; '.join(clipped)}. "
-                "Ramps keep their span, so they stop short of their targets."
+                "Ramps keep their span, so they stop short of their targets.",
             )
 
 

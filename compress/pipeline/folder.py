@@ -56,6 +56,13 @@ def locked(folder: Path) -> Iterator[None]:
             raise InputError(f"another process is working in {folder}. Wait for it, or choose another --out.") from None
     try:
         yield
+    except BaseException:
+        lock.release()  # first, since Windows can't remove an open file
+        with suppress(OSError):
+            if not (folder / "recipe.yaml").exists():
+                (folder / _LOCK).unlink(missing_ok=True)
+                folder.rmdir()
+        raise
     finally:
         lock.release()
 
@@ -69,11 +76,8 @@ def require_no_run(folder: Path) -> None:
 
 
 def discard_claim(folder: Path) -> None:
-    """Undo a claim that bad input has made pointless."""
-    for name in ("recipe.yaml", _LOCK):
-        (folder / name).unlink(missing_ok=True)
-    with suppress(OSError):
-        folder.rmdir()
+    """Undo a claim that bad input has made pointless. `locked` then removes the folder, if it has nothing else."""
+    (folder / "recipe.yaml").unlink(missing_ok=True)
 
 
 def read_versioned(path: Path, newest: int, repair: str) -> dict[str, Any]:

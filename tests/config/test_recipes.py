@@ -4,11 +4,13 @@ from pathlib import Path
 
 import pytest
 import yaml
+from filelock import FileLock
 
 from compress.config.sources import shipped
 from compress.config.text import read_text
 from compress.config.times import Timeline, Window
 from compress.errors import InputError
+from compress.pipeline.folder import discard_claim, locked
 from compress.pipeline.recipes import load_recipe
 
 RECIPE = """\
@@ -210,3 +212,25 @@ def test_help_and_typos_do_not_wait_for_torch(arguments):
         f"print('torch' in sys.modules)); main({arguments})"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("False\n")
+
+
+def test_a_schedule_warns_once_however_often_it_is_set_up(caplog):
+    spec = load_recipe(write(schedule="policies: [{quantize: {method: ptq}, start: 1}]")).recipe.policies[0]
+    for _ in range(3):
+        spec.window(Timeline(2, 2))
+    assert caplog.text.count("PTQ acts once") == 1
+
+
+def test_a_command_shows_each_warning_once(cli):
+    Path("t.csv").write_text("a,y\n" + "1,2.5\n" * 20 + "Total,50\n")
+    assert cli("init", "--data", "t.csv", "-o", "project")[2].count("is a total") == 1
+
+
+def test_a_refused_run_leaves_no_folder_where_open_files_cannot_be_removed(monkeypatch):
+    unlink, release, released = Path.unlink, FileLock.release, []
+    monkeypatch.setattr(FileLock, "release", lambda *given, **keys: released.append(release(*given, **keys)))
+    monkeypatch.setattr(Path, "unlink", lambda p, **keys: unlink(p, **keys) if released or p.name != ".lock" else 1 / 0)
+    with pytest.raises(InputError), locked(Path("run")):
+        discard_claim(Path("run"))
+        raise InputError("bad")
+    assert not Path("run").exists()
