@@ -42,10 +42,8 @@ def _quality(report: Report, recipe: Recipe) -> str | None:
         return None
     least = drop["points"] if drop["low"] is None else drop["low"]
     if (bound := (report.get("decision") or {}).get("max_drop")) is not None:
-        advice = "The validation data was too little, or is unlike the test data."
-        return f"The test drop of {amount(drop['points'])} exceeds the bound of {amount(bound)}. {advice}" * (
-            least > bound
-        )
+        problem = f"The test drop of {amount(drop['points'])} exceeds the bound of {amount(bound)}"
+        return f"{problem}. The validation data was too little, or is unlike the test data." if least > bound else None
     limit = _LARGE_DROP if name in ("top1", "miou", "agreement", "psnr") else abs(before)
     if least > limit or (drop["kind"] == "estimated" and after < _LEAST_AGREEMENT):
         problem = f"its {name} is {amount(after)}, against {amount(before)}"

@@ -186,8 +186,8 @@ class Task:
     def evaluation_batches(self, split: str) -> tuple[Tensor, ...]:
         """Positions in the split. Texts of similar length share a batch."""
         if (lengths := self.lengths(split)) is None:
-            return torch.arange(self.size_of(split)).split(self._evaluation_batch_size)
-        return lengths.argsort(stable=True).split(_TEXTS_PER_EVALUATION)
+            return torch.split(torch.arange(self.size_of(split)), self._evaluation_batch_size)
+        return torch.split(lengths.argsort(stable=True), _TEXTS_PER_EVALUATION)
 
     @torch.no_grad()
     def evaluate(
