@@ -1,6 +1,7 @@
 import copy
 import html
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -226,3 +227,22 @@ def test_each_fault_gets_one_warning(report, figures, keys, words):
 def test_compare_repeats_warnings(report, cli):
     Path("report.json").write_text(json.dumps(report | {"warnings": ["It is slow."]}))
     assert "It is slow." in cli("compare", ".")[2]
+
+
+def test_a_detector_without_labels_loses_cosine(monkeypatch):
+    Path("own.py").write_text(
+        "import torch\n"
+        "class Detector(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.ReLU(), torch.nn.Conv2d(4, 4, 1))\n"
+        "    def forward(self, x): return [each[each > float(each.mean())] for each in self.net(x)]\n"
+        "def data(): return list(torch.randn(40, 3, 8, 8))\n"
+    )
+    torch.save(runpy.run_path("own.py")["Detector"]().state_dict(), "own.pt")
+    recipe = {"model": {"name": "own.py:Detector", "weights": "own.pt"}, "data": {"name": "own.py:data"}}
+    recipe |= {"train": {"epochs": 0}, "schedule": {"policies": [{"quantize": {}}]}}
+    report = compress.run(recipe, out="run")
+    assert report["drop"]["kind"] == "cosine" and report["drop"]["low"] <= report["drop"]["points"] < 1
+    assert "The file ends after" in report["usage"]["preprocessing"]
+    assert run_its_lines(report, "run", monkeypatch)["output"].shape == (1, 4, 8, 8)
