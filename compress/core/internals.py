@@ -10,7 +10,7 @@ from torch.utils import _python_dispatch, _pytree
 
 foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
 foreach_lerp, foreach_lerp_, foreach_sub = torch._foreach_lerp, torch._foreach_lerp_, torch._foreach_sub
-foreach_add = torch._foreach_add
+foreach_add, fused_adam_ = torch._foreach_add, torch._fused_adam_
 fake_quantize_with_mask = torch._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_map_only = _pytree.tree_map_only

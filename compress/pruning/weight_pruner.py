@@ -135,7 +135,6 @@ class WeightPruner(Pruner):
 
     def apply_update(self, numbers: Numbers) -> None:
         if not numbers:
-            self.masks.apply()
             return
         scores = self.scores
         assert scores

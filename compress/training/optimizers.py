@@ -8,13 +8,44 @@ import torch
 from torch import Tensor, nn
 
 from compress.config.training import OptimizerSettings
+from compress.core.internals import foreach_add_, fused_adam_
 from compress.core.modules import device_of
 from compress.errors import InputError, first_line, suggest
 from compress.training.muon import Muon
 
+
+class Adam(torch.optim.Adam):
+    """torch's, but on a CPU it goes straight to the fused kernel: for a small model, the way there takes most time."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group, *others = self.param_groups
+        parameters = group["params"]
+        gradients, states = [p.grad for p in parameters], [self.state.get(p) for p in parameters]
+        is_plain = group["fused"] and not (others or group["amsgrad"] or group["decoupled_weight_decay"])
+        is_complete = all(states) and all(gradient is not None and gradient.is_cpu for gradient in gradients)
+        if not (is_plain and is_complete) or hasattr(self, "found_inf"):  # the loss scaler's
+            super().step()
+            return
+        means, squares, steps = ([state[key] for state in states if state] for key in ("exp_avg", "exp_avg_sq", "step"))
+        foreach_add_(steps, [torch.ones(())] * len(steps))
+        options = {key: group[key] for key in ("lr", "weight_decay", "eps", "amsgrad", "maximize")}
+        fused_adam_(
+            parameters,
+            gradients,
+            means,
+            squares,
+            [],
+            steps,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            **options,
+        )
+
+
 _OPTIMIZERS: dict[str, Any] = {
     name.lower(): kind for name, kind in vars(torch.optim).items() if isinstance(kind, type)
-} | {"muon": Muon}
+} | {"adam": Adam, "muon": Muon}
 _FUSED = ("sgd", "adam", "adamw")
 
 

@@ -15,6 +15,7 @@ from compress.quantization.batched import batched
 from compress.quantization.quantized import quantizers_of
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training.muon import Muon, orthogonalize
+from compress.training.optimizers import Adam
 from compress.training.step import Step
 from tests.helpers import enliven, head, images, unit
 
@@ -107,3 +108,15 @@ def test_batched_quantizers_give_the_gradients_of_single_ones(fused, monkeypatch
             outputs = model(1.5 * x)  # beyond the calibrated ranges
             results.append([outputs, *torch.autograd.grad(outputs.square().sum(), model.parameters())])
     assert all(torch.allclose(got, want, rtol=1e-3, atol=1e-4) for got, want in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1, "betas": (0.8, 0.9)}, {"amsgrad": True}])
+def test_the_short_way_to_adams_kernel_takes_torchs_steps(options):
+    own, theirs = ([nn.Parameter(torch.ones(size)) for size in (3, 40)] for _ in range(2))
+    optimizers = [kind(each, 0.1, fused=True, **options) for kind, each in ((Adam, own), (torch.optim.Adam, theirs))]
+    for step in range(5):
+        for one, other in zip(own, theirs, strict=True):
+            one.grad = other.grad = None if step == 2 and len(one) == 3 else torch.randn(len(one))
+        for optimizer in optimizers:
+            optimizer.step()
+    assert all(map(torch.equal, own, theirs))
