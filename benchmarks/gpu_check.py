@@ -104,7 +104,7 @@ def timed(workload: str, contender: str) -> dict[str, list[float | None]]:
     if contender == OURS:
         trainer = trainer_of(recipe | {"device": DEVICE.type})
         steps[OURS] = (running := trainer.steps()).__next__
-        list(islice(running, 60 if HAS_GPU else 5))  # until each kind of step has its graph
+        list(islice(running, 60 if HAS_GPU else 10))  # until each kind of step has its graph
         if not trainer.replays()["replayed"]:
             raise SystemExit(f"not replayed, as {trainer.replays()['not_replayed_because']}")
     else:
