@@ -69,6 +69,7 @@ def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSe
     expected = {name: predict(model, each) for name, each in trials.items()}
     scales = [max(_largest(output) for output in outputs) for outputs in zip(*expected.values(), strict=True)]
     limit, measure = FLOAT_TOLERANCE, _largest_of
+    is_dynamic = is_quantized(whole) and any(getattr(layer, "dynamic", False) for layer in quantizers_of(whole).layers)
     if is_quantized(whole):
         # A last-bit difference can flip a rounding, and flips spread until they amount to the rounding noise itself.
         with quantizers_of(whole).weights_alone():
@@ -77,9 +78,11 @@ def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSe
         def noise() -> float:
             return max(_error(unrounded[name], expected[name], scales, measure) for name in trials)
 
-        if 2.5 * noise() > _LOOSEST:  # so loose a bound on the worst output would pass almost anything
+        # A file that skips unread tokens finds other ranges at run time, so its noise comes on top of torch's.
+        sources = 1.5 if is_dynamic else 1
+        if 2.5 * sources * noise() > _LOOSEST:  # so loose a bound on the worst output would pass almost anything
             measure = _root_mean_square
-        limit += (2.5 if measure is _largest_of else 1.5) * noise()
+        limit += (2.5 if measure is _largest_of else 1.5) * sources * noise()
 
     def compared(name: str, file: OnnxModel, inputs: Inputs, wanted: list[Tensor], limit: float, measure: Any) -> Check:
         try:
@@ -93,7 +96,7 @@ def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSe
         return Check(f"ONNX Runtime matches torch {name}", passed, detail)
 
     checks = [compared(name, exported, each, expected[name], limit, measure) for name, each in trials.items()]
-    if measure is not _largest_of and _rounds_to_bytes(whole):
+    if (is_dynamic or measure is not _largest_of) and _rounds_to_bytes(whole):
         exact = OnnxModel(without_activation_rounding(content), fused=False)
         checks.append(
             compared(

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -33,11 +34,20 @@ class _Flat(nn.Module):
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
-        self.model, self.as_example = model, partial(with_tensors, example)
+        self.run, self.as_example = partial(call, model), partial(with_tensors, example)
+        parts = _plainly_named(model)
+        self.model = model if parts == [model] else nn.ModuleList(parts)
         self.eval()
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(tensors_in(call(self.model, self.as_example(tensors))))
+        return tuple(tensors_in(self.run(self.as_example(tensors))))
+
+
+def _plainly_named(module: nn.Module) -> list[nn.Module]:
+    """The largest parts that torch may know by name. It writes names into code, as they are."""
+    if all(re.fullmatch(r"[\w.]*", path) for path, _ in module.named_modules()):
+        return [module]
+    return [part for child in module.children() for part in _plainly_named(child)]
 
 
 def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSettings) -> ir.Model:

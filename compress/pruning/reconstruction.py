@@ -25,7 +25,7 @@ from compress.graph.operators import operator_name, operator_of, shape_of, sourc
 from compress.pruning.surgeon import LeastSquares
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
-_CACHE_BYTES = 1 << 30
+_CACHE_BYTES = 5 << 27
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
 
 

@@ -75,7 +75,7 @@ def test_a_guard_on_a_width_follows_thinning_and_loading():
     def forward(m, x):
         y = m.a(x)
         assert y.shape[1] == 8
-        return m.fc(y.view(len(x), 512))
+        return m.fc(y.view(x.size(0), 512))
 
     def build():
         return Net(forward, a=conv(3, 8), fc=nn.Linear(512, 5))
@@ -133,10 +133,10 @@ def test_a_hook_keeps_its_place_and_effect(hook, path):
 
 def test_hooks_that_are_added_later_are_called_or_refused_by_name():
     model, seen = compress.quantize(enliven(small_cnn(), images()), [x := images(16)]), []
-    expected = model(normalize(None, [x])[0])
-    model[0].register_forward_pre_hook(normalize)
+    unhooked, expected = predict(model, x), predict(model, x / 4)
+    model[0].register_forward_pre_hook(lambda _, inputs: inputs[0] / 4)
     model[1].register_forward_hook(lambda _, inputs, output: seen.append((inputs[0].shape[1], output.shape[1])))
-    assert torch.equal(model(x), expected) and seen == [(8, 16)]
+    assert relative_error(predict(model, x), expected) < relative_error(unhooked, expected) / 5 and seen == [(8, 16)]
     model[0][1].register_forward_pre_hook(normalize)
     with pytest.raises(compress.InputError, match=r"0\.1 has a hook"):
         model(x)

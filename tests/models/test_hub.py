@@ -26,8 +26,7 @@ RECIPE = {
 
 def test_a_text_run_works_without_the_model_that_it_began_with(cli, no_page):
     save_bert("bert"), write_reviews("reviews.csv")
-    static = {"schedule.policies.3.quantize.activations": "static"}  # the shipped recipes cover dynamic ranges
-    report = compress.run(RECIPE | {"train": {"epochs": 1}, "schedule": "transformer"}, static, out="run")
+    report = compress.run(RECIPE | {"train": {"epochs": 1}, "schedule": "transformer"}, out="run")
     assert report["compressed"]["params"] < report["baseline"]["params"] and report["latency"]["batch_size"] == 1
     Path("run/report.json").unlink()
     assert resume(Path("run"))["compressed"]["loss"] == report["compressed"]["loss"]
