@@ -7,7 +7,7 @@ from compress.errors import CheckError, CompressError, InputError
 
 if TYPE_CHECKING:
     from compress import distiller, models
-    from compress.api import export, load, prune, quantize, run, save, thin
+    from compress.api import export, load, optimize, prune, quantize, run, save, thin
     from compress.pipeline.own_loop import Scheduler
     from compress.tasks.task import Task
 
@@ -21,6 +21,7 @@ __all__ = [
     "export",
     "load",
     "models",
+    "optimize",
     "prune",
     "quantize",
     "run",

@@ -1,7 +1,9 @@
 """The public functions."""
 
 import logging
+import math
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -21,10 +23,12 @@ from compress.core.inputs import Inputs, as_float32, cloned
 from compress.core.modules import unwrap
 from compress.core.samples import Loss, Samples
 from compress.core.state import is_quantized, state_of
-from compress.errors import InputError
+from compress.errors import CompressError, InputError
 from compress.exporting.exporter import deployable, write_checked
 from compress.pipeline import launch
+from compress.pipeline.folder import new_folder
 from compress.pipeline.recipes import load_recipe
+from compress.pipeline.scaffold import describe_data
 from compress.pipeline.stored import checkpoint_path
 from compress.pruning.thinning import thin_model
 from compress.scheduling.policies import PolicyFactory
@@ -43,6 +47,55 @@ def run(
     """Run a recipe (a path, a shipped name or a mapping), and return what `report.json` holds."""
     with trusting(trust_code):
         return launch.start(load_recipe(recipe, (overrides or {}).items()), None if out is None else Path(out))[1]
+
+
+class _Default(float):
+    """Tells an argument that was left out from one that was given the same value."""
+
+
+def optimize(
+    model: nn.Module | str | Path,
+    data: Any,
+    validation: Any = None,
+    max_drop: float | None = _Default(1),
+    speedup: float | None = None,
+    max_bytes: int | None = None,
+    seconds: float = 600,
+    out: str | Path | None = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    trust_code: bool = False,
+) -> dict[str, Any]:
+    """Make the fastest file within `max_drop` or, with `speedup` or `max_bytes`, the most accurate that meets them.
+
+    The model is a module, which is left as it is, or what the command takes. The data is an iterable of batches, a
+    torch data set, or what the command takes. Returns what `report.json` holds.
+    """
+    from compress.optimizing import defaults, given
+    from compress.optimizing.goal import Goal
+    from compress.optimizing.search import search_recipe
+
+    started, own = time.monotonic(), unwrap(model) if isinstance(model, nn.Module) else None
+    for name, value in {"speedup": speedup, "max_bytes": max_bytes, "seconds": seconds}.items():
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"must be above 0, but is {value}.", (name,))
+    objects: dict[str, Any] = {} if own is None else {"model": own}
+    if not isinstance(data, str | Path):
+        splits = {"train": data} | ({} if validation is None else {"validation": validation})
+        objects["data"] = {name: given.as_data_set(each) for name, each in splits.items()}
+    elif validation is not None:
+        raise InputError("data that is named has its own splits. Put the validation data beside it.", ("validation",))
+    described = given.describe(objects["data"], own) if "data" in objects else describe_data(str(data), None, None)
+    folder, name = Path(out).expanduser() if out else new_folder("optimize"), str(model) if own is None else given.MODEL
+    goal = Goal(
+        None if isinstance(max_drop, _Default) else max_drop, {"bytes": max_bytes} if max_bytes else {}, speedup
+    )
+    with trusting(trust_code), given.offering(**objects):
+        loaded = defaults.recipe_for(name, None, described, False, list((overrides or {}).items()), folder, trust_code)
+        outcome = search_recipe(loaded, folder, goal, seconds, time.monotonic() - started)
+    if outcome.report is None:
+        raise CompressError(f"{outcome.failure}\n{outcome.table}")
+    return outcome.report
 
 
 def load(path: str | Path, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:

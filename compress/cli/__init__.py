@@ -12,12 +12,16 @@ from contextlib import contextmanager, nullcontext, redirect_stdout
 from compress.cli.codec import decode, encode
 from compress.cli.distiller import classifier, convert
 from compress.cli.models import compare, evaluate, export, sensitivity, summary
-from compress.cli.recipes import init, profile, run, search
+from compress.cli.recipes import init, profile, run
+from compress.cli.searches import optimize, search
 from compress.config.hub import trusting
 from compress.errors import CompressError, InputError, first_line, suggest
 from compress.training.distributed.environment import is_follower, run_workers, worker_count
 
-_NAMED = (init, summary, evaluate, export, sensitivity, search, profile, compare, convert, classifier, encode, decode)
+_NAMED = (
+    *(optimize, init, summary, evaluate, export, sensitivity, search, profile, compare),
+    *(convert, classifier, encode, decode),
+)
 VERBS = {verb.name: verb for verb in _NAMED}
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 

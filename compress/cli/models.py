@@ -119,7 +119,8 @@ def sensitivity(args: Namespace) -> None:
 
     if loaded:
         with tempfile.TemporaryDirectory() as scratch:
-            experiment, model, _ = trained_baseline(loaded, Path(scratch))
+            run, model, _ = trained_baseline(loaded, Path(scratch))
+        experiment = run.experiment
     else:
         experiment = experiment_for(args.model, args.recipe, overrides(args), args.trust_code)
         model = experiment.initial.model

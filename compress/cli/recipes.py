@@ -4,34 +4,30 @@ import shlex
 from argparse import Namespace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any
 
 from compress.cli.options import (
     SET,
     TRUST,
     WORKERS,
     count,
-    finite,
     option,
     out,
     overrides,
     path,
-    positive,
     recipe,
     verb,
 )
+from compress.cli.searches import resume, show_run
 from compress.config.document import Overrides
 from compress.config.sources import shipped
 from compress.errors import InputError
 from compress.pipeline import launch
-from compress.pipeline.folder import new_folder
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.scaffold import write_scaffold
 from compress.pipeline.sweep import Sweep, is_sweep, label, parse_sweep
-from compress.reporting.tables import arrangements_text, profile_text, report_text, table
+from compress.reporting.tables import arrangements_text, profile_text, table
 from compress.training.distributed.environment import worker_count
 
-_LIMITS = ("bytes", "macs", "latency_ms")
 _USUAL_KEYS = ("train.precision", "train.accumulate", "train.activation_checkpointing")
 _USUAL_ARRANGEMENTS = (("fp32", 1, None), ("bf16", 1, None), ("fp32", 4, None), ("fp32", 1, 4), ("bf16", 4, 4))
 
@@ -68,22 +64,16 @@ def run(args: Namespace) -> int:
             raise InputError(f"--resume continues a run exactly as it was started, so it takes no --{flag}.")
         if is_sweep(args.resume):
             return _run_sweep(Sweep.open(args.resume))
-        return _show_run(args.resume, launch.resume(args.resume))
+        return resume(args.resume)
     if not args.recipe:
         raise InputError(f"give --recipe with a file or one of: {', '.join(shipped('recipes'))}. See --help for more.")
     points = [(point, load_recipe(args.recipe, overrides(args) + point)) for point in parse_sweep(args.sweep or [])]
     if not (args.sweep or args.dry_run):
-        return _show_run(*launch.start(points[0][1], args.out))
+        return show_run(*launch.start(points[0][1], args.out))
     plans = [(f"{label(point)}: " if point else "") + launch.dry_run(loaded) for point, loaded in points]
     if not args.dry_run:
         return _run_sweep(Sweep.create(points, args.out))
     print("\n".join(plans))
-    return 0
-
-
-def _show_run(folder: Path, report: dict[str, Any]) -> int:
-    if report:  # only the first worker has it
-        print(f"\n{report_text(report)}\nThe model is {folder / 'model.onnx'}, and the report {folder / 'report.html'}")
     return 0
 
 
@@ -147,38 +137,3 @@ def profile(args: Namespace) -> None:
     else:
         result, advice = profile_recipe(args.recipe, fixed, args.steps, args.at, args.trace)
         print(f"{profile_text(result, worker_count())}\n{advice}")
-
-
-@verb(
-    "search",
-    "find and run a schedule that meets a budget",
-    recipe(required=True),
-    SET,
-    option("--max-bytes", type=positive, metavar="N", help="the size of model.onnx"),
-    option("--max-macs", type=positive, metavar="N", help="multiply-accumulates for one input"),
-    option("--max-latency-ms", type=positive, metavar="MS", help="on one thread, at export.latency_batch"),
-    option("--max-drop", type=finite, metavar="POINTS", help="how much of the validation metric may be lost"),
-    option("--seconds", type=positive, default=1800, help="the time limit, after any pretraining (default: 1800)"),
-    out("DIR", "default: a new folder under runs/"),
-    TRUST,
-)
-def search(args: Namespace) -> int:
-    """Find a schedule that meets a budget, run it, and check the exported file. Only the validation split decides."""
-    if not (limits := {key: limit for key in _LIMITS if (limit := getattr(args, f"max_{key}"))}):
-        raise InputError("give a budget: --max-bytes, --max-macs or --max-latency-ms.")
-    loaded = load_recipe(args.recipe, overrides(args))
-
-    from compress.optimizing.search import search_recipe
-
-    folder = args.out or new_folder(f"{loaded.name}-search")
-    attempts = search_recipe(loaded, folder, limits, args.max_drop, args.seconds)
-    budget = ["budget", *map(limits.get, _LIMITS), args.max_drop, ""]
-    rows = [[a.name, *map(a.figures.get, _LIMITS), a.drop, "yes" if a.meets_budget else "no"] for a in attempts]
-    print(table(["", *_LIMITS, "validation drop", "meets the budget"], [budget, *rows]))
-    if not any(attempt.meets_budget for attempt in attempts):
-        found = "These are the closest results" if rows else "Nothing was measured in the time"
-        print(f"The budget was not met. {found}. Loosen it or allow more --seconds; --out {folder} keeps the baseline.")
-        return 1
-    again = ["nncompress", "--recipe", str(folder / "recipe.yaml"), "--set", f"schedule={folder / 'schedule.yaml'}"]
-    print(f"The model is {folder / 'model.onnx'}. After editing its schedule, run it with: {shlex.join(again)}")
-    return 0

@@ -48,9 +48,18 @@ class PatternSettings(Settings):
         return self
 
 
+class SparsityOverride(Settings):
+    targets: Annotated[Globs, Field(min_length=1)]
+    """Globs of the layers that this entry changes. Later entries win, and coupled layers lose their smallest share."""
+    sparsity: Sparsity
+    """As in the policy."""
+
+
 class PruneSettings(PatternSettings):
     sparsity: Sparsity | None = None
     """The share to remove, as 0.9 or 90%."""
+    overrides: list[SparsityOverride] = []
+    """Other shares of filters or channels for some layers, all scored and refitted in one pass."""
     threshold: Positive | None = None
     """Instead of a share: remove the weights up to this magnitude."""
     threshold_std: Positive | None = None
@@ -114,10 +123,12 @@ class PruneSettings(PatternSettings):
             self.refuse("without a linear or cubic ramp", "initial_sparsity")
         if self.scope != "global":
             self.refuse("without scope: global", "min_keep", "weigh_macs")
+        else:
+            self.refuse("with scope: global, which chooses each layer's share", "overrides")
         if self.criterion not in ("taylor", "activation", "apoz") and not self.reconstructs and self.batches != 8:
             self.refuse(f"with criterion {self.criterion}, which needs no data", "score_batches")
         if not self.removes_channels:
-            self.refuse("without pattern: filter or channel", "weigh_macs", "round_to")
+            self.refuse("without pattern: filter or channel", "weigh_macs", "round_to", "overrides")
             if self.criterion in CHANNEL_CRITERIA:
                 message = (
                     f"{self.criterion} scores whole channels. Use pattern filter or channel, or another criterion."

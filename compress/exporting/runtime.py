@@ -5,6 +5,7 @@ import json
 import platform
 import re
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -22,6 +23,7 @@ from compress.core.inputs import Inputs, batch_size, named_tensors, resize_batch
 from compress.errors import InputError, first_line
 
 FULL_RANGE_KEY = "full_range_weights"
+_clock = time.thread_time if sys.platform == "linux" else time.perf_counter  # elsewhere a thread's clock is coarse
 _INTEGER = re.compile(r"QLinear|QGemm|.*Integer|DynamicQuantizeMatMul|MatMulNBits")
 _NO_ARITHMETIC = {
     *(
@@ -109,7 +111,9 @@ class OnnxModel:
 
 
 def latencies_ms(sources: Sequence[Path | bytes], inputs: Inputs, seconds: float = 0.5) -> list[float]:
-    """Median times on one thread. The files take turns, so a busy machine slows them alike."""
+    """Times on one thread, that hold on a busy machine: the files take turns, the clock stops while the thread waits
+    for a core, and the lower quartile leaves out the runs that found their cache emptied.
+    """
     models = [OnnxModel(source, threads=1, as_is=True) for source in sources]
     feeds = [model.feed(resize_batch(inputs, model.fixed_batch or batch_size(inputs))) for model in models]
     times: list[list[float]] = [[] for _ in models]
@@ -117,10 +121,10 @@ def latencies_ms(sources: Sequence[Path | bytes], inputs: Inputs, seconds: float
     while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 400 * seconds):
         for model, feed, samples in zip(models, feeds, times, strict=True):
             model.session.run(None, feed)  # brings this model's weights back into the cache
-            start = time.perf_counter()
+            start = _clock()
             model.session.run(None, feed)
-            samples.append(time.perf_counter() - start)
-    return [1000 * statistics.median(samples) for samples in times]
+            samples.append(_clock() - start)
+    return [1000 * statistics.quantiles(samples, method="inclusive")[0] for samples in times]
 
 
 def operator_counts(source: Path | bytes) -> dict[str, dict[str, int]]:

@@ -1,34 +1,42 @@
 """Spending a budget: always the step that saves the most for the harm that it does."""
 
+import glob
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from compress.core.layers import layer_name
-from compress.optimizing.landscape import FILTER_PRUNING, Allocation, Landscape
+from compress.optimizing.landscape import Allocation, Landscape
 
 Cost = Callable[[Allocation], float]
 _SHRINK = 0.9
-_NARROW = 0.97
-_FEWEST_FILTERS = 2
 _FEWEST_WEIGHTS = 32
 
 
-def allot(landscape: Landscape, cost: Cost, budget: float, sparse: bool, start: Allocation | None = None) -> Allocation:
-    """The least harmful allocation within the budget or, if there is none, the smallest."""
-    allocation = start or landscape.untouched()
+def descent(
+    landscape: Landscape, cost: Cost, sparse: bool, start: Allocation, budget: float = 0
+) -> Iterator[tuple[Allocation, float]]:
+    """Ever cheaper allocations, down to the budget, each with the harm that it adds to the first.
+
+    A layer's cost depends on two groups' widths, so this greedy knapsack stands in for dynamic programming.
+    """
+    allocation, total = start, 0.0
+    yield allocation, total
     while (now := cost(allocation)) > budget:
-        best, best_price = None, np.inf
+        options = []
         for option, harm in _steps(landscape, allocation, sparse):
             # Saving more than is still needed is worth nothing.
-            if (saved := min(now - cost(option), now - budget)) > 0 and harm / saved < best_price:
-                best, best_price = option, harm / saved
-        if best is None:
-            break
-        allocation = best
-    return allocation
+            if (saved := min(now - cost(option), now - budget)) > 0:
+                options.append((harm / saved, harm, option))
+        if not options:
+            return
+        _, harm, allocation = min(options, key=lambda option: option[0])
+        yield allocation, (total := total + harm)
+
+
+def allot(landscape: Landscape, cost: Cost, budget: float, sparse: bool, start: Allocation) -> Allocation:
+    """The least harmful allocation within the budget or, if there is none, the smallest."""
+    return list(descent(landscape, cost, sparse, start, max(budget, 0)))[-1][0]
 
 
 def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterator[tuple[Allocation, float]]:
@@ -37,10 +45,10 @@ def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterat
         values[index] = value
         return replace(allocation, **{field: values})
 
-    for group, (share, width) in enumerate(zip(allocation.filters, landscape.widths, strict=True)):
-        if (kept := int(round(width * (1 - share)) * _NARROW)) >= _FEWEST_FILTERS:
-            before, after = (landscape.harm_of_group(group, amount, sparse) for amount in (share, 1 - kept / width))
-            yield changed("filters", group, 1 - kept / width), after - before
+    for group, (share, curve) in enumerate(zip(allocation.filters, landscape.curves, strict=True)):
+        for further in curve.removed[curve.removed > share][:1]:
+            before, after = (landscape.harm_of_group(group, amount) for amount in (share, further))
+            yield changed("filters", group, further), after - before
     remaining = landscape.sizes * landscape.kept(allocation)[1]
     for layer, (sparsity, bits) in enumerate(zip(allocation.sparsity, allocation.bits, strict=True) if sparse else ()):
         now = landscape.harm_of_layer(layer, sparsity, bits)
@@ -52,30 +60,38 @@ def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterat
             yield changed("bits", layer, 4), landscape.harm_of_layer(layer, sparsity, 4) - now
 
 
-def as_schedule(
+def as_policies(
     landscape: Landscape, allocation: Allocation, quantize: dict[str, Any] | None, trains: bool
-) -> dict[str, Any]:
-    """An ordinary schedule, with these keys in its `quantize` policy. Without training, all happens at once."""
-
-    def pruning(amounts: Iterable[tuple[float, list[str]]], **keys: Any) -> list[dict[str, Any]]:
-        targets: dict[float, list[str]] = {}
-        for amount, weights in amounts:
-            if amount > 0:
-                targets.setdefault(round(float(amount), 4), []).extend(map(layer_name, weights))
-        return [{"prune": keys | {"sparsity": amount, "targets": names}} for amount, names in targets.items()]
-
-    groups = zip(allocation.filters, (part.weights for part in landscape.groups), strict=True)
-    policies = pruning(groups, **FILTER_PRUNING)
-    if policies:
-        policies.append({"thin": {}})
-    layers = zip(allocation.sparsity, ([name] for name in landscape.layers), strict=True)
-    policies += [policy | {"end": "60%"} for policy in pruning(layers, ramp="cubic")] if trains else pruning(layers)
-    if trains:
-        policies.append({"distill": {"teacher": "baseline"}})
+) -> list[dict[str, Any]]:
+    """Ordinary policies, with these keys in `quantize`. Without training, all happens at once."""
+    policies: list[dict[str, Any]] = []
+    if widths := _by_amount(zip(allocation.filters, (part.weights for part in landscape.groups), strict=True)):
+        every = {"sparsity": widths[0]["sparsity"], "targets": [name for each in widths for name in each["targets"]]}
+        keys = {"pattern": "filter"} | landscape.pruning | every | ({"overrides": widths[1:]} if widths[1:] else {})
+        policies += [{"prune": keys}, {"thin": {}}]
+    for keys in _by_amount(zip(allocation.sparsity, ([name] for name in landscape.layers), strict=True)):
+        policies.append(
+            {"prune": keys | {"ramp": "cubic"}, "end": "60%"} if trains else {"prune": keys | landscape.pruning}
+        )
     if quantize is not None:
-        narrow = [layer_name(name) for name, bits in zip(landscape.layers, allocation.bits, strict=True) if bits < 8]
-        overrides = {"overrides": [{"targets": narrow, "weight_bits": 4}]} if narrow else {}
-        is_qat = trains and bool(narrow)  # with 8 bits, PTQ is as good and costs no training time
-        keys = {"method": "qat" if is_qat else "ptq"} | quantize | overrides
-        policies.append({"quantize": keys} | ({"start": "80%"} if is_qat else {}))
-    return {"policies": policies}
+        narrow = [_glob(name) for name, bits in zip(landscape.layers, allocation.bits, strict=True) if bits < 8]
+        overrides = [*quantize.get("overrides", ()), *[{"targets": narrow, "weight_bits": 4}] * bool(narrow)]
+        keys = {"method": "ptq"} | quantize | ({"overrides": overrides} if overrides else {})
+        if trains and narrow:  # with 8 bits, PTQ is as good and costs no training time
+            keys.pop("max_drop", None)
+            policies.append({"quantize": keys | {"method": "qat"}, "start": "80%"})
+        else:
+            policies.append({"quantize": keys})
+    return policies
+
+
+def _by_amount(amounts: Iterable[tuple[float, list[str]]]) -> list[dict[str, Any]]:
+    targets: dict[float, list[str]] = {}
+    for amount, weights in amounts:
+        if amount > 0:
+            targets.setdefault(round(float(amount), 5), []).extend(map(_glob, weights))
+    return [{"sparsity": amount, "targets": names} for amount, names in targets.items()]
+
+
+def _glob(weight: str) -> str:
+    return glob.escape(layer_name(weight))

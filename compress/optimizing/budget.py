@@ -1,258 +1,247 @@
-"""The search itself: allot, check the size on an untrained export, train, and check the real file."""
+"""Which candidates to try, and for how long to train them, in the time that is left."""
 
-import _thread
 import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import count, islice
+from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import yaml
+import numpy as np
 from torch import nn
 
-from compress.config.schedule import Schedule
-from compress.config.times import Timeline
 from compress.config.training import TrainSettings
-from compress.core.files import write_file
-from compress.core.inputs import moved
+from compress.core.layers import layer_name, layers_of
 from compress.core.modules import copy_model
-from compress.errors import Interrupted
 from compress.exporting.exporter import deployable, serialize
-from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.exporting.writer import exportable
 from compress.graph.costs import total_costs
-from compress.optimizing.allotment import allot, as_schedule
+from compress.optimizing.allotment import allot, as_policies, descent
+from compress.optimizing.contest import Contest
+from compress.optimizing.goal import Candidate
 from compress.optimizing.landscape import Allocation, Landscape
-from compress.pipeline import launch
-from compress.pipeline.experiment import Experiment
-from compress.pipeline.recipes import load_recipe
-from compress.pipeline.results import latency_inputs
 from compress.reporting.tables import show
+from compress.tasks.agreement import Agreement
 
 log = logging.getLogger(__name__)
-_MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.9}
+_MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.92}
 """How much of each limit to aim for. Training moves the zeros about, and timings scatter."""
-_CORRECTIONS = 4
+_CORRECTIONS = 5
 _ATTEMPTS = 3
-_SHARE_FOR_TRAINING = 0.6
-_SHARE_FOR_THE_RACE = 0.2
-_RACE_STEPS = 300
+_SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.08, 12
+_WORTHWHILE = 0.95
+"""Of the best candidate's latency, what the next must promise."""
+_RETRAINING_STEPS, _EVENNESS_AFTER_RETRAINING = 1000, 0.75
+"""Long training undoes some harm and not other, so the widths that harm least at first then lose to more even ones."""
 
 
-@dataclass
-class Attempt:
-    name: str
-    figures: dict[str, float]
-    drop: float | None = None
-    """On the validation split. None for an allocation that was not trained."""
-    meets_budget: bool = False
-
-
-@dataclass
 class Search:
-    experiment: Experiment
-    baseline: nn.Module
-    weights: str
-    """A value of `model.weights` that loads the baseline."""
-    folder: Path
-    limits: dict[str, float]
-    max_drop: float | None
-    quantize: dict[str, Any] | None = None
-    attempts: list[Attempt] = field(default_factory=list)
-    _closest: dict[str, float] | None = None
+    def __init__(self, contest: Contest, seconds: float, deadline: float) -> None:
+        self.contest, self.experiment, self.goal, self.deadline = contest, contest.experiment, contest.goal, deadline
+        affordable = _SHARE_FOR_CALIBRATING * seconds / (_PASSES_TO_CALIBRATE * contest.seconds_an_input)
+        self.samples = int(np.clip(affordable, 64, 1024))
+        self.quantize: dict[str, Any] | None = None
+        self._overhead = 0.0
+        """The seconds that a pruned candidate takes apart from training."""
 
-    def run(self, seconds: float) -> Attempt | None:
-        """The attempt that meets the budget, if there is one within the time."""
-        self.deadline = time.monotonic() + seconds
-        with _stopping_at(self.deadline):
-            log.info("Measuring each layer's sensitivity.")
-            self.landscape = Landscape(self.experiment, self.baseline, "bytes" in self.limits)
-            self._choose_quantization()
-            aims, epochs = {key: limit * _MARGINS[key] for key, limit in self.limits.items()}, None
-            for number in range(1, _ATTEMPTS + 1):
-                allocation, figures = self.allocate(aims)
-                if self._exceeded(figures):
-                    break
-                if number == 1 and self._race(aims.get("macs") or figures["macs"]):
-                    raced, figures = self.allocate(aims)
-                    allocation = allocation if self._exceeded(figures) else raced
-                epochs = self._affordable_epochs(epochs or self.experiment.recipe.train.epochs)
-                self.attempts.append(attempt := self.train(allocation, epochs))
-                if attempt.meets_budget:
-                    return attempt
-                if exceeded := self._exceeded(attempt.figures):
-                    aims |= {key: aims[key] * 0.97 * self.limits[key] / attempt.figures[key] for key in exceeded}
-                elif self._affordable_epochs(max(1, 3 * epochs)) > epochs:
-                    epochs = max(1, 3 * epochs)  # small enough but not good enough, so train for longer
-                else:
-                    break
-        if self._closest and not self.attempts:
-            self.attempts.append(Attempt("the smallest allocation, untrained", self._closest))
-        return None
+    def run(self) -> None:
+        if self.goal.limits and self.contest.best is self.contest.candidates[0]:
+            return  # nothing is more accurate than the model itself
+        unpruned = self._choose_precision()
+        if self.goal.limits and not self.goal.exceeded(unpruned.figures):
+            return  # pruning could only lose more
+        started, is_timed = time.monotonic(), "latency_ms" in self.goal.limits or not self.goal.limits
+        log.info("Measuring what each layer costs, and what it does for the output.")
+        batches, sparse = math.ceil(self.samples / self.experiment.task.batch_size), "bytes" in self.goal.limits
+        in_integers = self.quantize is not None if is_timed else None
+        self.landscape = Landscape(self.experiment, self.contest.baseline, batches, sparse, in_integers)
+        self._overhead = unpruned.seconds + 2 * (time.monotonic() - started)
+        self._shrink_embeddings()
+        if self.goal.limits:
+            self._meet_limits(unpruned)
+        else:
+            self._speed_up(unpruned)
 
-    def _choose_quantization(self) -> None:
-        if "bytes" in self.limits:
-            # Integer activations save no bytes, and a regression feels their noise.
-            wants_integers = self.experiment.task.classifies or "latency_ms" in self.limits
-            self.quantize = {} if wants_integers else {"weights_only": True}
-        elif "latency_ms" in self.limits:
-            in_float = self.measure(self.landscape.untouched())["latency_ms"]
-            self.quantize = {}
-            if in_float <= _MARGINS["latency_ms"] * self.limits["latency_ms"]:
-                log.info(f"The baseline takes {in_float:.3g} ms, which is within the budget, so it stays in float.")
-                self.quantize = None
-            elif (in_int8 := self.measure(self.landscape.untouched())["latency_ms"]) >= in_float:
-                log.info(f"int8 takes {in_int8:.3g} ms here, and float {in_float:.3g} ms, so the model stays in float.")
-                self.quantize = None
+    def _choose_precision(self) -> Candidate:
+        """Settles `quantize`, and returns the candidate that has it with nothing pruned."""
+        goal, contest, in_float = self.goal, self.contest, self.contest.candidates[0]
+        if goal.limits.keys() == {"macs"}:
+            return in_float
+        # Integer activations save no bytes, and a regression feels their noise.
+        is_timed = "latency_ms" in goal.limits or not goal.limits
+        keys: dict[str, Any] = {"calibration_samples": self.samples}
+        keys |= {} if is_timed or self.experiment.task.classifies else {"weights_only": True}
+        if (plain := contest.enter("int8", [{"quantize": keys}])) is None:
+            return in_float
+        times = [each.figures["latency_ms"] for each in (plain, in_float)]
+        if "bytes" not in goal.limits and times[0] >= times[1]:
+            contest.note(
+                f"int8 takes {times[0]:.3g} ms here, and float {times[1]:.3g} ms, so pruning goes on in float."
+            )
+            return in_float
+        if not goal.is_accurate(plain) and goal.max_drop and goal.max_drop > 0:
+            mixed = keys | {"max_drop": goal.max_drop / 2}
+            careful = contest.enter("int8, with the most sensitive layers in float", [{"quantize": mixed}])
+            if careful and goal.is_accurate(careful):
+                keys, plain = mixed, careful
+            elif not goal.limits:
+                contest.note("int8 loses more than the bound allows, so pruning goes on in float.")
+                return in_float
+        self.quantize = keys
+        return plain
 
-    def _race(self, macs: float) -> bool:
-        """Settle how widths are shared out at these MACs. Returns whether that may have changed."""
-        landscape, views = self.landscape, self.landscape.views_of_harm()
-        if self.limits.keys() == {"bytes"} or not landscape.groups or macs >= landscape.macs(landscape.untouched()):
-            return False
-        if not (planned := self.experiment.recipe.train.epochs * self.experiment.task.steps_per_epoch()):
-            return False
-        affordable = _SHARE_FOR_THE_RACE * (self.deadline - time.monotonic()) / len(views) / self._seconds_a_step
-        if (steps := min(planned, _RACE_STEPS, int(affordable))) < 1:
-            return False
-        plans: dict[str, dict[str, Any]] = {}
-        for name, harm in views.items():
-            landscape.width_harm = harm
-            plan = as_schedule(landscape, allot(landscape, landscape.macs, macs, sparse=False), None, trains=False)
-            if plan not in plans.values():
-                plans[name] = plan
-        losses = dict.fromkeys(plans, 0.0)
-        for name, plan in plans.items() if len(plans) > 1 else ():
-            losses[name] = loss_after_training(self.experiment, self.baseline, Schedule.parse(plan), steps)
-            log.info(f"With {name}, the validation loss is {losses[name]:.4g} after {steps} steps.")
-        landscape.width_harm = views[min(losses, key=losses.__getitem__)]
-        return True
+    def _shrink_embeddings(self) -> None:
+        """To 4 bits, where they are much of the file. They take no time, so a bound on the drop must have room."""
+        layers = layers_of(self.contest.baseline).items()
+        tables = {name: layer.weight.numel() for name, layer in layers if layer.type.kind == "embedding"}
+        if self.quantize is None or sum(tables.values()) < self.landscape.sizes.sum() / 4:
+            return
+        largest = layer_name(max(tables, key=tables.__getitem__))
+        keys = {"embedding_bits": 4, "overrides": [{"targets": [largest], "group_size": 64}]}
+        alone = keys | {"targets": [largest], "calibration_samples": 16}
+        drop = self.contest.drop_of(self._quickly([{"quantize": alone}]))
+        if "bytes" in self.goal.limits or drop.expected <= (self.goal.max_drop or 0) / 5:
+            self.quantize |= keys
 
-    def _exceeded(self, figures: dict[str, float]) -> list[str]:
-        return [key for key, limit in self.limits.items() if figures[key] > limit]
+    def _speed_up(self, unpruned: Candidate) -> None:
+        """Close in on the cheapest allocation that stays within the bound, along the line of least harm."""
+        landscape, assumed = self.landscape, 0.6 if self.experiment.recipe.train.epochs else 0.8
+        slot = self._seconds_left() / _ATTEMPTS
+        self._even_out(self._affordable_epochs(slot, assumed))
+        allocations, harms = zip(*descent(landscape, landscape.latency_ms, False, landscape.untouched()), strict=True)
+        shares = np.array(list(map(landscape.latency_ms, allocations))) / landscape.latency_ms(allocations[0])
+        while self._seconds_left() > self._overhead:
+            tried = [each for each in self.contest.candidates if each.share < 1]
+            good = min((each.share for each in tried if self.goal.is_accurate(each)), default=1)
+            bad = max((each.share for each in tried if each.share < good), default=0)
+            if not len(between := np.flatnonzero((bad / _WORTHWHILE < shares) & (shares < good * _WORTHWHILE))):
+                break
+            aim = np.interp(-assumed, -shares, harms)
+            if tried:  # the drop is taken to grow in proportion to the harm
+                room, used = (self.goal.max_drop or 0) - unpruned.risk, tried[-1].risk - unpruned.risk
+                aim = np.interp(-tried[-1].share, -shares, harms) * np.clip(0.85 * room / max(used, 1e-9), 0.15, 4)
+            index = between[np.abs(np.take(harms, between) - aim).argmin()]
+            epochs = self._affordable_epochs(slot, shares[index])
+            if not self._enter(f"pruned to {shares[index]:.1%}", allocations[index], epochs, float(shares[index])):
+                return
+        if self.contest.best is unpruned and len(allocations) > 1:
+            tried_any = any(each.share < 1 for each in self.contest.candidates)
+            why = "none that was tried is both faster and within the bound" if tried_any else "the time was too short"
+            self.contest.note(f"No pruned file was chosen, as {why}. More --seconds, data or --max-drop leave room.")
 
-    def allocate(self, aims: dict[str, float]) -> tuple[Allocation, dict[str, float]]:
-        """Estimates guide the allocation, and measurements correct the estimates."""
-        landscape, tried = self.landscape, []
-        estimators = {"macs": landscape.macs, "latency_ms": landscape.macs, "bytes": landscape.bytes}
-        budgets = aims | ({"latency_ms": landscape.macs(landscape.untouched())} if "latency_ms" in aims else {})
-        for _ in range(_CORRECTIONS + 2 * ("latency_ms" in aims)):
+    def _meet_limits(self, unpruned: Candidate) -> None:
+        """First without training, so as to hold an answer, and then with as much as there is time for."""
+        goal, aims = self.goal, {key: limit * _MARGINS[key] for key, limit in self.goal.limits.items()}
+        wanted = self.experiment.recipe.train.epochs
+        self._even_out(self._affordable_epochs(self._seconds_left() / 2, 1))
+        allocation, figures = self.allocate(aims, unpruned)
+        if goal.exceeded(figures):
+            self._enter("the smallest allocation", allocation, 0)
+            return
+        latest = self._enter("pruned", allocation, 0)
+        for attempt in range(1, _ATTEMPTS + 1):
+            if exceeded := goal.exceeded(figures := latest.figures if latest else figures):
+                aims |= {key: aims[key] * 0.97 * goal.limits[key] / figures[key] for key in exceeded}
+                allocation, figures = self.allocate(aims, unpruned)
+            share = figures["macs"] / unpruned.figures["macs"]
+            if not (epochs := self._affordable_epochs(0.8 * self._seconds_left(), share, wanted)) and not exceeded:
+                return
+            latest = self._enter(f"attempt {attempt}", allocation, epochs, share)
+            if latest is None or goal.is_met_by(latest):
+                return
+            if not goal.exceeded(latest.figures):  # small enough but not good enough, so train for longer
+                if self._affordable_epochs(0.8 * self._seconds_left(), share, wanted := 3 * epochs) <= epochs:
+                    return
+
+    def _even_out(self, epochs: int) -> None:
+        if epochs * self.experiment.task.steps_per_epoch() >= _RETRAINING_STEPS and "bytes" not in self.goal.limits:
+            self.landscape.evenness = _EVENNESS_AFTER_RETRAINING
+
+    def allocate(self, aims: dict[str, float], unpruned: Candidate) -> tuple[Allocation, dict[str, float]]:
+        """Estimates guide the allocation, and whole files correct the estimates, by the secant method."""
+        landscape, tried = self.landscape, [(self.landscape.untouched(), unpruned.figures)]
+        for _ in range(_CORRECTIONS):
             allocation = landscape.untouched()
-            for key in (key for key in estimators if key in aims):
-                allocation = allot(landscape, estimators[key], budgets[key], key == "bytes", allocation)
+            for key in sorted(aims, key="bytes".__eq__):
+                cost, (latest, measured) = getattr(landscape, key), tried[-1]
+                saved, promised = unpruned.figures[key] - measured[key], cost(tried[0][0]) - cost(latest)
+                slope = promised / saved if min(saved, promised) > 0 else min(1, cost(latest) / measured[key])
+                budget = cost(latest) + slope * (0.995 * aims[key] - measured[key])
+                allocation = allot(landscape, cost, budget, key == "bytes", allocation)
+            if len(tried) > 1 and all(map(np.array_equal, vars(allocation).values(), vars(tried[-1][0]).values())):
+                break
             tried.append((allocation, figures := self.measure(allocation)))
             log.info("Untrained: " + ", ".join(f"{key} {show(figures[key])} (aim {show(aims[key])})" for key in aims))
-            ratios = {key: figures[key] / aims[key] for key in aims}
-            corrected = {key: 0.995 * estimators[key](allocation) / ratios[key] for key in aims}
-            is_untouched = not (allocation.filters.any() or allocation.sparsity.any() or (allocation.bits < 8).any())
-            if max(ratios.values()) <= 1 and (max(ratios.values()) > 0.96 or is_untouched):
+            if 0.95 < _usage(aims, figures) <= 1:
                 break
-            budgets = corrected
-
-        def usage(trial: tuple[Allocation, dict[str, float]]) -> float:
-            return _usage(aims, trial[1])
-
-        within = [trial for trial in tried if usage(trial) <= 1]
-        return max(within, key=usage) if within else min(tried, key=usage)
+        tried = sorted(tried[1:], key=lambda trial: _usage(aims, trial[1]))
+        return ([trial for trial in tried if _usage(aims, trial[1]) <= 1] or tried[:1])[-1]
 
     def measure(self, allocation: Allocation) -> dict[str, float]:
         """Size and speed don't depend on training, so they are measured before any is spent."""
-        experiment, plan = self.experiment, as_schedule(self.landscape, allocation, self.quantize, trains=False)
-        for policy in plan["policies"]:  # what only serves accuracy is left out
-            for key in ("criterion", "refit", "score_batches"):
+        example, settings = self.contest.example, self.experiment.recipe.export
+        model = deployable(self._quickly(as_policies(self.landscape, allocation, self.quantize, False)), example)
+        figures: dict[str, float] = {"macs": total_costs(model, example)["macs"]}
+        if self.goal.limits.keys() - {"macs"}:
+            content = serialize(
+                exportable(model, example, settings), example, settings, self.experiment.task.metadata()
+            )
+            figures |= {"bytes": len(content), "latency_ms": self.contest.latency_ms(content)}
+        return figures
+
+    def _quickly(self, policies: list[dict[str, Any]]) -> nn.Module:
+        """The baseline after these policies, without what only serves accuracy."""
+        for policy in policies:
+            for key in self.landscape.pruning:
                 policy.get("prune", {}).pop(key, None)
             if keys := policy.get("quantize"):
                 keys.update(calibration_samples=16, rounding="nearest", equalize=False, bias_correction=False)
-        model, no_training = copy_model(self.baseline), experiment.recipe.train.model_copy(update={"epochs": 0})
-        scheduler = experiment.scheduler(model, no_training, Schedule.parse(plan) if plan["policies"] else None)
+                keys.pop("max_drop", None)
+        model, recipe = copy_model(self.contest.baseline), self.contest.variant(policies, 0, Path()).recipe
+        scheduler = self.experiment.scheduler(model, recipe.train, recipe.schedule)
         scheduler.begin_step()
         scheduler.finish()
-        model, example = deployable(model, experiment.example), moved(experiment.example, "cpu")
-        figures: dict[str, float] = {"macs": total_costs(model, example)["macs"]}
-        if self.limits.keys() - {"macs"}:
-            settings = experiment.recipe.export
-            content = serialize(exportable(model, example, settings), example, settings, experiment.task.metadata())
-            [latency] = latencies_ms([content], latency_inputs(experiment), 0.2)
-            figures |= {"bytes": len(content), "latency_ms": latency}
-        self._closest = min(figures, self._closest or figures, key=partial(_usage, self.limits))
-        return figures
+        return model.eval()
+
+    def _enter(self, name: str, allocation: Allocation, epochs: int, share: float = 1.0) -> Candidate | None:
+        policies, task = as_policies(self.landscape, allocation, self.quantize, epochs > 0), self.experiment.task
+        if epochs and not isinstance(task, Agreement):
+            policies.append({"distill": {"teacher": "baseline"}})
+        elif epochs and task.classifies:  # for other outputs, the task's own loss is the distance to the baseline's
+            policies.append({"distill": {"teacher": "baseline", "weight": 1.0}})
+        name += f", {epochs} epoch{'s' * (epochs > 1)}" if epochs else ""
+        if (candidate := self.contest.enter(name, policies, epochs, share)) and epochs:
+            training = max(candidate.seconds - self._overhead, candidate.seconds / 3)
+            self._seconds_an_epoch = training / epochs / _effort(share)
+        elif candidate:
+            self._overhead = candidate.seconds
+        return candidate
+
+    def _seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
 
     @cached_property
-    def _seconds_a_step(self) -> float:
-        """Of the dense model, which stands for a smaller one with a teacher."""
+    def _seconds_an_epoch(self) -> float:
+        """Of the dense model alone, until a candidate has shown better."""
         endless = {"epochs": 1000, "validate_every": "100%", "lr_schedule": TrainSettings().lr_schedule}
-        settings = self.experiment.recipe.train.model_copy(update=endless)
-        trainer = self.experiment.trainer("train", self.experiment.idle_scheduler(self.baseline, settings), settings)
-        stamps = [time.monotonic() for _ in islice(trainer.steps(), 6)]
-        return (stamps[-1] - stamps[1]) / 4
+        experiment, settings = self.experiment, self.experiment.recipe.train.model_copy(update=endless)
+        trainer = experiment.trainer("train", experiment.idle_scheduler(self.contest.baseline, settings), settings)
+        stamps = [time.monotonic() for _ in islice(trainer.steps(), 8)]
+        return float(np.median(np.diff(stamps))) * experiment.task.steps_per_epoch()
 
-    def _affordable_epochs(self, wanted: int) -> int:
-        if wanted == 0:
+    def _affordable_epochs(self, seconds: float, share: float, wanted: int | None = None) -> int:
+        """One epoch may take more than its seconds, as it recovers the most."""
+        if not (wanted := self.experiment.recipe.train.epochs if wanted is None else wanted):
             return 0
-        per_epoch = self._seconds_a_step * self.experiment.task.steps_per_epoch()
-        affordable = int(_SHARE_FOR_TRAINING * (self.deadline - time.monotonic()) / per_epoch)
-        if affordable < wanted:
-            log.info(f"The time limit leaves room for {max(affordable, 0)} epochs, not {wanted}.")
-        return max(0, min(wanted, affordable))
+        per_epoch, left = self._seconds_an_epoch * _effort(share), 0.9 * self._seconds_left() - self._overhead
+        return max(0, min(wanted, int(left / per_epoch), max(1, int((seconds - self._overhead) / per_epoch))))
 
-    def train(self, allocation: Allocation, epochs: int) -> Attempt:
-        experiment = self.experiment
-        folder = next(path for n in count(1) if not (path := self.folder / f"attempt-{n}").exists())
-        plan = as_schedule(self.landscape, allocation, self.quantize, trains=epochs > 0)
-        budget = ", ".join(f"{key} <= {limit:g}" for key, limit in self.limits.items())
-        text = yaml.safe_dump(plan, sort_keys=False, default_flow_style=None, width=120)
-        file = folder.resolve() / "schedule.yaml"
-        write_file(file, f"# Found by `nncompress search` for {budget}. It is yours to edit.\n{text}")
-        recipe = experiment.recipe.as_data() | {"pretrain": None, "schedule": str(file) if plan["policies"] else None}
-        overrides = [("model.weights", self.weights), ("train.epochs", epochs)]
-        _, report = launch.start(load_recipe(recipe, overrides), folder)
-        figures = {key: report["compressed"][key] for key in _MARGINS}
-        task = experiment.task
-        metric = float(task.evaluate(OnnxModel(folder / "model.onnx"), "validation")[task.metric])
-        drop = experiment.merit(self.baseline) - (metric if task.higher_is_better else -metric)
-        is_good = self.max_drop is None or drop <= self.max_drop
-        return Attempt(folder.name, figures, drop, is_good and not self._exceeded(figures))
+
+def _effort(share: float) -> float:
+    """Of a narrower student with its teacher, as a multiple of training the dense model alone."""
+    return 0.5 + 0.7 * share
 
 
 def _usage(limits: dict[str, float], figures: dict[str, float]) -> float:
     return max(figures[key] / limit for key, limit in limits.items())
-
-
-@contextmanager
-def _stopping_at(deadline: float) -> Iterator[None]:
-    """Stop the work inside as SIGTERM would, so that a run in progress saves itself."""
-    timer = threading.Timer(deadline - time.monotonic(), _thread.interrupt_main, [signal.SIGTERM])
-    timer.start()
-    try:
-        yield
-    except (Interrupted, KeyboardInterrupt) as stop:
-        if not timer.finished.is_set():
-            raise
-        log.warning(f"The time limit was reached. {stop}")
-    finally:
-        timer.cancel()
-
-
-def loss_after_training(experiment: Experiment, baseline: nn.Module, schedule: Schedule, steps: int) -> float:
-    """The validation loss or, for a task that reports none, the metric with lower as better.
-
-    Sensitivity is measured on one part at a time and without training. Training undoes some damage and not other, so
-    the allocation that harms least at first often loses to one with more even widths.
-    """
-    model, recipe = copy_model(baseline), experiment.recipe
-    kept = {"optimizer", "precision", "accumulate", "activation_checkpointing", "clip_grad_norm", "channels_last"}
-    settings = TrainSettings.parse({"lr_schedule": {"name": "one_cycle"}, "validate_every": "100%"})
-    settings = settings.model_copy(update={key: getattr(recipe.train, key) for key in kept})
-    scheduler = experiment.policy_factory(model, Timeline(1, steps)).scheduler(schedule)
-    for _ in experiment.trainer("train", scheduler, settings).steps():
-        pass
-    metrics = experiment.evaluate(model, "validation")
-    loss = metrics["loss"] if "loss" in metrics else -experiment.merit(model)
-    return math.inf if math.isnan(loss) else loss

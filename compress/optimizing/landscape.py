@@ -1,31 +1,30 @@
-"""What each choice of width, sparsity and bits costs, and how much it harms the model.
+"""What each choice of width, sparsity and bits costs, and how much it harms the model's output.
 
-A part's sensitivity is measured once, as the change of the outputs when half of it is pruned. Other amounts are
-scaled from there by their noise-to-signal ratio, which keeps rising where a measurement would saturate.
+All of it comes from the statistics of one-shot pruning, so no choice has to be tried to be judged.
 """
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from compress.core.inputs import call, cloned, tensors_in
+from compress.core.inputs import batch_size
 from compress.core.layers import layer_weights
-from compress.core.modules import BATCH_NORMS, preserve_state
-from compress.core.padding import real_tokens, without_padding
 from compress.errors import InputError
 from compress.graph.costs import weight_macs
 from compress.optimizing.probing import Part, Prober
+from compress.optimizing.timing import KERNEL_WIDTH, LatencyTable
 from compress.pipeline.experiment import Experiment
+from compress.pipeline.results import latency_inputs
+from compress.pruning.allocation import Curve, Vector
+from compress.pruning.reconstruction import Reconstruction
 
 log = logging.getLogger(__name__)
-Vector = NDArray[np.float64]
-FILTER_PRUNING = {"pattern": "filter", "criterion": "reconstruction", "refit": True, "score_batches": 4}
-_PROBE = 0.5
-_PROBE_INPUTS = 256
+_NARROW = 0.97
+_FEWEST_FILTERS = 2
 _BYTES_PER_CHANNEL = 12  # a weight scale, a bias and a bias scale
 _BYTES_PER_LAYER = 300
 
@@ -40,78 +39,81 @@ class Allocation:
 
 
 class Landscape:
-    def __init__(self, experiment: Experiment, model: nn.Module, sparse: bool) -> None:
-        self._task = task = experiment.task
-        is_small = isinstance(experiment.example, Tensor) and experiment.example.ndim <= 2
-        count = min(task.size_of("validation"), 16 * _PROBE_INPUTS if is_small else _PROBE_INPUTS)
-        spread = torch.linspace(0, task.size_of("validation") - 1, count).long()
-        self._inputs = [
-            batch.inputs for batch in task.load("validation", ((p, None) for p in spread.tensor_split(-(-count // 64))))
-        ]
-        self._masks = [real_tokens(model, inputs) for inputs in self._inputs]
-        self._classifies, self._intact = task.classifies, self._outputs(model)
+    """`in_integers` says which kernels are timed, and is None where time doesn't count."""
+
+    def __init__(
+        self, experiment: Experiment, model: nn.Module, batches: int, sparse: bool, in_integers: bool | None
+    ) -> None:
+        self._experiment, self._model, self._batches, self._in_integers = experiment, model, batches, in_integers
+        self.pruning: dict[str, Any] = {"criterion": "reconstruction", "refit": True, "score_batches": batches}
         weights, macs = layer_weights(model), weight_macs(model, experiment.example)
         self.layers = list(weights)
         self.sizes = np.array([weight.numel() for weight in weights.values()], float)
         self.outputs = np.array([len(weight) for weight in weights.values()], float)
         self.macs_of = np.array([macs[name] for name in weights], float)
-        self._energy = [_energy_curve(weight) for weight in weights.values()]
-        self.layer_harm = self._measure(Prober(experiment, model)) if sparse else np.zeros(len(weights))
-        self.layer_harm /= [max(_ratio(curve, _PROBE), 1e-9) for curve in self._energy]
+        self._energy = [_energy_curve(weight) for weight in weights.values()] if sparse else []
         self.groups: list[Part] = []
-        self.group_harm, self.widths = np.zeros(0), np.zeros(0)
+        self.curves: list[Curve] = []
+        """For each group, the harm at each share of it that may be removed."""
         self._shares = np.zeros((2, len(weights), 0))
         try:
-            self._add_channels(Prober(experiment, model, **FILTER_PRUNING))
+            self._add_channels(Prober(experiment, model, pattern="filter", **self.pruning))
         except InputError as error:
             log.warning(f"Widths stay as they are: {error.message}")
-        self.width_harm = self.group_harm
-        """What stands in for `group_harm` where only widths can meet the budget."""
+        self.evenness = 0.0
+        """How far harm is replaced by a group's MACs, which takes the same share from all."""
 
     def _add_channels(self, prober: Prober) -> None:
         assert prober.channels
-        self.groups, self.group_harm = prober.parts, self._measure(prober)
-        slots = prober.channels.coupling.slots
-        self.widths = np.array(
-            [min(self.outputs[self.layers.index(name)] for name in part.weights) for part in self.groups]
-        )
+        coupling, self.groups = prober.channels.coupling, prober.parts
         self._shares = np.zeros((2, len(self.layers), len(self.groups)))
+        bundles, filters = coupling.bundles(prober.scores), coupling.with_role("filter")
+        written = np.concatenate([slot.labels for slot in filters])
+        harm = np.bincount(bundles[written], prober.scores[written], coupling.count)
         for group, part in enumerate(self.groups):
             members = prober.labels_of(part)
-            for (name, dim), slot in slots.items():
+            for (name, dim), slot in coupling.slots.items():
                 if name in self.layers:
                     self._shares[dim, self.layers.index(name), group] = members[slot.labels].mean()
+            labels = min((slot.labels for slot in filters if slot.tensor in part.weights), key=len)
+            units, sizes = np.unique(bundles[labels[members[labels]]], return_counts=True)
+            order = np.argsort(harm[units] / sizes)
+            self.curves.append(self._levels(len(labels), sizes[order].cumsum(), harm[units][order].cumsum()))
 
-    @torch.no_grad()
-    def _outputs(self, model: nn.Module) -> Tensor:
-        """Batch norms use each batch's own statistics, as they would adapt within the first steps of fine-tuning."""
-        measured = self._task.measured_part(model)
-        with preserve_state(model, training=True):
-            for module in model.modules():
-                module.training = isinstance(module, BATCH_NORMS)
-            outputs = [tensors_in(call(measured, cloned(inputs)))[0] for inputs in self._inputs]
-        return torch.cat([without_padding(*pair) for pair in zip(outputs, self._masks, strict=True)])
+    def _levels(self, width: int, removed: Vector, harm: Vector) -> Curve:
+        multiple = KERNEL_WIDTH if self._in_integers is not None and width > KERNEL_WIDTH else 1
+        levels = [(0, 0.0)]
+        for count, total in zip(removed, harm, strict=True):
+            if (
+                _FEWEST_FILTERS <= width - count <= _NARROW * (width - levels[-1][0])
+                and (width - count) % multiple == 0
+            ):
+                levels.append((count, total))
+        counts, totals = np.array(levels, float).T
+        return Curve(counts / width, totals)
 
-    def _measure(self, prober: Prober) -> Vector:
-        harm = []
-        for part in prober.parts:
-            with prober.pruned(part, _PROBE):
-                outputs = self._outputs(prober.model)
-            if self._classifies:
-                change = (self._intact.softmax(1) * (self._intact.log_softmax(1) - outputs.log_softmax(1))).sum(1)
-            else:
-                change = (outputs - self._intact).square()
-            harm.append(max(float(change.mean()), 1e-12))
-        return np.array(harm)
+    @cached_property
+    def _walk(self) -> Reconstruction | None:
+        try:
+            return Reconstruction(self._experiment.samples(self._model), self._batches)
+        except InputError:  # the model has no graph
+            return None
 
-    def views_of_harm(self) -> dict[str, Vector]:
-        """Harm in proportion to a group's MACs takes the same share from all, so it anchors the measured kinds."""
-        macs, weights = (figures @ self._shares.sum(0) for figures in (self.macs_of, self.sizes))
-        return {
-            "even widths": macs,
-            "widths by sensitivity": (macs**3 * self.group_harm) ** (1 / 4),
-            "widths by sensitivity and size": (macs**2 * weights * self.group_harm) ** (1 / 4),
-        }
+    @cached_property
+    def layer_harm(self) -> Vector:
+        """Of noise that is as strong as the layer's output."""
+        found = {}
+        for problem in self._walk.problems(self.layers) if self._walk else ():
+            energy = sum(part.errors(0 * part.weight) for part in problem.slices)
+            found[problem.name] = float((energy * problem.sensitivity).sum())
+        return np.array([found.get(name, np.median([*found.values()] or [1])) for name in self.layers])
+
+    @cached_property
+    def _table(self) -> tuple[LatencyTable, list[int]]:
+        nodes = self._walk.layers if self._walk else {}
+        timed = {name: node for name, node in nodes.items() if name in self.layers}
+        table = LatencyTable(self._model, timed, batch_size(latency_inputs(self._experiment)), bool(self._in_integers))
+        return table, [self.layers.index(name) for name in timed]
 
     def untouched(self) -> Allocation:
         return Allocation(np.zeros(len(self.groups)), np.zeros(len(self.layers)), np.full(len(self.layers), 8.0))
@@ -124,6 +126,11 @@ class Landscape:
     def macs(self, allocation: Allocation) -> float:
         return float(self.macs_of @ self.kept(allocation)[1])
 
+    def latency_ms(self, allocation: Allocation) -> float:
+        """Of the layers alone. The little that MACs add keeps a plateau of the timings from stopping a descent."""
+        table, timed = self._table
+        return table.milliseconds(*(1 - self._shares @ allocation.filters)[:, timed]) + 1e-9 * self.macs(allocation)
+
     def bytes(self, allocation: Allocation) -> float:
         """An estimate of the packed file, which takes the smallest encoding for each tensor."""
         filters, weights = self.kept(allocation)
@@ -135,8 +142,11 @@ class Landscape:
         values, channels = (self.sizes * weights) @ per_weight, _BYTES_PER_CHANNEL * self.outputs @ filters
         return float(values + channels) + _BYTES_PER_LAYER * len(self.layers)
 
-    def harm_of_group(self, group: int, share: float, sparse: bool) -> float:
-        return float((self.group_harm if sparse else self.width_harm)[group] * share / (1 - share))
+    def harm_of_group(self, group: int, share: float) -> float:
+        """The estimate is for small changes, so it is made to rise without bound as the last channels go."""
+        curve, macs = self.curves[group], self.macs_of @ self._shares[..., group].sum(0)
+        harm = float(np.interp(share, curve.removed, curve.harm))
+        return float(harm ** (1 - self.evenness) * (macs * share) ** self.evenness / (1 - share))
 
     def harm_of_layer(self, layer: int, sparsity: float, bits: float) -> float:
         rounding = 3 / 4**bits  # the noise of a uniform quantizer over three deviations each way

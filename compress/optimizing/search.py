@@ -1,42 +1,69 @@
-"""A search's folder, which ends as an ordinary finished run if the budget is met."""
+"""A search from start to end, within its time. Its folder ends as an ordinary finished run if the goal is met."""
 
+import _thread
 import json
 import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
-from compress.errors import InputError
-from compress.optimizing.budget import Attempt, Search
-from compress.pipeline.folder import locked, require_no_run
-from compress.pipeline.recipes import LoadedRecipe
+from compress.errors import InputError, Interrupted
+from compress.optimizing.budget import Search
+from compress.optimizing.contest import Contest
+from compress.optimizing.goal import FIGURES, Goal
+from compress.pipeline.folder import SEARCH_FORMAT, SEARCH_RECORD, locked, read_versioned, require_no_run
+from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.running import trained_baseline
 from compress.pipeline.sweep import SHARED_BY_STAGES
+from compress.reporting.tables import table
 
 log = logging.getLogger(__name__)
+_SECONDS_TO_REPORT, _PASSES_TO_REPORT = 3, 3
 
 
-def search_recipe(
-    loaded: LoadedRecipe, folder: Path, limits: dict[str, float], max_drop: float | None, seconds: float
-) -> list[Attempt]:
-    """The attempts that were made. Only the last can meet the budget."""
+class Outcome(NamedTuple):
+    table: str
+    """Of the goal and the candidates."""
+    report: dict[str, Any] | None
+    """None if no candidate meets the goal."""
+    failure: str
+
+
+def search_recipe(loaded: LoadedRecipe, folder: Path, goal: Goal, seconds: float, spent: float = 0) -> Outcome:
     if loaded.recipe.schedule:
         log.info("The search writes its own schedule, in the place of the recipe's.")
     if loaded.recipe.teacher or loaded.recipe.control:
         log.warning("The search distills from the baseline, so the recipe's teacher and control have no effect.")
     with locked(folder):
         _claim(folder, loaded.recipe)
-        search = Search(*trained_baseline(loaded, folder / "baseline"), folder, limits, max_drop)
-        if winner := search.run(seconds):
-            _promote(folder / winner.name)
-    return search.attempts
+        record = {"recipe": loaded.recipe.as_data(), "goal": asdict(goal), "seconds": seconds, "spent": spent}
+        return _search(loaded, folder, record | {"candidates": []})
+
+
+def resume_search(folder: Path) -> Outcome:
+    """With the time that it had left. The candidate that was being made is begun again."""
+    with locked(folder):
+        record = read_versioned(folder / SEARCH_RECORD, SEARCH_FORMAT, "Start the search again, in another folder.")
+        return _search(load_recipe(record["recipe"]), folder, record)
+
+
+def require_room(folder: Path) -> None:
+    require_no_run(folder)
+    names = ["schedule.yaml", "report.html", *["candidates"] * (not (folder / SEARCH_RECORD).exists())]
+    if taken := [folder / name for name in names if (folder / name).exists()]:
+        raise InputError(f"the search would overwrite {taken[0]}. Choose another --out.")
 
 
 def _claim(folder: Path, recipe: Recipe) -> None:
     """An earlier search that failed or was stopped leaves its baseline to this one."""
-    require_no_run(folder)
-    if taken := [path for path in (folder / "schedule.yaml", folder / "report.html") if path.exists()]:
-        raise InputError(f"the search would overwrite {taken[0]}. Choose another --out.")
+    require_room(folder)
     if not recipe.pretrain:
         return
     record = folder / "baseline" / "trained-from.json"
@@ -46,8 +73,63 @@ def _claim(folder: Path, recipe: Recipe) -> None:
     write_file(record, json.dumps(settings))
 
 
-def _promote(attempt: Path) -> None:
-    """Make the search's folder an ordinary finished run. The report goes last, as it marks one."""
-    files = [path for path in attempt.iterdir() if path.is_file() and not path.name.startswith(".")]
-    for path in sorted(files, key=lambda path: path.name == "report.json"):
-        write_file(attempt.parent / path.name, path.read_bytes())
+def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any]) -> Outcome:
+    started = time.monotonic()
+    contest = Contest(*trained_baseline(loaded, folder / "baseline"), folder, record)
+    started = (time.monotonic() if loaded.recipe.pretrain else started) - record["spent"]
+    deadline = started + record["seconds"]
+    try:
+        with _stopping_at(deadline, contest):
+            contest.save()
+            contest.open()
+        if contest.seconds_an_input:
+            testing = contest.seconds_an_input * contest.experiment.task.size_of("test")
+            deadline -= _SECONDS_TO_REPORT + _PASSES_TO_REPORT * testing
+            with _stopping_at(deadline, contest):
+                Search(contest, record["seconds"], deadline).run()
+        report = contest.conclude() if contest.best else None
+    except (Interrupted, KeyboardInterrupt):
+        held = f" The best so far, '{contest.best.name}', is {folder / 'model.onnx'}." if contest.best else ""
+        raise Interrupted(f"Stopped.{held} Continue with --resume {folder}") from None
+    finally:
+        record["spent"] = time.monotonic() - started
+        contest.save()
+    return Outcome(_table(contest), report, _failure(contest))
+
+
+def _table(contest: Contest) -> str:
+    goal, keys = contest.goal, (*FIGURES, "drop", "risk")
+    rows = [
+        [each["name"], *(each[key] for key in keys), "chosen" if each["chosen"] else "yes" if each["meets"] else "no"]
+        for each in contest.described()
+    ]
+    bounds = ["budget", *map(goal.limits.get, FIGURES), None, goal.max_drop, ""]
+    return table(["", *FIGURES, "validation drop", "reckoned with", "meets the budget"], [bounds, *rows])
+
+
+def _failure(contest: Contest) -> str:
+    found = f"The closest files are in {contest.folder / 'candidates'}"
+    found = found if contest.candidates else "Nothing was measured in the time"
+    return f"The budget was not met. {found}. Loosen it or allow more --seconds, with the same --out."
+
+
+@contextmanager
+def _stopping_at(deadline: float, contest: Contest) -> Iterator[None]:
+    """Stop the work inside as SIGTERM would. Outside the main thread, only planning keeps to the time."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    timer = threading.Timer(deadline - time.monotonic(), _thread.interrupt_main, [signal.SIGTERM])
+    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        try:
+            timer.start()
+            yield
+        finally:
+            timer.cancel()
+    except (Interrupted, KeyboardInterrupt):
+        if time.monotonic() < deadline:
+            raise
+        contest.note("The time limit was reached before the search had ended.")
+    finally:
+        signal.signal(signal.SIGTERM, earlier)

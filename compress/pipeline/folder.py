@@ -13,6 +13,7 @@ from compress.core.files import unused_paths
 from compress.errors import InputError
 
 REPORT_FORMAT = 1
+SEARCH_RECORD, SEARCH_FORMAT = "search.json", 1
 _LOCK = ".lock"
 _PRODUCTS = (
     "recipe.yaml",
@@ -98,6 +99,10 @@ def read_report(run: Path) -> dict[str, Any]:
     if not (path := run / "report.json" if run.is_dir() else run).exists():
         raise InputError(f"{path} does not exist. Name a finished run; --resume finishes one.")
     return read_versioned(path, REPORT_FORMAT, "Remove it, and --resume writes it again.")
+
+
+def is_stopped_search(folder: Path) -> bool:
+    return (folder / SEARCH_RECORD).is_file() and not (folder / "report.json").exists()
 
 
 def finished_report(folder: Path) -> dict[str, Any] | None:

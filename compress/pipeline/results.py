@@ -50,6 +50,8 @@ class Results:
         self.trainer, self.policies = trainer, scheduler.policies
         self.settings, self.example = experiment.recipe.export, moved(experiment.task.example(8), "cpu")
         self.notes: list[str] = []
+        self.exported: dict[str, list[Check]] = {}
+        """The checks of files that are in the folder already."""
 
     def conclude(
         self,
@@ -105,7 +107,8 @@ class Results:
         write_file(self.folder / "report.json", json.dumps(report, indent=1))
 
     def _export(self, model: nn.Module, file: str, settings: ExportSettings) -> list[Check]:
-        checks = write_checked(model, self.example, self.folder / file, settings, self.task.metadata())
+        path = self.folder / file
+        checks = self.exported.get(file) or write_checked(model, self.example, path, settings, self.task.metadata())
         return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]
 
     def _compare(self, exported: OnnxModel) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:

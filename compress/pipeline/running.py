@@ -1,8 +1,9 @@
 """A run from top to bottom: check everything, train each stage, then export and report."""
 
+import copy
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,7 +23,6 @@ from compress.pipeline.experiment import Experiment, default_model
 from compress.pipeline.loading import Loaded, ModelSource, load_teacher, named_teacher
 from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.results import Results
-from compress.pipeline.resuming import require_unchanged
 from compress.reporting.tables import plan_text
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training import checkpoint
@@ -30,6 +30,12 @@ from compress.training.distributed.group import ProcessGroup
 from compress.training.loop import Trainer
 
 log = logging.getLogger(__name__)
+
+
+class Compressed(NamedTuple):
+    model: nn.Module
+    trainer: Trainer
+    scheduler: PolicyScheduler
 
 
 class Run:
@@ -103,18 +109,29 @@ class Run:
         self.train_teacher()
         baseline = self.train_baseline()
         control = self._train_control(baseline) if recipe.control else None
+        if (result := self.compress(baseline)) is None:
+            return {}
+        results = Results(self.experiment, self.folder, result.trainer, result.scheduler)
+        return results.conclude(baseline, result.model, control)
+
+    def compress(self, baseline: nn.Module) -> Compressed | None:
+        """The main stage, up to `best.ckpt`. Only the first worker gets its result."""
+        recipe = self.recipe
         trainer = self._fit("train", self._scheduler(baseline, recipe.schedule), recipe.train, self.student)
         if self.group.rank:
-            return {}
+            return None
         compressed, scheduler = self._finish(trainer, baseline, recipe.schedule)
         entry = trainer.checkpointer.tracker.ranked()[0]
         best = self.experiment.header() | checkpoint.snapshot_of(compressed) | {"entry": entry._asdict()}
         checkpoint.write(self.folder / "best.ckpt", best)
-        return Results(self.experiment, self.folder, trainer, scheduler).conclude(baseline, compressed, control)
+        return Compressed(compressed, trainer, scheduler)
 
-    def _require_unchanged(self) -> None:
-        if saved := self._read("last.ckpt") or self._read("baseline.ckpt") or self._read("teacher.ckpt"):
-            require_unchanged(saved, self.experiment.header())
+    def variant(self, recipe: Recipe, folder: Path) -> "Run":
+        """For a recipe that differs only in its schedule and training, so that nothing is loaded again."""
+        other = copy.copy(self)
+        other.experiment, other.folder = copy.copy(self.experiment), folder
+        other.recipe = other.experiment.recipe = recipe
+        return other
 
     def train_teacher(self) -> None:
         if self.teacher and self.recipe.teacher and self.recipe.teacher.train:
@@ -193,8 +210,8 @@ class Run:
         return teachers | ({"teacher": self.teacher.model} if self.teacher else {})
 
 
-def trained_baseline(loaded: LoadedRecipe, folder: Path) -> tuple[Experiment, nn.Module, str]:
-    """The experiment without its schedule, the baseline, and a value of `model.weights` that loads it again."""
+def trained_baseline(loaded: LoadedRecipe, folder: Path) -> tuple[Run, nn.Module, str]:
+    """The run without its schedule, the baseline, and a value of `model.weights` that loads it again."""
     recipe = loaded.recipe.model_copy(update={"schedule": None, "teacher": None, "control": False})
     with loaded.document.locating():
         if not (recipe.pretrain or recipe.model.weights):
@@ -202,4 +219,4 @@ def trained_baseline(loaded: LoadedRecipe, folder: Path) -> tuple[Experiment, nn
         run = Run(recipe, folder)
         model = run.train_baseline()
     weights = (folder / "baseline.ckpt").resolve() if recipe.pretrain else recipe.model.weights
-    return run.experiment, model, str(weights)
+    return run, model, str(weights)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES
 from compress.config.reader import Parsed
 from compress.config.recipe import Recipe
@@ -83,6 +84,29 @@ def describe_data(data: str, inputs: list[str] | None, target: str | None) -> tu
     return "segmentation" if has_masks else "classification", block
 
 
+def suggest_recipe(
+    data: tuple[str, dict[str, Any]],
+    model: str | None,
+    weights: str | None,
+    task: str | None,
+    names_target: bool,
+    overrides: Overrides | None = None,
+) -> tuple[dict[str, Any], "Experiment"]:
+    """The `task`, `model` and `data` blocks for what `describe_data` gives, and the experiment that they make."""
+    from compress.pipeline.experiment import Experiment
+
+    suggested, block = data
+    weights = weights or ("pretrained" if (model or "").startswith(LIBRARIES) else "none")
+    source = {"name": model, "weights": None if weights.lower() in ("none", "null") else weights}
+    given: dict[str, Any] = {"task": task or suggested, "model": source, "data": block}
+    experiment = Experiment(load_recipe(given, overrides or ()).recipe)
+    if experiment.task.settings.pooling and block["target"] and not (names_target or task):
+        log.info("A sentence encoder is compressed as it is, with no target. To train a head on it, give --target.")
+        block["target"], given["task"] = None, "classification"
+        experiment = Experiment(load_recipe(given, overrides or ()).recipe)
+    return given, experiment
+
+
 def write_scaffold(
     out: Path,
     data: str,
@@ -93,19 +117,10 @@ def write_scaffold(
     target: str | None,
 ) -> str:
     """Returns the plan of the recipe that it has written."""
-    from compress.pipeline.experiment import Experiment
-
     if existing := [path for name in ("recipe.yaml", "schedule.yaml") if (path := out / name).exists()]:
         raise InputError(f"{existing[0]} exists, and is never overwritten. Choose another folder with --out.")
-    suggested, block = describe_data(data, inputs, target)
-    weights = weights or ("pretrained" if (model or "").startswith(LIBRARIES) else "none")
-    names = {"task": task or suggested, "weights": None if weights.lower() in ("none", "null") else weights}
-    given = {"task": names["task"], "model": {"name": model, "weights": names["weights"]}, "data": block}
-    experiment = Experiment(load_recipe(given).recipe)
-    if experiment.task.settings.pooling and block["target"] and not (target or task):
-        log.info("A sentence encoder is compressed as it is, with no target. To train a head on it, give --target.")
-        block["target"], given["task"] = None, "classification"
-        experiment, names["task"] = Experiment(load_recipe(given).recipe), "classification"
+    given, experiment = suggest_recipe(describe_data(data, inputs, target), model, weights, task, bool(target))
+    names, block = {"task": given["task"], "weights": given["model"]["weights"]}, given["data"]
     names |= {"model": experiment.initial.name, "data": block["name"], "path": block["path"]}
     amounts, kinds = _amounts(experiment)
     amounts["columns"] = "".join(

@@ -13,7 +13,7 @@ from compress.core.globs import match_parameters, select_parameters
 from compress.core.layers import layer_name
 from compress.core.policy import Plan
 from compress.core.samples import Samples
-from compress.errors import InputError
+from compress.errors import InputError, under
 from compress.graph.capture import capture, opaque_modules
 from compress.graph.channels import find_coupling
 from compress.graph.coupling import Flags, Scores, Slot
@@ -33,6 +33,7 @@ class ChannelPruner(Pruner):
             next(samples.batches(1))
         self.targets = select_parameters(model, settings.targets, settings.exclude)
         self.excluded = match_parameters(model, settings.exclude, "exclude")
+        self.overridden = self._overrides()
         self.unsafe: dict[str, str] = {}
         self._analyse()
         self.unsafe = unsafe_layers(model, samples.example(), self.scorer.graphs, self.coupling)
@@ -42,6 +43,15 @@ class ChannelPruner(Pruner):
         self._last_quotas: list[int] = []
         if settings.scope == "global":
             self._check_reachable()
+
+    def _overrides(self) -> dict[str, float]:
+        shares: dict[str, float] = {}
+        for index, override in enumerate(self.settings.overrides):
+            with under("overrides", index):
+                if not (names := set(match_parameters(self.model, override.targets, "targets")) & set(self.targets)):
+                    raise InputError("none of these is pruned, so the override would do nothing.", ("targets",))
+            shares |= dict.fromkeys(names, override.sparsity)
+        return shares
 
     def _analyse(self) -> None:
         graphs = capture(self.model, self.samples.example())
@@ -80,6 +90,7 @@ class ChannelPruner(Pruner):
             for group in self.coupling.groups()
             if len(group) > 1 and set(group) & set(treated)
         ]
+        notes += [f"{each.sparsity * 100:g}% in {', '.join(each.targets)}" for each in self.settings.overrides]
         return Plan(self.describe(), treated, notes, pinned)
 
     def _why_unseen(self, name: str) -> str:
@@ -107,7 +118,7 @@ class ChannelPruner(Pruner):
         if self._stale:
             self._analyse()
         sparsity = self.ramped(self.settings.initial_sparsity, self.settings.sparsity, step)
-        quotas = self._global_quota(sparsity) if self.settings.scope == "global" else self._layer_quotas(sparsity)
+        quotas = self._global_quota(sparsity) if self.settings.scope == "global" else self._layer_quotas(sparsity, step)
         limits = [limit for _, limit in quotas]
         if not self.slots or limits == self._last_quotas or max(limits) <= 0:
             return
@@ -144,11 +155,13 @@ class ChannelPruner(Pruner):
             width = max(multiple, math.floor(width / multiple + 0.5) * multiple)
         return slot.labels, len(slot.labels) - width
 
-    def _layer_quotas(self, sparsity: float) -> list[Quota]:
-        widths = [self.original_widths[slot.tensor] for slot in self.slots]
-        return [
-            self._keeping(slot, width - round(sparsity * width)) for slot, width in zip(self.slots, widths, strict=True)
-        ]
+    def _layer_quotas(self, usual: float, step: int) -> list[Quota]:
+        quotas, initial = [], self.settings.initial_sparsity
+        for slot in self.slots:
+            own, width = self.overridden.get(slot.tensor), self.original_widths[slot.tensor]
+            sparsity = usual if own is None else self.ramped(min(initial, own), own, step)
+            quotas.append(self._keeping(slot, width - round(sparsity * width)))
+        return quotas
 
     def _global_quota(self, sparsity: float) -> list[Quota]:
         labels = np.concatenate([slot.labels for slot in self.slots] or [np.zeros(0, np.int64)])

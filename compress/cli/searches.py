@@ -1,0 +1,121 @@
+"""The verbs that find a schedule themselves. Both are faces of one search."""
+
+import shlex
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from compress.cli.options import SET, TRUST, finite, option, out, overrides, path, positive, recipe, verb
+from compress.errors import InputError
+from compress.pipeline import launch
+from compress.pipeline.folder import is_stopped_search, new_folder
+from compress.pipeline.recipes import load_recipe
+from compress.pipeline.scaffold import describe_data
+from compress.reporting.tables import report_text
+
+if TYPE_CHECKING:
+    from compress.optimizing.search import Outcome
+
+_MAX_BYTES = option("--max-bytes", type=positive, metavar="N", help="the size of model.onnx")
+_OUT = out("DIR", "default: a new folder under runs/")
+_USUAL_SECONDS = 600
+
+
+@verb(
+    "optimize",
+    "from a model and data to the fastest file within a point",
+    option("model", nargs="?", help="transformers/NAME, timm/NAME, torchvision/NAME, file.py:factory or a run"),
+    option("data", nargs="?", help="a folder of images, with classes or without, a table or a data set's name"),
+    option("--weights", metavar="FILE", help="default: the model's pretrained ones"),
+    option("--inputs", nargs="+", metavar="COLUMN", help="a table's input columns (default: inferred)"),
+    option("--target", metavar="COLUMN", help="a table's column to predict (default: inferred)"),
+    option("--max-drop", type=finite, metavar="POINTS", help="what the metric may lose (default: 1, without a limit)"),
+    option("--speedup", type=positive, metavar="X", help="over the float file, on one thread"),
+    _MAX_BYTES,
+    option("--seconds", type=positive, help=f"the time limit (default: {_USUAL_SECONDS})"),
+    SET,
+    _OUT,
+    option("--resume", type=path, metavar="DIR", help="go on with the search in this folder"),
+    TRUST,
+)
+def optimize(args: Namespace) -> int:
+    """Make the fastest ONNX file within --max-drop or, with --speedup or --max-bytes, the most accurate one that meets
+    them. Only validation data decides, and labels are not needed.
+
+    Try: nncompress optimize timm/resnet18.a1_in1k my-photos/"""
+    started = time.monotonic()
+    if args.resume:
+        if any(
+            value not in (None, [], False) for key, value in vars(args).items() if key not in ("resume", "trust_code")
+        ):
+            raise InputError("--resume continues a search exactly as it was started, so it takes nothing else.")
+        return resume(args.resume)
+    if args.data is None:
+        raise InputError("name a model and its data, as in: nncompress optimize timm/resnet18.a1_in1k my-photos/")
+    settings, data = overrides(args), describe_data(args.data, args.inputs, args.target)
+
+    from compress.optimizing.defaults import recipe_for
+    from compress.optimizing.goal import Goal
+    from compress.optimizing.search import search_recipe
+
+    folder = args.out or new_folder("optimize")
+    loaded = recipe_for(args.model, args.weights, data, bool(args.target), settings, folder, args.trust_code)
+    goal = Goal(args.max_drop, {"bytes": args.max_bytes} if args.max_bytes else {}, args.speedup)
+    return _show(
+        folder, search_recipe(loaded, folder, goal, args.seconds or _USUAL_SECONDS, time.monotonic() - started)
+    )
+
+
+@verb(
+    "search",
+    "find and run a schedule that meets a budget, for a recipe",
+    recipe(required=True),
+    SET,
+    _MAX_BYTES,
+    option("--max-macs", type=positive, metavar="N", help="multiply-accumulates for one input"),
+    option("--max-latency-ms", type=positive, metavar="MS", help="on one thread, at export.latency_batch"),
+    option("--max-drop", type=finite, metavar="POINTS", help="how much of the validation metric may be lost"),
+    option("--seconds", type=positive, default=1800, help="the time limit, after any pretraining (default: 1800)"),
+    _OUT,
+    TRUST,
+)
+def search(args: Namespace) -> int:
+    """As optimize, with a recipe's model, data and training. Only the validation split decides."""
+    limits = {key: limit for key in ("bytes", "macs", "latency_ms") if (limit := getattr(args, f"max_{key}"))}
+    if not limits and args.max_drop is None:
+        raise InputError("give a budget: --max-bytes, --max-macs, --max-latency-ms or --max-drop.")
+    loaded = load_recipe(args.recipe, overrides(args))
+
+    from compress.optimizing.goal import Goal
+    from compress.optimizing.search import search_recipe
+
+    folder = args.out or new_folder(f"{loaded.name}-search")
+    return _show(folder, search_recipe(loaded, folder, Goal(args.max_drop, limits), args.seconds))
+
+
+def resume(folder: Path) -> int:
+    """A search or a run."""
+    if not is_stopped_search(folder):
+        return show_run(folder, launch.resume(folder))
+
+    from compress.optimizing.search import resume_search
+
+    return _show(folder, resume_search(folder))
+
+
+def _show(folder: Path, outcome: "Outcome") -> int:
+    print(f"\n{outcome.table}")
+    if outcome.report is None:
+        print(outcome.failure)
+        return 1
+    show_run(folder, outcome.report)
+    again = ["nncompress", "--recipe", str(folder / "recipe.yaml"), "--set", f"schedule={folder / 'schedule.yaml'}"]
+    print(f"After editing its schedule, run it with: {shlex.join(again)}")
+    return 0
+
+
+def show_run(folder: Path, report: dict[str, Any]) -> int:
+    if report:  # only the first worker has it
+        print(f"\n{report_text(report)}\nThe model is {folder / 'model.onnx'}, and the report {folder / 'report.html'}")
+    return 0

@@ -1,0 +1,104 @@
+"""The recipe that `optimize` writes for itself, from a model and its data."""
+
+import io
+import statistics
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compress.config.document import Overrides
+from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
+from compress.config.usercode import names_code
+from compress.core.files import write_file
+from compress.core.inputs import values_per_input
+from compress.core.layers import layer_weights
+from compress.core.modules import BATCH_NORMS
+from compress.errors import InputError
+from compress.optimizing.search import require_room
+from compress.pipeline.experiment import Experiment
+from compress.pipeline.recipes import LoadedRecipe, load_recipe
+from compress.pipeline.scaffold import suggest_recipe
+from compress.pipeline.stored import checkpoint_path
+from compress.training import checkpoint
+
+_HOLDOUT = 0.2
+_FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
+_MOST_EPOCHS = 30
+_GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.03
+"""Adam moves each weight by about its rate, so the rate is a share of the weights' typical size."""
+
+
+def recipe_for(
+    model: str,
+    weights: str | None,
+    data: tuple[str, dict[str, Any]],
+    names_target: bool,
+    overrides: Overrides,
+    folder: Path,
+    trust_code: bool,
+) -> LoadedRecipe:
+    """`data` is a task and a `data` block. The user's overrides win over all that is chosen here."""
+    require_room(folder)
+    name, weights = _source(model, weights, trust_code)
+    chosen: Overrides = [] if data[0] == "siren" else [("data.holdout", _HOLDOUT)]
+    given, experiment = suggest_recipe(data, name, weights, None, names_target, chosen + overrides)
+    if experiment.initial.has_new_head:
+        raise InputError(
+            f"{model} was not trained for this data's classes, so there is no accuracy to keep. Give data with its "
+            "own classes or with none, or train it first with the recipe that `nncompress init` writes."
+        )
+    if not experiment.recipe.model.weights:  # a factory of the user's has loaded its own
+        torch.save(experiment.initial.model.state_dict(), content := io.BytesIO())
+        write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
+        given["model"]["weights"] = str(path)
+    if values_per_input(experiment.example) > 3 * 64 * 64:
+        chosen.append(("data.batch_size", 32))
+    return load_recipe(given | {"train": _recovery(experiment)}, chosen + overrides)
+
+
+def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str | None]:
+    path = Path(model).expanduser()
+    if path.suffix == ".onnx":
+        raise InputError(f"{model} {ONNX_IS_FINAL}")
+    if (path / "config.json").is_file():
+        return HUB + str(path), weights
+    if path.exists():
+        if weights:
+            raise InputError(f"{model} has its own weights. Leave out --weights, or name the model instead.")
+        if not (named := checkpoint.read(checkpoint_path(path))["model"]):
+            raise InputError(f"{model} does not name its model. Name that, and give this file as --weights.")
+        checkpoint.require_trust([named["name"]], trust_code)
+        return named["name"], str(checkpoint_path(path))
+    try:
+        name = known_model(model)
+    except ValueError as error:
+        raise InputError(f"there is no file {model}, and {error}") from None
+    if (weights or "").lower() in ("none", "null") or not (weights or name.startswith(LIBRARIES) or names_code(name)):
+        raise InputError(f"optimize keeps what a model has learned, so {name} needs trained weights. Give --weights.")
+    return name, weights
+
+
+def _recovery(experiment: Experiment) -> dict[str, Any]:
+    """A few examples would be learned by heart. Only many, and batch norms, make a high rate safe."""
+    task, model, device = experiment.task, experiment.initial.model, experiment.task.device
+    if not task.can_train or task.size_of("train") < _FEWEST_TO_TRAIN:
+        return {"epochs": 0}
+    size = statistics.median(float(each.detach().square().mean().sqrt()) for each in layer_weights(model).values())
+    has_norms = any(isinstance(module, BATCH_NORMS) for module in model.modules())
+    retrains = has_norms and task.size_of("train") >= _ENOUGH_TO_RETRAIN and task.data.labelled
+    rate = float(f"{size * (_RETRAINING_RATE if retrains else _GENTLE_RATE):.1e}")
+    return {
+        "epochs": _MOST_EPOCHS,
+        "optimizer": {"name": "adamw", "lr": rate, "weight_decay": 0.01},
+        "lr_schedule": {"name": "linear", "warmup": "5%"},
+        "validate_every": "100%",
+        "checkpoint_every": "100%",
+        "precision": "bf16" if task.classifies and _has_bf16(device) else "fp32",
+    }
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx"))

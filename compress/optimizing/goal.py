@@ -1,0 +1,71 @@
+"""What a search is after, and how its candidates rank."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from compress.tasks.paired import Drop
+
+FIGURES = ("bytes", "macs", "latency_ms")
+_SAME_SPEED = 1.03
+
+
+@dataclass
+class Candidate:
+    """A real file, as it was measured on the validation split."""
+
+    name: str
+    file: str
+    """Relative to the search's folder."""
+    figures: dict[str, float]
+    drop: Drop
+    checks: list[dict[str, Any]]
+    seconds: float
+    """That it took to make and to judge."""
+    share: float = 1.0
+    """Of the unpruned model's estimated latency."""
+
+    @property
+    def risk(self) -> float:
+        """The drop to reckon with. A few hundred labels measure it poorly, and among many candidates one is lucky. So
+        a classifier's is drawn up towards half of what its changed probabilities suggest, as far as it is uncertain.
+        """
+        drop = self.drop
+        if drop.kind != "measured" or drop.expected == drop.points or drop.low is None or drop.high is None:
+            return drop.points
+        prior, variance = drop.expected / 2, ((drop.high - drop.low) / 4) ** 2
+        return max(drop.points, (drop.points * prior**2 + prior * variance) / (prior**2 + variance))
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Without limits, the fastest file within `max_drop`. With any, the most accurate file that meets them."""
+
+    max_drop: float | None = None
+    limits: dict[str, float] = field(default_factory=dict)
+    speedup: float | None = None
+
+    def given(self, baseline: Candidate, higher_is_better: bool) -> Self:
+        """With what was relative to the baseline filled in. An error has no points, so its default is 1% of itself."""
+        if self.speedup:
+            return replace(self, limits=self.limits | {"latency_ms": baseline.figures["latency_ms"] / self.speedup})
+        if self.limits or self.max_drop is not None:
+            return self
+        return replace(self, max_drop=1.0 if higher_is_better else abs(baseline.drop.metric) / 100)
+
+    def exceeded(self, figures: dict[str, float]) -> list[str]:
+        return [key for key, limit in self.limits.items() if figures[key] > limit]
+
+    def is_accurate(self, candidate: Candidate) -> bool:
+        return candidate.risk <= (math.inf if self.max_drop is None else self.max_drop)
+
+    def is_met_by(self, candidate: Candidate) -> bool:
+        return self.is_accurate(candidate) and not self.exceeded(candidate.figures)
+
+    def prefers(self, new: Candidate, held: Candidate | None) -> bool:
+        if held is None or not self.is_met_by(new):
+            return self.is_met_by(new)
+        if self.limits:
+            return (new.risk, new.drop.divergence) < (held.risk, held.drop.divergence)
+        gain = held.figures["latency_ms"] / new.figures["latency_ms"]
+        return gain > _SAME_SPEED or (gain > 1 / _SAME_SPEED and new.figures["bytes"] < held.figures["bytes"])

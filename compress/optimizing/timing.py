@@ -1,0 +1,110 @@
+"""What each layer takes in ONNX Runtime on this machine, at its real shape and at narrower widths."""
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from itertools import product
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+from torch import fx, nn
+
+from compress.core.modules import tensor_at
+from compress.exporting.runtime import latencies_ms
+from compress.graph.operation import Operation
+from compress.graph.operators import shape_of, source_of
+from compress.pruning.allocation import Vector
+
+KERNEL_WIDTH = 8
+"""Kernels work on so many channels at once, so widths in between save nothing."""
+_SHARES = (1 / 8, 1 / 2, 1)
+_TRACED_BATCH = 2
+
+
+class LatencyTable:
+    """Each layer is timed alone at three widths of its outputs and three of its inputs, and interpolated between."""
+
+    def __init__(self, model: nn.Module, nodes: Mapping[str, fx.Node], batch: int, in_integers: bool) -> None:
+        self.layers, timed = list(nodes), cache(_time_layer)
+        self._grids, times = np.zeros((2, len(nodes), len(_SHARES))), np.zeros((len(nodes), 3, 3))
+        for layer, (name, node) in enumerate(nodes.items()):
+            operation, shape = Operation.of_node(node, model), shape_of(source_of(node)) or ()
+            outputs, inputs = operation.outputs_first(tensor_at(model, name)).shape[:2]
+            is_depthwise, widths = inputs == 1 < operation.groups, (outputs, inputs * operation.groups)
+            grids = [
+                _narrower(width, math.lcm(KERNEL_WIDTH, 1 if is_depthwise else operation.groups)) for width in widths
+            ]
+            self._grids[:, layer] = np.array(grids) / np.array(widths)[:, None]
+            rows = max(1, math.prod(shape[:1] if operation.kernel else shape[:-1]) * batch // _TRACED_BATCH)
+            extent = (rows, *shape[2:]) if operation.kernel else (rows,)
+            for (row, wide), (column, deep) in product(*map(enumerate, grids)):
+                deep, groups = (wide, wide) if is_depthwise else (deep, operation.groups)
+                times[layer, row, column] = timed(operation, extent, wide, deep, groups, in_integers)
+        self._times = np.maximum.accumulate(np.maximum.accumulate(times, 1), 2)
+
+    def milliseconds(self, outputs: Vector, inputs: Vector) -> float:
+        """With these shares of each layer's widths."""
+        shares, grids = np.array([outputs, inputs])[..., None], self._grids
+        ramps = np.clip((shares - grids[..., :-1]) / np.maximum(np.diff(grids), 1e-9), 0, 1)
+        hats = -np.diff(ramps, prepend=1, append=0)
+        return float(np.einsum("li,lij,lj->", hats[0], self._times, hats[1]))
+
+
+def _narrower(width: int, multiple: int) -> list[int]:
+    return [min(width, math.ceil(share * width / multiple) * multiple) for share in _SHARES]
+
+
+def _time_layer(
+    operation: Operation, extent: tuple[int, ...], outputs: int, inputs: int, groups: int, in_integers: bool
+) -> float:
+    shape = (outputs, inputs // groups, *operation.kernel) if operation.kernel else (inputs, outputs)
+    weight = np.random.default_rng(0).integers(-64, 64, shape, np.int8)
+    tensors = {"w": weight if in_integers else weight.astype(np.float32)}
+    nodes = _convolution(operation, groups, in_integers) if operation.kernel else _product(in_integers)
+    if in_integers:
+        tensors |= {"scale": np.array(0.01, np.float32), "u": np.array(0, np.uint8), "s": np.array(0, np.int8)}
+    in_bytes = in_integers and bool(operation.kernel)
+    x = torch.ones(*extent, inputs, dtype=torch.uint8) if in_bytes else torch.ones(extent[0], inputs, *extent[1:])
+    kind = onnx.TensorProto.UINT8 if in_bytes else onnx.TensorProto.FLOAT
+    ends = [helper.make_tensor_value_info("x", kind, x.shape)], [helper.make_tensor_value_info("y", kind, None)]
+    graph = helper.make_graph(nodes, "layer", *ends, [numpy_helper.from_array(v, k) for k, v in tensors.items()])
+    file = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+    return latencies_ms([file.SerializeToString()], x, seconds=0)[0]
+
+
+def _product(in_integers: bool) -> list[onnx.NodeProto]:
+    if not in_integers:
+        return [helper.make_node("MatMul", ["x", "w"], ["y"])]
+    return [
+        helper.make_node("DynamicQuantizeLinear", ["x"], ["bytes", "step", "zero"]),
+        helper.make_node("MatMulInteger", ["bytes", "w", "zero"], ["sums"]),
+        helper.make_node("Cast", ["sums"], ["floats"], to=onnx.TensorProto.FLOAT),
+        helper.make_node("Mul", ["step", "scale"], ["both"]),
+        helper.make_node("Mul", ["floats", "both"], ["y"]),
+    ]
+
+
+def _convolution(operation: Operation, groups: int, in_integers: bool) -> list[onnx.NodeProto]:
+    """A transposed one has the arithmetic of a plain one without a stride."""
+    rank, spans = len(operation.kernel), np.multiply(operation.dilation, np.subtract(operation.kernel, 1)).tolist()
+    keys: dict[str, object] = {
+        "group": groups,
+        "strides": (1,) * rank if operation.output_padding else operation.stride,
+        "dilations": operation.dilation,
+        "pads": spans * 2
+        if operation.output_padding
+        else [sides[end] for end in (0, 1) for sides in operation.padding],
+    }
+    if in_integers:  # inside a file these get their channels last, so the runtime cancels the transposes
+        operands = ["first", "scale", "u", "w", "scale", "s", "scale", "u"]
+        nodes = [
+            helper.make_node("Transpose", ["x"], ["first"], perm=[0, rank + 1, *range(1, rank + 1)]),
+            layer := helper.make_node("QLinearConv", operands, ["result"]),
+            helper.make_node("Transpose", ["result"], ["y"], perm=[0, *range(2, rank + 2), 1]),
+        ]
+    else:
+        nodes = [layer := helper.make_node("Conv", ["x", "w"], ["y"])]
+    layer.attribute.extend(helper.make_attribute(*item) for item in keys.items())
+    return nodes
