@@ -27,14 +27,21 @@ def sensitivities(
 ) -> dict[fx.Node, Tensor]:
     """For each layer and output, the harm of noise of variance 1 there: the diagonal of the Fisher information.
 
-    Harm is the KL divergence of logits, and the relative squared error of other outputs. It needs no labels.
+    Harm is the KL divergence of logits, and the relative squared error of other outputs. It needs no labels. A layer's
+    errors at neighbouring positions are alike and add up, most of all before pooling. So each layer's total is that of
+    noise with the pattern of its own outputs.
     """
     totals: dict[fx.Node, Tensor] = {}
     count, generator = 0, seeded("sensitivity")
 
-    def see(node: fx.Node, gradient: Tensor) -> None:
-        squares = gradient.float().square().movedim(-1 if operator_of(node, model).kind == "linear" else 1, 0)
-        totals[node] = totals.get(node, 0) + squares.reshape(len(squares), -1).sum(1) / 2
+    def by_position(node: fx.Node, values: Tensor) -> Tensor:
+        values = values.detach().float().movedim(-1 if operator_of(node, model).kind == "linear" else 1, 1)
+        return values.reshape(*values.shape[:2], -1)
+
+    def see(node: fx.Node, pattern: Tensor, gradient: Tensor) -> None:
+        slopes = by_position(node, gradient)
+        harms = slopes.square().sum((0, 2)), (slopes * pattern).sum(2).square().sum(0)
+        totals[node] = totals.get(node, 0) + torch.stack(harms) / 2
 
     for inputs in (
         piece for batch in batches for piece in split_batch(batch, max(1, _VALUES_PER_PASS // values_per_input(batch)))
@@ -49,14 +56,22 @@ def sensitivities(
                 values[node] = runner.run_node(node)
                 if node in layers:
                     values[node] = values[node] + anchor
-                    values[node].register_hook(partial(see, node))
+                    values[node].register_hook(partial(see, node, _pattern(by_position(node, values[node]))))
                 elif node.op == "output" and tensors_in(values[node]):
                     noise = noise + _projection(values[node], real_tokens(model, inputs), generator)
         torch.autograd.grad(noise, anchor)
         if (count := count + batch_size(inputs)) >= min(_MOST_INPUTS, _MOST_VALUES // values_per_input(inputs)):
             break
     found = {node: total.nan_to_num(0, 0, 0) / count for node, total in totals.items()}
-    return {node: total for node, total in found.items() if total.any()}
+    return {node: own * alike.sum() / own.sum() for node, (own, alike) in found.items() if alike.any()}
+
+
+def _pattern(outputs: Tensor) -> Tensor:
+    """Each channel gets its neighbour's, as its own would follow the gradient through the ReLU."""
+    if outputs.shape[2] == 1:
+        return outputs.new_ones(())
+    deviation, mean = torch.std_mean(outputs, (0, 2), keepdim=True)
+    return ((outputs - mean) / deviation.clamp_min(1e-12)).roll(1, 1)
 
 
 def _projection(outputs: Any, masks: list[Tensor], generator: torch.Generator) -> Tensor:

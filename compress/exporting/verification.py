@@ -97,6 +97,7 @@ def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSe
 
     checks = [compared(name, exported, each, expected[name], limit, measure) for name, each in trials.items()]
     if (is_dynamic or measure is not _largest_of) and _rounds_to_bytes(whole):
+        scales = [_largest(output) for output in unrounded["on other inputs"]]  # nothing clips these
         exact = OnnxModel(without_activation_rounding(content), fused=False)
         checks.append(
             compared(

@@ -18,7 +18,7 @@ from compress.core.layers import type_of
 from compress.errors import first_line
 from compress.graph.attention import attention_weights, spell_out
 from compress.graph.operators import operator_name
-from compress.graph.parts import Call, Part, is_plain, runner_for
+from compress.graph.parts import Call, Part, ancestors, is_plain, runner_for
 from compress.graph.proxy import Proxy, guard, overwritten, seeing_through_proxies
 
 CONSTANT = "_tensor_constant"
@@ -128,6 +128,9 @@ class Tracer(fx.Tracer):
             node = later
         if (writer := self._overwritten.pop(node, None)) is None:
             return node
+        for view in ancestors(self.graph, [writer]):
+            if view > node:
+                view.meta["is_written_through"] = True
         marked = self.graph.call_function(overwritten, (node, writer))
         self._keep(marked, self.values[node])
         self.supersede(self.values[node], marked)

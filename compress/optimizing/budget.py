@@ -76,9 +76,7 @@ class Search:
             return in_float
         times = [each.figures["latency_ms"] for each in (plain, in_float)]
         if "bytes" not in goal.limits and times[0] >= times[1]:
-            contest.note(
-                f"int8 takes {times[0]:.3g} ms here, and float {times[1]:.3g} ms, so pruning goes on in float."
-            )
+            contest.note(f"int8 takes {times[0]:.3g} ms here, and float {times[1]:.3g} ms, so pruning is in float.")
             return in_float
         if not goal.is_accurate(plain) and goal.max_drop and goal.max_drop > 0:
             mixed = keys | {"max_drop": goal.max_drop / 2}
@@ -151,7 +149,8 @@ class Search:
             if latest is None or goal.is_met_by(latest):
                 return
             if not goal.exceeded(latest.figures):  # small enough but not good enough, so train for longer
-                if self._affordable_epochs(0.8 * self._seconds_left(), share, wanted := 3 * epochs) <= epochs:
+                wanted = 3 * epochs
+                if self._affordable_epochs(0.8 * self._seconds_left(), share, wanted) <= epochs:
                     return
 
     def _even_out(self, epochs: int) -> None:

@@ -93,9 +93,7 @@ def _convolution(operation: Operation, groups: int, in_integers: bool) -> list[o
         "group": groups,
         "strides": (1,) * rank if operation.output_padding else operation.stride,
         "dilations": operation.dilation,
-        "pads": spans * 2
-        if operation.output_padding
-        else [sides[end] for end in (0, 1) for sides in operation.padding],
+        "pads": spans * 2 if operation.output_padding else np.transpose(operation.padding).flatten().tolist(),
     }
     if in_integers:  # inside a file these get their channels last, so the runtime cancels the transposes
         operands = ["first", "scale", "u", "w", "scale", "s", "scale", "u"]

@@ -213,7 +213,8 @@ class _ActivationPlacer:
                 continue
             elif operator.keeps_grid:
                 self.on_grid[node] = self.on_grid[source_of(node)]
-                if not is_identity(node, self.model):
+                # In the file, a repeat is a copy, which a write to a view would then not get past.
+                if not (is_identity(node, self.model) or node.meta.get("is_written_through")):
                     self.placement["repeats"][key] = self.on_grid[node]
             elif operator.integer:
                 self._quantize_result(node)

@@ -173,3 +173,15 @@ def test_a_recipe_starts_a_ramp_with_it(no_page):
     ramp = {"prune": {"initial_sparsity": 0.5, "sparsity": 0.8, "ramp": "cubic"}, "end": 3}
     report = compress.run(tiny_recipe({"prune": {"sparsity": 0.5, "scope": "global"} | ONE_SHOT}, ramp), out="run")
     assert report["compressed"]["sparsity"] >= 0.799
+
+
+def test_overrides_give_layers_their_own_shares_in_one_pass():
+    model, x = (
+        nn.Sequential(nn.Linear(6, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 2)),
+        torch.randn(99, 6),
+    )
+    keys = {"pattern": "filter", "sparsity": 0.25, "refit": True, "data": [x]}
+    with pytest.raises(compress.InputError, match="would do nothing"):
+        compress.prune(model, targets=["0"], overrides=[{"targets": ["2"], "sparsity": 0.5}], **keys)
+    compress.thin(compress.prune(model, overrides=[{"targets": ["2"], "sparsity": 0.5}], **keys), x)
+    assert [len(model[index].weight) for index in (0, 2)] == [12, 8]
