@@ -1,19 +1,20 @@
-"""`search` beside a uniform schedule: the same methods, budget and epochs, but one amount for every layer."""
+"""The search beside uniform schedules: the same methods, budget and epochs, but one amount for every layer."""
 
 import argparse
 import itertools
 import statistics
-from contextlib import ExitStack
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.common import WORK, from_baseline
 from compress.optimizing import budget
+from compress.optimizing.goal import Goal
 from compress.optimizing.landscape import Allocation, Landscape
+from compress.optimizing.search import search_recipe
 from compress.pipeline.folder import read_report
 from compress.pipeline.recipes import load_recipe
-from compress.pipeline.running import trained_baseline
 from compress.reporting.tables import table
 
 CASES = {
@@ -22,32 +23,27 @@ CASES = {
 }
 
 
-def uniformly(bits: int) -> object:
-    def allot(landscape: Landscape, cost: object, limit: float, sparse: bool, start: Allocation) -> Allocation:
-        for share in 1 - np.geomspace(1, 0.002, 2000):
-            if sparse:
-                option = Allocation(start.filters, np.full_like(start.sparsity, share), np.full_like(start.bits, bits))
-            else:
-                option = Allocation(np.round(share * landscape.widths) / landscape.widths, start.sparsity, start.bits)
-            if cost(option) <= limit:
-                break
-        return option
-
-    return allot
+def uniformly(landscape: Landscape, cost: object, limit: float, sparse: bool, start: Allocation) -> Allocation:
+    """Sparsity at 4 bits for a byte budget, and filters for others."""
+    for share in 1 - np.geomspace(1, 0.002, 2000):
+        if sparse:
+            option = Allocation(start.filters, np.full_like(start.sparsity, share), np.full_like(start.bits, 4))
+        else:
+            filters = [curve.removed[np.abs(curve.removed - share).argmin()] for curve in landscape.curves]
+            option = Allocation(np.array(filters), start.sparsity, start.bits)
+        if cost(option) <= limit:
+            break
+    return option
 
 
 def run(model: str, key: str, uniform: bool, seed: int) -> dict[str, float]:
     overrides, limits = CASES[model]
     folder = WORK / f"{'uniform' if uniform else 'search'}-{model}-{key}-{seed}"
-    if not list(folder.glob("*/report.json")):
+    if not (folder / "report.json").exists():
         loaded = load_recipe(from_baseline(model, 1), [*overrides.items(), ("seed", seed)])
-        search = budget.Search(*trained_baseline(loaded, folder), folder, {key: limits[key]}, None)
-        with ExitStack() as stack:
-            if uniform:
-                stack.enter_context(patch.object(budget, "allot", uniformly(4)))
-                stack.enter_context(patch.object(search, "_race", return_value=False))
-            search.run(seconds=7200)
-    return read_report(max(folder.glob("*/report.json")))["compressed"]
+        with patch.object(budget, "allot", uniformly) if uniform else nullcontext():
+            search_recipe(loaded, folder, Goal(limits={key: limits[key]}), seconds=7200)
+    return read_report(folder)["compressed"]
 
 
 if __name__ == "__main__":

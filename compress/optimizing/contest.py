@@ -51,6 +51,8 @@ class Contest:
         if not self.candidates:
             self._admit(*self._make(FLOAT, [], 0, 1.0))
             return
+        if self.best:
+            self._run_of(self.best).require_unchanged()
         self._pair_with(self.folder / self.candidates[0].file)
         self.goal = self.goal.given(self.candidates[0], self.experiment.task.higher_is_better)
 
@@ -81,6 +83,10 @@ class Contest:
         overrides = [("model.weights", self.weights), ("train.epochs", epochs)]
         return self.run.variant(load_recipe(recipe, overrides).recipe, folder)
 
+    def _run_of(self, candidate: Candidate) -> Run:
+        folder = (self.folder / candidate.file).parent
+        return self.run.variant(load_recipe(folder / "recipe.yaml").recipe, folder)
+
     def _make(
         self, name: str, policies: list[dict[str, Any]], epochs: int, share: float
     ) -> tuple[Candidate, Run, Compressed]:
@@ -90,6 +96,7 @@ class Contest:
         text = yaml.safe_dump({"policies": policies}, sort_keys=False, default_flow_style=None, width=120)
         write_file(folder / "schedule.yaml", f"# Found by a search, as '{name}'. It is yours to edit.\n{text}")
         write_file(folder / "recipe.yaml", run.recipe.as_yaml())
+        write_file(folder / "metrics.jsonl", "")
         result = run.compress(self.baseline)
         assert result
         model = deployable(result.model, self.example)
@@ -168,7 +175,7 @@ class Contest:
         if self._held and self._held[0].folder == own:
             run, result = self._held
         else:
-            run = self.run.variant(load_recipe(own / "recipe.yaml").recipe, own)
+            run = self._run_of(self.best)
             result = cast(Compressed, run.compress(self.baseline))  # it finds its training done
         results = Results(run.experiment, self.folder, result.trainer, result.scheduler)
         results.exported = {file: [Check(**check) for check in checks] for file, checks in exported.items()}

@@ -23,6 +23,7 @@ from compress.pipeline.experiment import Experiment, default_model
 from compress.pipeline.loading import Loaded, ModelSource, load_teacher, named_teacher
 from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.results import Results
+from compress.pipeline.resuming import require_unchanged
 from compress.reporting.tables import plan_text
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training import checkpoint
@@ -101,7 +102,7 @@ class Run:
     def execute(self) -> dict[str, Any]:
         """Only the first worker touches the folder, and only it gets the report."""
         recipe = self.recipe
-        self._require_unchanged()
+        self.require_unchanged()
         self.group.share(lambda: write_file(self.folder / "recipe.yaml", recipe.as_yaml()))
         if self.group.size == 1 and recipe.distributed != DistributedSettings():
             log.warning("The `distributed` block acts only under torchrun or --workers, and this is one process.")
@@ -125,6 +126,10 @@ class Run:
         best = self.experiment.header() | checkpoint.snapshot_of(compressed) | {"entry": entry._asdict()}
         checkpoint.write(self.folder / "best.ckpt", best)
         return Compressed(compressed, trainer, scheduler)
+
+    def require_unchanged(self) -> None:
+        if saved := self._read("last.ckpt") or self._read("baseline.ckpt") or self._read("teacher.ckpt"):
+            require_unchanged(saved, self.experiment.header())
 
     def variant(self, recipe: Recipe, folder: Path) -> "Run":
         """For a recipe that differs only in its schedule and training, so that nothing is loaded again."""

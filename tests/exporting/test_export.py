@@ -146,8 +146,10 @@ def test_a_noisy_int8_file_is_still_checked_tightly(activations):
     content = compress.export(
         compress.quantize(model, [x], smooth=False, activations=activations), x, "a.onnx"
     ).read_bytes()
-    quantizers_of(model).layers[1].shift += 0.02 * model(x).abs().max().detach()
-    assert [check.passed for check in verify(content, model, x, ExportSettings())] == [True, True, True, False]
+    model[2].weight.data *= 1.02
+    quantizers_of(model).layers[1].log_scale.data += 0.0198  # the same integers, each 2% larger
+    *loose, tight = verify(content, model, x, ExportSettings())
+    assert loose[0].passed and not tight.passed and "unrounded" in tight.name
 
 
 @pytest.mark.parametrize(("dtype", "opset"), [("int8", 18), ("int8", 21), ("float32", 18)])

@@ -1,0 +1,141 @@
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import compress
+from compress.core.samples import Samples
+from compress.optimizing.contest import Contest
+from compress.optimizing.goal import Candidate, Goal
+from compress.optimizing.timing import LatencyTable
+from compress.pruning.reconstruction import Reconstruction
+from compress.tasks.paired import Drop
+from tests.helpers import difference, images, small_cnn, tiny_recipe
+from tests.texts import save_bert
+
+
+@pytest.fixture
+def by_size(monkeypatch, no_page):
+    """A machine on which a file takes as long as its weights are large, so that no test depends on a clock."""
+
+    def latency_ms(contest, source):
+        graph = onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes()).graph
+        return sum(len(tensor.raw_data) for tensor in graph.initializer) / 1e4
+
+    monkeypatch.setattr(Contest, "latency_ms", latency_ms)
+    monkeypatch.setattr("compress.optimizing.timing._time_layer", lambda _, __, wide, deep, *___: wide * deep / 1e4)
+    monkeypatch.setattr("compress.optimizing.budget._WORTHWHILE", 0.55)
+
+
+def redundant():
+    """Half of its hidden units are twins of the others, so they can go at no cost."""
+    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 4))
+    model[0].weight.data[128:], model[0].bias.data[128:] = model[0].weight.data[:128], model[0].bias.data[:128]
+    return model.eval()
+
+
+def test_a_model_in_python_without_labels_ends_as_a_run_with_the_fastest_file(by_size):
+    before = copy.deepcopy(model := redundant())
+    report = compress.optimize(model, torch.randn(900, 64).split(100), max_drop=0.05, out="fast")
+    [chosen] = [each for each in report["candidates"] if each["chosen"]]
+    assert [each["name"] for each in report["candidates"][:2]] == ["float", "int8"] and "pruned" in chosen["name"]
+    assert chosen["latency_ms"] == min(each["latency_ms"] for each in report["candidates"] if each["meets"])
+    assert Path("fast", chosen["file"]).read_bytes() == Path("fast/model.onnx").read_bytes()
+    assert report["decision"]["kind"] == "estimated" and report["decision"]["points"] <= 0.05
+    assert difference(model, before, x := torch.randn(64, 64)) == 0 and not list(
+        Path("fast").glob("candidates/*/*.ckpt")
+    )
+    assert difference(compress.load("fast", redundant()), model, x) < 0.2
+
+
+def test_a_limit_gives_the_most_accurate_file_and_the_default_bound_does_not_bind(by_size):
+    model, x = redundant(), torch.randn(600, 64)
+    data = [(x, model(x).argmax(1))]
+    assert compress.optimize(model, data, speedup=2, out="a")["candidates"][-1]["name"] == "int8"
+    report = compress.optimize(model, data, data, speedup=25, out="b")
+    assert report["decision"]["points"] > 1 and report["decision"]["examples"] == 600
+    with pytest.raises(compress.CompressError, match="The budget was not met"):
+        compress.optimize(model, data, speedup=25, max_drop=1.0, out="c")
+
+
+def test_batches_of_tokens_may_differ_in_length(by_size):
+    batches = [
+        {"input_ids": torch.randint(5, 13, (8, length)), "attention_mask": torch.ones(8, length, dtype=torch.int64)}
+        for length in (5, 9, 7)
+    ]
+    report = compress.optimize(save_bert("bert"), batches, speedup=1.01, out="fast")
+    assert report["compressed"]["bytes"] < report["baseline"]["bytes"] and report["quantization"]["integer_operators"]
+
+
+def test_ctrl_c_leaves_the_best_so_far_and_resume_goes_on(by_size, cli, monkeypatch):
+    compress.run(tiny_recipe(data={"limit": 256}, train={"epochs": 1}), out="trained")
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("compress.optimizing.budget.Landscape", stop)
+        status, _, errors = cli(
+            "optimize", "trained", "fashion-mnist-sample", "--set", "data.limit=128", "--max-drop", 99, "-o", "fast"
+        )
+    assert status == 130 and "'int8', is fast/model.onnx" in errors and "--resume fast" in errors
+    held = Path("fast/model.onnx").stat().st_size
+    assert "--resume fast" in cli("optimize", "trained", "fashion-mnist-sample", "-o", "fast")[2]
+    status, _, errors = cli("--resume", "fast")
+    assert status == 0 and "Trying int8" not in errors
+    assert json.loads(Path("fast/report.json").read_text())["compressed"]["bytes"] < held
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["lenet5", "fashion-mnist-sample"], "needs trained weights"),
+        (["lenet5"], "name a model and its data"),
+        (["model.onnx", "fashion-mnist-sample"], "is an ONNX file"),
+        (["missing/run", "fashion-mnist-sample"], "there is no file"),
+        (["--resume", "fast", "--seconds", 5], "takes nothing else"),
+    ],
+)
+def test_what_cannot_be_optimized_is_explained(arguments, message, cli):
+    status, _, errors = cli("optimize", *arguments)
+    assert status == 2 and message in errors
+
+
+def candidate(points=0.0, expected=0.0, half=1.0, latency_ms=1.0, size=100):
+    drop = Drop(points, points - half, points + half, 400, "measured", expected, 0.0, 90.0)
+    return Candidate("", "", {"latency_ms": latency_ms, "bytes": size}, drop, [], 0)
+
+
+def test_a_lucky_measurement_counts_only_as_far_as_it_is_certain():
+    assert candidate(0.5, expected=6, half=6).risk == pytest.approx((0.5 + 3) / 2)
+    assert candidate(0.5, expected=6, half=0.1).risk == pytest.approx(0.5, abs=0.01)
+    assert candidate(2, expected=1, half=6).risk == 2
+
+
+def test_a_candidate_replaces_another_only_if_its_file_is_better():
+    goal, held = Goal(1.0), candidate()
+    assert goal.prefers(candidate(0.9, latency_ms=0.9), held) and not goal.prefers(candidate(1.1, latency_ms=0.1), held)
+    assert goal.prefers(candidate(latency_ms=1.01, size=50), held) and not goal.prefers(
+        candidate(latency_ms=0.99), held
+    )
+
+
+@pytest.mark.parametrize("in_integers", [False, True])
+def test_each_kind_of_layer_is_timed_and_narrower_is_never_slower(in_integers):
+    extra = [nn.Conv2d(3, 32, 3, 2), nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 32, 1, groups=2)]
+    model = nn.Sequential(*extra, nn.ConvTranspose2d(32, 3, 3, 2), small_cnn()).eval()
+    nodes = Reconstruction(Samples(model, images(2, 16)), None).layers
+    table, ones = LatencyTable(model, nodes, 1, in_integers), np.ones(len(nodes))
+    assert len(nodes) == 7 and 0 < table.milliseconds(ones / 3, ones / 3) <= table.milliseconds(ones, ones)
+
+
+def test_the_table_interpolates_between_its_widths(monkeypatch):
+    monkeypatch.setattr("compress.optimizing.timing._time_layer", lambda _, __, wide, deep, *___: wide * deep + 5)
+    model = nn.Sequential(nn.Linear(64, 128))
+    table = LatencyTable(model, Reconstruction(Samples(model, torch.ones(2, 64)), None).layers, 1, True)
+    assert table.milliseconds(np.array([0.25]), np.array([0.75])) == pytest.approx(32 * 48 + 5)
