@@ -20,6 +20,16 @@ from compress.exporting.runtime import OnnxModel
 
 COUNT, WIDTH = int(os.environ.get("NNCOMPRESS_RANDOM_MODELS", 30)), 8
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+PRUNINGS = [
+    {"pattern": "2:4"},
+    *({"sparsity": 0.6, "scope": scope} for scope in ("layer", "global")),
+    *({"sparsity": 0.5, "pattern": pattern} for pattern in ("filter", "channel")),
+    *({"sparsity": 0.5, "pattern": p, "criterion": "reconstruction", "refit": True} for p in ("element", "filter")),
+]
+QUANTIZATIONS = [
+    *({}, {"activations": "dynamic"}, {"weights_only": True}, {"target": "tensorrt"}),
+    {"per_channel": False, "symmetric_weights": False, "rounding": "nearest"},
+]
 
 
 def in_place_sum(y, x):
@@ -149,13 +159,13 @@ def test_a_random_model_ends_right_or_is_refused(seed, record_property):
     example = tuple(map(torch.zeros_like, example)) if draw.random() < 0.3 else example
 
     def prune():
-        compress.prune(model, example, pattern=draw.choice(["element", "filter", "filter"]), sparsity=0.5)
+        compress.prune(model, example, data=[(x, None)], **draw.choice(PRUNINGS))
 
     def thin():
         compress.thin(model, example)
 
     def quantize():
-        compress.quantize(model, [(x, None)])
+        compress.quantize(model, [(x, None)], **draw.choice(QUANTIZATIONS))
 
     def export():
         compress.export(model, example, "model.onnx")

@@ -51,7 +51,7 @@ def sensitivities(
             torch.zeros((), device=device_of(model), requires_grad=True),
         )
         runner, noise = runner_for(model, values), 0 * anchor
-        with preserve_state(model):
+        with preserve_state(model), torch.autograd.graph.saved_tensors_hooks(_kept_safe, lambda tensor: tensor):
             for node in [node for node in graph.nodes if node.op != "placeholder"]:
                 values[node] = runner.run_node(node)
                 if node in layers:
@@ -72,6 +72,11 @@ def _pattern(outputs: Tensor) -> Tensor:
         return outputs.new_ones(())
     deviation, mean = torch.std_mean(outputs, (0, 2), keepdim=True)
     return ((outputs - mean) / deviation.clamp_min(1e-12)).roll(1, 1)
+
+
+def _kept_safe(tensor: Tensor) -> Tensor:
+    """A model that is only ever run may overwrite in place what the backward pass needs. Weights it leaves alone."""
+    return tensor.detach() if tensor.is_leaf else tensor.detach().clone()
 
 
 def _projection(outputs: Any, masks: list[Tensor], generator: torch.Generator) -> Tensor:

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from compress.core.inputs import (
     Inputs,
-    as_float32,
     as_inputs,
     batch_size,
+    map_tensors,
     moved,
     split_batch,
     take,
@@ -87,7 +87,11 @@ class Samples:
     def inputs(self, batches: int | None = None, limit: int = sys.maxsize) -> Iterator[Inputs]:
         """Up to so many batches and inputs, in pieces that bound the memory which large images take."""
         for batch in self.batches(batches):
-            inputs = as_float32(take(batch.inputs, 0, limit))
+            inputs = map_tensors(self._in_models_type, take(batch.inputs, 0, limit))
             yield from split_batch(inputs, max(1, _VALUES_PER_PIECE // values_per_input(inputs)))
             if (limit := limit - batch_size(inputs)) <= 0:
                 return
+
+    def _in_models_type(self, tensor: Tensor) -> Tensor:
+        dtype = next((each.dtype for each in self.model.parameters() if each.is_floating_point()), torch.float32)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor

@@ -185,3 +185,13 @@ def test_overrides_give_layers_their_own_shares_in_one_pass():
         compress.prune(model, targets=["0"], overrides=[{"targets": ["2"], "sparsity": 0.5}], **keys)
     compress.thin(compress.prune(model, overrides=[{"targets": ["2"], "sparsity": 0.5}], **keys), x)
     assert [len(model[index].weight) for index in (0, 2)] == [12, 8]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_refitting_takes_any_dtype_and_code_that_overwrites_activations(dtype):
+    model = Net(lambda m, x: m.b(m.a(x).relu().mul_(2)), a=nn.Linear(4, 16), b=nn.Linear(16, 3)).to(dtype)
+    before = copy.deepcopy(model)
+    x = torch.randn(256, 4).to(dtype)
+    compress.prune(model, data=[x], sparsity=0.5, criterion="reconstruction", refit=True, targets="b")
+    assert (model.b.weight == 0).sum() == 24 and model.b.weight.dtype == dtype
+    assert (model(x) - before(x)).norm() < 0.3 * before(x).norm()
