@@ -141,7 +141,7 @@ def _explain(details: ErrorDetails, data: Any) -> InputError:
     cause = details.get("ctx", {}).get("error")
     if isinstance(cause, InputError):
         return InputError(cause.message, (*key, *cause.key))
-    if cause:
+    if cause and details["input"] is not None:
         return InputError(str(cause), key)
     if details["type"] == "missing":
         return InputError("this key is required.", (*key, details["loc"][-1]))

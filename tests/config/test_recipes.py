@@ -67,6 +67,7 @@ def write(recipe=RECIPE, schedule=SCHEDULE, folder=Path(), encoding="utf-8"):
         ),
         ("lr: 0.0001", "weight_decay: ", "recipe.yaml:5: train.optimizer.weight_decay: has no value"),
         ("epochs: 2", "epochs:", "recipe.yaml:4: train.epochs: has no value"),
+        ("end: 2", "start:", "schedule.yaml:6: schedule.policies.0.start: has no value"),
         ("0.0001", "0,05", "recipe.yaml:5: train.optimizer: 0,05 has a comma"),
         ("0.9", "0,9", "schedule.yaml:3: schedule.policies.0.prune.sparsity: 0,9 has a comma"),
         ("epochs: 2", "epochs:4", "recipe.yaml:4: a colon needs a space after it. Write epochs: 4"),
