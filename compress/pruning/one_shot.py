@@ -65,7 +65,7 @@ class OneShotPruner(Pruner):
             self.ranking.update(step)
         self.masks.reserve(tilings)
         counts = self._counts(walk, tilings, step) if self.selects else dict.fromkeys(tilings, 0)
-        for problem in walk.problems(tilings, dense, weighted=self.selects):
+        for problem in walk.problems(tilings, dense, weighted=False):
             allowed = problem.sliced(self.masks[problem.name] != 0)
             ramp = [ramp_value("cubic", 0, 1, min(1, n / _RAMP_STEPS)) for n in range(1, _RAMP_STEPS + _SETTLING_STEPS)]
             choices = [partial(self._choose, problem, allowed, round(share * counts[problem.name])) for share in ramp]
@@ -87,7 +87,8 @@ class OneShotPruner(Pruner):
         sparsity = self.ramped(settings.initial_sparsity, final, step)
         if settings.scope == "layer":
             return {name: min(round(sparsity * size), size - 1) for name, size in sizes.items()}
-        self.curves = {problem.name: self._curve(problem, sizes[problem.name]) for problem in walk.problems(tilings)}
+        problems = walk.problems(tilings, hold_out=True)
+        self.curves = {problem.name: self._curve(problem, sizes[problem.name]) for problem in problems}
         limits = {
             name: size - max(1, math.ceil(settings.surviving_share * size - 1e-9)) for name, size in sizes.items()
         }
@@ -96,35 +97,45 @@ class OneShotPruner(Pruner):
         return dict(zip(sizes, agreed.tolist(), strict=True))
 
     def _curve(self, problem: LayerProblem, units: int) -> Curve:
-        """Measured on some of the layer's outputs, by pruning them further and further."""
+        """Measured on some of the layer's outputs, by pruning them further and further. Inputs that the fit has not
+        seen judge it, as a wide layer with few positions would otherwise seem to need almost none of its weights.
+        """
         outputs, tall = problem.sensitivity.shape[1], self.settings.block[0] if self.settings.pattern == "block" else 1
         rows = (
             torch.arange(outputs)
             if len(problem.sensitivity) > 1
             else torch.arange(outputs).view(-1, tall)[:: max(1, outputs // _CURVE_OUTPUTS)].flatten()
         )
-        slices = [replace(part, weight=part.weight[:, rows], target=part.target[:, rows]) for part in problem.slices]
+        slices, judges = (
+            [replace(part, weight=part.weight[:, rows], target=part.target[:, rows]) for part in parts]
+            for parts in (problem.slices, problem.held_out or problem.slices)
+        )
         shape, share = torch.Size((len(problem.sensitivity) * len(rows), *problem.shape[1:])), len(rows) / outputs
-        sample = replace(problem, shape=shape, slices=slices, sensitivity=problem.sensitivity[:, rows])
+        sample = replace(problem, shape=shape, slices=slices)
         allowed = [flags[:, rows] for flags in problem.sliced(self.masks[problem.name] != 0)]
         removed = units * (1 - np.array(_CURVE_DENSITIES))
         choices = [
             partial(self._choose, sample, allowed, round(count * share)) for count in removed.repeat(_STEPS_PER_DENSITY)
         ]
         harm = [
-            float(sum((part.errors(z) * sample.sensitivity).sum() for part, z in zip(slices, sparse, strict=True)))
+            sum(
+                float(judge.errors(part.unscaled(z) * judge.norms).sum())
+                for part, judge, z in zip(slices, judges, sparse, strict=True)
+            )
             for sparse, _ in islice(alternate(slices, choices), _STEPS_PER_DENSITY - 1, None, _STEPS_PER_DENSITY)
         ]
-        scale = float(problem.sensitivity.sum() / sample.sensitivity.sum())
+        scale = float(problem.sensitivity.mean()) / share
         return Curve(np.append(0, removed), np.maximum.accumulate([0, *harm]) * scale)
 
     def _choose(self, problem: LayerProblem, allowed: list[Tensor], count: int, weights: list[Tensor]) -> list[Tensor]:
-        """All but the `count` weights or tiles whose loss the output would feel least. What is masked stays so."""
+        """All but the `count` weights or tiles that matter least. What is masked stays so.
+
+        All of a layer's outputs count alike. Their own sensitivities would favour the classes that the samples show.
+        """
         if not count:
             return allowed
         flags, tiling = torch.cat(allowed, 2), Tiling.of(self.settings.pattern, self.settings.block)
-        felt = torch.cat(weights, 2).square_().mul_(problem.sensitivity[..., None] / problem.sensitivity.mean())
-        scores = felt.clamp_(min=SMALLEST_SCORE).mul_(flags).view(problem.shape)
+        scores = torch.cat(weights, 2).square_().clamp_(min=SMALLEST_SCORE).mul_(flags).view(problem.shape)
         if ratio := self.settings.n_of_m:  # the lowest of those that the pattern will have to remove
             scores = scores.masked_fill(
                 ~tiling.spread(lowest_flags(tiling.rows(scores), ratio[1] - ratio[0]), scores), math.inf

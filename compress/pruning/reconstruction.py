@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
@@ -25,6 +25,7 @@ from compress.graph.operators import operator_name, operator_of, shape_of, sourc
 from compress.pruning.surgeon import LeastSquares
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
+_ONE_HELD_OUT_OF = 4
 _CACHE_BYTES = 5 << 27
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
 
@@ -64,6 +65,8 @@ class LayerProblem:
     """For each (group, output), the harm of a squared error of 1."""
     write: Callable[[list[Tensor]], None]
     """Puts solutions of the slices into the layer, with the bias that suits them."""
+    held_out: list[LeastSquares] = field(default_factory=list)
+    """The same slices on inputs that `slices` have not seen, if that was asked for and there are enough."""
 
     def sliced(self, tensor: Tensor) -> list[Tensor]:
         """From the weight's stored shape to the slices'."""
@@ -99,7 +102,7 @@ class Reconstruction:
         return batches, values / (2 * values_per_input(self.samples.example()))
 
     def problems(
-        self, names: Collection[str], dense: nn.Module | None = None, weighted: bool = True
+        self, names: Collection[str], dense: nn.Module | None = None, weighted: bool = True, hold_out: bool = False
     ) -> Iterator[LayerProblem]:
         """Each sees the inputs that the layers before it give, as the caller has left them. With a `dense` model to
         run beside this one, it is to give that one's outputs, and otherwise its own.
@@ -118,17 +121,25 @@ class Reconstruction:
         for name, node in progress(list(chosen.items()), "Refitting" if dense else "Measuring", costs):
             for stream in streams:
                 stream.advance(node)
-            if (statistics := self._statistics(name, node, streams)).rows:
-                yield self._problem(name, node, statistics, found.get(node))
+            statistics, unseen = self._statistics(name, node, streams, hold_out)
+            if statistics.rows:
+                problem = self._problem(name, node, statistics, found.get(node))
+                problem.held_out = (
+                    self._problem(name, node, unseen, found.get(node)).slices if unseen and unseen.rows else []
+                )
+                yield problem
 
     @torch.no_grad()
-    def _statistics(self, name: str, node: fx.Node, streams: list[Calibration]) -> _Regression:
+    def _statistics(
+        self, name: str, node: fx.Node, streams: list[Calibration], hold_out: bool
+    ) -> tuple[_Regression, _Regression | None]:
         operation = Operation.of_node(node, self.model)
         weight = operation.matrix(operation.outputs_first(tensor_at(streams[-1].model, name).detach().float()))
         rows = self._extent[1] * math.prod(shape_of(node) or ()) / weight.shape[:2].numel()
         statistics = _Regression(
             operation, max(_FEWEST_ROWS, _ROWS_PER_COLUMN * weight.shape[2]) / rows, weight.clone()
         )
+        unseen = _Regression(operation, statistics.share, weight) if hold_out else None
         shortcut, inverse_gain = self._shortcut(node) if len(streams) > 1 else ([], 1)
         for own, *dense in zip(*(stream.values([source_of(node), *shortcut]) for stream in streams), strict=True):
             if not own[0].sum().isfinite():
@@ -137,9 +148,12 @@ class Reconstruction:
                 )
             if dense:
                 statistics.compare(own[0], dense[0][0], (dense[0][1] - own[1]) * inverse_gain if shortcut else None)
+            elif unseen and (count := len(own[0]) // _ONE_HELD_OUT_OF):
+                statistics.see(own[0][count:])
+                unseen.see(own[0][:count])
             else:
                 statistics.see(own[0])
-        return statistics
+        return statistics, unseen
 
     def _norm_after(self, node: fx.Node) -> dict[str, Tensor]:
         users = readers(node, self.model)
