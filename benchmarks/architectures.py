@@ -3,6 +3,8 @@
 import argparse
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -51,12 +53,19 @@ def quantize(name: str, path: Path | None) -> str:
     return f"{sum(counts['integer'].values())} integer operators; in float: {counts['float']}"
 
 
-def speed(name: str, path: Path) -> str:
-    model, example = compress.models.build(name).eval(), torch.randn(1, 3, 224, 224)
+def speed(name: str, path: Path, step: Callable[[nn.Module, Tensor], nn.Module]) -> str:
+    model, example = prepared(name)[0].eval(), torch.randn(1, 3, 224, 224)
     dense = compress.export(model, example, path.with_name("dense.onnx"))
-    compress.export(compress.prune(model, example, pattern="filter", sparsity=0.5), example, path)
+    compress.export(step(model, example), example, path)
     before, after = latencies_ms([dense, path], example, seconds=5)
-    return f"{before:.1f} ms, thinned {after:.1f} ms: {before / after:.2f} times as fast"
+    return f"{before:.1f} ms, then {after:.1f} ms: {before / after:.2f} times as fast"
+
+
+SPEEDS = {
+    "speed": lambda model, example: compress.prune(model, example, pattern="filter", sparsity=0.5),
+    "int8-speed": lambda model, example: compress.quantize(model, [example]),
+    "weights-only-speed": lambda model, example: compress.quantize(model, [example], weights_only=True),
+}
 
 
 def family(name: str, path: Path) -> str:
@@ -64,7 +73,8 @@ def family(name: str, path: Path) -> str:
 
 
 if __name__ == "__main__":
-    actions = {"thin": thin, "quantize": quantize, "speed": speed, "families": family}
+    actions = {"thin": thin, "quantize": quantize, "families": family}
+    actions |= {name: partial(speed, step=step) for name, step in SPEEDS.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=actions)
     parser.add_argument("models", nargs="*")

@@ -1,0 +1,41 @@
+"""`nncompress optimize` as a user runs it: what it chose, what that loses on the test split, and how long it took."""
+
+import argparse
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from benchmarks.common import WORK, baseline
+from benchmarks.pretrained import shared
+from compress.pipeline.folder import read_report
+from compress.reporting.tables import table
+
+CASES: dict[str, tuple[Callable[[], list[object]], int]] = {
+    "distilbert": (
+        lambda: ["transformers/distilbert/distilbert-base-uncased-finetuned-sst-2-english", shared("sst2")],
+        1200,
+    ),
+    "minilm": (lambda: ["transformers/sentence-transformers/all-MiniLM-L6-v2", shared("stsb")], 600),
+    "resnet20": (lambda: [baseline("resnet20_cifar"), "fashion-mnist"], 600),
+    "resnet50": (lambda: ["timm/resnet50.a1_in1k", shared("photos")], 900),
+}
+
+
+def row(name: str, seconds: int | None) -> list[object]:
+    arguments, seconds, folder = CASES[name][0](), seconds or CASES[name][1], WORK / f"optimize-{name}"
+    command, start = ["optimize", *arguments, "--seconds", seconds, "--out", folder], time.perf_counter()
+    subprocess.run([sys.executable, "-m", "compress", *map(str, command)], check=True)
+    took, report = time.perf_counter() - start, read_report(folder)
+    gains = [report["baseline"][key] / report["compressed"][key] for key in ("latency_ms", "bytes")]
+    times = {"chosen" if each["chosen"] else each["name"]: each["latency_ms"] for each in report["candidates"]}
+    return [name, seconds, took, *gains, times.get("int8", times["chosen"]) / times["chosen"], report["drop"]["points"]]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--seconds", type=int, help="default: each case's own")
+    args = parser.parse_args()
+    header = ["", "--seconds", "took", "× as fast", "× smaller", "× plain int8's speed", "points lost"]
+    print(table(header, [row(name, args.seconds) for name in args.cases]))
