@@ -26,7 +26,7 @@ from compress.pruning.surgeon import LeastSquares
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
 _ONE_HELD_OUT_OF = 4
-_CACHE_BYTES = 5 << 27
+_CACHE_BYTES = 3 << 27
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
 
 
