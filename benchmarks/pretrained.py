@@ -77,7 +77,9 @@ def minilm(samples: int = 768) -> Subject:
 
 def _photographs(model: nn.Module, prepare: Callable[[Image.Image], Tensor], samples: int, held_out: int) -> Subject:
     rows = pd.read_csv(shared("photos/photos.csv"))[: samples + held_out]
-    images = torch.stack([prepare(Image.open(shared("photos") / file).convert("RGB")) for file in rows.file])
+    images = torch.empty(len(rows), 3, 224, 224)
+    for image, file in zip(images, rows.file, strict=True):
+        image.copy_(prepare(Image.open(shared("photos") / file).convert("RGB")))
     return Subject(
         model.eval(), list(images[:samples].split(8)), list(images[samples:].split(1)), _top1(rows.label[samples:])
     )

@@ -1,4 +1,4 @@
-"""How much a model's output suffers from noise in each channel that a layer writes."""
+"""How much a model's output suffers from noise in what a layer writes."""
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
@@ -24,12 +24,12 @@ _MOST_VALUES, _MOST_INPUTS = 1 << 22, 256
 @torch.enable_grad()
 def sensitivities(
     model: nn.Module, graph: fx.Graph, layers: Collection[fx.Node], batches: Iterable[Inputs]
-) -> dict[fx.Node, Tensor]:
-    """For each layer and output, the harm of noise of variance 1 there: the diagonal of the Fisher information.
+) -> dict[fx.Node, float]:
+    """For each layer, the harm of noise of variance 1 in one of its outputs, by the Fisher information.
 
     Harm is the KL divergence of logits, and the relative squared error of other outputs. It needs no labels. A layer's
-    errors at neighbouring positions are alike and add up, most of all before pooling. So each layer's total is that of
-    noise with the pattern of its own outputs.
+    errors at neighbouring positions are alike and add up, so the noise has the pattern of the layer's own outputs.
+    All outputs of a layer share one figure: their own would favour what the few samples happen to show.
     """
     totals: dict[fx.Node, Tensor] = {}
     count, generator = 0, seeded("sensitivity")
@@ -39,9 +39,7 @@ def sensitivities(
         return values.reshape(*values.shape[:2], -1)
 
     def see(node: fx.Node, pattern: Tensor, gradient: Tensor) -> None:
-        slopes = by_position(node, gradient)
-        harms = slopes.square().sum((0, 2)), (slopes * pattern).sum(2).square().sum(0)
-        totals[node] = totals.get(node, 0) + torch.stack(harms) / 2
+        totals[node] = totals.get(node, 0) + (by_position(node, gradient) * pattern).sum(2).square().mean(1).sum() / 2
 
     for inputs in (
         piece for batch in batches for piece in split_batch(batch, max(1, _VALUES_PER_PASS // values_per_input(batch)))
@@ -62,8 +60,7 @@ def sensitivities(
         torch.autograd.grad(noise, anchor)
         if (count := count + batch_size(inputs)) >= min(_MOST_INPUTS, _MOST_VALUES // values_per_input(inputs)):
             break
-    found = {node: total.nan_to_num(0, 0, 0) / count for node, total in totals.items()}
-    return {node: own * alike.sum() / own.sum() for node, (own, alike) in found.items() if alike.any()}
+    return {node: float(total) / count for node, total in totals.items() if 0 < total < torch.inf}
 
 
 def _pattern(outputs: Tensor) -> Tensor:

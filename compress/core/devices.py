@@ -51,6 +51,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, 1 << 30)
 
 
+def release_freed_memory() -> None:
+    """After blocks of one size have given way to those of another, which can't reuse the gaps."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def derive_seed(*parts: object) -> int:
     """A seed that depends on its parts alone, so that a resumed run draws the same numbers."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())

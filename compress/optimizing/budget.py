@@ -121,7 +121,9 @@ class Search:
                 aim = np.interp(-tried[-1].share, -shares, harms) * np.clip(0.85 * room / max(used, 1e-9), 0.15, 4)
             index = between[np.abs(np.take(harms, between) - aim).argmin()]
             epochs = self._affordable_epochs(slot, shares[index])
-            if not self._enter(f"pruned to {shares[index]:.1%}", allocations[index], epochs, float(shares[index])):
+            if not self._enter(
+                f"pruned to {shares[index]:.1%} of the time", allocations[index], epochs, float(shares[index])
+            ):
                 return
         if self.contest.best is unpruned and len(allocations) > 1:
             tried_any = any(each.share < 1 for each in self.contest.candidates)

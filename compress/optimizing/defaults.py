@@ -1,12 +1,14 @@
 """The recipe that `optimize` writes for itself, from a model and its data."""
 
 import io
+import logging
 import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
 from compress.config.usercode import names_code
@@ -17,11 +19,13 @@ from compress.core.modules import BATCH_NORMS
 from compress.errors import InputError
 from compress.optimizing.search import require_room
 from compress.pipeline.experiment import Experiment
+from compress.pipeline.folder import locked
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.scaffold import suggest_recipe
 from compress.pipeline.stored import checkpoint_path
 from compress.training import checkpoint
 
+log = logging.getLogger(__name__)
 _HOLDOUT = 0.2
 _FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
 _MOST_EPOCHS = 30
@@ -40,9 +44,11 @@ def recipe_for(
 ) -> LoadedRecipe:
     """`data` is a task and a `data` block. The user's overrides win over all that is chosen here."""
     require_room(folder)
-    name, weights = _source(model, weights, trust_code)
-    chosen: Overrides = [] if data[0] == "siren" else [("data.holdout", _HOLDOUT)]
+    name, weights, trained_on = _source(model, weights, trust_code)
+    chosen: Overrides = [] if data[0] == "siren" else _as_in_training(data[1], trained_on)
     given, experiment = suggest_recipe(data, name, weights, None, names_target, chosen + overrides)
+    if experiment.task.data.is_pixels and not (trained_on or name.startswith(LIBRARIES)):
+        _show_preprocessing(experiment.recipe.data, overrides)
     if experiment.initial.has_new_head:
         raise InputError(
             f"{model} was not trained for this data's classes, so there is no accuracy to keep. Give data with its "
@@ -50,33 +56,52 @@ def recipe_for(
         )
     if not experiment.recipe.model.weights:  # a factory of the user's has loaded its own
         torch.save(experiment.initial.model.state_dict(), content := io.BytesIO())
-        write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
+        with locked(folder):
+            write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
         given["model"]["weights"] = str(path)
     if values_per_input(experiment.example) > 3 * 64 * 64:
         chosen.append(("data.batch_size", 32))
     return load_recipe(given | {"train": _recovery(experiment)}, chosen + overrides)
 
 
-def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str | None]:
+def _as_in_training(data: dict[str, Any], trained_on: dict[str, Any]) -> Overrides:
+    """A run's columns in its order, and its splits, so that what it was trained on is not taken for unseen."""
+    if trained_on.get("name") != data["name"]:
+        return [("data.holdout", _HOLDOUT)]
+    keys = ["holdout", "split_seed", *["split_by"] * (data["name"] == "folder")]
+    keys += ["inputs"] * (set(data.get("inputs", ())) == set(trained_on.get("inputs") or [None]))
+    return [(f"data.{key}", ({"split_by": "position"} | trained_on)[key]) for key in keys]
+
+
+def _show_preprocessing(data: DataSettings, overrides: Overrides) -> None:
+    if not any(key in ("data.mean", "data.std") for key, _ in overrides):
+        log.warning(
+            f"The weights don't say how their images were prepared. These get size {data.size}, mean {data.mean} and "
+            f"std {data.std}. If training used others, give them, as in --set data.mean=0 --set data.std=1."
+        )
+
+
+def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str | None, dict[str, Any]]:
+    """The model's name, its weights and, for a run, the `data` block that it was trained on."""
     path = Path(model).expanduser()
     if path.suffix == ".onnx":
         raise InputError(f"{model} {ONNX_IS_FINAL}")
     if (path / "config.json").is_file():
-        return HUB + str(path), weights
+        return HUB + str(path), weights, {}
     if path.exists():
         if weights:
             raise InputError(f"{model} has its own weights. Leave out --weights, or name the model instead.")
-        if not (named := checkpoint.read(checkpoint_path(path))["model"]):
+        if not (named := (stored := checkpoint.read(checkpoint_path(path)))["model"]):
             raise InputError(f"{model} does not name its model. Name that, and give this file as --weights.")
         checkpoint.require_trust([named["name"]], trust_code)
-        return named["name"], str(checkpoint_path(path))
+        return named["name"], str(checkpoint_path(path)), (stored["recipe"] or {}).get("data", {})
     try:
         name = known_model(model)
     except ValueError as error:
         raise InputError(f"there is no file {model}, and {error}") from None
     if (weights or "").lower() in ("none", "null") or not (weights or name.startswith(LIBRARIES) or names_code(name)):
         raise InputError(f"optimize keeps what a model has learned, so {name} needs trained weights. Give --weights.")
-    return name, weights
+    return name, weights, {}
 
 
 def _recovery(experiment: Experiment) -> dict[str, Any]:

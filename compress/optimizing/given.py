@@ -46,7 +46,8 @@ def _offered(name: str, fix: str) -> Any:
 def as_data_set(given: Any) -> Any:
     if isinstance(given, Dataset) and not isinstance(given, IterableDataset):
         return given
-    return _Examples([given] if isinstance(given, Tensor | Mapping) else given)
+    is_pair = isinstance(given, tuple) and len(given) == 2 and len({getattr(each, "ndim", 0) for each in given}) == 2
+    return _Examples([given] if is_pair or isinstance(given, Tensor | Mapping) else given)
 
 
 def describe(splits: Mapping[str, Any], own_model: nn.Module | None) -> tuple[str, dict[str, Any]]:
@@ -56,7 +57,10 @@ def describe(splits: Mapping[str, Any], own_model: nn.Module | None) -> tuple[st
     if isinstance(target, float) or (isinstance(target, Tensor) and target.is_floating_point()):
         return "regression", block
     if own_model and target is not None and isinstance(examples := splits["train"], _Examples):
-        block["classes"] = predict(own_model, Samples(own_model, examples.example).example())[0].shape[1]
+        shape = predict(own_model, Samples(own_model, examples.example).example())[0].shape
+        if len(shape) < 2 or shape[1] < 2:
+            raise InputError("whole-number targets are classes, but the model has one output. Leave the targets out.")
+        block["classes"] = shape[1]
     return "segmentation" if isinstance(target, Tensor) and target.ndim == 2 else "classification", block
 
 

@@ -104,8 +104,9 @@ class Landscape:
         """Of noise that is as strong as the layer's output."""
         found = {}
         for problem in self._walk.problems(self.layers) if self._walk else ():
-            energy = sum(part.errors(0 * part.weight) for part in problem.slices)
-            found[problem.name] = float((energy * problem.sensitivity).sum())
+            found[problem.name] = problem.sensitivity * sum(
+                float(part.errors(0 * part.weight).sum()) for part in problem.slices
+            )
         return np.array([found.get(name, np.median([*found.values()] or [1])) for name in self.layers])
 
     @cached_property

@@ -6,8 +6,7 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -79,14 +78,15 @@ def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any]) -> Outco
     started = (time.monotonic() if loaded.recipe.pretrain else started) - record["spent"]
     deadline = started + record["seconds"]
     try:
-        with _stopping_at(deadline, contest):
-            contest.save()
+        contest.save()
+        if contest.candidates:
             contest.open()
+        else:
+            _until(deadline, contest.open, contest)
         if contest.seconds_an_input:
             testing = contest.seconds_an_input * contest.experiment.task.size_of("test")
             deadline -= _SECONDS_TO_REPORT + _PASSES_TO_REPORT * testing
-            with _stopping_at(deadline, contest):
-                Search(contest, record["seconds"], deadline).run()
+            _until(deadline, Search(contest, record["seconds"], deadline).run, contest)
         report = contest.conclude() if contest.best else None
     except (Interrupted, KeyboardInterrupt):
         held = f" The best so far, '{contest.best.name}', is {folder / 'model.onnx'}." if contest.best else ""
@@ -98,33 +98,31 @@ def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any]) -> Outco
 
 
 def _table(contest: Contest) -> str:
-    goal, keys = contest.goal, (*FIGURES, "drop", "risk")
-    rows = [
-        [each["name"], *(each[key] for key in keys), "chosen" if each["chosen"] else "yes" if each["meets"] else "no"]
-        for each in contest.described()
-    ]
-    bounds = ["budget", *map(goal.limits.get, FIGURES), None, goal.max_drop, ""]
-    return table(["", *FIGURES, "validation drop", "reckoned with", "meets the budget"], [bounds, *rows])
+    goal, keys, rows = contest.goal, (*FIGURES, "drop", "risk"), []
+    for each in contest.described():
+        verdict = "chosen" if each["chosen"] else "yes" if each["meets"] else "no"
+        rows.append([each["name"], *(each[key] + 0 for key in keys), verdict, each["file"]])
+    bounds = ["budget", *map(goal.limits.get, FIGURES), None, goal.max_drop, "", ""]
+    return table(["", *FIGURES, "validation drop", "reckoned with", "meets the budget", "file"], [bounds, *rows])
 
 
 def _failure(contest: Contest) -> str:
-    found = f"The closest files are in {contest.folder / 'candidates'}"
-    found = found if contest.candidates else "Nothing was measured in the time"
+    if not contest.candidates:
+        return "The time ran out before the first file was made. Allow more --seconds, with the same --out."
+    found = f"These are the closest files, in {contest.folder}"
     return f"The budget was not met. {found}. Loosen it or allow more --seconds, with the same --out."
 
 
-@contextmanager
-def _stopping_at(deadline: float, contest: Contest) -> Iterator[None]:
-    """Stop the work inside as SIGTERM would. Outside the main thread, only planning keeps to the time."""
+def _until(deadline: float, work: Callable[[], None], contest: Contest) -> None:
+    """Stop the work as SIGTERM would. Outside the main thread, only planning keeps to the time."""
     if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+        return work()
     timer = threading.Timer(deadline - time.monotonic(), _thread.interrupt_main, [signal.SIGTERM])
     earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         try:
             timer.start()
-            yield
+            work()
         finally:
             timer.cancel()
     except (Interrupted, KeyboardInterrupt):

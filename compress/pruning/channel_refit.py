@@ -24,13 +24,13 @@ def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> Scores:
         columns = _by_column(problem, np.where(free, units, PINNED)[slots[problem.name].labels])
         for part, owners in zip(problem.slices, columns, strict=True):
             dtype = torch.float64 if owners.shape[1] <= 512 and part.weight.device.type != "mps" else torch.float32
-            felt = (part.weight * problem.sensitivity[..., None].sqrt()).to(dtype)
-            for weight, inverse, owner in zip(felt, part.inverse().to(dtype), owners, strict=True):
+            weights = part.weight.to(dtype, copy=True)
+            for weight, inverse, owner in zip(weights, part.inverse().to(dtype), owners, strict=True):
                 if members := [np.flatnonzero(owner == unit) for unit in np.unique(owner[owner != PINNED])]:
                     groups = pad_sequence(list(map(torch.from_numpy, members)), True, -1).to(weight.device)
                     order, costs = removal_costs(weight, inverse, groups)
                     # Equal costs keep their order, which alone tells which of two twins may go.
-                    totals[owner[[members[n][0] for n in order]]] += rising(np.array(costs)) * (
+                    totals[owner[[members[n][0] for n in order]]] += rising(problem.sensitivity * np.array(costs)) * (
                         1 + 1e-9 * np.arange(len(order))
                     )
     return totals[units]
@@ -42,7 +42,7 @@ def refit_readers(walk: Reconstruction, coupling: Coupling, removed: Flags) -> N
     masks = state_of(walk.model).masks
     for problem in walk.problems(slots, copy_model(walk.model), weighted=False):
         columns = _by_column(problem, ~removed[slots[problem.name].labels])
-        kept = [torch.from_numpy(flags).to(problem.sensitivity.device) for flags in columns]
+        kept = [torch.from_numpy(flags).to(problem.slices[0].weight.device) for flags in columns]
         solutions = [part.solve_for_columns(flags) for part, flags in zip(problem.slices, kept, strict=True)]
         if problem.name in masks:  # single weights may have been pruned before
             allowed = zip(problem.slices, solutions, problem.sliced(masks[problem.name] != 0), kept, strict=True)

@@ -100,17 +100,18 @@ class OneShotPruner(Pruner):
         """Measured on some of the layer's outputs, by pruning them further and further. Inputs that the fit has not
         seen judge it, as a wide layer with few positions would otherwise seem to need almost none of its weights.
         """
-        outputs, tall = problem.sensitivity.shape[1], self.settings.block[0] if self.settings.pattern == "block" else 1
+        groups, outputs = problem.slices[0].weight.shape[:2]
+        tall = self.settings.block[0] if self.settings.pattern == "block" else 1
         rows = (
             torch.arange(outputs)
-            if len(problem.sensitivity) > 1
+            if groups > 1
             else torch.arange(outputs).view(-1, tall)[:: max(1, outputs // _CURVE_OUTPUTS)].flatten()
         )
         slices, judges = (
             [replace(part, weight=part.weight[:, rows], target=part.target[:, rows]) for part in parts]
             for parts in (problem.slices, problem.held_out or problem.slices)
         )
-        shape, share = torch.Size((len(problem.sensitivity) * len(rows), *problem.shape[1:])), len(rows) / outputs
+        shape, share = torch.Size((groups * len(rows), *problem.shape[1:])), len(rows) / outputs
         sample = replace(problem, shape=shape, slices=slices)
         allowed = [flags[:, rows] for flags in problem.sliced(self.masks[problem.name] != 0)]
         removed = units * (1 - np.array(_CURVE_DENSITIES))
@@ -124,14 +125,11 @@ class OneShotPruner(Pruner):
             )
             for sparse, _ in islice(alternate(slices, choices), _STEPS_PER_DENSITY - 1, None, _STEPS_PER_DENSITY)
         ]
-        scale = float(problem.sensitivity.mean()) / share
+        scale = problem.sensitivity / share
         return Curve(np.append(0, removed), np.maximum.accumulate([0, *harm]) * scale)
 
     def _choose(self, problem: LayerProblem, allowed: list[Tensor], count: int, weights: list[Tensor]) -> list[Tensor]:
-        """All but the `count` weights or tiles that matter least. What is masked stays so.
-
-        All of a layer's outputs count alike. Their own sensitivities would favour the classes that the samples show.
-        """
+        """All but the `count` weights or tiles that matter least. What is masked stays so."""
         if not count:
             return allowed
         flags, tiling = torch.cat(allowed, 2), Tiling.of(self.settings.pattern, self.settings.block)

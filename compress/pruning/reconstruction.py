@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from compress.calibration.engine import Calibration
 from compress.calibration.hessian import Hessian
 from compress.calibration.sensitivity import sensitivities
+from compress.core.devices import release_freed_memory
 from compress.core.inputs import batch_size, values_per_input
 from compress.core.layers import layer_name
 from compress.core.modules import tensor_at
@@ -61,8 +62,8 @@ class LayerProblem:
     shape: torch.Size
     """Of the weight, with its outputs first."""
     slices: list[LeastSquares]
-    sensitivity: Tensor
-    """For each (group, output), the harm of a squared error of 1."""
+    sensitivity: float
+    """The harm of a squared error of 1 in one output."""
     write: Callable[[list[Tensor]], None]
     """Puts solutions of the slices into the layer, with the bias that suits them."""
     held_out: list[LeastSquares] = field(default_factory=list)
@@ -119,6 +120,7 @@ class Reconstruction:
         ]
         costs = [tensor_at(self.model, name)[0].numel() ** 0.5 for name in chosen]
         for name, node in progress(list(chosen.items()), "Refitting" if dense else "Measuring", costs):
+            release_freed_memory()
             for stream in streams:
                 stream.advance(node)
             statistics, unseen = self._statistics(name, node, streams, hold_out)
@@ -183,7 +185,7 @@ class Reconstruction:
             -1, *[1] * (len(shape_of(node) or ()) - 2)
         )
 
-    def _problem(self, name: str, node: fx.Node, statistics: _Regression, sensitivity: Tensor | None) -> LayerProblem:
+    def _problem(self, name: str, node: fx.Node, statistics: _Regression, sensitivity: float | None) -> LayerProblem:
         operation, stored, rows = statistics.operation, tensor_at(self.model, name), statistics.rows
         bias, running_mean = (
             (tensor_names(node, self.model) or {}).get("bias"),
@@ -207,7 +209,7 @@ class Reconstruction:
         before = torch.cat(list(statistics.weights), 2)
         if sensitivity is None:  # the outputs don't tell, so the error counts relative to the layer's own energy
             energy = sum(float(part.errors(0 * part.weight).sum()) for part in slices)
-            sensitivity = torch.ones_like(lacking) / max(energy, 1e-30)
+            sensitivity = 1 / max(energy, 1e-30)
 
         @torch.no_grad()
         def write(solutions: list[Tensor]) -> None:
@@ -219,7 +221,5 @@ class Reconstruction:
                 shift = lacking - ((after - before) @ torch.cat(list(means), 1)[..., None])[..., 0]
                 offset.add_(self.samples.broadcast(shift.flatten()).to(offset), alpha=sign)
 
-        # One random projection leaves each figure uncertain, so they are drawn towards their mean.
-        steadied = (0.8 * sensitivity + 0.2 * sensitivity.mean()).view_as(lacking)
         shape = operation.outputs_first(stored).shape
-        return LayerProblem(name, operation, shape, slices, steadied, write)
+        return LayerProblem(name, operation, shape, slices, sensitivity, write)

@@ -139,3 +139,20 @@ def test_the_table_interpolates_between_its_widths(monkeypatch):
     model = nn.Sequential(nn.Linear(64, 128))
     table = LatencyTable(model, Reconstruction(Samples(model, torch.ones(2, 64)), None).layers, 1, True)
     assert table.milliseconds(np.array([0.25]), np.array([0.75])) == pytest.approx(32 * 48 + 5)
+
+
+def test_a_run_keeps_its_splits_and_the_order_of_its_columns(by_size, cli):
+    a, b = torch.rand(2, 200)
+    for file, header, columns in (("ab.csv", "a,b,y", [a, b, 9 * a]), ("ba.csv", "b,a,y", [b, a, 9 * a])):
+        np.savetxt(file, torch.stack(columns, 1), delimiter=",", header=header, comments="")
+    data = {"name": "table", "path": "ab.csv", "target": "y", "batch_size": 16}
+    trained = compress.run({"task": "regression", "data": data, "train": {"epochs": 3}}, out="trained")
+    assert cli("optimize", "trained", "ba.csv", "--target", "y", "--speedup", 0.5, "-o", "fast")[0] == 0
+    baseline = json.loads(Path("fast/report.json").read_text())["baseline"]
+    assert baseline["metric"] == pytest.approx(trained["compressed"]["metric"], abs=1e-3)
+
+
+def test_with_no_time_left_for_more_the_float_file_is_reported(by_size, monkeypatch):
+    monkeypatch.setattr("compress.optimizing.search._SECONDS_TO_REPORT", 1e6)
+    report = compress.optimize(redundant(), (torch.randn(99, 64), torch.randint(4, (99,))), out="fast")
+    assert [each["name"] for each in report["candidates"]] == ["float"] and "time limit" in report["notes"][-1]
