@@ -115,7 +115,9 @@ def test_the_manuals_recipes_are_valid():
     assert len([trainer_for({"train": {"optimizer": "sgd"}} | snippet) for snippet in snippets]) == 3
 
 
-@pytest.mark.parametrize("code", blocks(DOCS / "python.md", "python"), ids=range(3))
+@pytest.mark.parametrize(
+    "code", [*blocks(DOCS / "python.md", "python"), *blocks(DOCS / "optimize.md", "python")], ids=range(4)
+)
 def test_the_manuals_python_runs(code, no_page):
     namespace = {}
     exec(code, namespace)
@@ -126,13 +128,15 @@ def test_the_manuals_python_runs(code, no_page):
 def test_the_manuals_commands_run(page, cli, no_page):
     """With less data, and a model that needs no download."""
     class_folders("photos"), save_bert("bert"), write_reviews("reviews.csv")
+    Path("net.py").write_text("from tests.helpers import small_cnn as net")
     for line in "".join(blocks(DOCS / page, "sh")).splitlines():
+        line = re.sub(r"optimize timm/\S+ \S+", "optimize net.py:net photos --speedup 0.5", line)
         line = line.replace("timm/resnet18.a1_in1k", "mobilenet_v3_tiny")
         line = re.sub(r"transformers/\S+", "transformers/bert", line)
         line += " --set data.limit=128 --set pretrain.epochs=1 --set train.epochs=2" * (
             "--recipe agp" in line and "profile" not in line
         )
-        status, _, errors = cli(*shlex.split(line.replace("--max-bytes 40000 --max-drop 5", "--max-macs 2e6"))[1:])
+        status, _, errors = cli(*shlex.split(line)[1:])
         assert status == 0, (line, errors)
 
 

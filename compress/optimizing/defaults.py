@@ -14,6 +14,7 @@ from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
 from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import values_per_input
+from compress.core.internals import cpu_has_bf16
 from compress.core.layers import layer_weights
 from compress.core.modules import BATCH_NORMS
 from compress.errors import InputError
@@ -126,4 +127,4 @@ def _recovery(experiment: Experiment) -> dict[str, Any]:
 def _has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and any(torch.cpu.get_capabilities().get(f"{unit}_bf16") for unit in ("avx512", "amx"))
+    return device.type == "cpu" and cpu_has_bf16()
