@@ -27,7 +27,7 @@ def saved(folder, edit=lambda model: model, name="siren", **args):
     save_png(cat(), folder / "cat.png")
     header = {
         "model": {"name": name, "args": args},
-        "input": checkpoint.describe_input(COORDINATES),
+        "input": checkpoint.describe_input(model, COORDINATES),
         "metadata": {"size": [HEIGHT, WIDTH]},
         "recipe": {"data": {"path": str(folder / "cat.png")}},
     }

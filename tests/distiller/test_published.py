@@ -145,7 +145,7 @@ def test_training_and_export(shared, no_page, file, model, epochs, limit):
     assert report["compressed"]["bytes"] < (0.3 if "pact" in file else 0.9) * report["baseline"]["bytes"]
     loaded = compress.load("run/best.ckpt")
     if "pact" in file:
-        assert len(loaded._quantizers.layers[0].rounded_weight().unique()) <= 8
+        assert len(loaded._quantizers.layers[0].integer_form().dequantized()[0].unique()) <= 8
         assert {layer["bits"] for layer in report["layers"]} == {3, 32}
     else:
         assert loaded.conv2.weight.shape == (40, 18, 5, 5) and report["compressed"]["metric"] > 40

@@ -56,7 +56,7 @@ def masked_folder(levels):
 def test_mean_iou_adds_up_areas_and_ignores_unlabelled_pixels():
     masked_folder([0, 1, 255])
     task = experiment(task="segmentation", data={"path": "set", "holdout": 0.3}).task
-    masks = next(task.load("test", [(torch.arange(3), None)])).targets
+    masks = next(task.load("test", [(torch.arange(task.size_of("test")), None)])).targets
     background = (masks == 0).sum() / (masks != 255).sum()
     assert task.evaluate(lambda x: torch.zeros(len(x), 2, 4, 4), "test")["miou"] == pytest.approx(50 * background)
 
