@@ -84,7 +84,8 @@ def _effective(model: nn.Module, name: str) -> tuple[Tensor, Tensor, Tensor | No
     for layer in quantizers_of(model).layers if is_quantized(model) else ():
         if layer.name == name and layer.enabled:
             form = layer.integer_form()
-            fits = form.weight.abs().max() <= MAX_MAGNITUDE
+            by_row = form.smoothing is None and form.group_size is None
+            fits = by_row and form.weight.abs().max() <= MAX_MAGNITUDE
             weight, bias = form.dequantized()
             return weight, bias, form.scale.flatten() if fits else None
     linear: Any = model.get_submodule(name)

@@ -43,8 +43,8 @@ def thinned(model):
     return compress.thin(compress.prune(model, COORDINATES[:2], pattern="filter", sparsity=0.5), COORDINATES[:2])
 
 
-def quantized(model):
-    return compress.quantize(model, [COORDINATES])
+def quantized(model, **keys):
+    return compress.quantize(model, [COORDINATES], **keys)
 
 
 @pytest.mark.parametrize(
@@ -65,8 +65,16 @@ def test_the_file_shows_what_the_model_shows(tmp_path, args):
     assert picture_psnr(render(network), siren.render(model, HEIGHT, WIDTH)) > 50
 
 
+@pytest.mark.parametrize("keys", [{}, {"group_size": 16}])
+def test_a_model_without_one_step_a_row_is_rounded_anew(keys, tmp_path):
+    model = saved(tmp_path, lambda model: quantized(model, **keys), width=32)
+    network = unpack(encode_trained(load_trained(tmp_path), bpp=100))
+    with quantizers_of(model).weights_alone():
+        assert picture_psnr(render(network), siren.render(model, HEIGHT, WIDTH)) > 45
+
+
 def test_a_quantized_model_keeps_its_own_integers(tmp_path):
-    model = saved(tmp_path, lambda model: quantized(thinned(model)))
+    model = saved(tmp_path, lambda model: quantized(thinned(model), smooth=False))
     network, layers = unpack(encode_trained(load_trained(tmp_path), bpp=100)), quantizers_of(model).layers
     for matrix, layer in zip(network.matrices[:-1], layers, strict=True):
         assert np.array_equal(matrix.integers, layer.integer_form().weight.detach())
