@@ -91,8 +91,9 @@ def optimize(
         None if isinstance(max_drop, _Default) else max_drop, {"bytes": max_bytes} if max_bytes else {}, speedup
     )
     with trusting(trust_code), given.offering(**objects):
-        loaded = defaults.recipe_for(name, None, described, False, list((overrides or {}).items()), folder, trust_code)
-        outcome = search_recipe(loaded, folder, goal, seconds, time.monotonic() - started)
+        settings = list((overrides or {}).items())
+        loaded, like = defaults.recipe_for(name, None, described, False, settings, folder, trust_code)
+        outcome = search_recipe(loaded, folder, goal, seconds, time.monotonic() - started, like)
     if outcome.report is None:
         raise CompressError(f"{outcome.failure}\n{outcome.table}")
     return outcome.report

@@ -36,7 +36,7 @@ _USUAL_SECONDS = 600
     option("--seconds", type=positive, help=f"the time limit (default: {_USUAL_SECONDS})"),
     SET,
     _OUT,
-    option("--resume", type=path, metavar="DIR", help="go on with the search in this folder"),
+    option("--resume", type=path, metavar="DIR", help="go on with the search in this folder, for --seconds more"),
     TRUST,
 )
 def optimize(args: Namespace) -> int:
@@ -46,11 +46,10 @@ def optimize(args: Namespace) -> int:
     Try: nncompress optimize timm/resnet18.a1_in1k my-photos/"""
     started = time.monotonic()
     if args.resume:
-        if any(
-            value not in (None, [], False) for key, value in vars(args).items() if key not in ("resume", "trust_code")
-        ):
-            raise InputError("--resume continues a search exactly as it was started, so it takes nothing else.")
-        return resume(args.resume)
+        given = {key for key, value in vars(args).items() if value is not False and value not in (None, [])}
+        if given - {"resume", "seconds", "trust_code"}:
+            raise InputError("--resume continues a search as it was started, so it takes nothing else but --seconds.")
+        return resume(args.resume, args.seconds)
     if args.data is None:
         raise InputError("name a model and its data, as in: nncompress optimize timm/resnet18.a1_in1k my-photos/")
     settings, data = overrides(args), describe_data(args.data, args.inputs, args.target)
@@ -60,11 +59,10 @@ def optimize(args: Namespace) -> int:
     from compress.optimizing.search import search_recipe
 
     folder = args.out or new_folder("optimize")
-    loaded = recipe_for(args.model, args.weights, data, bool(args.target), settings, folder, args.trust_code)
+    loaded, like = recipe_for(args.model, args.weights, data, bool(args.target), settings, folder, args.trust_code)
     goal = Goal(args.max_drop, {"bytes": args.max_bytes} if args.max_bytes else {}, args.speedup)
-    return _show(
-        folder, search_recipe(loaded, folder, goal, args.seconds or _USUAL_SECONDS, time.monotonic() - started)
-    )
+    spent = time.monotonic() - started
+    return _show(folder, search_recipe(loaded, folder, goal, args.seconds or _USUAL_SECONDS, spent, like))
 
 
 @verb(
@@ -94,14 +92,16 @@ def search(args: Namespace) -> int:
     return _show(folder, search_recipe(loaded, folder, Goal(args.max_drop, limits), args.seconds))
 
 
-def resume(folder: Path) -> int:
+def resume(folder: Path, seconds: float | None = None) -> int:
     """A search or a run."""
     if not is_stopped_search(folder):
+        if seconds:
+            raise InputError(f"--seconds extends a search that was stopped or met no goal, and {folder} holds none.")
         return show_run(folder, launch.resume(folder))
 
     from compress.optimizing.search import resume_search
 
-    return _show(folder, resume_search(folder))
+    return _show(folder, resume_search(folder, seconds))
 
 
 def _show(folder: Path, outcome: "Outcome") -> int:

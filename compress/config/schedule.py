@@ -1,6 +1,7 @@
 """The schema of a schedule: which policies there are, and in which orders they make sense."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Self
 from weakref import WeakValueDictionary
@@ -97,7 +98,7 @@ class PolicySpec(Settings):
     def _epoch_window(self, timeline: Timeline, offset: int) -> EpochWindow:
         if self.epochs:
             return timeline.whole_epochs(sorted(set(self.epochs)), max(self.epochs) + 1, offset)
-        stop = max(timeline.epochs + offset, int(self.start) + 1) if self.end is None else int(self.end)
+        stop = max(math.ceil(timeline.epochs) + offset, int(self.start) + 1) if self.end is None else int(self.end)
         return timeline.whole_epochs(range(int(self.start), stop, int(self.every or 1)), stop, offset)
 
     @property

@@ -95,12 +95,12 @@ class EpochWindow(Window):
 
 @dataclass(frozen=True)
 class Timeline:
-    epochs: int
+    epochs: float
     steps_per_epoch: int
 
     @property
     def total(self) -> int:
-        return self.epochs * self.steps_per_epoch
+        return max(round(self.epochs * self.steps_per_epoch), int(self.epochs > 0))
 
     def steps(self, time: float | str) -> int:
         amount, unit = split_time(time)

@@ -4,7 +4,17 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
 
-from compress.config.schema import Count, Globs, OneOrMany, Positive, PositiveCount, Settings, Share, Sparsity
+from compress.config.schema import (
+    Count,
+    Globs,
+    NonNegative,
+    OneOrMany,
+    Positive,
+    PositiveCount,
+    Settings,
+    Share,
+    Sparsity,
+)
 from compress.config.times import ClockInterval, Interval, Time
 from compress.errors import InputError
 
@@ -94,8 +104,8 @@ class EarlyStopping(Settings):
 
 
 class TrainSettings(Settings):
-    epochs: Count = 1
-    """Passes over the training data. 0 for a post-training recipe."""
+    epochs: Count | NonNegative = 1
+    """Passes over the training data, or a part of one such as 0.25. 0 for a post-training recipe."""
     optimizer: OptimizerSettings = Field(default_factory=OptimizerSettings)
     lr_schedule: LrScheduleSettings = Field(default_factory=LrScheduleSettings)
     log_every: ClockInterval | None = None
@@ -110,6 +120,8 @@ class TrainSettings(Settings):
     """Compute each batch in this many parts, to save memory."""
     activation_checkpointing: PositiveCount | Globs | None = None
     """Recompute activations in the backward pass: in this many segments, or in the modules that globs name."""
+    dropout: bool = True
+    """`false` sets the rates of the model's dropout and stochastic depth layers to 0, which suits close imitation."""
     clip_grad_norm: Positive | None = None
     """Scale gradients down to this total norm."""
     ema: Annotated[Sparsity, Field(gt=0)] | None = None

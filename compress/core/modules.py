@@ -130,3 +130,12 @@ def explaining_refusals(model: nn.Module, inputs: Inputs) -> Iterator[None]:
         raise InputError(
             f"the model cannot run on an input of shape {shapes_of(inputs)}: {first_line(error)}"
         ) from error
+
+
+def remove_dropout(model: nn.Module) -> None:
+    """Wherever a layer holds its rate: dropout, that of attention and recurrent layers, and stochastic depth."""
+    for module in model.modules():
+        drops = "Dropout" in type(module).__name__ or type(module).__name__ == "StochasticDepth"
+        for name in ["p"] * drops + ["dropout", "attention_dropout", "dropout_prob", "drop_prob"]:
+            if isinstance(vars(module).get(name), float):
+                setattr(module, name, 0.0)

@@ -39,6 +39,14 @@ def images_below(folder: Path) -> list[Path]:
     return list(filter(is_image, files_below(folder)))
 
 
+def only_folder_of_images(folder: Path) -> Path | None:
+    """The one folder below this that has all its images, if they are in no classes."""
+    while len(inner := subfolders(folder)) == 1 and not any(map(is_image, entries(folder))):
+        if not subfolders(folder := inner[0]):
+            return folder
+    return None
+
+
 def split_folders(settings: DataSettings) -> dict[str, Path]:
     """By split. A run that draws splits by position began when only the exact names counted, and keeps to that."""
     root, is_lenient = Path(str(settings.path)), settings.split_by == "name"

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from compress.config.distillation import DistillSettings
 from compress.config.times import Window
+from compress.core.answers import AnswerCache
 from compress.core.inputs import Inputs, as_inputs, call, cloned, named_inputs, shapes_of
 from compress.core.modules import device_of, preserve_state
 from compress.core.outputs import class_axis, main_output
@@ -22,7 +23,6 @@ from compress.distillation.features import FeatureMatcher
 from compress.errors import InputError, first_line, under
 
 DEFAULT_TEMPERATURE = 2.0
-CACHE_BYTES = 1 << 29
 _MASKED = -1e30
 """Stands in for a logit of -inf, with which a class that both models rule out would give NaN."""
 
@@ -45,6 +45,8 @@ class Teachers:
     """How many answers there are to cache."""
     unit: float = 1.0
     """What a distance between outputs is measured in, as the task's own loss is."""
+    caches: dict[tuple[Any, ...], AnswerCache] | None = None
+    """For runs that have the same teachers and data, so that only the first has to ask."""
 
 
 class Distillation(Policy):
@@ -74,8 +76,9 @@ class Distillation(Policy):
             FeatureMatcher(settings.features, samples, seed, self.teachers[0]) if settings.features else None
         )
         self._axis = 0
-        self._cache: Tensor | None = None
-        self._cached = np.zeros(teachers.training_examples, bool)
+        self._cache = AnswerCache(teachers.training_examples)
+        if teachers.caches is not None:
+            self._cache = teachers.caches.setdefault((*names, self.distance, self.temperature), self._cache)
         how = f"{self.distance} distance" if self.distance else f"temperature {self.temperature:g}"
         self.plan = Plan(f"distill from {', '.join(names)} ({how}, weight {settings.weight:g})")
         self.plan.notes = [f"{match.student} imitates {match.teacher or match.student}" for match in settings.features]
@@ -112,7 +115,8 @@ class Distillation(Policy):
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         if batch is None:
             raise InputError("distillation needs the batch: call scheduler.loss(loss, inputs, outputs).")
-        student, target = main_output(outputs).float(), self._targets(batch)
+        student = main_output(outputs).float()
+        target = self._targets(batch, student)
         masks = real_tokens(self.model, as_inputs(batch.inputs)) if student.ndim > 2 else []
         if self.distance:
             distance = F.mse_loss if self.distance == "mse" else F.l1_loss
@@ -147,23 +151,15 @@ class Distillation(Policy):
 
     def plan_step(self, step: int, ids: np.ndarray | None) -> Numbers:
         numbers: Numbers = {"progress": (step - self.window.start) / (self.window.end - self.window.start)}
-        if ids is not None and self.settings.cache and not self.features and len(self._cached):
-            numbers["cached"] = self._cache is not None and bool(self._cached[ids].all())
-            self._cached[ids] = True
+        if ids is not None and self.settings.cache and not self.features and len(self._cache.asked):
+            numbers["cached"] = self._cache.plan(ids)
         return numbers
 
-    def _targets(self, batch: Batch) -> Tensor:
-        if batch.ids is None or "cached" not in self.planned:
+    def _targets(self, batch: Batch, student: Tensor) -> Tensor:
+        has_length = student.ndim > 2 and sequences_among(named_inputs(self.model, batch.inputs))
+        if batch.ids is None or "cached" not in self.planned or has_length:
             return self._ask_teachers(batch.inputs)
-        if self._cache is not None and self.planned["cached"]:
-            return self._cache[batch.ids]
-        answers = self._ask_teachers(batch.inputs)
-        has_length = answers.ndim > 2 and sequences_among(named_inputs(self.model, batch.inputs))
-        if self._cache is None and not has_length and answers[0].nbytes * len(self._cached) <= CACHE_BYTES:
-            self._cache = answers.new_zeros(len(self._cached), *answers.shape[1:])
-        if self._cache is not None:
-            self._cache[batch.ids] = answers
-        return answers
+        return self._cache.answers(batch.ids, self.planned["cached"], lambda: self._ask_teachers(batch.inputs))
 
     def after_step(self, step: int) -> None:
         if self.features:
@@ -180,13 +176,13 @@ class Distillation(Policy):
     def state_dict(self) -> dict[str, Any]:
         # An answer's last bits depend on its batch, so an exact resume needs the cache itself.
         return {
-            "cache": self._cache,
-            "cached": torch.from_numpy(self._cached),
+            "cache": self._cache.values,
+            "cached": torch.from_numpy(self._cache.asked),
             "features": self.features and self.features.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._cache = None if state["cache"] is None else state["cache"].to(device_of(self.model))
-        self._cached = state["cached"].numpy()
+        self._cache.values = None if state["cache"] is None else state["cache"].to(device_of(self.model))
+        self._cache.asked = state["cached"].numpy()
         if self.features:
             self.features.load_state_dict(state["features"])

@@ -1,28 +1,26 @@
-"""Which candidates to try, and for how long to train them, in the time that is left."""
+"""Which candidates to try, in the time that is left."""
 
 import logging
 import math
 import time
-from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from compress.config.training import TrainSettings
 from compress.core.layers import layer_name, layers_of
 from compress.core.modules import copy_model
 from compress.exporting.exporter import deployable, serialize
 from compress.exporting.writer import exportable
 from compress.graph.costs import total_costs
-from compress.optimizing.allotment import allot, as_policies, descent
+from compress.optimizing.allotment import allot, as_policies
 from compress.optimizing.contest import Contest
+from compress.optimizing.frontier import Frontier
 from compress.optimizing.goal import Candidate
 from compress.optimizing.landscape import Allocation, Landscape
+from compress.optimizing.recovery import Recovery
 from compress.reporting.tables import show
-from compress.tasks.agreement import Agreement
 
 log = logging.getLogger(__name__)
 _MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.92}
@@ -30,10 +28,9 @@ _MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.92}
 _CORRECTIONS = 5
 _ATTEMPTS = 3
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.08, 12
-_WORTHWHILE = 0.95
-"""Of the best candidate's latency, what the next must promise."""
-_RETRAINING_STEPS, _EVENNESS_AFTER_RETRAINING = 1000, 0.75
-"""Long training undoes some harm and not other, so the widths that harm least at first then lose to more even ones."""
+_FIRST_SHARE_WITH_LABELS, _FIRST_SHARE = 0.6, 0.8
+_GAIN_OF_TRAINING, _GAIN_OF_RETRAINING = 0.85, 0.55
+"""Of the latency that is within reach without training, what is tried first with it."""
 
 
 class Search:
@@ -42,6 +39,7 @@ class Search:
         affordable = _SHARE_FOR_CALIBRATING * seconds / (_PASSES_TO_CALIBRATE * contest.seconds_an_input)
         self.samples = int(np.clip(affordable, 64, 1024))
         self.quantize: dict[str, Any] | None = None
+        self.recovery = Recovery(self.experiment, contest.baseline)
         self._overhead = 0.0
         """The seconds that a pruned candidate takes apart from training."""
 
@@ -51,12 +49,12 @@ class Search:
         unpruned = self._choose_precision()
         if self.goal.limits and not self.goal.exceeded(unpruned.figures):
             return  # pruning could only lose more
-        started, is_timed = time.monotonic(), "latency_ms" in self.goal.limits or not self.goal.limits
+        started = time.monotonic()
         log.info("Measuring what each layer costs, and what it does for the output.")
         batches, sparse = math.ceil(self.samples / self.experiment.task.batch_size), "bytes" in self.goal.limits
-        in_integers = self.quantize is not None if is_timed else None
+        in_integers = self.quantize is not None if self.goal.is_timed else None
         self.landscape = Landscape(self.experiment, self.contest.baseline, batches, sparse, in_integers)
-        self._overhead = unpruned.seconds + 2 * (time.monotonic() - started)
+        self._overhead = unpruned.seconds + time.monotonic() - started
         self._shrink_embeddings()
         if self.goal.limits:
             self._meet_limits(unpruned)
@@ -69,9 +67,8 @@ class Search:
         if goal.limits.keys() == {"macs"}:
             return in_float
         # Integer activations save no bytes, and a regression feels their noise.
-        is_timed = "latency_ms" in goal.limits or not goal.limits
         keys: dict[str, Any] = {"calibration_samples": self.samples}
-        keys |= {} if is_timed or self.experiment.task.classifies else {"weights_only": True}
+        keys |= {} if goal.is_timed or self.experiment.task.classifies else {"weights_only": True}
         if (plain := contest.enter("int8", [{"quantize": keys}])) is None:
             return in_float
         times = [each.figures["latency_ms"] for each in (plain, in_float)]
@@ -103,38 +100,53 @@ class Search:
             self.quantize |= keys
 
     def _speed_up(self, unpruned: Candidate) -> None:
-        """Close in on the cheapest allocation that stays within the bound, along the line of least harm."""
-        landscape, assumed = self.landscape, 0.6 if self.experiment.recipe.train.epochs else 0.8
-        slot = self._seconds_left() / _ATTEMPTS
-        self._even_out(self._affordable_epochs(slot, assumed))
-        allocations, harms = zip(*descent(landscape, landscape.latency_ms, False, landscape.untouched()), strict=True)
-        shares = np.array(list(map(landscape.latency_ms, allocations))) / landscape.latency_ms(allocations[0])
+        """Close in on the fastest allocation within the bound. Candidates without training are quick, so they come
+        first: they hold an answer, and show how the drop grows.
+        """
+        frontier, task = Frontier(self.landscape, unpruned.risk, self.goal.max_drop or 0), self.experiment.task
+        share = _FIRST_SHARE_WITH_LABELS if task.data.labelled else _FIRST_SHARE
         while self._seconds_left() > self._overhead:
-            tried = [each for each in self.contest.candidates if each.share < 1]
-            good = min((each.share for each in tried if self.goal.is_accurate(each)), default=1)
-            bad = max((each.share for each in tried if each.share < good), default=0)
-            if not len(between := np.flatnonzero((bad / _WORTHWHILE < shares) & (shares < good * _WORTHWHILE))):
+            if tried := self._pruned(trained=False):
+                share = frontier.reach(tried[-1])
+                if (frontier.is_telling(tried[-1]) or len(tried) > 1) and self._epochs_for(share, 1):
+                    break
+            if not self._try_near(frontier, share, 0):
                 break
-            aim = np.interp(-assumed, -shares, harms)
-            if tried:  # the drop is taken to grow in proportion to the harm
-                room, used = (self.goal.max_drop or 0) - unpruned.risk, tried[-1].risk - unpruned.risk
-                aim = np.interp(-tried[-1].share, -shares, harms) * np.clip(0.85 * room / max(used, 1e-9), 0.15, 4)
-            index = between[np.abs(np.take(harms, between) - aim).argmin()]
-            epochs = self._affordable_epochs(slot, shares[index])
-            if not self._enter(
-                f"pruned to {shares[index]:.1%} of the time", allocations[index], epochs, float(shares[index])
-            ):
-                return
-        if self.contest.best is unpruned and len(allocations) > 1:
+        self._speed_up_with_training(frontier, share)
+        if self.contest.best is unpruned and len(frontier.shares) > 1:
             tried_any = any(each.share < 1 for each in self.contest.candidates)
             why = "none that was tried is both faster and within the bound" if tried_any else "the time was too short"
             self.contest.note(f"No pruned file was chosen, as {why}. More --seconds, data or --max-drop leave room.")
+
+    def _speed_up_with_training(self, frontier: Frontier, reach: float) -> None:
+        attempts = int(np.clip(self._seconds_left() / (3 * self._overhead), 1, _ATTEMPTS))
+        share = reach * _GAIN_OF_TRAINING
+        if self.recovery.retrains(self._epochs_for(reach * _GAIN_OF_RETRAINING, attempts)):
+            self.landscape.expect_retraining()
+            frontier, share = Frontier(self.landscape, frontier.floor, frontier.bound), reach * _GAIN_OF_RETRAINING
+        while True:
+            share = frontier.reach(tried[-1]) if (tried := self._pruned(trained=True)) else share
+            epochs = self._epochs_for(share, max(1, attempts - len(tried)))
+            if not epochs or not self._try_near(frontier, share, epochs):
+                return
+
+    def _pruned(self, trained: bool) -> list[Candidate]:
+        return [each for each in self.contest.candidates if each.share < 1 and bool(each.epochs) == trained]
+
+    def _try_near(self, frontier: Frontier, share: float, epochs: float) -> bool:
+        """Returns whether there was one worth trying, and it could be made."""
+        good = min((each.share for each in self.contest.candidates if self.goal.is_accurate(each)), default=1)
+        bad = max((each.share for each in self._pruned(bool(epochs)) if each.share < good), default=0)
+        if (found := frontier.nearest(share, bad, good)) is None:
+            return False
+        return bool(self._enter(f"pruned to {found[1]:.1%} of the time", found[0], epochs, found[1]))
 
     def _meet_limits(self, unpruned: Candidate) -> None:
         """First without training, so as to hold an answer, and then with as much as there is time for."""
         goal, aims = self.goal, {key: limit * _MARGINS[key] for key, limit in self.goal.limits.items()}
         wanted = self.experiment.recipe.train.epochs
-        self._even_out(self._affordable_epochs(self._seconds_left() / 2, 1))
+        if "bytes" not in goal.limits and self.recovery.retrains(self._epochs_for(0.5, 1)):
+            self.landscape.expect_retraining()
         allocation, figures = self.allocate(aims, unpruned)
         if goal.exceeded(figures):
             self._enter("the smallest allocation", allocation, 0)
@@ -145,19 +157,15 @@ class Search:
                 aims |= {key: aims[key] * 0.97 * goal.limits[key] / figures[key] for key in exceeded}
                 allocation, figures = self.allocate(aims, unpruned)
             share = figures["macs"] / unpruned.figures["macs"]
-            if not (epochs := self._affordable_epochs(0.8 * self._seconds_left(), share, wanted)) and not exceeded:
+            if not (epochs := self._epochs_for(share, 1, wanted)) and not exceeded:
                 return
             latest = self._enter(f"attempt {attempt}", allocation, epochs, share)
             if latest is None or goal.is_met_by(latest):
                 return
             if not goal.exceeded(latest.figures):  # small enough but not good enough, so train for longer
                 wanted = 3 * epochs
-                if self._affordable_epochs(0.8 * self._seconds_left(), share, wanted) <= epochs:
+                if self._epochs_for(share, 1, wanted) <= epochs:
                     return
-
-    def _even_out(self, epochs: int) -> None:
-        if epochs * self.experiment.task.steps_per_epoch() >= _RETRAINING_STEPS and "bytes" not in self.goal.limits:
-            self.landscape.evenness = _EVENNESS_AFTER_RETRAINING
 
     def allocate(self, aims: dict[str, float], unpruned: Candidate) -> tuple[Allocation, dict[str, float]]:
         """Estimates guide the allocation, and whole files correct the estimates, by the secant method."""
@@ -205,16 +213,13 @@ class Search:
         scheduler.finish()
         return model.eval()
 
-    def _enter(self, name: str, allocation: Allocation, epochs: int, share: float = 1.0) -> Candidate | None:
-        policies, task = as_policies(self.landscape, allocation, self.quantize, epochs > 0), self.experiment.task
-        if epochs and not isinstance(task, Agreement):
-            policies.append({"distill": {"teacher": "baseline"}})
-        elif epochs and task.classifies:  # for other outputs, the task's own loss is the distance to the baseline's
-            policies.append({"distill": {"teacher": "baseline", "weight": 1.0}})
-        name += f", {epochs} epoch{'s' * (epochs > 1)}" if epochs else ""
+    def _enter(self, name: str, allocation: Allocation, epochs: float, share: float = 1.0) -> Candidate | None:
+        policies = as_policies(self.landscape, allocation, self.quantize, epochs > 0)
+        if epochs:
+            policies += self.recovery.policies()
+            name += f", {epochs:g} epoch{'s' * (epochs != 1)}"
         if (candidate := self.contest.enter(name, policies, epochs, share)) and epochs:
-            training = max(candidate.seconds - self._overhead, candidate.seconds / 3)
-            self._seconds_an_epoch = training / epochs / _effort(share)
+            self.recovery.observe(max(candidate.seconds - self._overhead, candidate.seconds / 3), epochs, share)
         elif candidate:
             self._overhead = candidate.seconds
         return candidate
@@ -222,26 +227,10 @@ class Search:
     def _seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
-    @cached_property
-    def _seconds_an_epoch(self) -> float:
-        """Of the dense model alone, until a candidate has shown better."""
-        endless = {"epochs": 1000, "validate_every": "100%", "lr_schedule": TrainSettings().lr_schedule}
-        experiment, settings = self.experiment, self.experiment.recipe.train.model_copy(update=endless)
-        trainer = experiment.trainer("train", experiment.idle_scheduler(self.contest.baseline, settings), settings)
-        stamps = [time.monotonic() for _ in islice(trainer.steps(), 8)]
-        return float(np.median(np.diff(stamps))) * experiment.task.steps_per_epoch()
-
-    def _affordable_epochs(self, seconds: float, share: float, wanted: int | None = None) -> int:
-        """One epoch may take more than its seconds, as it recovers the most."""
-        if not (wanted := self.experiment.recipe.train.epochs if wanted is None else wanted):
-            return 0
-        per_epoch, left = self._seconds_an_epoch * _effort(share), 0.9 * self._seconds_left() - self._overhead
-        return max(0, min(wanted, int(left / per_epoch), max(1, int((seconds - self._overhead) / per_epoch))))
-
-
-def _effort(share: float) -> float:
-    """Of a narrower student with its teacher, as a multiple of training the dense model alone."""
-    return 0.5 + 0.7 * share
+    def _epochs_for(self, share: float, attempts: int, wanted: float | None = None) -> float:
+        """With what is left shared among so many attempts. Training for much less than the overhead would not pay."""
+        seconds = 0.9 * self._seconds_left() / attempts - self._overhead
+        return self.recovery.affordable(seconds if seconds > self._overhead / 2 else 0, share, wanted)
 
 
 def _usage(limits: dict[str, float], figures: dict[str, float]) -> float:

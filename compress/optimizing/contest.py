@@ -41,6 +41,7 @@ class Contest:
         self.candidates = [Candidate(**each | {"drop": Drop(**each["drop"])}) for each in record["candidates"]]
         self.example = moved(self.experiment.task.example(8), "cpu")
         self.best = self.named(record.get("best", ""))
+        self.experiment.remember_answers()
         self.notes: list[str] = []
         self.seconds_an_input = 0.0
         """That the baseline takes, with all threads."""
@@ -59,7 +60,9 @@ class Contest:
     def named(self, name: str) -> Candidate | None:
         return next((candidate for candidate in self.candidates if candidate.name == name), None)
 
-    def enter(self, name: str, policies: list[dict[str, Any]], epochs: int = 0, share: float = 1.0) -> Candidate | None:
+    def enter(
+        self, name: str, policies: list[dict[str, Any]], epochs: float = 0, share: float = 1.0
+    ) -> Candidate | None:
         """None if it can't be made. One that was made before the search was stopped is not made again."""
         if self.named(name) is None:
             log.info(f"Trying {name}.")
@@ -75,7 +78,7 @@ class Contest:
         log.info(text)
         self.notes.append(text)
 
-    def variant(self, policies: list[dict[str, Any]], epochs: int, folder: Path) -> Run:
+    def variant(self, policies: list[dict[str, Any]], epochs: float, folder: Path) -> Run:
         recipe = self.run.recipe.as_data() | {
             "pretrain": None,
             "schedule": {"policies": policies} if policies else None,
@@ -88,7 +91,7 @@ class Contest:
         return self.run.variant(load_recipe(folder / "recipe.yaml").recipe, folder)
 
     def _make(
-        self, name: str, policies: list[dict[str, Any]], epochs: int, share: float
+        self, name: str, policies: list[dict[str, Any]], epochs: float, share: float
     ) -> tuple[Candidate, Run, Compressed]:
         started, folders = time.monotonic(), (self.folder / "candidates" / str(number) for number in count(1))
         folder = next(each for each in folders if not each.exists())
@@ -106,7 +109,7 @@ class Contest:
         macs = total_costs(model, self.example)["macs"]
         figures = {"bytes": path.stat().st_size, "macs": macs, "latency_ms": self.latency_ms(path)}
         file, seconds = path.relative_to(self.folder).as_posix(), time.monotonic() - started
-        return Candidate(name, file, figures, drop, list(map(asdict, checks)), seconds, share), run, result
+        return Candidate(name, file, figures, drop, list(map(asdict, checks)), seconds, share, epochs), run, result
 
     def _pair_with(self, path: Path) -> Drop:
         file, started = OnnxModel(path), time.monotonic()
@@ -132,7 +135,7 @@ class Contest:
             self.goal = self.goal.given(first, self.experiment.task.higher_is_better)
         else:
             faster, smaller = (first.figures[key] / figures[key] for key in ("latency_ms", "bytes"))
-            cost = f"{candidate.drop.points:.3g} lost on validation data, {candidate.risk:.3g} reckoned with"
+            cost = f"{candidate.drop.points + 0:.3g} lost on validation data, {candidate.risk + 0:.3g} reckoned with"
             log.info(f"  {faster:.2f}x the speed, {smaller:.2f}x smaller, {cost}.")
         if self.goal.prefers(candidate, self.best):
             self._held = run, result

@@ -3,6 +3,8 @@
 import io
 import logging
 import statistics
+import timeit
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +16,9 @@ from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
 from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import values_per_input
-from compress.core.internals import cpu_has_bf16
 from compress.core.layers import layer_weights
 from compress.core.modules import BATCH_NORMS
+from compress.data.layout import only_folder_of_images
 from compress.errors import InputError
 from compress.optimizing.search import require_room
 from compress.pipeline.experiment import Experiment
@@ -29,7 +31,7 @@ from compress.training import checkpoint
 log = logging.getLogger(__name__)
 _HOLDOUT = 0.2
 _FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
-_MOST_EPOCHS = 30
+_MOST_EPOCHS, _SMALL_BATCH = 30, 32
 _GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.03
 """Adam moves each weight by about its rate, so the rate is a share of the weights' typical size."""
 
@@ -42,11 +44,14 @@ def recipe_for(
     overrides: Overrides,
     folder: Path,
     trust_code: bool,
-) -> LoadedRecipe:
+) -> tuple[LoadedRecipe, Experiment]:
     """`data` is a task and a `data` block. The user's overrides win over all that is chosen here."""
     require_room(folder)
     name, weights, trained_on = _source(model, weights, trust_code)
     chosen: Overrides = [] if data[0] == "siren" else _as_in_training(data[1], trained_on)
+    if data[1]["name"] == "folder" and (images := only_folder_of_images(Path(data[1]["path"]).expanduser())):
+        log.info(f"The images in {images} have no classes, so the model's own answers stand in for labels.")
+        data = data[0], data[1] | {"path": str(images)}
     given, experiment = suggest_recipe(data, name, weights, None, names_target, chosen + overrides)
     if experiment.task.data.is_pixels and not (trained_on or name.startswith(LIBRARIES)):
         _show_preprocessing(experiment.recipe.data, overrides)
@@ -60,9 +65,11 @@ def recipe_for(
         with locked(folder):
             write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
         given["model"]["weights"] = str(path)
-    if values_per_input(experiment.example) > 3 * 64 * 64:
-        chosen.append(("data.batch_size", 32))
-    return load_recipe(given | {"train": _recovery(experiment)}, chosen + overrides)
+    is_costly = experiment.tokenizer_files or values_per_input(experiment.example) > 3 * 64 * 64
+    if is_costly and experiment.task.settings.batch_size is None:
+        experiment.task.batch_size = _SMALL_BATCH
+        chosen.append(("data.batch_size", _SMALL_BATCH))
+    return load_recipe(given | {"train": _recovery(experiment)}, chosen + overrides), experiment
 
 
 def _as_in_training(data: dict[str, Any], trained_on: dict[str, Any]) -> Overrides:
@@ -120,11 +127,15 @@ def _recovery(experiment: Experiment) -> dict[str, Any]:
         "lr_schedule": {"name": "linear", "warmup": "5%"},
         "validate_every": "100%",
         "checkpoint_every": "100%",
-        "precision": "bf16" if task.classifies and _has_bf16(device) else "fp32",
+        "precision": "bf16" if task.classifies and _bf16_pays(device) else "fp32",
+        "dropout": retrains,  # its noise would drown the small differences that are left to mend
     }
 
 
-def _has_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return device.type == "cpu" and cpu_has_bf16()
+def _bf16_pays(device: torch.device) -> bool:
+    """Some CPUs that have it are no faster in it, and converting takes time too."""
+    if device.type != "cpu":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    matrices = (torch.ones(512, 512, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
+    in_float, in_bf16 = (min(timeit.repeat(partial(torch.mm, each, each), number=1, repeat=7)) for each in matrices)
+    return in_float > 1.5 * in_bf16

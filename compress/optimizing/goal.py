@@ -24,6 +24,7 @@ class Candidate:
     """That it took to make and to judge."""
     share: float = 1.0
     """Of the unpruned model's estimated latency."""
+    epochs: float = 0
 
     @property
     def risk(self) -> float:
@@ -44,6 +45,10 @@ class Goal:
     max_drop: float | None = None
     limits: dict[str, float] = field(default_factory=dict)
     speedup: float | None = None
+
+    @property
+    def is_timed(self) -> bool:
+        return "latency_ms" in self.limits or not self.limits
 
     def given(self, baseline: Candidate, higher_is_better: bool) -> Self:
         """With what was relative to the baseline filled in. An error has no points, so its default is 1% of itself."""

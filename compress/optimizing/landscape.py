@@ -25,6 +25,7 @@ from compress.pruning.reconstruction import Reconstruction
 log = logging.getLogger(__name__)
 _NARROW = 0.97
 _FEWEST_FILTERS = 2
+_EVENNESS_AFTER_RETRAINING = 0.75
 _BYTES_PER_CHANNEL = 12  # a weight scale, a bias and a bias scale
 _BYTES_PER_LAYER = 300
 
@@ -62,6 +63,10 @@ class Landscape:
             log.warning(f"Widths stay as they are: {error.message}")
         self.evenness = 0.0
         """How far harm is replaced by a group's MACs, which takes the same share from all."""
+
+    def expect_retraining(self) -> None:
+        """Long training undoes some harm and not other, so what harms least at first loses to more even widths."""
+        self.evenness = _EVENNESS_AFTER_RETRAINING
 
     def _add_channels(self, prober: Prober) -> None:
         assert prober.channels

@@ -17,6 +17,7 @@ from compress.errors import InputError, Interrupted
 from compress.optimizing.budget import Search
 from compress.optimizing.contest import Contest
 from compress.optimizing.goal import FIGURES, Goal
+from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import SEARCH_FORMAT, SEARCH_RECORD, locked, read_versioned, require_no_run
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.running import trained_baseline
@@ -35,7 +36,10 @@ class Outcome(NamedTuple):
     failure: str
 
 
-def search_recipe(loaded: LoadedRecipe, folder: Path, goal: Goal, seconds: float, spent: float = 0) -> Outcome:
+def search_recipe(
+    loaded: LoadedRecipe, folder: Path, goal: Goal, seconds: float, spent: float = 0, like: Experiment | None = None
+) -> Outcome:
+    """`like` has the recipe's model and data, if they are loaded already."""
     if loaded.recipe.schedule:
         log.info("The search writes its own schedule, in the place of the recipe's.")
     if loaded.recipe.teacher or loaded.recipe.control:
@@ -43,13 +47,15 @@ def search_recipe(loaded: LoadedRecipe, folder: Path, goal: Goal, seconds: float
     with locked(folder):
         _claim(folder, loaded.recipe)
         record = {"recipe": loaded.recipe.as_data(), "goal": asdict(goal), "seconds": seconds, "spent": spent}
-        return _search(loaded, folder, record | {"candidates": []})
+        return _search(loaded, folder, record | {"candidates": []}, like)
 
 
-def resume_search(folder: Path) -> Outcome:
-    """With the time that it had left. The candidate that was being made is begun again."""
+def resume_search(folder: Path, seconds: float | None = None) -> Outcome:
+    """For so long, or else for the time that it had left. The candidate that was being made is begun again."""
     with locked(folder):
         record = read_versioned(folder / SEARCH_RECORD, SEARCH_FORMAT, "Start the search again, in another folder.")
+        if seconds:
+            record["seconds"] = record["spent"] + seconds
         return _search(load_recipe(record["recipe"]), folder, record)
 
 
@@ -72,9 +78,9 @@ def _claim(folder: Path, recipe: Recipe) -> None:
     write_file(record, json.dumps(settings))
 
 
-def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any]) -> Outcome:
+def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any], like: Experiment | None = None) -> Outcome:
     started = time.monotonic()
-    contest = Contest(*trained_baseline(loaded, folder / "baseline"), folder, record)
+    contest = Contest(*trained_baseline(loaded, folder / "baseline", like), folder, record)
     started = (time.monotonic() if loaded.recipe.pretrain else started) - record["spent"]
     deadline = started + record["seconds"]
     try:

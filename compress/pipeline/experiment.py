@@ -1,5 +1,6 @@
 """A recipe made real: its task and its model, and trainers for them."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from functools import cached_property
@@ -12,8 +13,9 @@ from compress.config.recipe import Recipe
 from compress.config.schedule import Schedule
 from compress.config.times import Timeline
 from compress.config.training import TrainSettings
+from compress.core.answers import AnswerCache
 from compress.core.devices import choose_device, keep_freed_memory, seed_everything
-from compress.core.modules import copy_model, preserve_state
+from compress.core.modules import copy_model, preserve_state, remove_dropout
 from compress.core.samples import Samples
 from compress.data.text import tokenizer_files
 from compress.distillation.policy import Teachers
@@ -22,6 +24,7 @@ from compress.pipeline.loading import Loaded, ModelSource
 from compress.pipeline.resuming import fingerprint
 from compress.scheduling.policies import PolicyFactory
 from compress.scheduling.scheduler import PolicyScheduler
+from compress.tasks.agreement import Agreement
 from compress.tasks.catalog import build_task
 from compress.tasks.regression import Regression
 from compress.tasks.task import Task
@@ -61,13 +64,30 @@ class Experiment:
         self.example = self.task.example()
         tokenizer = self.task.data.tokenizer if recipe.data.name == "table" else None
         self.tokenizer_files = {} if tokenizer is None else tokenizer_files(tokenizer)
+        self.recipe = self._filled_in(recipe)
+        self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
+        self._caches: dict[tuple[Any, ...], AnswerCache] | None = None
+
+    def _filled_in(self, recipe: Recipe) -> Recipe:
         settled = {"batch_size": self.task.batch_size, "tokenizer": recipe.data.tokenizer}
         filled_in = {
             "model": recipe.model.model_copy(update={"name": self.initial.name}),
             "data": self.task.settings.model_copy(update=settled),
         }
-        self.recipe = recipe.model_copy(update=filled_in)
-        self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
+        return recipe.model_copy(update=filled_in)
+
+    def variant(self, recipe: Recipe) -> "Experiment":
+        """For a recipe that has the same model and data, so that nothing is loaded again."""
+        other = copy.copy(self)
+        other.recipe = self._filled_in(recipe)
+        other.has_baseline |= bool(recipe.model.weights and not self.initial.has_new_head)
+        return other
+
+    def remember_answers(self) -> None:
+        """From here on, the baseline is asked once about each training example, for all variants together."""
+        self._caches = {}
+        if isinstance(self.task, Agreement):
+            self.task.remember_answers()
 
     def header(self, loaded: Loaded | None = None) -> dict[str, Any]:
         """What makes a checkpoint of this experiment self-describing."""
@@ -100,7 +120,7 @@ class Experiment:
         self, model: nn.Module, timeline: Timeline, teachers: Mapping[str, nn.Module] | None = None
     ) -> PolicyFactory:
         unit = self.task.deviation if isinstance(self.task, Regression) else 1.0
-        known = Teachers(teachers or {}, self.task.classifies, self.task.size_of("train"), unit)
+        known = Teachers(teachers or {}, self.task.classifies, self.task.size_of("train"), unit, self._caches)
         return PolicyFactory(
             self.samples(model), timeline, self.recipe.seed, self.recipe.export.target, known, self.merit
         )
@@ -112,6 +132,8 @@ class Experiment:
         schedule: Schedule | None,
         teachers: Mapping[str, nn.Module] | None = None,
     ) -> PolicyScheduler:
+        if not settings.dropout:
+            remove_dropout(model)
         factory = self.policy_factory(model, Timeline(settings.epochs, self.task.steps_per_epoch()), teachers)
         with under("schedule"):
             return factory.scheduler(schedule, self.recipe.model.weights is not None)

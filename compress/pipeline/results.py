@@ -27,9 +27,7 @@ from compress.reporting.page import write_page
 from compress.reporting.usage import describe_usage
 from compress.reporting.verdict import headline
 from compress.scheduling.scheduler import PolicyScheduler
-from compress.tasks.agreement import Agreement
 from compress.tasks.paired import Paired
-from compress.tasks.task import Task
 from compress.training.loop import Trainer
 from compress.training.metrics_log import read_metrics
 from compress.training.tracker import Entry
@@ -124,8 +122,7 @@ class Results:
         return before, scores.metrics, comparison | describe_answers(paired, scores)
 
     def _usage(self, exported: OnnxModel) -> dict[str, Any]:
-        prepares_its_own = type(self.task).prepare not in (Task.prepare, Agreement.prepare)
-        return describe_usage(exported, self.example, {} if prepares_its_own else self.task.metadata())
+        return describe_usage(exported, self.example, self.task.metadata() if self.task.keeps_inputs else {})
 
     def _figures(self, model: nn.Module, file: str, latency: float, metrics: dict[str, float]) -> dict[str, Any]:
         metrics = {name: _rounded(value) for name, value in metrics.items()}
@@ -152,7 +149,7 @@ class Results:
             self.notes.append(
                 "The exported entry does not meet the schedule's targets: track.order or track.floor ranked it first."
             )
-        if epochs < trainer.timeline.epochs:
+        if trainer.scheduler.steps_done < trainer.timeline.total:
             self.notes.append(f"Stopped early, after {epochs} of {trainer.timeline.epochs} epochs.")
         return {
             "format": REPORT_FORMAT,

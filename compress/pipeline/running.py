@@ -42,8 +42,11 @@ class Compressed(NamedTuple):
 class Run:
     """Constructing it checks the recipe against the real model and data, and trains nothing."""
 
-    def __init__(self, recipe: Recipe, folder: Path, group: ProcessGroup | None = None) -> None:
-        self.folder, self.group, self.experiment = folder, group or ProcessGroup(), Experiment(recipe)
+    def __init__(
+        self, recipe: Recipe, folder: Path, group: ProcessGroup | None = None, like: Experiment | None = None
+    ) -> None:
+        self.folder, self.group = folder, group or ProcessGroup()
+        self.experiment = like.variant(recipe) if like else Experiment(recipe)
         self.recipe, self.student = self.experiment.recipe, self.experiment.initial
         self.teacher_experiment = self._with_teachers_augmentation(recipe)
         self.teacher = self._build_teacher()
@@ -134,8 +137,8 @@ class Run:
     def variant(self, recipe: Recipe, folder: Path) -> "Run":
         """For a recipe that differs only in its schedule and training, so that nothing is loaded again."""
         other = copy.copy(self)
-        other.experiment, other.folder = copy.copy(self.experiment), folder
-        other.recipe = other.experiment.recipe = recipe
+        other.experiment, other.folder = self.experiment.variant(recipe), folder
+        other.recipe = other.experiment.recipe
         return other
 
     def train_teacher(self) -> None:
@@ -215,13 +218,13 @@ class Run:
         return teachers | ({"teacher": self.teacher.model} if self.teacher else {})
 
 
-def trained_baseline(loaded: LoadedRecipe, folder: Path) -> tuple[Run, nn.Module, str]:
+def trained_baseline(loaded: LoadedRecipe, folder: Path, like: Experiment | None = None) -> tuple[Run, nn.Module, str]:
     """The run without its schedule, the baseline, and a value of `model.weights` that loads it again."""
     recipe = loaded.recipe.model_copy(update={"schedule": None, "teacher": None, "control": False})
     with loaded.document.locating():
         if not (recipe.pretrain or recipe.model.weights):
             raise InputError("this needs a trained baseline. Give model.weights or a pretrain block.", ("model",))
-        run = Run(recipe, folder)
+        run = Run(recipe, folder, like=like)
         model = run.train_baseline()
     weights = (folder / "baseline.ckpt").resolve() if recipe.pretrain else recipe.model.weights
     return run, model, str(weights)

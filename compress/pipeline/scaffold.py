@@ -11,7 +11,7 @@ from compress.config.models import HUB, LIBRARIES
 from compress.config.reader import Parsed
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
-from compress.errors import InputError
+from compress.errors import InputError, under
 from compress.pipeline.launch import dry_run
 from compress.pipeline.recipes import load_recipe
 
@@ -90,7 +90,7 @@ def suggest_recipe(
     weights: str | None,
     task: str | None,
     names_target: bool,
-    overrides: Overrides | None = None,
+    overrides: Overrides,
 ) -> tuple[dict[str, Any], "Experiment"]:
     """The `task`, `model` and `data` blocks for what `describe_data` gives, and the experiment that they make."""
     from compress.pipeline.experiment import Experiment
@@ -99,12 +99,22 @@ def suggest_recipe(
     weights = weights or ("pretrained" if (model or "").startswith(LIBRARIES) else "none")
     source = {"name": model, "weights": None if weights.lower() in ("none", "null") else weights}
     given: dict[str, Any] = {"task": task or suggested, "model": source, "data": block}
-    experiment = Experiment(load_recipe(given, overrides or ()).recipe)
-    if experiment.task.settings.pooling and block["target"] and not (names_target or task):
+    if (
+        block.get("target")
+        and not (names_target or task)
+        and _is_sentence_encoder(load_recipe(given, overrides).recipe)
+    ):
         log.info("A sentence encoder is compressed as it is, with no target. To train a head on it, give --target.")
         block["target"], given["task"] = None, "classification"
-        experiment = Experiment(load_recipe(given, overrides or ()).recipe)
-    return given, experiment
+    return given, Experiment(load_recipe(given, overrides).recipe)
+
+
+def _is_sentence_encoder(recipe: Recipe) -> bool:
+    from compress.pipeline.experiment import default_model
+    from compress.pipeline.loading import ModelSource
+
+    with under("model"):
+        return bool(ModelSource(recipe.model, default_model(recipe)).complete(recipe.data).pooling)
 
 
 def write_scaffold(
@@ -119,7 +129,7 @@ def write_scaffold(
     """Returns the plan of the recipe that it has written."""
     if existing := [path for name in ("recipe.yaml", "schedule.yaml") if (path := out / name).exists()]:
         raise InputError(f"{existing[0]} exists, and is never overwritten. Choose another folder with --out.")
-    given, experiment = suggest_recipe(describe_data(data, inputs, target), model, weights, task, bool(target))
+    given, experiment = suggest_recipe(describe_data(data, inputs, target), model, weights, task, bool(target), [])
     names, block = {"task": given["task"], "weights": given["model"]["weights"]}, given["data"]
     names |= {"model": experiment.initial.name, "data": block["name"], "path": block["path"]}
     amounts, kinds = _amounts(experiment)

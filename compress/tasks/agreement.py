@@ -1,6 +1,6 @@
 """For data without labels: the outputs of the float model, as it was loaded, stand in for them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,8 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from compress.config.exporting import ExportSettings
+from compress.core.answers import AnswerCache
 from compress.core.inputs import Inputs, batch_size, call, tensors_in
 from compress.core.modules import copy_model
+from compress.core.plans import Numbers, PendingBatch
+from compress.core.samples import Batch
 from compress.data.dataset import Data
 from compress.exporting.writer import exportable
 from compress.graph.network import network_of
@@ -22,6 +25,7 @@ class Agreement(Classification):
 
     metric = "agreement"
     reference: Predictor | None = None
+    _cache: AnswerCache | None = None
 
     def __init__(self, data: Data, seed: int, may_classify: bool, export: ExportSettings) -> None:
         super().__init__(data, seed)
@@ -49,15 +53,43 @@ class Agreement(Classification):
             return predict
         return network_of(predict, self.example()) or predict
 
+    @property
+    def keeps_inputs(self) -> bool:
+        return True
+
     @torch.no_grad()
     def prepare(self, inputs: Inputs, targets: Tensor) -> tuple[Inputs, Any]:
-        if self.reference is None:
-            return inputs, targets
+        return inputs, targets if self.reference is None else self._targets(inputs, self._answers(inputs))
+
+    def _answers(self, inputs: Inputs) -> list[Tensor]:
+        assert self.reference
         outputs = call(self.reference, inputs)
         if self.classifies:
-            return inputs, tensors_in(outputs)[0].argmax(1)
-        mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-        return inputs, (self.vectors(outputs, mask, batch_size(inputs)), mask)
+            return [tensors_in(outputs)[0].argmax(1)]
+        return self.vectors(outputs, _mask_of(inputs), batch_size(inputs))
+
+    def _targets(self, inputs: Inputs, answers: list[Tensor]) -> Any:
+        return answers[0] if self.classifies else (answers, _mask_of(inputs))
+
+    def remember_answers(self) -> None:
+        """Where each training example has one, of a fixed size. Their last bits then depend on what ran before."""
+        answers = self._answers(example := self.example())
+        has_length = not (self.classifies or self.settings.pooling or _mask_of(example) is None)
+        if [len(each) for each in answers] == [batch_size(example)] and not has_length:
+            self._cache = AnswerCache(self.size_of("train"))
+
+    def _pending(self, split: str, requests: Iterable[tuple[Any, int | None]]) -> Iterator[PendingBatch]:
+        for pending in super()._pending(split, requests):
+            if self._cache and split == "train" and pending.ids is not None:
+                pending.numbers["cached"] = self._cache.plan(pending.ids)
+            yield pending
+
+    @torch.no_grad()
+    def _prepared(self, numbers: Numbers, batch: Batch) -> Batch:
+        if not self._cache or "cached" not in numbers:
+            return super()._prepared(numbers, batch)
+        answers = self._cache.answers(numbers["ids"], numbers["cached"], lambda: self._answers(batch.inputs)[0])
+        return Batch(batch.inputs, self._targets(batch.inputs, [answers]), numbers["ids"])
 
     def vectors(self, outputs: Any, mask: Tensor | None, count: int) -> list[Tensor]:
         """Each real-valued output as a row for each input, in which padding is zero."""
@@ -82,3 +114,7 @@ class Agreement(Classification):
         cosine = torch.stack(torch.broadcast_tensors(*(F.cosine_similarity(*pair) for pair in pairs))).mean(0)
         errors = [(got - want).square().sum() / want.square().sum().clamp_min(1e-20) for got, want in pairs]
         return {self.metric: 100 * cosine, "cosine": cosine, "loss": torch.stack(errors).mean()}
+
+
+def _mask_of(inputs: Inputs) -> Tensor | None:
+    return inputs.get("attention_mask") if isinstance(inputs, Mapping) else None

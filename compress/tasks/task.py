@@ -50,6 +50,11 @@ class Task:
         """From a batch of the data, already on the device, to the model's inputs and the loss's targets."""
         return inputs, targets
 
+    @property
+    def keeps_inputs(self) -> bool:
+        """Whether the model gets the data's inputs as they are, and nothing random goes into the targets."""
+        return type(self).prepare is Task.prepare
+
     def loss(self, outputs: Any, targets: Any) -> Tensor:
         """The mean over the batch."""
         raise InputError(f"{type(self).__name__} must define loss(self, outputs, targets).", ("task",))
@@ -112,7 +117,7 @@ class Task:
         """A batch for each (positions in the split, epoch). Without an epoch it is the same every time."""
         ahead, behind = tee(requests)
         for pending, (positions, epoch) in zip(self._pending(split, ahead), behind, strict=False):
-            if epoch is not None or type(self).prepare is Task.prepare:
+            if epoch is not None or self.keeps_inputs:
                 yield pending.ready(self.device)
                 continue
             with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
@@ -121,7 +126,7 @@ class Task:
             yield batch
 
     def _pending(self, split: str, requests: Iterable[tuple[Any, int | None]]) -> Iterator[PendingBatch]:
-        repeats = self.data.repeats_exactly() and type(self).prepare is Task.prepare
+        repeats = self.data.repeats_exactly() and self.keeps_inputs
         ahead, behind = tee(requests)
         for pending, (positions, _) in zip(self.data.pending(split, ahead, self.seed), behind, strict=False):
             yield pending.then(self._prepared, **({"ids": np.asarray(positions)} if repeats else {}))

@@ -29,7 +29,7 @@ def by_size(monkeypatch, no_page):
 
     monkeypatch.setattr(Contest, "latency_ms", latency_ms)
     monkeypatch.setattr("compress.optimizing.timing._time_layer", lambda _, __, wide, deep, *___: wide * deep / 1e4)
-    monkeypatch.setattr("compress.optimizing.budget._WORTHWHILE", 0.55)
+    monkeypatch.setattr("compress.optimizing.frontier._WORTHWHILE", 0.55)
 
 
 def redundant():
@@ -98,7 +98,8 @@ def test_ctrl_c_leaves_the_best_so_far_and_resume_goes_on(by_size, cli, monkeypa
         (["lenet5"], "name a model and its data"),
         (["model.onnx", "fashion-mnist-sample"], "is an ONNX file"),
         (["missing/run", "fashion-mnist-sample"], "there is no file"),
-        (["--resume", "fast", "--seconds", 5], "takes nothing else"),
+        (["--resume", "fast", "--max-drop", 0], "takes nothing else"),
+        (["--resume", "fast", "--seconds", 5], "holds none"),
     ],
 )
 def test_what_cannot_be_optimized_is_explained(arguments, message, cli):
