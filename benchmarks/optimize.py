@@ -1,13 +1,16 @@
 """`nncompress optimize` as a user runs it: what it chose, what that loses on the test split, and how long it took."""
 
 import argparse
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from benchmarks.common import WORK, baseline
-from benchmarks.pretrained import shared
+from benchmarks.pretrained import minilm, shared
+from compress.exporting.runtime import OnnxModel
 from compress.pipeline.folder import read_report
 from compress.reporting.tables import table
 
@@ -22,14 +25,24 @@ CASES: dict[str, tuple[Callable[[], list[object]], int]] = {
 }
 
 
+def spearman(folder: Path) -> list[float]:
+    """Of the float file and the chosen one, on the STS Benchmark's pairs."""
+    subject, files = minilm(), [OnnxModel(folder / name) for name in ("baseline.onnx", "model.onnx")]
+    inputs = [each | {"token_type_ids": 0 * each["input_ids"]} for each in subject.held_out]
+    return [subject.score(subject.answers(file, inputs)) for file in files]
+
+
 def row(name: str, seconds: int | None) -> list[object]:
     arguments, seconds, folder = CASES[name][0](), seconds or CASES[name][1], WORK / f"optimize-{name}"
+    shutil.rmtree(folder, ignore_errors=True)
     command, start = ["optimize", *arguments, "--seconds", seconds, "--out", folder], time.perf_counter()
     subprocess.run([sys.executable, "-m", "compress", *map(str, command)], check=True)
     took, report = time.perf_counter() - start, read_report(folder)
     gains = [report["baseline"][key] / report["compressed"][key] for key in ("latency_ms", "bytes")]
     times = {"chosen" if each["chosen"] else each["name"]: each["latency_ms"] for each in report["candidates"]}
-    return [name, seconds, took, *gains, times.get("int8", times["chosen"]) / times["chosen"], report["drop"]["points"]]
+    scores = spearman(folder) if name == "minilm" else [report[model]["metric"] for model in ("baseline", "compressed")]
+    over_int8 = times.get("int8", times["chosen"]) / times["chosen"]
+    return [name, seconds, took, *gains, over_int8, report["drop"]["points"], *scores]
 
 
 if __name__ == "__main__":
@@ -37,5 +50,5 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=list(CASES))
     parser.add_argument("--seconds", type=int, help="default: each case's own")
     args = parser.parse_args()
-    header = ["", "--seconds", "took", "× as fast", "× smaller", "× plain int8's speed", "points lost"]
+    header = ["", "--seconds", "took", "× as fast", "× smaller", "× plain int8's speed", "drop", "before", "after"]
     print(table(header, [row(name, args.seconds) for name in args.cases]))

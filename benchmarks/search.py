@@ -4,6 +4,7 @@ import argparse
 import itertools
 import statistics
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -27,10 +28,10 @@ def uniformly(landscape: Landscape, cost: object, limit: float, sparse: bool, st
     """Sparsity at 4 bits for a byte budget, and filters for others."""
     for share in 1 - np.geomspace(1, 0.002, 2000):
         if sparse:
-            option = Allocation(start.filters, np.full_like(start.sparsity, share), np.full_like(start.bits, 4))
+            option = replace(start, sparsity=np.full_like(start.sparsity, share), bits=np.full_like(start.bits, 4))
         else:
             filters = [curve.removed[np.abs(curve.removed - share).argmin()] for curve in landscape.curves]
-            option = Allocation(np.array(filters), start.sparsity, start.bits)
+            option = replace(start, filters=np.array(filters))
         if cost(option) <= limit:
             break
     return option

@@ -92,7 +92,7 @@ def optimize(
     )
     with trusting(trust_code), given.offering(**objects):
         settings = list((overrides or {}).items())
-        loaded, like = defaults.recipe_for(name, None, described, False, settings, folder, trust_code)
+        loaded, like = defaults.recipe_for(name, None, described, False, settings, folder, trust_code, seconds)
         outcome = search_recipe(loaded, folder, goal, seconds, time.monotonic() - started, like)
     if outcome.report is None:
         raise CompressError(f"{outcome.failure}\n{outcome.table}")

@@ -177,3 +177,15 @@ def train_only(recipe, folder):
     with mock.patch.object(Results, "conclude"):
         Run(load_recipe(recipe).recipe, folder).execute()
     return checkpoint.read(folder / "last.ckpt")
+
+
+DETECTOR = """\
+import torch
+class Detector(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.ReLU(), torch.nn.Conv2d(4, 4, 1))
+    def forward(self, x): return [each[each > float(each.mean())] for each in self.net(x)]
+def data(): return list(torch.randn(40, 3, 8, 8))
+"""
+"""A user's file, with a model whose last step torch can't export."""

@@ -18,7 +18,7 @@ def save_bert(folder, kind="BertForSequenceClassification", words=WORDS, **keys)
 
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 32}
     keys = {"id2label": {0: "POSITIVE", 1: "NEGATIVE"}, "max_position_embeddings": 24, "initializer_range": 0.3} | keys
-    model = getattr(transformers, kind)(transformers.BertConfig(vocab_size=len(words) + 5, **sizes, **keys))
+    model = getattr(transformers, kind)(transformers.BertConfig(vocab_size=len(words) + 5, **sizes | keys))
     model.save_pretrained(folder)
     save_tokenizer(folder, words)
     return model.eval()

@@ -58,11 +58,12 @@ def optimize(args: Namespace) -> int:
     from compress.optimizing.goal import Goal
     from compress.optimizing.search import search_recipe
 
-    folder = args.out or new_folder("optimize")
-    loaded, like = recipe_for(args.model, args.weights, data, bool(args.target), settings, folder, args.trust_code)
+    folder, seconds = args.out or new_folder("optimize"), args.seconds or _USUAL_SECONDS
+    loaded, like = recipe_for(
+        args.model, args.weights, data, bool(args.target), settings, folder, args.trust_code, seconds
+    )
     goal = Goal(args.max_drop, {"bytes": args.max_bytes} if args.max_bytes else {}, args.speedup)
-    spent = time.monotonic() - started
-    return _show(folder, search_recipe(loaded, folder, goal, args.seconds or _USUAL_SECONDS, spent, like))
+    return _show(folder, search_recipe(loaded, folder, goal, seconds, time.monotonic() - started, like))
 
 
 @verb(

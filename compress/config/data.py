@@ -109,6 +109,8 @@ class DataSettings(Settings):
     don't matter, or by a shuffle of their list. Other examples have no names, and are always shuffled."""
     limit: PositiveCount | None = None
     """Use at most this many examples of each split, for a quick trial. For `random`, how many there are."""
+    evaluation_limit: PositiveCount | None = None
+    """The same for the validation and test splits alone."""
     memory_mb: Count = 2048
     """Image files that decode to more than this are streamed, not held on the device."""
     workers: Count | None = None

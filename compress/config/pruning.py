@@ -137,6 +137,11 @@ class PruneSettings(PatternSettings):
         return self
 
 
+class BypassSettings(Settings):
+    targets: Annotated[Globs, Field(min_length=1)]
+    """Globs of the blocks: members of a `Sequential` or `ModuleList` whose output has the shape of their input."""
+
+
 class ThinSettings(Settings):
     pass
 

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from compress.config.distillation import DistillSettings
 from compress.config.epoch_policies import MaskSettings, PenalizeSettings, RateSettings, ShrinkSettings
-from compress.config.pruning import PruneSettings, RegularizeSettings, ThinSettings
+from compress.config.pruning import BypassSettings, PruneSettings, RegularizeSettings, ThinSettings
 from compress.config.quantization import FakeQuantizeSettings, QuantizeSettings
 from compress.config.schema import Count, Settings
 from compress.config.times import EpochWindow, Interval, Time, Timeline, Window
@@ -34,6 +34,8 @@ class PolicySpec(Settings):
     """Mask weights, or groups of them."""
     thin: ThinSettings | None = None
     """Physically remove pruned channels. It has no keys: `thin: {}`."""
+    bypass: BypassSettings | None = None
+    """Remove whole residual blocks, before anything else happens. It comes first, and has no times."""
     regularize: RegularizeSettings | None = None
     """Add a sparsity penalty to the loss."""
     distill: DistillSettings | None = None
@@ -78,6 +80,8 @@ class PolicySpec(Settings):
             raise InputError(f"a policy is exactly one of {choices}. Start each with its own dash.")
         if self.distill or self.regularize or self.quantize:
             self.refuse(f"for {self.kind}, which has no repeated updates", "every")
+        if self.bypass:
+            self.refuse("for bypass, which acts before the first step", *_TIMING)
         if self.counts_epochs:
             self._check_whole_epochs()
         else:
@@ -132,7 +136,7 @@ class PolicySpec(Settings):
                 _warn_once(self, "PTQ acts once, after training, so its start and end have no effect.")
             return Window()
         ramps = self.prune is not None and self.prune.ramp != "one_shot"
-        if timeline.total == 0 and (ramps or not (self.prune or self.thin)):
+        if timeline.total == 0 and (ramps or not (self.prune or self.thin or self.bypass)):
             raise InputError("this needs training, but train.epochs is 0. Raise it.", (self.kind,))
         window = timeline.window(self.start, self.end, self.every)
         repeats = ramps or self.every is not None
@@ -177,6 +181,9 @@ def _check_order(entries: Sequence[PolicySpec], windows: Sequence[Window], start
         message = "a model is quantized once. Merge the two; `overrides` gives layers their own settings."
         raise InputError(message, ("policies", quantizers[1], entries[quantizers[1]].kind))
     for index, entry in enumerate(entries):
+        if entry.bypass and index:
+            message = "the other policies plan with the blocks that remain. Put it first, with all of its targets."
+            raise InputError(message, ("policies", index, "bypass"))
         quantizer = entries[quantizers[0]] if quantizers and entry.changes_widths else None
         if quantizer and quantizer.fake_quantize:
             message = "channels can't be removed from a fake-quantized model. Remove them in an earlier run."

@@ -139,3 +139,10 @@ def remove_dropout(model: nn.Module) -> None:
         for name in ["p"] * drops + ["dropout", "attention_dropout", "dropout_prob", "drop_prob"]:
             if isinstance(vars(module).get(name), float):
                 setattr(module, name, 0.0)
+
+
+class Bypass(nn.Module):
+    """Stands where a block was. Unlike nn.Identity, it takes the masks and options that the block was given."""
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return x

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from compress.config.data import IMAGE_KEYS, TABLE_SUFFIXES, TEXT_KEYS, DataSettings
 from compress.data.folders import with_images
-from compress.data.layout import IMAGE_SUFFIXES, entries
+from compress.data.layout import IMAGE_SUFFIXES, entries, only_folder_of_images
 from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source
 from compress.data.tables import Table, as_number, read_table
 from compress.data.text import load_tokenizer, tokenized
@@ -33,6 +33,8 @@ def is_table(path: Path) -> bool:
         return path.suffix.lower() in TABLE_SUFFIXES
     stems = [file.stem.lower() for file in entries(path) if file.suffix.lower() in TABLE_SUFFIXES]
     images = sum(file.is_dir() or file.suffix.lower() in IMAGE_SUFFIXES for file in entries(path))
+    if len(stems) > 1 and "train" not in stems and only_folder_of_images(path):
+        return False
     return "train" in stems or (bool(stems) and images < 2)
 
 

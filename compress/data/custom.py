@@ -82,9 +82,8 @@ def _with_image_format(settings: DataSettings, dataset: Any) -> DataSettings:
 def _source(dataset: Any, settings: DataSettings) -> Source:
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         return InMemory(*dataset.tensors)
-    return Streamed(
-        _AsTensors(usercode.ImportedFiles(), dataset, settings), settings.workers or 0, repeats_exactly=False
-    )
+    repeats_exactly = getattr(dataset, "repeats_exactly", False)  # any other may augment
+    return Streamed(_AsTensors(usercode.ImportedFiles(), dataset, settings), settings.workers or 0, repeats_exactly)
 
 
 @dataclass

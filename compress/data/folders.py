@@ -61,7 +61,8 @@ def image_folder(settings: DataSettings, known: list[str] | None, classifies: bo
     if classifies and not settings.classes and len(names := {name for _, name in listings["train"]} - {""}) == 1:
         raise InputError(
             f"{folders['train']} has only the class '{(name := names.pop())}', so every answer would be right. Name "
-            f"the folder that has a folder for each class, or {folders['train'] / name} for images without labels.",
+            f"the folder that has a folder for each class, a table of labels, or {folders['train'] / name} for images "
+            "without labels.",
             ("path",),
         )
     collection = _collect(listings, settings, {}, known)

@@ -43,7 +43,7 @@ def only_folder_of_images(folder: Path) -> Path | None:
     """The one folder below this that has all its images, if they are in no classes."""
     while len(inner := subfolders(folder)) == 1 and not any(map(is_image, entries(folder))):
         if not subfolders(folder := inner[0]):
-            return folder
+            return folder if any(map(is_image, entries(folder))) else None
     return None
 
 

@@ -32,7 +32,15 @@ def complete_splits(collection: Collection, settings: DataSettings) -> dict[str,
         if settings.limit and len(split) > settings.limit:
             kept = torch.randperm(len(split), generator=generator)[: settings.limit]
             split.numbers = split.numbers[kept.sort().values]
+    if settings.evaluation_limit:
+        limit_evaluation(splits, settings.evaluation_limit)
     return splits
+
+
+def limit_evaluation(splits: dict[str, Split], limit: int) -> None:
+    for split in (splits["validation"], splits["test"]):
+        kept = torch.randperm(len(split), generator=seeded("evaluation"))[:limit]
+        split.numbers = split.numbers[kept.sort().values]
 
 
 def _draws(names: list[str], settings: DataSettings) -> Tensor:

@@ -1,8 +1,7 @@
 """Checking that an ONNX file computes what its torch model does."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -23,6 +22,9 @@ from compress.quantization.quantizers import ActivationQuantizer
 FLOAT_TOLERANCE = 1e-3
 _LOOSEST = 0.1
 _MASKING = 1e30
+_OTHERS = "on other inputs"
+Outputs = dict[str, list[Tensor]]
+"""By the trial's name."""
 
 
 @dataclass
@@ -32,84 +34,97 @@ class Check:
     detail: str
 
 
+@dataclass
+class _Tolerance:
+    limit: float
+    scales: list[float]
+    """For each output, the size that its error is a share of."""
+    measure: Callable[[Tensor], Tensor]
+
+    def check(self, name: str, file: OnnxModel, inputs: Inputs, wanted: list[Tensor]) -> Check:
+        try:
+            error, kind = self.error(file.outputs(inputs), wanted), "" if self.measure is _largest_of else "RMS "
+            passed, detail = (
+                error <= self.limit,
+                f"{kind}error {error:.1e} of the largest output, limit {self.limit:.1e}",
+            )
+        except Exception as failure:  # ONNX Runtime's errors have no common base
+            passed, detail = False, first_line(failure)
+        return Check(f"ONNX Runtime matches torch {name}", passed, detail)
+
+    def error(self, actual: list[Tensor], wanted: list[Tensor]) -> float:
+        if [output.numel() for output in actual] != [output.numel() for output in wanted]:
+            return float("inf")
+        errors = []
+        for got, want, scale in zip(actual, wanted, self.scales, strict=True):
+            difference = got.nan_to_num().flatten().double() - want.nan_to_num().flatten().double()
+            errors.append(float(self.measure(F.pad(difference.abs(), (1, 0)))) / scale)
+        return max(errors)
+
+    def allowing_for_rounding(self, unrounded: Outputs, rounded: Outputs, sources: float) -> "_Tolerance":
+        """A last-bit difference can flip a rounding, and flips spread until they amount to the noise itself."""
+
+        def noise(tolerance: _Tolerance) -> float:
+            return sources * max(tolerance.error(unrounded[name], rounded[name]) for name in rounded)
+
+        if (room := 2.5 * noise(self)) <= _LOOSEST:
+            return replace(self, limit=self.limit + room)
+        on_average = replace(self, measure=_root_mean_square)  # so loose a bound on the worst would pass anything
+        return replace(on_average, limit=self.limit + 1.5 * noise(on_average))
+
+
 def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSettings) -> list[Check]:
     """On the example, and on inputs with other values, padding and sizes than the file was traced with."""
     try:
         exported = OnnxModel(content)
     except InputError as refusal:
         return [Check("ONNX Runtime loads the file", False, str(refusal))]
-    whole, batch = whole_model(model), settings.batch
-    inputs = resize_batch(example, batch or min(max(batch_size(example), 3), 64))
-    for given, labels in zip(exported.inputs, free_axes(whole, inputs, settings).values(), strict=True):
+    whole, inputs = whole_model(model), resize_batch(example, settings.batch or min(max(batch_size(example), 3), 64))
+    if failed := _fixed_axis(exported, model, inputs, settings):
+        return [failed]
+    trials = _trials(exported, whole, example, inputs, settings)
+    expected = {name: predict(model, each) for name, each in trials.items()}
+    # A single output may happen to be near zero, so the errors of all trials count against the largest of any.
+    scales = [max(map(_largest, outputs)) for outputs in zip(*expected.values(), strict=True)]
+    tolerance, further = _Tolerance(FLOAT_TOLERANCE, scales, _largest_of), []
+    if is_quantized(whole):
+        with quantizers_of(whole).weights_alone():
+            unrounded = {name: predict(model, each) for name, each in trials.items()}
+        # A file that skips unread tokens finds other ranges at run time, so its noise comes on top of torch's.
+        is_dynamic = any(getattr(layer, "dynamic", False) for layer in quantizers_of(whole).layers)
+        tolerance = tolerance.allowing_for_rounding(unrounded, expected, 1.5 if is_dynamic else 1)
+        if (is_dynamic or tolerance.measure is not _largest_of) and _rounds_to_bytes(whole):
+            further = [_check_unrounded(content, trials[_OTHERS], unrounded[_OTHERS])]
+    return [tolerance.check(name, exported, each, expected[name]) for name, each in trials.items()] + further
+
+
+def _fixed_axis(exported: OnnxModel, model: nn.Module, inputs: Inputs, settings: ExportSettings) -> Check | None:
+    for given, labels in zip(exported.inputs, free_axes(whole_model(model), inputs, settings).values(), strict=True):
         for axis, label in labels.items():
             if isinstance(size := given.shape[axis], int):
                 fix = f"set export.free_axes: {{{given.name}: []}}" if axis else "set export.batch"
-                return [
-                    Check(
-                        f"the {label} axis is free",
-                        False,
-                        f"the model's code fixes it at {size}. Use x.size({axis}) there, or {fix}.",
-                    )
-                ]
-    if not runs_on(model, inputs):
-        return [
-            Check(
-                "the batch axis is free", False, "the model's code fixes it. Use x.size(0) there, or set export.batch."
-            )
-        ]
-    others = probe(whole, example, batch or 5, lengths=any("length" in str(each.shape) for each in exported.inputs))
-    trials = {
-        f"at batch {batch_size(inputs)}": inputs,
-        **({} if batch else {"at batch 1": take(inputs, 0, 1)}),
-        "on other inputs": others,
-    }
+                detail = f"the model's code fixes it at {size}. Use x.size({axis}) there, or {fix}."
+                return Check(f"the {label} axis is free", False, detail)
+    detail = "the model's code fixes it. Use x.size(0) there, or set export.batch."
+    return None if runs_on(model, inputs) else Check("the batch axis is free", False, detail)
+
+
+def _trials(
+    exported: OnnxModel, model: nn.Module, example: Inputs, inputs: Inputs, settings: ExportSettings
+) -> dict[str, Inputs]:
+    has_length = any("length" in str(each.shape) for each in exported.inputs)
+    trials = {f"at batch {batch_size(inputs)}": inputs} | ({} if settings.batch else {"at batch 1": take(inputs, 0, 1)})
+    trials[_OTHERS] = probe(model, example, settings.batch or 5, lengths=has_length)
     if any(settings.free_axes.values()):
-        trials["at other sizes"] = with_other_sizes(whole, others, settings.free_axes)
-    # A single output may happen to be near zero, so the errors of all trials count against the largest of any.
-    expected = {name: predict(model, each) for name, each in trials.items()}
-    scales = [max(_largest(output) for output in outputs) for outputs in zip(*expected.values(), strict=True)]
-    limit, measure = FLOAT_TOLERANCE, _largest_of
-    is_dynamic = is_quantized(whole) and any(getattr(layer, "dynamic", False) for layer in quantizers_of(whole).layers)
-    if is_quantized(whole):
-        # A last-bit difference can flip a rounding, and flips spread until they amount to the rounding noise itself.
-        with quantizers_of(whole).weights_alone():
-            unrounded = {name: predict(model, each) for name, each in trials.items()}
+        trials["at other sizes"] = with_other_sizes(model, trials[_OTHERS], settings.free_axes)
+    return trials
 
-        def noise() -> float:
-            return max(_error(unrounded[name], expected[name], scales, measure) for name in trials)
 
-        # A file that skips unread tokens finds other ranges at run time, so its noise comes on top of torch's.
-        sources = 1.5 if is_dynamic else 1
-        if 2.5 * sources * noise() > _LOOSEST:  # so loose a bound on the worst output would pass almost anything
-            measure = _root_mean_square
-        limit += (2.5 if measure is _largest_of else 1.5) * sources * noise()
-
-    def compared(name: str, file: OnnxModel, inputs: Inputs, wanted: list[Tensor], limit: float, measure: Any) -> Check:
-        try:
-            error, kind = (
-                _error(file.outputs(inputs), wanted, scales, measure),
-                "" if measure is _largest_of else "RMS ",
-            )
-            passed, detail = error <= limit, f"{kind}error {error:.1e} of the largest output, limit {limit:.1e}"
-        except Exception as failure:  # ONNX Runtime's errors have no common base
-            passed, detail = False, first_line(failure)
-        return Check(f"ONNX Runtime matches torch {name}", passed, detail)
-
-    checks = [compared(name, exported, each, expected[name], limit, measure) for name, each in trials.items()]
-    if (is_dynamic or measure is not _largest_of) and _rounds_to_bytes(whole):
-        scales = [_largest(output) for output in unrounded["on other inputs"]]  # nothing clips these
-        exact = OnnxModel(without_activation_rounding(content), fused=False)
-        checks.append(
-            compared(
-                "with unrounded activations",
-                exact,
-                others,
-                unrounded["on other inputs"],
-                5 * FLOAT_TOLERANCE,
-                _largest_of,
-            )
-        )
-    return checks
+def _check_unrounded(content: bytes, inputs: Inputs, wanted: list[Tensor]) -> Check:
+    """Without the noise of rounding, a tight bound holds again. Nothing clips these outputs, so they set its scale."""
+    exact = OnnxModel(without_activation_rounding(content), fused=False)
+    tolerance = _Tolerance(5 * FLOAT_TOLERANCE, list(map(_largest, wanted)), _largest_of)
+    return tolerance.check("with unrounded activations", exact, inputs, wanted)
 
 
 def _rounds_to_bytes(model: nn.Module) -> bool:
@@ -132,17 +147,3 @@ def _largest(output: Tensor) -> float:
     """Of the values that are not there to mask something, as -inf and the lowest float are."""
     magnitudes = output.double().abs()
     return max(1e-20, float(F.pad(magnitudes[magnitudes < _MASKING], (1, 0)).max()))
-
-
-def _error(
-    actual: list[Tensor], wanted: list[Tensor], scales: list[float], measure: Callable[[Tensor], Tensor]
-) -> float:
-    if [output.numel() for output in actual] != [output.numel() for output in wanted]:
-        return float("inf")
-    differences = [
-        got.nan_to_num().flatten().double() - want.nan_to_num().flatten().double()
-        for got, want in zip(actual, wanted, strict=True)
-    ]
-    return max(
-        float(measure(F.pad(each.abs(), (1, 0)))) / scale for each, scale in zip(differences, scales, strict=True)
-    )

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from compress.core.layers import layer_name
 from compress.optimizing.landscape import Allocation, Landscape
 
@@ -49,6 +51,9 @@ def _steps(landscape: Landscape, allocation: Allocation, sparse: bool) -> Iterat
         for further in curve.removed[curve.removed > share][:1]:
             before, after = (landscape.harm_of_group(group, amount) for amount in (share, further))
             yield changed("filters", group, further), after - before
+    for block in np.flatnonzero(allocation.bypassed == 0).tolist():
+        if np.isfinite(harm := landscape.harm_of_block(block, allocation)):
+            yield changed("bypassed", block, 1), harm
     remaining = landscape.sizes * landscape.kept(allocation)[1]
     for layer, (sparsity, bits) in enumerate(zip(allocation.sparsity, allocation.bits, strict=True) if sparse else ()):
         now = landscape.harm_of_layer(layer, sparsity, bits)
@@ -65,7 +70,11 @@ def as_policies(
 ) -> list[dict[str, Any]]:
     """Ordinary policies, with these keys in `quantize`. Without training, all happens at once."""
     policies: list[dict[str, Any]] = []
-    if widths := _by_amount(zip(allocation.filters, (part.weights for part in landscape.groups), strict=True)):
+    if blocks := [landscape.blocks[index] for index in np.flatnonzero(allocation.bypassed)]:
+        policies.append({"bypass": {"targets": list(map(glob.escape, blocks))}})
+    gone = {landscape.layers[index] for index in np.flatnonzero(landscape.present(allocation) == 0)}
+    groups = ([name for name in part.weights if name not in gone] for part in landscape.groups)
+    if widths := _by_amount(zip(allocation.filters, groups, strict=True)):
         every = {"sparsity": widths[0]["sparsity"], "targets": [name for each in widths for name in each["targets"]]}
         keys = {"pattern": "filter"} | landscape.pruning | every | ({"overrides": widths[1:]} if widths[1:] else {})
         policies += [{"prune": keys}, {"thin": {}}]
@@ -88,7 +97,7 @@ def as_policies(
 def _by_amount(amounts: Iterable[tuple[float, list[str]]]) -> list[dict[str, Any]]:
     targets: dict[float, list[str]] = {}
     for amount, weights in amounts:
-        if amount > 0:
+        if amount > 0 and weights:
             targets.setdefault(round(float(amount), 5), []).extend(map(_glob, weights))
     return [{"sparsity": amount, "targets": names} for amount, names in targets.items()]
 

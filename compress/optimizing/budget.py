@@ -29,8 +29,10 @@ _CORRECTIONS = 5
 _ATTEMPTS = 3
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.08, 12
 _FIRST_SHARE_WITH_LABELS, _FIRST_SHARE = 0.6, 0.8
-_GAIN_OF_TRAINING, _GAIN_OF_RETRAINING = 0.85, 0.55
-"""Of the latency that is within reach without training, what is tried first with it."""
+_DROP_AFTER_TRAINING = 0.6
+"""Of a drop, what gentle training is expected to leave."""
+_GAIN_OF_RETRAINING = 0.55
+"""Of the latency that is within reach without training, what is tried first where the model learns anew."""
 
 
 class Search:
@@ -96,8 +98,10 @@ class Search:
         keys = {"embedding_bits": 4, "overrides": [{"targets": [largest], "group_size": 64}]}
         alone = keys | {"targets": [largest], "calibration_samples": 16}
         drop = self.contest.drop_of(self._quickly([{"quantize": alone}]))
-        if "bytes" in self.goal.limits or drop.expected <= (self.goal.max_drop or 0) / 5:
+        cost = drop.expected / 2 if self.experiment.task.classifies else drop.expected  # as in a candidate's risk
+        if "bytes" in self.goal.limits or cost <= (self.goal.max_drop or 0) / 10:
             self.quantize |= keys
+        log.info(f"4-bit embeddings cost {cost:.2g}, and are {'used' if 'overrides' in self.quantize else 'not used'}.")
 
     def _speed_up(self, unpruned: Candidate) -> None:
         """Close in on the fastest allocation within the bound. Candidates without training are quick, so they come
@@ -120,7 +124,8 @@ class Search:
 
     def _speed_up_with_training(self, frontier: Frontier, reach: float) -> None:
         attempts = int(np.clip(self._seconds_left() / (3 * self._overhead), 1, _ATTEMPTS))
-        share = reach * _GAIN_OF_TRAINING
+        untrained = self._pruned(trained=False)
+        share = frontier.reach(untrained[-1], _DROP_AFTER_TRAINING) if untrained else reach
         if self.recovery.retrains(self._epochs_for(reach * _GAIN_OF_RETRAINING, attempts)):
             self.landscape.expect_retraining()
             frontier, share = Frontier(self.landscape, frontier.floor, frontier.bound), reach * _GAIN_OF_RETRAINING

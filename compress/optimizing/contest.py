@@ -29,6 +29,7 @@ from compress.tasks.paired import Drop, Paired
 
 log = logging.getLogger(__name__)
 FLOAT = "float"
+_SECONDS_TO_TIME = 1.5
 _OF_A_RUN = ("schedule.yaml", "last.ckpt", "best.ckpt", "metrics.jsonl", "model.onnx", "recipe.yaml")
 
 
@@ -121,12 +122,15 @@ class Contest:
         return self._paired.drop(model)
 
     def latency_ms(self, source: Path | bytes) -> float:
-        """As a ratio to the baseline's, timed in turns with it, so that figures from different minutes compare."""
+        """As a ratio to an earlier file's, timed in turns with it, so that figures from different minutes compare.
+        A float file waits for memory, and its time varies more. So only a limit, which refers to it, is timed with it.
+        """
         inputs = latency_inputs(self.experiment)
         if not self.candidates:
-            return latencies_ms([source], inputs)[0]
-        reference, own = latencies_ms([self.folder / self.candidates[0].file, source], inputs)
-        return own / reference * self.candidates[0].figures["latency_ms"]
+            return latencies_ms([source], inputs, _SECONDS_TO_TIME)[0]
+        other = self.best if self.best and not self.goal.limits else self.candidates[0]
+        reference, own = latencies_ms([self.folder / other.file, source], inputs, _SECONDS_TO_TIME)
+        return own / reference * other.figures["latency_ms"]
 
     def _admit(self, candidate: Candidate, run: Run, result: Compressed) -> None:
         self.candidates.append(candidate)

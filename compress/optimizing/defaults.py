@@ -4,6 +4,7 @@ import io
 import logging
 import statistics
 import timeit
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import values_per_input
 from compress.core.layers import layer_weights
-from compress.core.modules import BATCH_NORMS
+from compress.core.modules import BATCH_NORMS, predict
 from compress.data.layout import only_folder_of_images
+from compress.data.splits import limit_evaluation
 from compress.errors import InputError
 from compress.optimizing.search import require_room
 from compress.pipeline.experiment import Experiment
@@ -31,6 +33,7 @@ from compress.training import checkpoint
 log = logging.getLogger(__name__)
 _HOLDOUT = 0.2
 _FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
+_FEWEST_TO_JUDGE, _SHARE_FOR_A_PASS = 500, 0.03
 _MOST_EPOCHS, _SMALL_BATCH = 30, 32
 _GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.03
 """Adam moves each weight by about its rate, so the rate is a share of the weights' typical size."""
@@ -44,13 +47,14 @@ def recipe_for(
     overrides: Overrides,
     folder: Path,
     trust_code: bool,
+    seconds: float,
 ) -> tuple[LoadedRecipe, Experiment]:
     """`data` is a task and a `data` block. The user's overrides win over all that is chosen here."""
     require_room(folder)
     name, weights, trained_on = _source(model, weights, trust_code)
     chosen: Overrides = [] if data[0] == "siren" else _as_in_training(data[1], trained_on)
     if data[1]["name"] == "folder" and (images := only_folder_of_images(Path(data[1]["path"]).expanduser())):
-        log.info(f"The images in {images} have no classes, so the model's own answers stand in for labels.")
+        log.info(f"The images in {images} are taken without labels. If a table has their labels, name that instead.")
         data = data[0], data[1] | {"path": str(images)}
     given, experiment = suggest_recipe(data, name, weights, None, names_target, chosen + overrides)
     if experiment.task.data.is_pixels and not (trained_on or name.startswith(LIBRARIES)):
@@ -65,11 +69,34 @@ def recipe_for(
         with locked(folder):
             write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
         given["model"]["weights"] = str(path)
-    is_costly = experiment.tokenizer_files or values_per_input(experiment.example) > 3 * 64 * 64
-    if is_costly and experiment.task.settings.batch_size is None:
-        experiment.task.batch_size = _SMALL_BATCH
-        chosen.append(("data.batch_size", _SMALL_BATCH))
+    chosen += _fitted_to_time(experiment, seconds)
     return load_recipe(given | {"train": _recovery(experiment)}, chosen + overrides), experiment
+
+
+def _fitted_to_time(experiment: Experiment, seconds: float) -> Overrides:
+    """Changes the loaded task, and returns the keys that say so. A costly model needs more steps for its examples, and
+    each candidate passes over the validation split.
+    """
+    task, keys = experiment.task, Overrides()
+    if not (experiment.tokenizer_files or values_per_input(experiment.example) > 3 * 64 * 64):
+        return keys
+    if task.settings.batch_size is None:
+        task.batch_size = _SMALL_BATCH
+        keys.append(("data.batch_size", _SMALL_BATCH))
+    sizes = [task.size_of(split) for split in ("validation", "test")]
+    if task.settings.evaluation_limit is None and max(sizes) > _FEWEST_TO_JUDGE:
+        example = task.example(16)
+        each = _seconds_for(lambda: predict(experiment.initial.model, example)[0].cpu(), 2) / 16
+        if (limit := max(_FEWEST_TO_JUDGE, int(round(_SHARE_FOR_A_PASS * seconds / each, -2)))) < max(sizes):
+            log.info(f"There is time to judge by {limit:,} validation and test examples. More --seconds allow more.")
+            limit_evaluation(task.data.splits, limit)
+            task.settings.evaluation_limit = limit
+            keys.append(("data.evaluation_limit", limit))
+    return keys
+
+
+def _seconds_for(work: Callable[[], object], tries: int) -> float:
+    return min(timeit.repeat(work, number=1, repeat=tries))
 
 
 def _as_in_training(data: dict[str, Any], trained_on: dict[str, Any]) -> Overrides:
@@ -137,5 +164,5 @@ def _bf16_pays(device: torch.device) -> bool:
     if device.type != "cpu":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     matrices = (torch.ones(512, 512, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))
-    in_float, in_bf16 = (min(timeit.repeat(partial(torch.mm, each, each), number=1, repeat=7)) for each in matrices)
+    in_float, in_bf16 = (_seconds_for(partial(torch.mm, each, each), 7) for each in matrices)
     return in_float > 1.5 * in_bf16

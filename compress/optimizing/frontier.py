@@ -6,9 +6,9 @@ from compress.optimizing.allotment import descent
 from compress.optimizing.goal import Candidate
 from compress.optimizing.landscape import Allocation, Landscape
 
-_WORTHWHILE = 0.95
+_WORTHWHILE = 0.97
 """Of a candidate's latency, what another must promise."""
-_OF_THE_ROOM = 0.85
+_OF_THE_ROOM = 0.9
 _LONGEST_STRIDE = 0.6
 
 
@@ -21,9 +21,11 @@ class Frontier:
         latencies = np.array(list(map(landscape.latency_ms, self.allocations)))
         self.shares, self.floor, self.bound = latencies / latencies[0], floor, bound
 
-    def reach(self, tried: Candidate) -> float:
-        """The share at which the bound is nearly spent, if the drop grows in proportion to the harm."""
-        factor = _OF_THE_ROOM * (self.bound - self.floor) / max(tried.risk - self.floor, 1e-9)
+    def reach(self, tried: Candidate, remains: float = 1) -> float:
+        """The share at which the bound is nearly spent, if the drop grows in proportion to the harm, and so much of
+        it `remains` after a recovery that the candidate did not have.
+        """
+        factor = _OF_THE_ROOM * (self.bound - self.floor) / max(remains * (tried.risk - self.floor), 1e-9)
         harm = np.interp(-tried.share, -self.shares, self.harms) * np.clip(factor, 0.15, 4)
         return max(float(np.interp(harm, self.harms, self.shares)), _LONGEST_STRIDE * tried.share)
 

@@ -67,6 +67,8 @@ def describe(splits: Mapping[str, Any], own_model: nn.Module | None) -> tuple[st
 class _Examples(Dataset[Any]):
     """Batches taken apart. Token inputs of different lengths are padded with zeros, which their mask then hides."""
 
+    repeats_exactly = True
+
     def __init__(self, batches: Iterable[Any]) -> None:
         self.items: list[tuple[Any, ...]] = []
         for inputs, targets, _ in Samples(nn.Identity(), data=lambda: batches).batches():

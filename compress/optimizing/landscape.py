@@ -20,12 +20,15 @@ from compress.optimizing.timing import KERNEL_WIDTH, LatencyTable
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.results import latency_inputs
 from compress.pruning.allocation import Curve, Vector
+from compress.pruning.blocks import residual_blocks
 from compress.pruning.reconstruction import Reconstruction
 
 log = logging.getLogger(__name__)
 _NARROW = 0.97
 _FEWEST_FILTERS = 2
 _EVENNESS_AFTER_RETRAINING = 0.75
+_BLOCK_PENALTY = 2
+"""For its MACs, losing a block counts as much as losing half of its channels."""
 _BYTES_PER_CHANNEL = 12  # a weight scale, a bias and a bias scale
 _BYTES_PER_LAYER = 300
 
@@ -37,6 +40,8 @@ class Allocation:
     sparsity: Vector
     """For each layer, the share of its remaining weights that is pruned."""
     bits: Vector
+    bypassed: Vector
+    """For each block, 1 if it is removed."""
 
 
 class Landscape:
@@ -61,12 +66,18 @@ class Landscape:
             self._add_channels(Prober(experiment, model, pattern="filter", **self.pruning))
         except InputError as error:
             log.warning(f"Widths stay as they are: {error.message}")
+        self.blocks: list[str] = []
+        self._members = np.zeros((len(self.layers), 0))
         self.evenness = 0.0
         """How far harm is replaced by a group's MACs, which takes the same share from all."""
 
     def expect_retraining(self) -> None:
-        """Long training undoes some harm and not other, so what harms least at first loses to more even widths."""
+        """Long training undoes some harm and not other, so what harms least at first loses to more even widths.
+        It also makes up for a whole block, which refitting alone does not.
+        """
         self.evenness = _EVENNESS_AFTER_RETRAINING
+        self.blocks = residual_blocks(self._model, self._experiment.example)
+        self._members = np.array([[name.startswith(f"{path}.") for path in self.blocks] for name in self.layers], float)
 
     def _add_channels(self, prober: Prober) -> None:
         assert prober.channels
@@ -122,11 +133,17 @@ class Landscape:
         return table, [self.layers.index(name) for name in timed]
 
     def untouched(self) -> Allocation:
-        return Allocation(np.zeros(len(self.groups)), np.zeros(len(self.layers)), np.full(len(self.layers), 8.0))
+        zeros = np.zeros(len(self.layers))
+        return Allocation(np.zeros(len(self.groups)), zeros, zeros + 8, np.zeros(len(self.blocks)))
+
+    def present(self, allocation: Allocation) -> Vector:
+        """For each layer, 0 if its block is bypassed."""
+        return np.asarray(1 - self._members @ allocation.bypassed)
 
     def kept(self, allocation: Allocation) -> tuple[Vector, Vector]:
         """For each layer, the share of its filters and of its weights that thinning leaves."""
         filters, inputs = 1 - self._shares @ allocation.filters
+        filters = filters * self.present(allocation)
         return filters, filters * inputs
 
     def macs(self, allocation: Allocation) -> float:
@@ -135,7 +152,8 @@ class Landscape:
     def latency_ms(self, allocation: Allocation) -> float:
         """Of the layers alone. The little that MACs add keeps a plateau of the timings from stopping a descent."""
         table, timed = self._table
-        return table.milliseconds(*(1 - self._shares @ allocation.filters)[:, timed]) + 1e-9 * self.macs(allocation)
+        times = table.milliseconds(*(1 - self._shares @ allocation.filters)[:, timed])
+        return float(times @ self.present(allocation)[timed]) + 1e-9 * self.macs(allocation)
 
     def bytes(self, allocation: Allocation) -> float:
         """An estimate of the packed file, which takes the smallest encoding for each tensor."""
@@ -153,6 +171,16 @@ class Landscape:
         curve, macs = self.curves[group], self.macs_of @ self._shares[..., group].sum(0)
         harm = float(np.interp(share, curve.removed, curve.harm))
         return float(harm ** (1 - self.evenness) * (macs * share) ** self.evenness / (1 - share))
+
+    def harm_of_block(self, block: int, allocation: Allocation) -> float:
+        """As if the groups inside it lost all that they have, less the harm that they have done already."""
+        inside = self._members[:, block]
+        groups = np.flatnonzero(((1 - inside) @ self._shares.sum(0) == 0) & (inside @ self._shares.sum(0) > 0)).tolist()
+        if not groups:
+            return np.inf
+        harm, macs = sum(self.curves[group].harm[-1] for group in groups), self.macs_of @ inside
+        whole = _BLOCK_PENALTY * harm ** (1 - self.evenness) * macs**self.evenness
+        return float(max(whole - sum(self.harm_of_group(group, allocation.filters[group]) for group in groups), 0))
 
     def harm_of_layer(self, layer: int, sparsity: float, bits: float) -> float:
         rounding = 3 / 4**bits  # the noise of a uniform quantizer over three deviations each way

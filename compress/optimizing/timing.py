@@ -44,12 +44,12 @@ class LatencyTable:
                 times[layer, row, column] = timed(operation, extent, wide, deep, groups, in_integers)
         self._times = np.maximum.accumulate(np.maximum.accumulate(times, 1), 2)
 
-    def milliseconds(self, outputs: Vector, inputs: Vector) -> float:
-        """With these shares of each layer's widths."""
+    def milliseconds(self, outputs: Vector, inputs: Vector) -> Vector:
+        """Of each layer, with these shares of its widths."""
         shares, grids = np.array([outputs, inputs])[..., None], self._grids
         ramps = np.clip((shares - grids[..., :-1]) / np.maximum(np.diff(grids), 1e-9), 0, 1)
         hats = -np.diff(ramps, prepend=1, append=0)
-        return float(np.einsum("li,lij,lj->", hats[0], self._times, hats[1]))
+        return np.asarray(np.einsum("li,lij,lj->l", hats[0], self._times, hats[1]))
 
 
 def _narrower(width: int, multiple: int) -> list[int]:

@@ -77,6 +77,7 @@ class Scheduler:
         self._saw_loss = self._finished = False
         self.averaged = averaged
         self._core.listeners.append(self._restructured)
+        self._restructured({})  # blocks may be gone already
         self._core.begin_step()
         if epochs == 0:
             self.finish()
@@ -194,5 +195,5 @@ def _check_supported(schedule: Schedule, has_optimizer: bool, is_distributed: bo
             raise InputError("this acts on the optimizer, so the scheduler needs yours.", key)
         if (thins or (trains_quantized and masks_channels)) and not has_optimizer:
             raise InputError("thinning replaces parameters, so the scheduler needs your optimizer.", key)
-        if (thins or entry.fake_quantize or trains_quantized) and is_distributed:
+        if (thins or entry.bypass or entry.fake_quantize or trains_quantized) and is_distributed:
             raise InputError("this changes the parameters, which your DDP wrapper can't follow. Use a recipe.", key)

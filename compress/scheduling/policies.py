@@ -19,6 +19,7 @@ from compress.epoch_policies.mask import Masker
 from compress.epoch_policies.penalize import Penalty
 from compress.epoch_policies.shrink import Shrinker
 from compress.errors import InputError, under
+from compress.pruning.blocks import BlockRemover
 from compress.pruning.channel_pruner import ChannelPruner
 from compress.pruning.one_shot import OneShotPruner
 from compress.pruning.regularizer import Regularizer
@@ -42,17 +43,22 @@ class PolicyFactory:
     """What `mask` policies of the same name remember together."""
 
     def scheduler(self, schedule: Schedule | None, starts_pruned: bool = True) -> PolicyScheduler:
-        policies = []
+        policies: list[Policy] = []
         schedule = schedule or Schedule(policies=[])
-        for index, window in enumerate(schedule.windows(self.timeline, starts_pruned)):
-            with under("policies", index, schedule.policies[index].kind):
-                policies.append(self.build(schedule.policies[index], window))
+        try:
+            for index, window in enumerate(schedule.windows(self.timeline, starts_pruned)):
+                with under("policies", index, schedule.policies[index].kind):
+                    policies.append(self.build(schedule.policies[index], window))
+        except InputError:
+            if policies and isinstance(policies[0], BlockRemover):
+                policies[0].undo()
+            raise
         _note_replaced_masks(policies)
         return PolicyScheduler(policies, self.samples, self.timeline)
 
     def build(self, spec: PolicySpec, window: Window) -> Policy:
         settings, samples, model = spec.settings, self.samples, self.samples.model
-        if is_quantized(model) and (spec.quantize or spec.changes_widths):
+        if is_quantized(model) and (spec.quantize or spec.bypass or spec.changes_widths):
             raise InputError("the model is quantized already. Start from its float version, and quantize last.")
         match spec.kind:
             case "prune":
@@ -66,6 +72,8 @@ class PolicyFactory:
                 return pruner(settings, window, model, samples, self.seed)
             case "thin":
                 return Thinner(window, model, samples)
+            case "bypass":
+                return BlockRemover(settings, window, model, samples)
             case "regularize":
                 return Regularizer(settings, window, model)
             case "distill":

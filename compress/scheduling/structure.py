@@ -11,6 +11,7 @@ from compress.core.state import state_of
 from compress.errors import InputError
 from compress.graph.capture import capture, install_thinned
 from compress.graph.widths import in_place_of, replace_tensors
+from compress.pruning.blocks import bypass
 from compress.quantization.quantized import insert_quantizers, to_float32
 
 
@@ -23,6 +24,10 @@ def restore(
         return
     if state.placement not in (None, structure["quantization"]) and not any((state.patches or {}).values()):
         state.detach()
+    try:
+        bypass(model, structure.get("bypassed", []))
+    except AttributeError as error:
+        raise InputError(f"a block that was bypassed is not in this model: {error}.") from None
     if structure["quantization"]:
         to_float32(model)
     # The graph is traced first, while the model's own code still fits its widths.

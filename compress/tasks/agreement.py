@@ -1,6 +1,7 @@
 """For data without labels: the outputs of the float model, as it was loaded, stand in for them."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,11 +26,11 @@ class Agreement(Classification):
 
     metric = "agreement"
     reference: Predictor | None = None
-    _cache: AnswerCache | None = None
 
     def __init__(self, data: Data, seed: int, may_classify: bool, export: ExportSettings) -> None:
         super().__init__(data, seed)
         self.classifies, self.export = may_classify, export
+        self._caches: dict[str, AnswerCache] = {}
 
     def check_model(self, model: nn.Module) -> None:
         self.compare_with(reference := copy_model(model).eval().requires_grad_(False))
@@ -72,23 +73,24 @@ class Agreement(Classification):
         return answers[0] if self.classifies else (answers, _mask_of(inputs))
 
     def remember_answers(self) -> None:
-        """Where each training example has one, of a fixed size. Their last bits then depend on what ran before."""
+        """Where each example has one, of a fixed size. Their last bits then depend on what ran before."""
         answers = self._answers(example := self.example())
         has_length = not (self.classifies or self.settings.pooling or _mask_of(example) is None)
         if [len(each) for each in answers] == [batch_size(example)] and not has_length:
-            self._cache = AnswerCache(self.size_of("train"))
+            self._caches = {split: AnswerCache(self.size_of(split)) for split in self.data.splits}
+            self._recalls = {split: partial(self._recalled, cache) for split, cache in self._caches.items()}
 
     def _pending(self, split: str, requests: Iterable[tuple[Any, int | None]]) -> Iterator[PendingBatch]:
         for pending in super()._pending(split, requests):
-            if self._cache and split == "train" and pending.ids is not None:
-                pending.numbers["cached"] = self._cache.plan(pending.ids)
+            if split in self._caches and pending.ids is not None:
+                cached = self._caches[split].plan(pending.ids)
+                pending = pending._replace(stages=pending.stages[:-1]).then(self._recalls[split], cached=cached)
             yield pending
 
     @torch.no_grad()
-    def _prepared(self, numbers: Numbers, batch: Batch) -> Batch:
-        if not self._cache or "cached" not in numbers:
-            return super()._prepared(numbers, batch)
-        answers = self._cache.answers(numbers["ids"], numbers["cached"], lambda: self._answers(batch.inputs)[0])
+    def _recalled(self, cache: AnswerCache, numbers: Numbers, batch: Batch) -> Batch:
+        """In the place of `prepare`."""
+        answers = cache.answers(numbers["ids"], numbers["cached"], lambda: self._answers(batch.inputs)[0])
         return Batch(batch.inputs, self._targets(batch.inputs, [answers]), numbers["ids"])
 
     def vectors(self, outputs: Any, mask: Tensor | None, count: int) -> list[Tensor]:

@@ -6,16 +6,28 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import compress
+from compress.config.schedule import Schedule
+from compress.config.training import TrainSettings
 from compress.core.samples import Samples
+from compress.graph.costs import total_costs
+from compress.optimizing.allotment import allot, as_policies
 from compress.optimizing.contest import Contest
+from compress.optimizing.defaults import recipe_for
 from compress.optimizing.goal import Candidate, Goal
+from compress.optimizing.landscape import Landscape
+from compress.optimizing.recovery import Recovery
 from compress.optimizing.timing import LatencyTable
+from compress.pipeline.experiment import Experiment
+from compress.pipeline.recipes import load_recipe
+from compress.pipeline.scaffold import describe_data
 from compress.pruning.reconstruction import Reconstruction
+from compress.tasks.agreement import Agreement
 from compress.tasks.paired import Drop
-from tests.helpers import difference, images, small_cnn, tiny_recipe
+from tests.helpers import difference, fit, images, small_cnn, tiny_recipe
 from tests.texts import save_bert
 
 
@@ -86,7 +98,9 @@ def test_ctrl_c_leaves_the_best_so_far_and_resume_goes_on(by_size, cli, monkeypa
     assert status == 130 and "'int8', is fast/model.onnx" in errors and "--resume fast" in errors
     held = Path("fast/model.onnx").stat().st_size
     assert "--resume fast" in cli("optimize", "trained", "fashion-mnist-sample", "-o", "fast")[2]
-    status, _, errors = cli("--resume", "fast")
+    record = json.loads(Path("fast/search.json").read_text())
+    Path("fast/search.json").write_text(json.dumps(record | {"spent": record["seconds"]}))
+    status, _, errors = cli("optimize", "--resume", "fast", "--seconds", 600)
     assert status == 0 and "Trying int8" not in errors
     assert json.loads(Path("fast/report.json").read_text())["compressed"]["bytes"] < held
 
@@ -132,7 +146,7 @@ def test_each_kind_of_layer_is_timed_and_narrower_is_never_slower(in_integers):
     model = nn.Sequential(*extra, nn.ConvTranspose2d(32, 3, 3, 2), small_cnn()).eval()
     nodes = Reconstruction(Samples(model, images(2, 16)), None).layers
     table, ones = LatencyTable(model, nodes, 1, in_integers), np.ones(len(nodes))
-    assert len(nodes) == 7 and 0 < table.milliseconds(ones / 3, ones / 3) <= table.milliseconds(ones, ones)
+    assert len(nodes) == 7 and 0 < sum(table.milliseconds(ones / 3, ones / 3)) <= sum(table.milliseconds(ones, ones))
 
 
 def test_the_table_interpolates_between_its_widths(monkeypatch):
@@ -157,3 +171,51 @@ def test_with_no_time_left_for_more_the_float_file_is_reported(by_size, monkeypa
     monkeypatch.setattr("compress.optimizing.search._SECONDS_TO_REPORT", 1e6)
     report = compress.optimize(redundant(), (torch.randn(99, 64), torch.randint(4, (99,))), out="fast")
     assert [each["name"] for each in report["candidates"]] == ["float"] and "time limit" in report["notes"][-1]
+
+
+def test_without_labels_the_baseline_is_asked_once_about_each_example(by_size, monkeypatch):
+    asked, answers = [], Agreement._answers
+    monkeypatch.setattr(Agreement, "_answers", lambda task, x: (asked.append(len(x)), answers(task, x))[1])
+    monkeypatch.setattr("compress.optimizing.defaults._FEWEST_TO_TRAIN", 100)
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)), torch.randn(500, 64)
+    report = compress.optimize(model, [x], speedup=12, out="fast", overrides={"train.epochs": 3})
+    assert "3 epochs" in report["candidates"][-1]["name"]
+    assert 500 <= sum(count for count in asked if count > 8) < 2 * 500
+
+
+def test_a_short_time_buys_a_part_of_an_epoch():
+    recipe = tiny_recipe(data={"limit": 2000, "batch_size": 10}, train={"epochs": 30})
+    experiment = Experiment(load_recipe(recipe).recipe)
+    recovery = Recovery(experiment, experiment.initial.model)
+    recovery.observe(seconds=100, epochs=1, share=0.5)
+    assert [recovery.affordable(seconds, 0.5) for seconds in (5, 25, 1250, 1e6)] == [0, 0.25, 12, 30]
+    assert recovery.retrains(12) and not recovery.retrains(0.25)
+    assert fit(tiny_recipe(train={"epochs": 1.4})).scheduler.steps_done == 4
+
+
+def test_blocks_go_only_where_the_model_learns_anew_and_the_estimate_follows(by_size):
+    experiment = Experiment(load_recipe(tiny_recipe(model={"name": "resnet20_cifar", "args": {"width": 4}})).recipe)
+    landscape = Landscape(experiment, model := experiment.initial.model, 1, False, None)
+    whole = landscape.macs(landscape.untouched())
+    assert not allot(landscape, landscape.macs, whole / 8, False, landscape.untouched()).bypassed.any()
+    landscape.expect_retraining()
+    allocation = allot(landscape, landscape.macs, whole / 8, False, landscape.untouched())
+    policies, settings = as_policies(landscape, allocation, None, False), TrainSettings(epochs=0)
+    experiment.scheduler(model, settings, Schedule.parse({"policies": policies})).begin_step()
+    assert "bypass" in policies[0]
+    assert total_costs(model, experiment.example)["macs"] == pytest.approx(landscape.macs(allocation))
+
+
+def test_a_folder_around_unlabelled_images_needs_no_classes_and_is_judged_in_the_time(monkeypatch):
+    Path("photos/images").mkdir(parents=True)
+    for table in ("credits", "labels"):
+        Path(f"photos/{table}.csv").write_text("file,name\n")
+    for number in range(60):
+        Image.new("RGB", (72, 72), (number, 0, 0)).save(f"photos/images/{number}.png")
+    torch.save(compress.models.build("resnet20_cifar").state_dict(), "start.pt")
+    monkeypatch.setattr("compress.optimizing.defaults._FEWEST_TO_JUDGE", 3)
+    data = describe_data("photos", None, None)
+    loaded, experiment = recipe_for("resnet20_cifar", "start.pt", data, False, [], Path("fast"), False, 1e-9)
+    again = Experiment(loaded.recipe)
+    assert experiment.task.metric == "agreement" and experiment.task.size_of("validation") == 3
+    assert again.header()["data"] == experiment.header()["data"] and again.task.batch_size == experiment.task.batch_size

@@ -7,6 +7,7 @@ import pickle
 from pathlib import Path
 
 import pytest
+import torch
 
 import compress
 from compress.config.schedule import PolicySpec
@@ -33,9 +34,9 @@ WEIGHTS = {
 }
 
 
-def examples(task):
-    """The policies that count in epochs name their tensors, which differ with the task."""
-    first, second, third = WEIGHTS[task]
+def examples(weights):
+    """The policies that count in epochs name their tensors, which differ with the model."""
+    first, second, third = weights
     lasso = {"tensors": {second: 1e-3}, "method": "group_lasso", "groups": "channel", "zero_by": "max"}
     return POLICIES | {
         "mask": [{"mask": {"tensors": {third: 0.3}, "initial_sparsity": 0.1}, "end": 2}],
@@ -49,7 +50,7 @@ def examples(task):
     }
 
 
-EXAMPLES = examples("classification")
+EXAMPLES = examples(WEIGHTS["classification"])
 QUANTIZERS, NARROWING = {"qat", "ptq", "pact"}, {"filter", "thin", "shrink"}
 REFUSED = dict.fromkeys(itertools.combinations(sorted(QUANTIZERS), 2), "quantized once")
 REFUSED |= {("pact", name): "can't be removed from a fake-quantized model" for name in sorted(NARROWING)}
@@ -65,7 +66,13 @@ RUNS += [("siren", [name]) for name in ("thin", "qat", "ptq")] + [
 
 
 def test_no_kind_and_no_pair_is_left_out():
-    kinds = PolicySpec.model_fields.keys() - {"start", "end", "every", "epochs"}
+    kinds = PolicySpec.model_fields.keys() - {
+        "start",
+        "end",
+        "every",
+        "epochs",
+        "bypass",
+    }  # it needs blocks, and has its own test
     assert {PolicySpec.parse(policies[-1]).kind for policies in EXAMPLES.values()} == kinds
     for pair in itertools.combinations(EXAMPLES, 2):
         assert any(set(pair) <= set(names) for names in (*TOGETHER, *REFUSED)), pair
@@ -113,7 +120,7 @@ def check_resuming(recipe, steps, export=True):
 
 @pytest.mark.parametrize(("task", "names"), RUNS, ids=[f"{task}-{'+'.join(names)}" for task, names in RUNS])
 def test_policies_combine(names, task, baselines, baseline_exported_once, no_page):
-    policies = [policy for name in names for policy in examples(task)[name]]
+    policies = [policy for name in names for policy in examples(WEIGHTS[task])[name]]
     recipe = tiny_recipe(*policies, task=task, model={"weights": str(baselines / task / "best.ckpt")})
     report = check_resuming(recipe, steps=[2, 8])
     assert report["best"][0]["meets_targets"] and all(check["passed"] for check in report["checks"])
@@ -125,6 +132,19 @@ def test_policies_combine(names, task, baselines, baseline_exported_once, no_pag
         relative_error([OnnxModel(Path("run/model.onnx"))(example)], predict(compress.load("run/best.ckpt"), example))
         < 0.05
     )
+
+
+@pytest.mark.parametrize("names", TOGETHER, ids="+".join)
+def test_blocks_are_bypassed_before_all_the_others(names):
+    model = {"name": "resnet20_cifar", "args": {"width": 4}}
+    torch.save(compress.models.build("resnet20_cifar", width=4, in_channels=1).state_dict(), "start.pt")
+    others = examples(["layer2.0.conv1.weight", "layer3.0.conv1.weight", "layer3.0.conv2.weight"])
+    policies = [{"bypass": {"targets": "layer?.?"}}, *(policy for name in names for policy in others[name])]
+    recipe = tiny_recipe(
+        *policies, model=model | {"weights": "start.pt"}, data={"limit": 24, "batch_size": 8, "size": 8}
+    )
+    check_resuming(recipe, steps=[8], export=False)
+    assert len(layer_weights(compress.load("run"))) == 8
 
 
 EVERYTHING = [*POLICIES["thin"], *POLICIES["agp"], *POLICIES["regularize"], *POLICIES["qat"]]

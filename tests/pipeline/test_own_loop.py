@@ -5,6 +5,8 @@ from torch.optim.swa_utils import AveragedModel
 import compress
 from compress.config.sources import shipped
 from compress.core.state import is_quantized
+from compress.distiller.schedules import load_schedule
+from compress.graph.costs import model_sparsity
 from tests.helpers import difference, images, mlp, parameter_count, small_cnn, train_with
 
 FILTERS = {"prune": {"pattern": "filter", "sparsity": 0.5}}
@@ -56,4 +58,9 @@ def test_an_averaged_model_that_was_not_passed_is_named(caplog):
 @pytest.mark.parametrize("name", shipped("schedules"))
 @pytest.mark.parametrize(("build", "shape"), [(mlp, [10]), (small_cnn, [3, 8, 8])])
 def test_the_shipped_schedules_fit_other_models(name, build, shape):
-    loop(build(), name, torch.randn(16, *shape), steps=8)[1](8)
+    policies, before = load_schedule(name)[0].policies, parameter_count(model := build())
+    loop(model, name, torch.randn(16, *shape), steps=8)[1](8)
+    assert is_quantized(model) == any(each.quantize for each in policies)
+    assert (parameter_count(model) < before) == any(each.thin for each in policies)
+    if masked := [each.prune for each in policies if each.prune and not each.prune.removes_channels]:
+        assert model_sparsity(model) >= (masked[-1].sparsity or 0.3) - 0.02

@@ -22,7 +22,7 @@ from compress.reporting.tables import report_text
 from compress.reporting.usage import describe_usage
 from compress.reporting.verdict import decision_lines, headline
 from compress.tasks.paired import Paired
-from tests.helpers import ROOT, tiny_recipe
+from tests.helpers import DETECTOR, ROOT, tiny_recipe
 from tests.texts import save_bert
 
 FILTERS = {"prune": {"pattern": "filter", "sparsity": 0.25}}
@@ -230,15 +230,7 @@ def test_compare_repeats_warnings(report, cli):
 
 
 def test_a_detector_without_labels_loses_cosine(monkeypatch):
-    Path("own.py").write_text(
-        "import torch\n"
-        "class Detector(torch.nn.Module):\n"
-        "    def __init__(self):\n"
-        "        super().__init__()\n"
-        "        self.net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.ReLU(), torch.nn.Conv2d(4, 4, 1))\n"
-        "    def forward(self, x): return [each[each > float(each.mean())] for each in self.net(x)]\n"
-        "def data(): return list(torch.randn(40, 3, 8, 8))\n"
-    )
+    Path("own.py").write_text(DETECTOR)
     torch.save(runpy.run_path("own.py")["Detector"]().state_dict(), "own.pt")
     recipe = {"model": {"name": "own.py:Detector", "weights": "own.pt"}, "data": {"name": "own.py:data"}}
     recipe |= {"train": {"epochs": 0}, "schedule": {"policies": [{"quantize": {}}]}}

@@ -11,7 +11,7 @@ import compress
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
-from tests.helpers import ROOT
+from tests.helpers import DETECTOR, ROOT
 from tests.texts import save_bert
 
 
@@ -107,15 +107,7 @@ def test_a_factory_may_give_several_inputs(cli, no_page):
 
 
 def test_a_detector_is_judged_before_its_boxes_are_decoded():
-    Path("own.py").write_text(
-        "import torch\n"
-        "class Detector(torch.nn.Module):\n"
-        "    def __init__(self):\n"
-        "        super().__init__()\n"
-        "        self.net = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 1), torch.nn.ReLU(), torch.nn.Conv2d(4, 4, 1))\n"
-        "    def forward(self, x): return [each[each > float(each.mean())] for each in self.net(x)]\n"
-        "def data(): return list(torch.randn(20, 3, 8, 8))\n"
-    )
+    Path("own.py").write_text(DETECTOR)
     made = experiment(model={"name": "own.py:Detector"}, data={"name": "own.py:data"})
     model = made.initial.model.requires_grad_(False)
     assert made.evaluate(model, "test")["agreement"] == pytest.approx(100)

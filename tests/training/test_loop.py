@@ -15,6 +15,7 @@ from compress.config.times import Timeline
 from compress.config.training import LrScheduleSettings, TrackSettings, TrainSettings
 from compress.core import devices
 from compress.core.inputs import tensors_in
+from compress.core.modules import predict
 from compress.core.rates import LearningRate
 from compress.core.samples import Samples
 from compress.pruning.weight_pruner import WeightPruner
@@ -39,6 +40,7 @@ from tests.helpers import (
     trainer_for,
     zeros,
 )
+from tests.texts import save_bert, write_reviews
 
 AGP = {"prune": {"sparsity": 0.8, "ramp": "cubic"}, "every": "1 steps"}
 
@@ -291,3 +293,14 @@ def test_only_cuda_can_insist_on_graphs():
     with pytest.raises(compress.InputError, match="needs a CUDA device"):
         trainer_for(whole_image(cuda_graph=True))
     assert trainer_for(whole_image()).replays()["not_replayed_because"] == "the device is cpu, not CUDA"
+
+
+def test_without_dropout_a_transformer_trains_the_function_that_it_evaluates():
+    save_bert("bert", hidden_dropout_prob=0.5, attention_probs_dropout_prob=0.5)
+    write_reviews("reviews.csv")
+    data = {"name": "table", "path": "reviews.csv", "target": "label"}
+    for dropout in (True, False):
+        model = {"name": "transformers/bert", "weights": "pretrained"}
+        trainer = trainer_for({"model": model, "data": data, "train": {"dropout": dropout}})
+        [trained], [evaluated] = (predict(trainer.model, trainer.task.example(), mode) for mode in (True, False))
+        assert torch.allclose(trained, evaluated, atol=1e-6) != dropout

@@ -40,6 +40,7 @@ HALF = {"tensors": {"conv2.weight": 0.5}}
 FILTERS = HALF | {"group": "filter"}
 BITS = {"weight_bits": 4, "activation_bits": 4}
 POLICIES = {
+    "bypass": [{"bypass": {"targets": "layer?.?"}}],
     "prune": [CHAIN[0]],
     "thin": CHAIN[:2],
     "regularize": [{"regularize": {}}],
@@ -117,7 +118,7 @@ def method(name):
 def policy(label, sync):
     recipe = tiny_recipe(
         *POLICIES[label],
-        model={"weights": "lenet.pt"},
+        model={"name": "resnet20_cifar", "args": {"width": 2}} if label == "bypass" else {"weights": "lenet.pt"},
         data={"limit": 24, "batch_size": 8},
         train={"epochs": 2},
         distributed=METHODS[sync],

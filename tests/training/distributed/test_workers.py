@@ -137,3 +137,15 @@ def test_one_process_resumes_what_two_began(folder):
     recipe = scenarios.PLAIN["classification"]
     assert len(checkpoint.read(folder / "to-resume/last.ckpt")["training"]["workers"]) == 2
     assert close(train_only(recipe, folder / "to-resume")["state"], train_only(recipe, Path("whole"))["state"])
+
+
+def test_the_documented_command_joins_two_machines():
+    [line] = [line for line in (ROOT / "docs/distributed.md").read_text().splitlines() if line.startswith("torchrun")]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        here = {"HOST": "127.0.0.1", "29500": str(probe.getsockname()[1]), "4": "1"}
+    here["recipe.yaml"] = str(recipe_file(tiny_recipe(train={"epochs": 1})))
+    torchrun, words = [sys.executable, "-m", "torch.distributed.run"], [*line.split()[1:], "--out", "run"]
+    nodes = [subprocess.Popen([*torchrun, *((here | {"N": rank}).get(word, word) for word in words)]) for rank in "01"]
+    assert [node.wait() for node in nodes] == [0, 0]
+    assert json.loads(Path("run/report.json").read_text())["training"]["workers"] == 2
