@@ -1,5 +1,6 @@
 """The `penalize` policy: a strength for each tensor, which is also the size below which its groups are zeroed."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from compress.core.policy import Plan
 from compress.core.samples import Batch, Samples
 from compress.epoch_policies.companions import Companions
 from compress.epoch_policies.policy import EpochPolicy, first_axis_tiling, named_amounts
+from compress.errors import InputError
 from compress.pruning.patterns import Tiling
 from compress.pruning.regularizer import penalty
 
@@ -21,6 +23,11 @@ class Penalty(EpochPolicy):
         super().__init__(model, window)
         self.settings, self.strengths = settings, named_amounts(model, settings.tensors)
         self.tilings = {group: first_axis_tiling(model, self.strengths, group) for group in settings.groups}
+        for name, (group, tiling) in product(self.strengths, self.tilings.items()):
+            if settings.method == "group_variance" and len(tiling.rows(tensor_at(model, name))) < 2:
+                raise InputError(
+                    f"{name} is a single {group}, which has no variance. Choose smaller groups.", ("groups",)
+                )
         zeroes_filters = settings.zero_by and {"filter", "tensor"}.intersection(settings.groups)
         self.companions = Companions(samples, self.strengths) if zeroes_filters else None
         self.latest: dict[str, Tensor] = {}

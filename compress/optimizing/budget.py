@@ -11,6 +11,7 @@ from torch import nn
 
 from compress.core.layers import layer_name, layers_of
 from compress.core.modules import copy_model
+from compress.errors import CompressError, Interrupted, first_line
 from compress.exporting.exporter import deployable, serialize
 from compress.exporting.writer import exportable
 from compress.graph.costs import total_costs
@@ -21,6 +22,7 @@ from compress.optimizing.goal import Candidate
 from compress.optimizing.landscape import Allocation, Landscape
 from compress.optimizing.recovery import Recovery
 from compress.reporting.tables import show
+from compress.tasks.agreement import Agreement
 
 log = logging.getLogger(__name__)
 _MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.92}
@@ -46,6 +48,14 @@ class Search:
         """The seconds that a pruned candidate takes apart from training."""
 
     def run(self) -> None:
+        try:
+            self._explore()
+        except Interrupted:
+            raise
+        except (CompressError, RuntimeError) as error:  # a model may fail only once it is pruned or trained
+            self.contest.note(f"The search ended early, with what it had found: {first_line(error)}")
+
+    def _explore(self) -> None:
         if self.goal.limits and self.contest.best is self.contest.candidates[0]:
             return  # nothing is more accurate than the model itself
         unpruned = self._choose_precision()
@@ -57,11 +67,13 @@ class Search:
         in_integers = self.quantize is not None if self.goal.is_timed else None
         self.landscape = Landscape(self.experiment, self.contest.baseline, batches, sparse, in_integers)
         self._overhead = unpruned.seconds + time.monotonic() - started
-        self._shrink_embeddings()
-        if self.goal.limits:
-            self._meet_limits(unpruned)
-        else:
+        shrinks = self._shrink_embeddings()
+        if not self.goal.limits:
             self._speed_up(unpruned)
+        if shrinks and ("bytes" in self.goal.limits or self.contest.best is unpruned):
+            unpruned = self.contest.enter("int8, with 4-bit embeddings", [{"quantize": self.quantize}]) or unpruned
+        if self.goal.exceeded(unpruned.figures):
+            self._meet_limits(unpruned)
 
     def _choose_precision(self) -> Candidate:
         """Settles `quantize`, and returns the candidate that has it with nothing pruned."""
@@ -77,9 +89,10 @@ class Search:
         if "bytes" not in goal.limits and times[0] >= times[1]:
             contest.note(f"int8 takes {times[0]:.3g} ms here, and float {times[1]:.3g} ms, so pruning is in float.")
             return in_float
-        if not goal.is_accurate(plain) and goal.max_drop and goal.max_drop > 0:
-            mixed = keys | {"max_drop": goal.max_drop / 2}
-            careful = contest.enter("int8, with the most sensitive layers in float", [{"quantize": mixed}])
+        if not goal.is_accurate(plain):
+            mixed, careful = keys | {"max_drop": (goal.max_drop or 0) / 2}, None
+            if mixed["max_drop"] > 0:
+                careful = contest.enter("int8, with the most sensitive layers in float", [{"quantize": mixed}])
             if careful and goal.is_accurate(careful):
                 keys, plain = mixed, careful
             elif not goal.limits:
@@ -88,27 +101,30 @@ class Search:
         self.quantize = keys
         return plain
 
-    def _shrink_embeddings(self) -> None:
+    def _shrink_embeddings(self) -> bool:
         """To 4 bits, where they are much of the file. They take no time, so a bound on the drop must have room."""
         layers = layers_of(self.contest.baseline).items()
         tables = {name: layer.weight.numel() for name, layer in layers if layer.type.kind == "embedding"}
         if self.quantize is None or sum(tables.values()) < self.landscape.sizes.sum() / 4:
-            return
+            return False
         largest = layer_name(max(tables, key=tables.__getitem__))
         keys = {"embedding_bits": 4, "overrides": [{"targets": [largest], "group_size": 64}]}
         alone = keys | {"targets": [largest], "calibration_samples": 16}
         drop = self.contest.drop_of(self._quickly([{"quantize": alone}]))
         cost = drop.expected / 2 if self.experiment.task.classifies else drop.expected  # as in a candidate's risk
-        if "bytes" in self.goal.limits or cost <= (self.goal.max_drop or 0) / 10:
-            self.quantize |= keys
-        log.info(f"4-bit embeddings cost {cost:.2g}, and are {'used' if 'overrides' in self.quantize else 'not used'}.")
+        shrinks = "bytes" in self.goal.limits or cost <= (self.goal.max_drop or 0) / 10
+        log.info(
+            f"4-bit embeddings cost about {cost:.2g}, so candidates will {'have' if shrinks else 'do without'} them."
+        )
+        self.quantize |= keys if shrinks else {}
+        return shrinks
 
     def _speed_up(self, unpruned: Candidate) -> None:
         """Close in on the fastest allocation within the bound. Candidates without training are quick, so they come
         first: they hold an answer, and show how the drop grows.
         """
         frontier, task = Frontier(self.landscape, unpruned.risk, self.goal.max_drop or 0), self.experiment.task
-        share = _FIRST_SHARE_WITH_LABELS if task.data.labelled else _FIRST_SHARE
+        share = _FIRST_SHARE if isinstance(task, Agreement) else _FIRST_SHARE_WITH_LABELS
         while self._seconds_left() > self._overhead:
             if tried := self._pruned(trained=False):
                 share = frontier.reach(tried[-1])
@@ -124,6 +140,7 @@ class Search:
 
     def _speed_up_with_training(self, frontier: Frontier, reach: float) -> None:
         attempts = int(np.clip(self._seconds_left() / (3 * self._overhead), 1, _ATTEMPTS))
+        attempts = next((count for count in range(attempts, 1, -1) if self._epochs_for(reach, count)), 1)
         untrained = self._pruned(trained=False)
         share = frontier.reach(untrained[-1], _DROP_AFTER_TRAINING) if untrained else reach
         if self.recovery.retrains(self._epochs_for(reach * _GAIN_OF_RETRAINING, attempts)):
@@ -131,7 +148,7 @@ class Search:
             frontier, share = Frontier(self.landscape, frontier.floor, frontier.bound), reach * _GAIN_OF_RETRAINING
         while True:
             share = frontier.reach(tried[-1]) if (tried := self._pruned(trained=True)) else share
-            epochs = self._epochs_for(share, max(1, attempts - len(tried)))
+            epochs = self._epochs_for(share, max(1, attempts - len(tried))) or self._epochs_for(share, 1)
             if not epochs or not self._try_near(frontier, share, epochs):
                 return
 
@@ -144,19 +161,22 @@ class Search:
         bad = max((each.share for each in self._pruned(bool(epochs)) if each.share < good), default=0)
         if (found := frontier.nearest(share, bad, good)) is None:
             return False
-        return bool(self._enter(f"pruned to {found[1]:.1%} of the time", found[0], epochs, found[1]))
+        made = len(self.contest.candidates)
+        self._enter(f"pruned to {found[1]:.1%} of the time", found[0], epochs, found[1])
+        return len(self.contest.candidates) > made
 
     def _meet_limits(self, unpruned: Candidate) -> None:
         """First without training, so as to hold an answer, and then with as much as there is time for."""
         goal, aims = self.goal, {key: limit * _MARGINS[key] for key, limit in self.goal.limits.items()}
         wanted = self.experiment.recipe.train.epochs
+        allocation, figures = self.allocate(aims, unpruned)
+        latest = None if goal.exceeded(figures) else self._enter("pruned", allocation, 0)
         if "bytes" not in goal.limits and self.recovery.retrains(self._epochs_for(0.5, 1)):
             self.landscape.expect_retraining()
-        allocation, figures = self.allocate(aims, unpruned)
+            (allocation, figures), latest = self.allocate(aims, unpruned), None
         if goal.exceeded(figures):
             self._enter("the smallest allocation", allocation, 0)
             return
-        latest = self._enter("pruned", allocation, 0)
         for attempt in range(1, _ATTEMPTS + 1):
             if exceeded := goal.exceeded(figures := latest.figures if latest else figures):
                 aims |= {key: aims[key] * 0.97 * goal.limits[key] / figures[key] for key in exceeded}

@@ -21,6 +21,7 @@ from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.exporting.verification import Check
 from compress.graph.costs import total_costs
 from compress.optimizing.goal import Candidate, Goal
+from compress.optimizing.recovery import with_epochs
 from compress.pipeline.folder import SEARCH_FORMAT, SEARCH_RECORD
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.results import Results, latency_inputs
@@ -84,8 +85,8 @@ class Contest:
             "pretrain": None,
             "schedule": {"policies": policies} if policies else None,
         }
-        overrides = [("model.weights", self.weights), ("train.epochs", epochs)]
-        return self.run.variant(load_recipe(recipe, overrides).recipe, folder)
+        training = with_epochs(self.run.recipe.train, epochs, self.experiment.task.steps_per_epoch(), self.baseline)
+        return self.run.variant(load_recipe(recipe, [("model.weights", self.weights), *training]).recipe, folder)
 
     def _run_of(self, candidate: Candidate) -> Run:
         folder = (self.folder / candidate.file).parent

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import statistics
 import timeit
 from collections.abc import Callable
 from functools import partial
@@ -17,11 +16,11 @@ from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
 from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import values_per_input
-from compress.core.layers import layer_weights
 from compress.core.modules import BATCH_NORMS, predict
 from compress.data.layout import only_folder_of_images
 from compress.data.splits import limit_evaluation
 from compress.errors import InputError
+from compress.optimizing.recovery import typical_weight
 from compress.optimizing.search import require_room
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import locked
@@ -36,7 +35,7 @@ _FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
 _FEWEST_TO_JUDGE, _SHARE_FOR_A_PASS = 500, 0.03
 _MOST_EPOCHS, _SMALL_BATCH = 30, 32
 _GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.03
-"""Adam moves each weight by about its rate, so the rate is a share of the weights' typical size."""
+"""As shares of the weights' typical size."""
 
 
 def recipe_for(
@@ -57,7 +56,7 @@ def recipe_for(
         log.info(f"The images in {images} are taken without labels. If a table has their labels, name that instead.")
         data = data[0], data[1] | {"path": str(images)}
     given, experiment = suggest_recipe(data, name, weights, None, names_target, chosen + overrides)
-    if experiment.task.data.is_pixels and not (trained_on or name.startswith(LIBRARIES)):
+    if data[0] != "siren" and experiment.task.data.is_pixels and not (trained_on or name.startswith(LIBRARIES)):
         _show_preprocessing(experiment.recipe.data, overrides)
     if experiment.initial.has_new_head:
         raise InputError(
@@ -144,10 +143,9 @@ def _recovery(experiment: Experiment) -> dict[str, Any]:
     task, model, device = experiment.task, experiment.initial.model, experiment.task.device
     if not task.can_train or task.size_of("train") < _FEWEST_TO_TRAIN:
         return {"epochs": 0}
-    size = statistics.median(float(each.detach().square().mean().sqrt()) for each in layer_weights(model).values())
     has_norms = any(isinstance(module, BATCH_NORMS) for module in model.modules())
     retrains = has_norms and task.size_of("train") >= _ENOUGH_TO_RETRAIN and task.data.labelled
-    rate = float(f"{size * (_RETRAINING_RATE if retrains else _GENTLE_RATE):.1e}")
+    rate = float(f"{typical_weight(model) * (_RETRAINING_RATE if retrains else _GENTLE_RATE):.1e}")
     return {
         "epochs": _MOST_EPOCHS,
         "optimizer": {"name": "adamw", "lr": rate, "weight_decay": 0.01},

@@ -29,7 +29,11 @@ def offering(**objects: Any) -> Iterator[None]:
 
 
 def model() -> nn.Module:
-    return copy_model(_offered("model", "Open its checkpoint with compress.load(path, model=a_new_instance)"))
+    """A copy in which all can learn, also where the user's own was frozen for inference."""
+    copy = copy_model(_offered("model", "Open its checkpoint with compress.load(path, model=a_new_instance)"))
+    for parameter in copy.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    return copy
 
 
 def data() -> dict[str, Any]:

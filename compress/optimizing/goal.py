@@ -23,7 +23,7 @@ class Candidate:
     seconds: float
     """That it took to make and to judge."""
     share: float = 1.0
-    """Of the unpruned model's estimated latency."""
+    """Of the unpruned model's estimated latency or, under a limit, of its MACs."""
     epochs: float = 0
 
     @property

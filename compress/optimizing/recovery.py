@@ -1,6 +1,7 @@
 """Training a pruned candidate back towards the baseline: how, and for how long in the time that there is."""
 
 import math
+import statistics
 import time
 from functools import cached_property
 from itertools import islice
@@ -9,20 +10,49 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from compress.config.document import Overrides
+from compress.config.times import Timeline
 from compress.config.training import TrainSettings
+from compress.core.layers import layer_weights
 from compress.pipeline.experiment import Experiment
 from compress.tasks.agreement import Agreement
 
-_FEWEST_STEPS, _RETRAINING_STEPS, _RETRAINING_RATE = 20, 700, 3e-4
+_FEWEST_STEPS, _RETRAINING_STEPS = 20, 700
+_FASTEST_GENTLE_RATE = 0.005
+
+
+def typical_weight(model: nn.Module) -> float:
+    """Adam moves each weight by about its rate, so a rate is high or low compared with this."""
+    return statistics.median(float(each.detach().square().mean().sqrt()) for each in layer_weights(model).values())
+
+
+def is_gentle(settings: TrainSettings, model: nn.Module) -> bool:
+    return settings.optimizer.lr < _FASTEST_GENTLE_RATE * typical_weight(model)
+
+
+def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, model: nn.Module) -> Overrides:
+    """In a shorter run, the rate's times keep their shares. Too few steps to recover from a high rate lower it."""
+    keys: Overrides = [("train.epochs", epochs)]
+    if epochs >= settings.epochs:
+        return keys
+    whole = Timeline(settings.epochs, steps_per_epoch)
+
+    def as_share(time: Any) -> Any:
+        return list(map(as_share, time)) if isinstance(time, list) else f"{100 * whole.steps(time) / whole.total:.3g}%"
+
+    times = settings.lr_schedule.model_dump(include={"warmup", "step_size", "milestones", "patience"})
+    keys += [(f"train.lr_schedule.{key}", as_share(time)) for key, time in times.items() if time]
+    if 0 < (share := epochs * steps_per_epoch / min(whole.total, _RETRAINING_STEPS)) < 1 and not is_gentle(
+        settings, model
+    ):
+        keys.append(("train.optimizer.lr", float(f"{settings.optimizer.lr * share:.1e}")))
+    return keys
 
 
 class Recovery:
     def __init__(self, experiment: Experiment, baseline: nn.Module) -> None:
         self.experiment, self.baseline, self.settings = experiment, baseline, experiment.recipe.train
-        self.steps_per_epoch, self._is_gentle = (
-            experiment.task.steps_per_epoch(),
-            self.settings.optimizer.lr < _RETRAINING_RATE,
-        )
+        self.steps_per_epoch, self._is_gentle = experiment.task.steps_per_epoch(), is_gentle(self.settings, baseline)
 
     def retrains(self, epochs: float) -> bool:
         """Whether the model learns anew, so that it matters little what it had kept."""

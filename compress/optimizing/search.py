@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
+from compress.core.state import is_quantized
 from compress.errors import InputError, Interrupted
 from compress.optimizing.budget import Search
 from compress.optimizing.contest import Contest
@@ -81,6 +82,8 @@ def _claim(folder: Path, recipe: Recipe) -> None:
 def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any], like: Experiment | None = None) -> Outcome:
     started = time.monotonic()
     contest = Contest(*trained_baseline(loaded, folder / "baseline", like), folder, record)
+    if is_quantized(contest.baseline):
+        raise InputError("the model is quantized already. Give its float version: the model that it was made from.")
     started = (time.monotonic() if loaded.recipe.pretrain else started) - record["spent"]
     deadline = started + record["seconds"]
     try:

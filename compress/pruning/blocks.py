@@ -56,9 +56,10 @@ class BlockRemover(Policy):
 def bypass(model: nn.Module, paths: list[str]) -> dict[str, nn.Module]:
     """Returns the blocks that it has taken out."""
     masks, removed = state_of(model).masks, {path: model.get_submodule(path) for path in paths}
-    masks.replace({name: mask for name, mask in masks.items() if not _is_inside(name, paths)})
     for path, block in removed.items():
         model.set_submodule(path, Bypass().train(block.training))
+    if removed:
+        masks.replace({name: mask for name, mask in masks.items() if not _is_inside(name, paths)})
     return removed
 
 

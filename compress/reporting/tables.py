@@ -162,7 +162,7 @@ def profile_text(profile: "Profile", workers: int) -> str:
     lines = [
         table(["phase", "ms a step", "share"], rows),
         f"\nA step takes {1000 * profile.step_seconds:.3g} ms and an epoch {profile.epoch_seconds:.3g} s: "
-        f"{profile.examples_per_second:,.0f} images a second.",
+        f"{profile.examples_per_second:,.0f} examples a second.",
         f"Peak memory: {profile.peak_bytes / 2**20:,.0f} MB, net of imports.",
     ]
     if profile.busy_share is not None:
@@ -178,4 +178,4 @@ def arrangements_text(profiles: Iterable[tuple[str, "Profile"]]) -> str:
         [name, 1000 * p.step_seconds, p.examples_per_second, (p.device_peak_bytes or p.peak_bytes) / 2**20]
         for name, p in profiles
     ]
-    return table(["arrangement", "ms a step", "images a second", "peak MB"], rows)
+    return table(["arrangement", "ms a step", "examples a second", "peak MB"], rows)

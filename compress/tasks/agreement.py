@@ -1,9 +1,10 @@
 """For data without labels: the outputs of the float model, as it was loaded, stand in for them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -12,7 +13,7 @@ from compress.config.exporting import ExportSettings
 from compress.core.answers import AnswerCache
 from compress.core.inputs import Inputs, batch_size, call, tensors_in
 from compress.core.modules import copy_model
-from compress.core.plans import Numbers, PendingBatch
+from compress.core.plans import Numbers, PendingBatch, Stage
 from compress.core.samples import Batch
 from compress.data.dataset import Data
 from compress.exporting.writer import exportable
@@ -31,6 +32,8 @@ class Agreement(Classification):
         super().__init__(data, seed)
         self.classifies, self.export = may_classify, export
         self._caches: dict[str, AnswerCache] = {}
+        self._recalls: dict[str, Stage] = {}
+        """Made once, as a replayed step is known by its stages."""
 
     def check_model(self, model: nn.Module) -> None:
         self.compare_with(reference := copy_model(model).eval().requires_grad_(False))
@@ -80,12 +83,10 @@ class Agreement(Classification):
             self._caches = {split: AnswerCache(self.size_of(split)) for split in self.data.splits}
             self._recalls = {split: partial(self._recalled, cache) for split, cache in self._caches.items()}
 
-    def _pending(self, split: str, requests: Iterable[tuple[Any, int | None]]) -> Iterator[PendingBatch]:
-        for pending in super()._pending(split, requests):
-            if split in self._caches and pending.ids is not None:
-                cached = self._caches[split].plan(pending.ids)
-                pending = pending._replace(stages=pending.stages[:-1]).then(self._recalls[split], cached=cached)
-            yield pending
+    def _with_targets(self, pending: PendingBatch, split: str, ids: np.ndarray | None) -> PendingBatch:
+        if ids is None or split not in self._caches:
+            return super()._with_targets(pending, split, ids)
+        return pending.then(self._recalls[split], ids=ids, cached=self._caches[split].plan(ids))
 
     @torch.no_grad()
     def _recalled(self, cache: AnswerCache, numbers: Numbers, batch: Batch) -> Batch:

@@ -129,7 +129,10 @@ class Task:
         repeats = self.data.repeats_exactly() and self.keeps_inputs
         ahead, behind = tee(requests)
         for pending, (positions, _) in zip(self.data.pending(split, ahead, self.seed), behind, strict=False):
-            yield pending.then(self._prepared, **({"ids": np.asarray(positions)} if repeats else {}))
+            yield self._with_targets(pending, split, np.asarray(positions) if repeats else None)
+
+    def _with_targets(self, pending: PendingBatch, split: str, ids: np.ndarray | None) -> PendingBatch:
+        return pending.then(self._prepared, **({} if ids is None else {"ids": ids}))
 
     def _prepared(self, numbers: Numbers, batch: Batch) -> Batch:
         return Batch(*self.prepare(batch.inputs, batch.targets), numbers.get("ids"))

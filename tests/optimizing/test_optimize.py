@@ -19,7 +19,7 @@ from compress.optimizing.contest import Contest
 from compress.optimizing.defaults import recipe_for
 from compress.optimizing.goal import Candidate, Goal
 from compress.optimizing.landscape import Landscape
-from compress.optimizing.recovery import Recovery
+from compress.optimizing.recovery import Recovery, with_epochs
 from compress.optimizing.timing import LatencyTable
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
@@ -27,7 +27,7 @@ from compress.pipeline.scaffold import describe_data
 from compress.pruning.reconstruction import Reconstruction
 from compress.tasks.agreement import Agreement
 from compress.tasks.paired import Drop
-from tests.helpers import difference, fit, images, small_cnn, tiny_recipe
+from tests.helpers import difference, fit, images, small_cnn, tiny_recipe, train_only
 from tests.texts import save_bert
 
 
@@ -219,3 +219,35 @@ def test_a_folder_around_unlabelled_images_needs_no_classes_and_is_judged_in_the
     again = Experiment(loaded.recipe)
     assert experiment.task.metric == "agreement" and experiment.task.size_of("validation") == 3
     assert again.header()["data"] == experiment.header()["data"] and again.task.batch_size == experiment.task.batch_size
+
+
+def test_a_shorter_run_keeps_the_shape_of_its_rates_and_lowers_a_high_one():
+    schedule = {"name": "multistep", "warmup": 1, "milestones": [10, "75%"]}
+    settings = TrainSettings.parse({"epochs": 20, "optimizer": {"lr": 0.1}, "lr_schedule": schedule})
+    assert with_epochs(settings, 20, 100, redundant()) == [("train.epochs", 20)]
+    assert list(dict(with_epochs(settings, 0.7, 100, redundant())).values()) == [0.7, "5%", ["50%", "75%"], 0.01]
+
+
+def test_a_frozen_model_that_cannot_train_still_gets_its_report(by_size, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no gradient here")
+
+    monkeypatch.setattr("compress.training.step.Step.apply", fail)
+    report = compress.optimize(redundant().requires_grad_(False), [torch.randn(2000, 64)], out="fast")
+    assert "no gradient here" in report["notes"][-1] and "quantization" in report
+
+
+def test_a_siren_is_optimized_and_a_quantized_run_is_refused(by_size, cli):
+    Image.effect_mandelbrot((12, 8), (-2, -1, 1, 1), 9).convert("RGB").save("picture.png")
+    train_only(tiny_recipe(task="siren", data={"path": "picture.png"}), Path("siren"))
+    assert cli("optimize", "siren", "picture.png", "--max-drop", 30, "-o", "fast")[0] == 0
+    train_only(tiny_recipe({"quantize": {}}), Path("int8"))
+    status, _, errors = cli("optimize", "int8/best.ckpt", "fashion-mnist-sample", "-o", "again")
+    assert status == 2 and "quantized already" in errors
+
+
+def test_small_embeddings_are_tried_before_anything_is_pruned(by_size):
+    model = save_bert("bert", words=[f"w{number}" for number in range(8000)])
+    batch = {"input_ids": torch.randint(5, 8000, (32, 6)), "attention_mask": torch.ones(32, 6, dtype=torch.int64)}
+    report = compress.optimize(model, [batch], max_bytes=140_000, out="fast")
+    assert [each["name"] for each in report["candidates"]] == ["float", "int8", "int8, with 4-bit embeddings"]

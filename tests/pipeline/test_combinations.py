@@ -209,6 +209,10 @@ def test_a_kill_at_any_step_of_any_stage_changes_nothing():
         *(([*EXAMPLES[first], *EXAMPLES[second]], message) for (first, second), message in REFUSED.items()),
         ([{"quantize": {"method": "qat"}}, *EXAMPLES["shrink"]], "once QAT has begun"),
         ([{"quantize": {"method": "qat"}}, *POLICIES["thin"]], "once QAT has begun"),
+        (
+            [{"penalize": {"tensors": {"conv1.weight": 0.1}, "method": "group_variance", "groups": "channel"}}],
+            "has no variance",
+        ),
         ([{"distill": {}}], "no 'baseline' to learn from"),
     ],
 )

@@ -6,7 +6,9 @@ from torch import nn
 
 import compress
 from compress.core.modules import Bypass
+from compress.core.state import state_of
 from compress.exporting.runtime import OnnxModel
+from compress.graph.costs import model_sparsity
 from compress.pruning.blocks import residual_blocks
 from tests.helpers import difference, images, parameter_count, small_cnn
 from tests.texts import save_bert
@@ -26,6 +28,7 @@ def test_a_bypassed_model_computes_the_rest_and_is_saved_loaded_and_exported():
     expected.layer1[1] = expected.layer3[1] = expected.layer3[2] = nn.Identity()
     apply(model, x, {"bypass": {"targets": ["layer1.1", "layer3.*"]}})  # layer3.0 changes the shape, and stays
     assert difference(model, expected, x) == 0 and parameter_count(model) == parameter_count(expected)
+    assert float(state_of(model).masks.sparsity) == pytest.approx(model_sparsity(model)) and model_sparsity(model) > 0.5
     compress.prune(model, x, pattern="filter", sparsity=0.5)
     compress.thin(model, x)
     compress.save(model, x, "model.ckpt")
