@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -156,3 +157,10 @@ def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
     """The tree with others in the places of its tensors."""
     others = iter(tensors)
     return map_tensors(lambda _: next(others), tree)
+
+
+def checksum(tensors: Iterable[Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        total = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
+    return total

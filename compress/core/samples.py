@@ -48,6 +48,8 @@ class Samples:
     loss: Loss | None = None
     broadcast: Callable[[Tensor], Tensor] = lambda scores: scores
     """Gives every worker the first one's version of something that was computed from data."""
+    scores: dict[tuple[Any, ...], Any] | None = None
+    """Costly ones that were computed from this data, if runs share them. The key holds all else that they depend on."""
 
     @property
     def has_example(self) -> bool:

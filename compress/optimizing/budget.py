@@ -29,7 +29,7 @@ _MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.92}
 """How much of each limit to aim for. Training moves the zeros about, and timings scatter."""
 _CORRECTIONS = 5
 _ATTEMPTS = 3
-_SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.08, 12
+_SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
 _FIRST_SHARE_WITH_LABELS, _FIRST_SHARE = 0.6, 0.8
 _DROP_AFTER_TRAINING = 0.6
 """Of a drop, what gentle training is expected to leave."""
@@ -41,7 +41,8 @@ class Search:
     def __init__(self, contest: Contest, seconds: float, deadline: float) -> None:
         self.contest, self.experiment, self.goal, self.deadline = contest, contest.experiment, contest.goal, deadline
         affordable = _SHARE_FOR_CALIBRATING * seconds / (_PASSES_TO_CALIBRATE * contest.seconds_an_input)
-        self.samples = int(np.clip(affordable, 64, 1024))
+        self.samples = int(np.clip(affordable, 64, 2048))
+        """For refitting. Quantizing needs half as many."""
         self.quantize: dict[str, Any] | None = None
         self.recovery = Recovery(self.experiment, contest.baseline)
         self._overhead = 0.0
@@ -81,7 +82,7 @@ class Search:
         if goal.limits.keys() == {"macs"}:
             return in_float
         # Integer activations save no bytes, and a regression feels their noise.
-        keys: dict[str, Any] = {"calibration_samples": self.samples}
+        keys: dict[str, Any] = {"calibration_samples": max(64, self.samples // 2)}
         keys |= {} if goal.is_timed or self.experiment.task.classifies else {"weights_only": True}
         if (plain := contest.enter("int8", [{"quantize": keys}])) is None:
             return in_float
@@ -120,29 +121,41 @@ class Search:
         return shrinks
 
     def _speed_up(self, unpruned: Candidate) -> None:
-        """Close in on the fastest allocation within the bound. Candidates without training are quick, so they come
-        first: they hold an answer, and show how the drop grows.
+        """Close in on the fastest allocation within the bound. Candidates without training are quick and sure to do no
+        harm of their own, so they come first, and again if time is left.
         """
-        frontier, task = Frontier(self.landscape, unpruned.risk, self.goal.max_drop or 0), self.experiment.task
-        share = _FIRST_SHARE if isinstance(task, Agreement) else _FIRST_SHARE_WITH_LABELS
-        while self._seconds_left() > self._overhead:
-            if tried := self._pruned(trained=False):
-                share = frontier.reach(tried[-1])
-                if (frontier.is_telling(tried[-1]) or len(tried) > 1) and self._epochs_for(share, 1):
-                    break
-            if not self._try_near(frontier, share, 0):
-                break
-        self._speed_up_with_training(frontier, share)
+        frontier = Frontier(self.landscape, unpruned.risk, self.goal.max_drop or 0)
+        while not self._is_time_to_train(frontier) and self._try_untrained(frontier):
+            pass
+        self._speed_up_with_training(frontier)
+        while not self.landscape.evenness and self._try_untrained(frontier):
+            pass
         if self.contest.best is unpruned and len(frontier.shares) > 1:
             tried_any = any(each.share < 1 for each in self.contest.candidates)
             why = "none that was tried is both faster and within the bound" if tried_any else "the time was too short"
             self.contest.note(f"No pruned file was chosen, as {why}. More --seconds, data or --max-drop leave room.")
 
-    def _speed_up_with_training(self, frontier: Frontier, reach: float) -> None:
+    def _reach(self, frontier: Frontier, remains: float = 1) -> float:
+        """The share that is to be tried next, by the latest candidate without training."""
+        if tried := self._pruned(trained=False):
+            return frontier.reach(tried[-1], remains)
+        return _FIRST_SHARE if isinstance(self.experiment.task, Agreement) else _FIRST_SHARE_WITH_LABELS
+
+    def _try_untrained(self, frontier: Frontier) -> bool:
+        return self._seconds_left() > self._overhead and self._try_near(frontier, self._reach(frontier), 0)
+
+    def _is_time_to_train(self, frontier: Frontier) -> bool:
+        """Gentle training may gain nothing, so it waits for an answer that makes good use of the bound."""
+        if not (tried := self._pruned(trained=False)) or not (epochs := self._epochs_for(self._reach(frontier), 1)):
+            return False
+        if self.recovery.retrains(epochs):
+            return len(tried) > 1 or frontier.spent_by(tried[0]) > 1 / 3
+        return any(1 / 2 < frontier.spent_by(each) <= 1 for each in tried)
+
+    def _speed_up_with_training(self, frontier: Frontier) -> None:
+        reach, share = self._reach(frontier), self._reach(frontier, _DROP_AFTER_TRAINING)
         attempts = int(np.clip(self._seconds_left() / (3 * self._overhead), 1, _ATTEMPTS))
         attempts = next((count for count in range(attempts, 1, -1) if self._epochs_for(reach, count)), 1)
-        untrained = self._pruned(trained=False)
-        share = frontier.reach(untrained[-1], _DROP_AFTER_TRAINING) if untrained else reach
         if self.recovery.retrains(self._epochs_for(reach * _GAIN_OF_RETRAINING, attempts)):
             self.landscape.expect_retraining()
             frontier, share = Frontier(self.landscape, frontier.floor, frontier.bound), reach * _GAIN_OF_RETRAINING

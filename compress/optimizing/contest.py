@@ -43,7 +43,7 @@ class Contest:
         self.candidates = [Candidate(**each | {"drop": Drop(**each["drop"])}) for each in record["candidates"]]
         self.example = moved(self.experiment.task.example(8), "cpu")
         self.best = self.named(record.get("best", ""))
-        self.experiment.remember_answers()
+        self.experiment.share_with_variants()
         self.notes: list[str] = []
         self.seconds_an_input = 0.0
         """That the baseline takes, with all threads."""

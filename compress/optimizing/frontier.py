@@ -8,7 +8,7 @@ from compress.optimizing.landscape import Allocation, Landscape
 
 _WORTHWHILE = 0.97
 """Of a candidate's latency, what another must promise."""
-_OF_THE_ROOM = 0.9
+_OF_THE_ROOM = 0.85
 _LONGEST_STRIDE = 0.6
 
 
@@ -25,13 +25,13 @@ class Frontier:
         """The share at which the bound is nearly spent, if the drop grows in proportion to the harm, and so much of
         it `remains` after a recovery that the candidate did not have.
         """
-        factor = _OF_THE_ROOM * (self.bound - self.floor) / max(remains * (tried.risk - self.floor), 1e-9)
+        factor = _OF_THE_ROOM / max(remains * self.spent_by(tried), 1e-9)
         harm = np.interp(-tried.share, -self.shares, self.harms) * np.clip(factor, 0.15, 4)
         return max(float(np.interp(harm, self.harms, self.shares)), _LONGEST_STRIDE * tried.share)
 
-    def is_telling(self, tried: Candidate) -> bool:
-        """Whether its drop is large enough to scale from."""
-        return tried.risk - self.floor > (self.bound - self.floor) / 3
+    def spent_by(self, tried: Candidate) -> float:
+        """The share of what the unpruned model had left of the bound."""
+        return (tried.risk - self.floor) / max(self.bound - self.floor, 1e-9)
 
     def nearest(self, share: float, bad: float, good: float) -> tuple[Allocation, float] | None:
         """Of those that differ enough from a share that lost too much, and from one that did not."""

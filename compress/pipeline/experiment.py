@@ -67,6 +67,7 @@ class Experiment:
         self.recipe = self._filled_in(recipe)
         self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
         self._caches: dict[tuple[Any, ...], AnswerCache] | None = None
+        self._scores: dict[tuple[Any, ...], Any] | None = None
 
     def _filled_in(self, recipe: Recipe) -> Recipe:
         settled = {"batch_size": self.task.batch_size, "tokenizer": recipe.data.tokenizer}
@@ -83,9 +84,9 @@ class Experiment:
         other.has_baseline |= bool(recipe.model.weights and not self.initial.has_new_head)
         return other
 
-    def remember_answers(self) -> None:
-        """From here on, the baseline is asked once about each training example, for all variants together."""
-        self._caches = {}
+    def share_with_variants(self) -> None:
+        """From here on, the baseline's answers and its channels' scores are computed once for all of them."""
+        self._caches, self._scores = {}, {}
         if isinstance(self.task, Agreement):
             self.task.remember_answers()
 
@@ -114,7 +115,7 @@ class Experiment:
         return self.evaluate(model, "validation")[self.task.metric] * (1 if self.task.higher_is_better else -1)
 
     def samples(self, model: nn.Module) -> Samples:
-        return Samples(model, self.example, self.task.samples, self.task.loss)
+        return Samples(model, self.example, self.task.samples, self.task.loss, scores=self._scores)
 
     def policy_factory(
         self, model: nn.Module, timeline: Timeline, teachers: Mapping[str, nn.Module] | None = None

@@ -1,16 +1,14 @@
 """A run continues only with the recipe and the data that it began with."""
 
-import zlib
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from compress.config.recipe import Recipe
-from compress.core.inputs import tensors_in
+from compress.core.inputs import checksum, tensors_in
 from compress.data.folders import ImageFiles
 from compress.errors import InputError, Key, dotted
 from compress.tasks.siren import ImageFitting
@@ -30,25 +28,18 @@ _GENERATED = ("random", "shapes")
 def fingerprint(task: Task) -> dict[str, Any]:
     """Each split's size, and checksums of the examples by how they are held."""
     if isinstance(task, ImageFitting):
-        return {"sizes": {}, "checksums": {"picture": _checksum([task.image])}}
+        return {"sizes": {}, "checksums": {"picture": checksum([task.image])}}
     checksums, splits = {}, task.data.splits if hasattr(task, "data") else {}
     for name, split in splits.items():
-        checksums[f"{name} numbers"] = _checksum([split.numbers])
+        checksums[f"{name} numbers"] = checksum([split.numbers])
         if name != "train" and split.source is splits["train"].source:
             continue
         if isinstance(files := getattr(split.source, "dataset", None), ImageFiles):
             sizes = torch.tensor([Path(path).stat().st_size for path in files.paths])
-            checksums[f"{name} files"] = _checksum([sizes, files.targets])
+            checksums[f"{name} files"] = checksum([sizes, files.targets])
         elif task.settings.name not in _GENERATED and (held := tensors_in(vars(split.source))):
-            checksums[f"{name} tensors"] = _checksum(held)
+            checksums[f"{name} tensors"] = checksum(held)
     return {"sizes": {name: len(split) for name, split in splits.items()}, "checksums": checksums}
-
-
-def _checksum(tensors: list[Tensor]) -> int:
-    total = 0
-    for tensor in tensors:
-        total = zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data, total)
-    return total
 
 
 def require_unchanged(saved: Mapping[str, Any], header: Mapping[str, Any]) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from compress.calibration.engine import observe
 from compress.config.pruning import PruneSettings
 from compress.core.devices import derive_seed
-from compress.core.modules import tensor_at
+from compress.core.inputs import checksum
+from compress.core.modules import stored_tensors, tensor_at
 from compress.core.samples import Samples
 from compress.graph.costs import weight_macs
 from compress.graph.coupling import Coupling, Labels, Role, Scores, Slot
@@ -83,9 +84,18 @@ class ChannelScorer:
 
     def _reconstruction(self) -> Scores:
         """Sparsity counts channels, and a head has many. So a unit's harm is shared among those that it counts for."""
-        costs = _numpy(self.samples.broadcast(torch.from_numpy(reconstruction_costs(self.walk, self.coupling))))
+        costs = _numpy(self.samples.broadcast(torch.from_numpy(self._removal_costs())))
         counted = [(slot.labels, np.ones(len(slot.labels))) for slot in self.coupling.with_role(self.role)]
         return costs if self.settings.weigh_macs else costs / np.maximum(unit_totals(self.coupling, counted), 1)
+
+    def _removal_costs(self) -> Scores:
+        if (known := self.samples.scores) is None:
+            return reconstruction_costs(self.walk, self.coupling)
+        channels = map(torch.from_numpy, (self.coupling.units(), self.coupling.pinned()))
+        key = (self.settings.score_batches, checksum([*stored_tensors(self.model).values(), *channels]))
+        if key not in known:
+            known[key] = reconstruction_costs(self.walk, self.coupling)
+        return np.array(known[key])
 
     def _norm_scales(self) -> list[Slot]:
         model = self.model

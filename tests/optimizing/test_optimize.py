@@ -1,6 +1,7 @@
 import copy
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -19,11 +20,13 @@ from compress.optimizing.contest import Contest
 from compress.optimizing.defaults import recipe_for
 from compress.optimizing.goal import Candidate, Goal
 from compress.optimizing.landscape import Landscape
+from compress.optimizing.probing import Prober
 from compress.optimizing.recovery import Recovery, with_epochs
 from compress.optimizing.timing import LatencyTable
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.scaffold import describe_data
+from compress.pruning.channel_refit import reconstruction_costs
 from compress.pruning.reconstruction import Reconstruction
 from compress.tasks.agreement import Agreement
 from compress.tasks.paired import Drop
@@ -251,3 +254,14 @@ def test_small_embeddings_are_tried_before_anything_is_pruned(by_size):
     batch = {"input_ids": torch.randint(5, 8000, (32, 6)), "attention_mask": torch.ones(32, 6, dtype=torch.int64)}
     report = compress.optimize(model, [batch], max_bytes=140_000, out="fast")
     assert [each["name"] for each in report["candidates"]] == ["float", "int8", "int8, with 4-bit embeddings"]
+
+
+def test_channels_are_scored_once_for_all_candidates_and_anew_for_other_weights():
+    experiment, calls = Experiment(load_recipe(tiny_recipe()).recipe), mock.Mock(wraps=reconstruction_costs)
+    experiment.share_with_variants()
+    model, keys = experiment.initial.model, {"pattern": "filter", "criterion": "reconstruction"}
+    with mock.patch("compress.pruning.channel_scores.reconstruction_costs", calls):
+        first, second = (Prober(experiment, model, **keys).scores for _ in range(2))
+        model.fc1.weight.data[0] *= 2
+        assert np.array_equal(first, second) and not np.array_equal(first, Prober(experiment, model, **keys).scores)
+    assert calls.call_count == 2
