@@ -136,9 +136,9 @@ class Search:
             self.contest.note(f"No pruned file was chosen, as {why}. More --seconds, data or --max-drop leave room.")
 
     def _reach(self, frontier: Frontier, remains: float = 1) -> float:
-        """The share that is to be tried next, by the latest candidate without training."""
+        """The share that is to be tried next, by the candidates without training."""
         if tried := self._pruned(trained=False):
-            return frontier.reach(tried[-1], remains)
+            return frontier.reach(tried, remains)
         return _FIRST_SHARE if isinstance(self.experiment.task, Agreement) else _FIRST_SHARE_WITH_LABELS
 
     def _try_untrained(self, frontier: Frontier) -> bool:
@@ -160,7 +160,7 @@ class Search:
             self.landscape.expect_retraining()
             frontier, share = Frontier(self.landscape, frontier.floor, frontier.bound), reach * _GAIN_OF_RETRAINING
         while True:
-            share = frontier.reach(tried[-1]) if (tried := self._pruned(trained=True)) else share
+            share = frontier.reach(tried) if (tried := self._pruned(trained=True)) else share
             epochs = self._epochs_for(share, max(1, attempts - len(tried))) or self._epochs_for(share, 1)
             if not epochs or not self._try_near(frontier, share, epochs):
                 return
@@ -171,7 +171,7 @@ class Search:
     def _try_near(self, frontier: Frontier, share: float, epochs: float) -> bool:
         """Returns whether there was one worth trying, and it could be made."""
         good = min((each.share for each in self.contest.candidates if self.goal.is_accurate(each)), default=1)
-        bad = max((each.share for each in self._pruned(bool(epochs)) if each.share < good), default=0)
+        bad = max((each.share for each in self._pruned(bool(epochs)) if not self.goal.is_accurate(each)), default=0)
         if (found := frontier.nearest(share, bad, good)) is None:
             return False
         made = len(self.contest.candidates)

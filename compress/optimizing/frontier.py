@@ -1,5 +1,7 @@
 """The least harmful allocation at each latency, and which of them to try next."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from compress.optimizing.allotment import descent
@@ -21,13 +23,19 @@ class Frontier:
         latencies = np.array(list(map(landscape.latency_ms, self.allocations)))
         self.shares, self.floor, self.bound = latencies / latencies[0], floor, bound
 
-    def reach(self, tried: Candidate, remains: float = 1) -> float:
-        """The share at which the bound is nearly spent, if the drop grows in proportion to the harm, and so much of
-        it `remains` after a recovery that the candidate did not have.
+    def reach(self, tried: Sequence[Candidate], remains: float = 1) -> float:
+        """The share at which the bound is nearly spent, if so much of a drop `remains` after a recovery that these
+        candidates did not have. Beyond them, the drop is taken to grow in proportion to the harm.
         """
-        factor = _OF_THE_ROOM / max(remains * self.spent_by(tried), 1e-9)
-        harm = np.interp(-tried.share, -self.shares, self.harms) * np.clip(factor, 0.15, 4)
-        return max(float(np.interp(harm, self.harms, self.shares)), _LONGEST_STRIDE * tried.share)
+        tried = sorted(tried, key=lambda each: -each.share)
+        harms = np.interp([-each.share for each in tried], -self.shares, self.harms)
+        spent = np.maximum.accumulate([max(remains * self.spent_by(each), 1e-9) for each in tried])
+        if spent[0] < _OF_THE_ROOM < spent[-1]:
+            harm = np.interp(_OF_THE_ROOM, spent, harms)
+        else:
+            nearest = 0 if spent[0] >= _OF_THE_ROOM else -1
+            harm = harms[nearest] * np.clip(_OF_THE_ROOM / spent[nearest], 0.15, 4)
+        return max(float(np.interp(harm, self.harms, self.shares)), _LONGEST_STRIDE * tried[-1].share)
 
     def spent_by(self, tried: Candidate) -> float:
         """The share of what the unpruned model had left of the bound."""

@@ -8,6 +8,8 @@ from compress.tasks.paired import Drop
 
 FIGURES = ("bytes", "macs", "latency_ms")
 _SAME_SPEED = 1.03
+_POINTS_PER_NAT = 30
+"""The estimated drop for a KL divergence of 1. It is 25 to 37 on validation data for most pruned models."""
 
 
 @dataclass
@@ -28,13 +30,16 @@ class Candidate:
 
     @property
     def risk(self) -> float:
-        """The drop to reckon with. A few hundred labels measure it poorly, and among many candidates one is lucky. So
-        a classifier's is drawn up towards half of what its changed probabilities suggest, as far as it is uncertain.
+        """The drop to reckon with. A few hundred answers measure it poorly, and among many candidates one is lucky. So
+        a classifier's is drawn up towards what its changed probabilities suggest, as far as it is uncertain.
         """
         drop = self.drop
-        if drop.kind != "measured" or drop.expected == drop.points or drop.low is None or drop.high is None:
+        is_classifier = drop.kind == "estimated" or drop.expected != drop.points
+        if not is_classifier or drop.high is None or drop.high <= drop.points:
             return drop.points
-        prior, variance = drop.expected / 2, ((drop.high - drop.low) / 4) ** 2
+        # An estimate without labels errs high, so labels count against half of it.
+        prior = max(drop.expected, _POINTS_PER_NAT * drop.divergence) / (2 if drop.kind == "measured" else 1)
+        variance = ((drop.high - drop.points) / 2) ** 2
         return max(drop.points, (drop.points * prior**2 + prior * variance) / (prior**2 + variance))
 
 

@@ -1,5 +1,6 @@
 import copy
 import json
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +19,7 @@ from compress.graph.costs import total_costs
 from compress.optimizing.allotment import allot, as_policies
 from compress.optimizing.contest import Contest
 from compress.optimizing.defaults import recipe_for
+from compress.optimizing.frontier import Frontier
 from compress.optimizing.goal import Candidate, Goal
 from compress.optimizing.landscape import Landscape
 from compress.optimizing.probing import Prober
@@ -133,6 +135,13 @@ def test_a_lucky_measurement_counts_only_as_far_as_it_is_certain():
     assert candidate(0.5, expected=6, half=6).risk == pytest.approx((0.5 + 3) / 2)
     assert candidate(0.5, expected=6, half=0.1).risk == pytest.approx(0.5, abs=0.01)
     assert candidate(2, expected=1, half=6).risk == 2
+
+
+def test_a_few_unchanged_answers_do_not_hide_changed_probabilities():
+    def without_labels(high):
+        return replace(candidate(), drop=Drop(0.0, 0.0, high, 90, "estimated", 0.0, 0.1, 100.0))
+
+    assert without_labels(high=6).risk == pytest.approx(1.5) and without_labels(high=0.2).risk < 0.01
 
 
 def test_a_candidate_replaces_another_only_if_its_file_is_better():
@@ -265,3 +274,17 @@ def test_channels_are_scored_once_for_all_candidates_and_anew_for_other_weights(
         model.fc1.weight.data[0] *= 2
         assert np.array_equal(first, second) and not np.array_equal(first, Prober(experiment, model, **keys).scores)
     assert calls.call_count == 2
+
+
+def test_the_next_share_lies_between_those_tried_or_in_proportion_beyond_them():
+    frontier = Frontier.__new__(Frontier)
+    frontier.shares, frontier.harms, frontier.floor, frontier.bound = np.array([1, 0.0]), (0, 1), 0, 1
+
+    def tried(share, points):
+        return replace(candidate(points, expected=points), share=share)
+
+    assert frontier.reach([tried(0.9, 0.425)]) == pytest.approx(0.8)
+    assert frontier.reach([tried(0.6, 3.4)]) == pytest.approx(0.9)
+    assert frontier.reach([tried(0.6, 3.4)], remains=0.5) == pytest.approx(0.8)
+    assert frontier.reach([tried(0.4, 1.6), tried(0.6, 0.1)]) == pytest.approx(0.5)
+    assert frontier.reach([tried(0.5, -1)]) == pytest.approx(0.3)
