@@ -65,7 +65,7 @@ class Proxy(fx.Proxy):
         found: list[Proxy] = []
         fx.node.map_aggregate((args, kwargs), lambda item: found.append(item) if isinstance(item, Proxy) else None)
         for tracer in {item.tracer for item in found}:
-            while (last := next(reversed(tracer.graph.nodes))).meta.get("converted_at") == _calling_instruction():
+            while (last := next(iter(reversed(tracer.graph.nodes)))).meta.get("converted_at") == _calling_instruction():
                 tracer.graph.erase_node(last)
         return super().__torch_function__(function, types, args, kwargs)
 

@@ -63,8 +63,8 @@ def test_the_cache_serves_only_inputs_that_repeat_exactly(data, calls, monkeypat
     trainer, asked = trainer_for(tiny_recipe({"distill": {}}, data=data, pretrain={})), []
     lesson, ask, targets = trainer.scheduler.policies[0], Distillation._ask_teachers, Distillation._targets
 
-    def checked(self, batch):
-        answers = targets(self, batch)
+    def checked(self, batch, student):
+        answers = targets(self, batch, student)
         assert torch.allclose(answers, ask(self, batch.inputs), atol=1e-6)
         return answers
 

@@ -14,7 +14,7 @@ from tests.helpers import tiny_recipe
 
 @pytest.fixture
 def recipe(no_page, monkeypatch):
-    monkeypatch.setattr("compress.optimizing.contest.latencies_ms", lambda files, x: latencies_ms(files, x, 0))
+    monkeypatch.setattr("compress.optimizing.contest.latencies_ms", lambda files, x, _: latencies_ms(files, x, 0))
     return recipe_file(
         tiny_recipe(
             model={"args": {"widths": [8, 16, 64]}}, data={"limit": 256}, pretrain={"epochs": 3}, train={"epochs": 2}
