@@ -154,11 +154,13 @@ class Search:
 
     def _speed_up_with_training(self, frontier: Frontier) -> None:
         reach, share = self._reach(frontier), self._reach(frontier, _DROP_AFTER_TRAINING)
-        attempts = int(np.clip(self._seconds_left() / (3 * self._overhead), 1, _ATTEMPTS))
-        attempts = next((count for count in range(attempts, 1, -1) if self._epochs_for(reach, count)), 1)
-        if self.recovery.retrains(self._epochs_for(reach * _GAIN_OF_RETRAINING, attempts)):
+        counts = range(int(np.clip(self._seconds_left() / (3 * self._overhead), 1, _ATTEMPTS)), 0, -1)
+        attempts = next((count for count in counts if self._epochs_for(reach, count)), 1)
+        # On a slow machine, one attempt that is long enough to learn anew gains more than several short ones.
+        if enough := [n for n in counts if self.recovery.retrains(self._epochs_for(reach * _GAIN_OF_RETRAINING, n))]:
             self.landscape.expect_retraining()
-            frontier, share = Frontier(self.landscape, frontier.floor, frontier.bound), reach * _GAIN_OF_RETRAINING
+            frontier = Frontier(self.landscape, frontier.floor, frontier.bound)
+            attempts, share = enough[0], reach * _GAIN_OF_RETRAINING
         while True:
             share = frontier.reach(tried) if (tried := self._pruned(trained=True)) else share
             epochs = self._epochs_for(share, max(1, attempts - len(tried))) or self._epochs_for(share, 1)

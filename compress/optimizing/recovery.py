@@ -42,9 +42,8 @@ def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, mo
 
     times = settings.lr_schedule.model_dump(include={"warmup", "step_size", "milestones", "patience"})
     keys += [(f"train.lr_schedule.{key}", as_share(time)) for key, time in times.items() if time]
-    if 0 < (share := epochs * steps_per_epoch / min(whole.total, _RETRAINING_STEPS)) < 1 and not is_gentle(
-        settings, model
-    ):
+    share = epochs * steps_per_epoch / min(whole.total, _RETRAINING_STEPS)
+    if 0 < share < 1 and not is_gentle(settings, model):
         keys.append(("train.optimizer.lr", float(f"{settings.optimizer.lr * share:.1e}")))
     return keys
 

@@ -1,5 +1,6 @@
 import copy
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ from compress.config.training import TrainSettings
 from compress.core.samples import Samples
 from compress.graph.costs import total_costs
 from compress.optimizing.allotment import allot, as_policies
+from compress.optimizing.budget import Search
 from compress.optimizing.contest import Contest
 from compress.optimizing.defaults import recipe_for
 from compress.optimizing.frontier import Frontier
@@ -288,3 +290,23 @@ def test_the_next_share_lies_between_those_tried_or_in_proportion_beyond_them():
     assert frontier.reach([tried(0.6, 3.4)], remains=0.5) == pytest.approx(0.8)
     assert frontier.reach([tried(0.4, 1.6), tried(0.6, 0.1)]) == pytest.approx(0.5)
     assert frontier.reach([tried(0.5, -1)]) == pytest.approx(0.3)
+
+
+def test_a_slow_machine_makes_one_attempt_that_is_long_enough_to_lose_blocks(by_size, monkeypatch):
+    def affordable(recovery, seconds, share, wanted):
+        return 2 if seconds > 400 else 1
+
+    monkeypatch.setattr(Recovery, "affordable", affordable)
+    monkeypatch.setattr("compress.optimizing.recovery._RETRAINING_STEPS", 6)
+    entered = []
+    monkeypatch.setattr(
+        Search, "_enter", lambda search, name, allocation, epochs, _: entered.append((allocation, epochs))
+    )
+    recipe = tiny_recipe(model={"name": "resnet20_cifar", "args": {"width": 4}}, data={"size": 8})
+    experiment = Experiment(load_recipe(recipe).recipe)
+    contest = mock.Mock(experiment=experiment, baseline=experiment.initial.model, seconds_an_input=1, candidates=[])
+    search = Search(contest, 600, time.monotonic() + 600)
+    search.landscape, search._overhead = Landscape(experiment, contest.baseline, 1, False, True), 10
+    search._speed_up_with_training(Frontier(search.landscape, 0, 1))
+    [(allocation, epochs)] = entered
+    assert epochs == 2 and allocation.bypassed.any()
