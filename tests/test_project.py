@@ -64,7 +64,8 @@ def test_imports_point_down_the_documented_layout():
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    TopologicalSorter({module: imported_modules(module) for module in modules()}).prepare()  # raises CycleError
+    imports = {module: imported_modules(module) for module in modules()}
+    assert set(TopologicalSorter(imports).static_order()) == set(modules())
 
 
 def test_at_most_four_modules_lie_outside_the_packages():
