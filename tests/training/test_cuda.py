@@ -52,3 +52,19 @@ def test_refitting_and_calibration_stay_on_the_device():
     assert sum(zeros(model).values())
     compress.quantize(model, [x])
     assert model(x.to(DEVICE)).isfinite().all() and {t.device.type for t in model.state_dict().values()} == {DEVICE}
+
+
+def test_a_search_prunes_and_trains_on_the_device(no_page):
+    model, x = compress.models.build("resnet20_cifar", width=4).eval(), images(256)
+    keys = {"device": DEVICE, "train.epochs": 1}
+    report = compress.optimize(model, x.split(32), max_bytes=25_000, out="small", overrides=keys)
+    assert report["compressed"]["bytes"] <= 25_000 and any("epoch" in each["name"] for each in report["candidates"])
+
+
+def test_a_model_without_some_blocks_is_replayed(no_page):
+    policies = [{"bypass": {"targets": ["layer?.2"]}}, {"distill": {}}]
+    recipe = tiny_recipe(
+        *policies, model={"name": "resnet20_cifar", "args": {"width": 4}}, train={"epochs": 4}, pretrain={}
+    )
+    report = compress.run(recipe | {"device": DEVICE}, out="run")
+    assert report["compressed"]["macs"] < 0.7 * report["baseline"]["macs"] and report["training"]["replayed"]
