@@ -33,7 +33,7 @@ _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
 _FIRST_SHARE_WITH_LABELS, _FIRST_SHARE = 0.6, 0.8
 _DROP_AFTER_TRAINING = 0.6
 """Of a drop, what gentle training is expected to leave."""
-_GAIN_OF_RETRAINING = 0.55
+_GAIN_OF_RETRAINING = 0.35
 """Of the latency that is within reach without training, what is tried first where the model learns anew."""
 
 
@@ -128,7 +128,7 @@ class Search:
         while not self._is_time_to_train(frontier) and self._try_untrained(frontier):
             pass
         self._speed_up_with_training(frontier)
-        while not self.landscape.evenness and self._try_untrained(frontier):
+        while not self.landscape.expects_retraining and self._try_untrained(frontier):
             pass
         if self.contest.best is unpruned and len(frontier.shares) > 1:
             tried_any = any(each.share < 1 for each in self.contest.candidates)
@@ -142,11 +142,15 @@ class Search:
         return _FIRST_SHARE if isinstance(self.experiment.task, Agreement) else _FIRST_SHARE_WITH_LABELS
 
     def _try_untrained(self, frontier: Frontier) -> bool:
-        return self._seconds_left() > self._overhead and self._try_near(frontier, self._reach(frontier), 0)
+        if self._seconds_left() <= self._overhead:
+            return False
+        found = self._worth_trying(frontier, self._reach(frontier), trained=False)
+        return found is not None and self._try(*found, epochs=0)
 
     def _is_time_to_train(self, frontier: Frontier) -> bool:
         """Gentle training may gain nothing, so it waits for an answer that makes good use of the bound."""
-        if not (tried := self._pruned(trained=False)) or not (epochs := self._epochs_for(self._reach(frontier), 1)):
+        tried = self._pruned(trained=False)
+        if not tried or not (epochs := self._epochs_for(frontier.at(self._reach(frontier)), 1)):
             return False
         if self.recovery.retrains(epochs):
             return len(tried) > 1 or frontier.spent_by(tried[0]) > 1 / 3
@@ -155,29 +159,32 @@ class Search:
     def _speed_up_with_training(self, frontier: Frontier) -> None:
         reach, share = self._reach(frontier), self._reach(frontier, _DROP_AFTER_TRAINING)
         counts = range(int(np.clip(self._seconds_left() / (3 * self._overhead), 1, _ATTEMPTS)), 0, -1)
-        attempts = next((count for count in counts if self._epochs_for(reach, count)), 1)
-        # On a slow machine, one attempt that is long enough to learn anew gains more than several short ones.
-        if enough := [n for n in counts if self.recovery.retrains(self._epochs_for(reach * _GAIN_OF_RETRAINING, n))]:
+        attempts = next((count for count in counts if self._epochs_for(frontier.at(reach), count)), 1)
+        # Short of time, few long attempts gain more than many that barely learn anew.
+        bold = frontier.at(reach * _GAIN_OF_RETRAINING)
+        if enough := [count for count in counts if self.recovery.retrains(self._epochs_for(bold, count) / count)]:
             self.landscape.expect_retraining()
             frontier = Frontier(self.landscape, frontier.floor, frontier.bound)
             attempts, share = enough[0], reach * _GAIN_OF_RETRAINING
-        while True:
-            share = frontier.reach(tried) if (tried := self._pruned(trained=True)) else share
-            epochs = self._epochs_for(share, max(1, attempts - len(tried))) or self._epochs_for(share, 1)
-            if not epochs or not self._try_near(frontier, share, epochs):
+        while found := self._worth_trying(frontier, share, trained=True):
+            left = max(1, attempts - len(self._pruned(trained=True)))
+            epochs = self._epochs_for(found[0], left) or self._epochs_for(found[0], 1)
+            if not epochs or not self._try(*found, epochs):
                 return
+            share = frontier.reach(self._pruned(trained=True))
 
     def _pruned(self, trained: bool) -> list[Candidate]:
         return [each for each in self.contest.candidates if each.share < 1 and bool(each.epochs) == trained]
 
-    def _try_near(self, frontier: Frontier, share: float, epochs: float) -> bool:
-        """Returns whether there was one worth trying, and it could be made."""
+    def _worth_trying(self, frontier: Frontier, share: float, trained: bool) -> tuple[Allocation, float] | None:
         good = min((each.share for each in self.contest.candidates if self.goal.is_accurate(each)), default=1)
-        bad = max((each.share for each in self._pruned(bool(epochs)) if not self.goal.is_accurate(each)), default=0)
-        if (found := frontier.nearest(share, bad, good)) is None:
-            return False
+        bad = max((each.share for each in self._pruned(trained) if not self.goal.is_accurate(each)), default=0)
+        return frontier.nearest(share, bad, good)
+
+    def _try(self, allocation: Allocation, share: float, epochs: float) -> bool:
+        """Returns whether it gave a new candidate."""
         made = len(self.contest.candidates)
-        self._enter(f"pruned to {found[1]:.1%} of the time", found[0], epochs, found[1])
+        self._enter(f"pruned to {share:.1%} of the time", allocation, epochs, share)
         return len(self.contest.candidates) > made
 
     def _meet_limits(self, unpruned: Candidate) -> None:
@@ -186,7 +193,7 @@ class Search:
         wanted = self.experiment.recipe.train.epochs
         allocation, figures = self.allocate(aims, unpruned)
         latest = None if goal.exceeded(figures) else self._enter("pruned", allocation, 0)
-        if "bytes" not in goal.limits and self.recovery.retrains(self._epochs_for(0.5, 1)):
+        if "bytes" not in goal.limits and self.recovery.retrains(self._epochs_for(allocation, 1)):
             self.landscape.expect_retraining()
             (allocation, figures), latest = self.allocate(aims, unpruned), None
         if goal.exceeded(figures):
@@ -197,14 +204,14 @@ class Search:
                 aims |= {key: aims[key] * 0.97 * goal.limits[key] / figures[key] for key in exceeded}
                 allocation, figures = self.allocate(aims, unpruned)
             share = figures["macs"] / unpruned.figures["macs"]
-            if not (epochs := self._epochs_for(share, 1, wanted)) and not exceeded:
+            if not (epochs := self._epochs_for(allocation, 1, wanted)) and not exceeded:
                 return
             latest = self._enter(f"attempt {attempt}", allocation, epochs, share)
             if latest is None or goal.is_met_by(latest):
                 return
             if not goal.exceeded(latest.figures):  # small enough but not good enough, so train for longer
                 wanted = 3 * epochs
-                if self._epochs_for(share, 1, wanted) <= epochs:
+                if self._epochs_for(allocation, 1, wanted) <= epochs:
                     return
 
     def allocate(self, aims: dict[str, float], unpruned: Candidate) -> tuple[Allocation, dict[str, float]]:
@@ -259,7 +266,8 @@ class Search:
             policies += self.recovery.policies()
             name += f", {epochs:g} epoch{'s' * (epochs != 1)}"
         if (candidate := self.contest.enter(name, policies, epochs, share)) and epochs:
-            self.recovery.observe(max(candidate.seconds - self._overhead, candidate.seconds / 3), epochs, share)
+            training = max(candidate.seconds - self._overhead, candidate.seconds / 3)
+            self.recovery.observe(training, epochs, self.landscape.share_of_macs(allocation))
         elif candidate:
             self._overhead = candidate.seconds
         return candidate
@@ -267,10 +275,11 @@ class Search:
     def _seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
-    def _epochs_for(self, share: float, attempts: int, wanted: float | None = None) -> float:
+    def _epochs_for(self, allocation: Allocation, attempts: int, wanted: float | None = None) -> float:
         """With what is left shared among so many attempts. Training for much less than the overhead would not pay."""
         seconds = 0.9 * self._seconds_left() / attempts - self._overhead
-        return self.recovery.affordable(seconds if seconds > self._overhead / 2 else 0, share, wanted)
+        macs = self.landscape.share_of_macs(allocation)
+        return self.recovery.affordable(seconds if seconds > self._overhead / 2 else 0, macs, wanted)
 
 
 def _usage(limits: dict[str, float], figures: dict[str, float]) -> float:

@@ -33,8 +33,9 @@ log = logging.getLogger(__name__)
 _HOLDOUT = 0.2
 _FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
 _FEWEST_TO_JUDGE, _SHARE_FOR_A_PASS = 500, 0.03
-_MOST_EPOCHS, _SMALL_BATCH = 30, 32
-_GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.03
+_MOST_EPOCHS = 30
+_COSTLY_BATCH, _RETRAINING_BATCH = 32, 64
+_GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.05
 """As shares of the weights' typical size."""
 
 
@@ -68,30 +69,44 @@ def recipe_for(
         with locked(folder):
             write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
         given["model"]["weights"] = str(path)
-    chosen += _fitted_to_time(experiment, seconds)
+    chosen += _fit_to_time(experiment, seconds)
     return load_recipe(given | {"train": _recovery(experiment)}, chosen + overrides), experiment
 
 
-def _fitted_to_time(experiment: Experiment, seconds: float) -> Overrides:
-    """Changes the loaded task, and returns the keys that say so. A costly model needs more steps for its examples, and
-    each candidate passes over the validation split.
-    """
+def _fit_to_time(experiment: Experiment, seconds: float) -> Overrides:
+    """Changes the loaded task, so that nothing is loaded again, and returns the keys that say so."""
     task, keys = experiment.task, Overrides()
-    if not (experiment.tokenizer_files or values_per_input(experiment.example) > 3 * 64 * 64):
-        return keys
-    if task.settings.batch_size is None:
-        task.batch_size = _SMALL_BATCH
-        keys.append(("data.batch_size", _SMALL_BATCH))
-    sizes = [task.size_of(split) for split in ("validation", "test")]
-    if task.settings.evaluation_limit is None and max(sizes) > _FEWEST_TO_JUDGE:
-        example = task.example(16)
-        each = _seconds_for(lambda: predict(experiment.initial.model, example)[0].cpu(), 2) / 16
-        if (limit := max(_FEWEST_TO_JUDGE, int(round(_SHARE_FOR_A_PASS * seconds / each, -2)))) < max(sizes):
-            log.info(f"There is time to judge by {limit:,} validation and test examples. More --seconds allow more.")
-            limit_evaluation(task.data.splits, limit)
-            task.settings.evaluation_limit = limit
-            keys.append(("data.evaluation_limit", limit))
+    if task.settings.batch_size is None and (size := _batch_size(experiment)):
+        task.batch_size = size
+        keys.append(("data.batch_size", size))
+    if task.settings.evaluation_limit is None and (limit := _evaluation_limit(experiment, seconds)):
+        log.info(f"There is time to judge by {limit:,} validation and test examples. More --seconds allow more.")
+        limit_evaluation(task.data.splits, limit)
+        task.settings.evaluation_limit = limit
+        keys.append(("data.evaluation_limit", limit))
     return keys
+
+
+def _is_costly(experiment: Experiment) -> bool:
+    return bool(experiment.tokenizer_files) or values_per_input(experiment.example) > 3 * 64 * 64
+
+
+def _batch_size(experiment: Experiment) -> int | None:
+    """Where an example takes its time in any batch, more steps gain more from the same time."""
+    if _is_costly(experiment):
+        return _COSTLY_BATCH
+    return _RETRAINING_BATCH if _can_retrain(experiment) and experiment.task.device.type == "cpu" else None
+
+
+def _evaluation_limit(experiment: Experiment, seconds: float) -> int | None:
+    """Each candidate passes over the validation split."""
+    largest = max(experiment.task.size_of(split) for split in ("validation", "test"))
+    if not _is_costly(experiment) or largest <= _FEWEST_TO_JUDGE:
+        return None
+    example = experiment.task.example(16)
+    each = _seconds_for(lambda: predict(experiment.initial.model, example)[0].cpu(), 2) / 16
+    limit = max(_FEWEST_TO_JUDGE, int(round(_SHARE_FOR_A_PASS * seconds / each, -2)))
+    return limit if limit < largest else None
 
 
 def _seconds_for(work: Callable[[], object], tries: int) -> float:
@@ -138,13 +153,19 @@ def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str
     return name, weights, {}
 
 
+def _can_retrain(experiment: Experiment) -> bool:
+    """Only many labelled examples, and batch norms, make a high rate safe."""
+    task = experiment.task
+    has_norms = any(isinstance(module, BATCH_NORMS) for module in experiment.initial.model.modules())
+    return has_norms and task.can_train and task.size_of("train") >= _ENOUGH_TO_RETRAIN and task.data.labelled
+
+
 def _recovery(experiment: Experiment) -> dict[str, Any]:
-    """A few examples would be learned by heart. Only many, and batch norms, make a high rate safe."""
+    """A few examples would be learned by heart."""
     task, model, device = experiment.task, experiment.initial.model, experiment.task.device
     if not task.can_train or task.size_of("train") < _FEWEST_TO_TRAIN:
         return {"epochs": 0}
-    has_norms = any(isinstance(module, BATCH_NORMS) for module in model.modules())
-    retrains = has_norms and task.size_of("train") >= _ENOUGH_TO_RETRAIN and task.data.labelled
+    retrains = _can_retrain(experiment)
     rate = float(f"{typical_weight(model) * (_RETRAINING_RATE if retrains else _GENTLE_RATE):.1e}")
     return {
         "epochs": _MOST_EPOCHS,

@@ -37,6 +37,10 @@ class Frontier:
             harm = harms[nearest] * np.clip(_OF_THE_ROOM / spent[nearest], 0.15, 4)
         return max(float(np.interp(harm, self.harms, self.shares)), _LONGEST_STRIDE * tried[-1].share)
 
+    def at(self, share: float) -> Allocation:
+        allocation: Allocation = self.allocations[np.abs(self.shares - share).argmin()]
+        return allocation
+
     def spent_by(self, tried: Candidate) -> float:
         """The share of what the unpruned model had left of the bound."""
         return (tried.risk - self.floor) / max(self.bound - self.floor, 1e-9)

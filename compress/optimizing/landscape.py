@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _NARROW = 0.97
 _FEWEST_FILTERS = 2
 _EVENNESS_AFTER_RETRAINING = 0.75
+"""How far harm is replaced by the MACs that are removed, which takes the same share from all."""
 _BLOCK_PENALTY = 2
 """For its MACs, losing a block counts as much as losing half of its channels."""
 _BYTES_PER_CHANNEL = 12  # a weight scale, a bias and a bias scale
@@ -68,14 +69,13 @@ class Landscape:
             log.warning(f"Widths stay as they are: {error.message}")
         self.blocks: list[str] = []
         self._members = np.zeros((len(self.layers), 0))
-        self.evenness = 0.0
-        """How far harm is replaced by a group's MACs, which takes the same share from all."""
+        self.expects_retraining = False
 
     def expect_retraining(self) -> None:
         """Long training undoes some harm and not other, so what harms least at first loses to more even widths.
         It also makes up for a whole block, which refitting alone does not.
         """
-        self.evenness = _EVENNESS_AFTER_RETRAINING
+        self.expects_retraining = True
         self.blocks = residual_blocks(self._model, self._experiment.example)
         self._members = np.array([[name.startswith(f"{path}.") for path in self.blocks] for name in self.layers], float)
 
@@ -149,6 +149,9 @@ class Landscape:
     def macs(self, allocation: Allocation) -> float:
         return float(self.macs_of @ self.kept(allocation)[1])
 
+    def share_of_macs(self, allocation: Allocation) -> float:
+        return self.macs(allocation) / max(float(self.macs_of.sum()), 1)
+
     def latency_ms(self, allocation: Allocation) -> float:
         """Of the layers alone. The little that MACs add keeps a plateau of the timings from stopping a descent."""
         table, timed = self._table
@@ -170,7 +173,7 @@ class Landscape:
         """The estimate is for small changes, so it is made to rise without bound as the last channels go."""
         curve, macs = self.curves[group], self.macs_of @ self._shares[..., group].sum(0)
         harm = float(np.interp(share, curve.removed, curve.harm))
-        return float(harm ** (1 - self.evenness) * (macs * share) ** self.evenness / (1 - share))
+        return self._lasting(harm, macs * share) / (1 - share)
 
     def harm_of_block(self, block: int, allocation: Allocation) -> float:
         """As if the groups inside it lost all that they have, less the harm that they have done already."""
@@ -179,8 +182,12 @@ class Landscape:
         if not groups:
             return np.inf
         harm, macs = sum(self.curves[group].harm[-1] for group in groups), self.macs_of @ inside
-        whole = _BLOCK_PENALTY * harm ** (1 - self.evenness) * macs**self.evenness
+        whole = _BLOCK_PENALTY * self._lasting(harm, macs)
         return float(max(whole - sum(self.harm_of_group(group, allocation.filters[group]) for group in groups), 0))
+
+    def _lasting(self, harm: float, macs: float) -> float:
+        evenness = _EVENNESS_AFTER_RETRAINING if self.expects_retraining else 0
+        return float(harm ** (1 - evenness) * macs**evenness)
 
     def harm_of_layer(self, layer: int, sparsity: float, bits: float) -> float:
         rounding = 3 / 4**bits  # the noise of a uniform quantizer over three deviations each way

@@ -17,8 +17,10 @@ from compress.core.layers import layer_weights
 from compress.pipeline.experiment import Experiment
 from compress.tasks.agreement import Agreement
 
-_FEWEST_STEPS, _RETRAINING_STEPS = 20, 700
+_FEWEST_STEPS, _RETRAINING_STEPS = 20, 400
 _FASTEST_GENTLE_RATE = 0.005
+_FIXED_EFFORT, _TEACHERS_EFFORT = 0.25, 0.35
+"""Of training the dense model: what a student takes however few its MACs, and what it takes to ask the teacher."""
 
 
 def typical_weight(model: nn.Module) -> float:
@@ -52,6 +54,8 @@ class Recovery:
     def __init__(self, experiment: Experiment, baseline: nn.Module) -> None:
         self.experiment, self.baseline, self.settings = experiment, baseline, experiment.recipe.train
         self.steps_per_epoch, self._is_gentle = experiment.task.steps_per_epoch(), is_gentle(self.settings, baseline)
+        self._kept = 0.0
+        """The share of an epoch for which earlier candidates have left the teacher's answers."""
 
     def retrains(self, epochs: float) -> bool:
         """Whether the model learns anew, so that it matters little what it had kept."""
@@ -65,19 +69,27 @@ class Recovery:
         # Without labels or classes, the task's own loss is the distance to the baseline's outputs.
         return [{"distill": {"teacher": "baseline", "weight": 1.0, "temperature": 4}}] * task.classifies
 
-    def affordable(self, seconds: float, share: float, wanted: float | None = None) -> float:
-        """The epochs, up to those wanted, for a model that has this share of the baseline's cost."""
+    def affordable(self, seconds: float, macs: float, wanted: float | None = None) -> float:
+        """The epochs, up to those wanted, for a model that has this share of the baseline's MACs."""
         wanted = self.settings.epochs if wanted is None else wanted
         if not wanted or seconds <= 0:
             return 0
-        if (epochs := seconds / (self._seconds_an_epoch * _effort(share))) >= wanted:
+        bends = np.unique([0, self._kept, 1, wanted])
+        efforts = [self._effort(epochs, macs, caches=self._kept > 0) for epochs in bends]
+        if (epochs := float(np.interp(seconds / self._seconds_an_epoch, efforts, bends))) >= wanted:
             return wanted
         if epochs * self.steps_per_epoch < _FEWEST_STEPS:
             return 0
         return math.floor(epochs) if epochs >= 10 else float(f"{epochs:.2g}")
 
-    def observe(self, seconds: float, epochs: float, share: float) -> None:
-        self._seconds_an_epoch = seconds / epochs / _effort(share)
+    def observe(self, seconds: float, epochs: float, macs: float) -> None:
+        kept = self.experiment.answers_kept()
+        self._seconds_an_epoch, self._kept = seconds / self._effort(epochs, macs, caches=kept > 0), kept
+
+    def _effort(self, epochs: float, macs: float, caches: bool) -> float:
+        """In epochs of training the dense model alone."""
+        asked = max(0, min(epochs, 1) - self._kept) if caches else epochs
+        return epochs * (_FIXED_EFFORT + (1 - _FIXED_EFFORT) * macs) + asked * _TEACHERS_EFFORT
 
     @cached_property
     def _seconds_an_epoch(self) -> float:
@@ -87,8 +99,3 @@ class Recovery:
         trainer = experiment.trainer("train", experiment.idle_scheduler(self.baseline, settings), settings)
         stamps = [time.monotonic() for _ in islice(trainer.steps(), 8)]
         return float(np.median(np.diff(stamps))) * self.steps_per_epoch
-
-
-def _effort(share: float) -> float:
-    """Of a narrower student with its teacher, as a multiple of training the dense model alone."""
-    return 0.5 + 0.7 * share

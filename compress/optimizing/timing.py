@@ -1,9 +1,10 @@
 """What each layer takes in ONNX Runtime on this machine, at its real shape and at narrower widths."""
 
 import math
+import time
 from collections.abc import Mapping
-from functools import cache
 from itertools import product
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,14 +22,15 @@ KERNEL_WIDTH = 8
 """Kernels work on so many channels at once, so widths in between save nothing."""
 _SHARES = (1 / 8, 1 / 2, 1)
 _TRACED_BATCH = 2
+_MOST_SWEEPS, _SECONDS_TO_SWEEP = 4, 6
 
 
 class LatencyTable:
     """Each layer is timed alone at three widths of its outputs and three of its inputs, and interpolated between."""
 
     def __init__(self, model: nn.Module, nodes: Mapping[str, fx.Node], batch: int, in_integers: bool) -> None:
-        self.layers, timed = list(nodes), cache(_time_layer)
-        self._grids, times = np.zeros((2, len(nodes), len(_SHARES))), np.zeros((len(nodes), 3, 3))
+        self.layers, self._grids = list(nodes), np.zeros((2, len(nodes), len(_SHARES)))
+        cases: list[tuple[Any, ...]] = []
         for layer, (name, node) in enumerate(nodes.items()):
             operation, shape = Operation.of_node(node, model), shape_of(source_of(node)) or ()
             outputs, inputs = operation.outputs_first(tensor_at(model, name)).shape[:2]
@@ -39,9 +41,10 @@ class LatencyTable:
             self._grids[:, layer] = np.array(grids) / np.array(widths)[:, None]
             rows = max(1, math.prod(shape[:1] if operation.kernel else shape[:-1]) * batch // _TRACED_BATCH)
             extent = (rows, *shape[2:]) if operation.kernel else (rows,)
-            for (row, wide), (column, deep) in product(*map(enumerate, grids)):
+            for wide, deep in product(*grids):
                 deep, groups = (wide, wide) if is_depthwise else (deep, operation.groups)
-                times[layer, row, column] = timed(operation, extent, wide, deep, groups, in_integers)
+                cases.append((operation, extent, wide, deep, groups, in_integers))
+        times = _time_layers(cases).reshape(len(nodes), len(_SHARES), len(_SHARES))
         self._times = np.maximum.accumulate(np.maximum.accumulate(times, 1), 2)
 
     def milliseconds(self, outputs: Vector, inputs: Vector) -> Vector:
@@ -54,6 +57,18 @@ class LatencyTable:
 
 def _narrower(width: int, multiple: int) -> list[int]:
     return [min(width, math.ceil(share * width / multiple) * multiple) for share in _SHARES]
+
+
+def _time_layers(cases: list[tuple[Any, ...]]) -> Vector:
+    """A shared core's speed changes by half within seconds, so each is timed at several moments."""
+    times: dict[tuple[Any, ...], list[float]] = {case: [] for case in cases}
+    deadline = time.monotonic() + _SECONDS_TO_SWEEP
+    for _ in range(_MOST_SWEEPS):
+        for case, samples in times.items():
+            samples.append(_time_layer(*case))
+        if time.monotonic() > deadline:
+            break
+    return np.array([np.mean(times[case]) for case in cases])
 
 
 def _time_layer(

@@ -90,6 +90,11 @@ class Experiment:
         if isinstance(self.task, Agreement):
             self.task.remember_answers()
 
+    def answers_kept(self) -> float:
+        """The share of the training examples for which a variant finds its teacher's answer."""
+        kept = (cache.asked.mean() for cache in (self._caches or {}).values() if cache.values is not None)
+        return float(max(kept, default=0))
+
     def header(self, loaded: Loaded | None = None) -> dict[str, Any]:
         """What makes a checkpoint of this experiment self-describing."""
         loaded = loaded or self.initial

@@ -201,10 +201,24 @@ def test_a_short_time_buys_a_part_of_an_epoch():
     recipe = tiny_recipe(data={"limit": 2000, "batch_size": 10}, train={"epochs": 30})
     experiment = Experiment(load_recipe(recipe).recipe)
     recovery = Recovery(experiment, experiment.initial.model)
-    recovery.observe(seconds=100, epochs=1, share=0.5)
+    recovery.observe(seconds=100, epochs=1, macs=0.5)
     assert [recovery.affordable(seconds, 0.5) for seconds in (5, 25, 1250, 1e6)] == [0, 0.25, 12, 30]
     assert recovery.retrains(12) and not recovery.retrains(0.25)
     assert fit(tiny_recipe(train={"epochs": 1.4})).scheduler.steps_done == 4
+
+
+def test_answers_that_the_teacher_has_given_leave_time_for_more_epochs():
+    recipe = tiny_recipe(data={"limit": 2000, "batch_size": 10}, train={"epochs": 30})
+    experiment = Experiment(load_recipe(recipe).recipe)
+    experiment.share_with_variants()
+    recovery = Recovery(experiment, baseline := experiment.initial.model)
+    settings, schedule = TrainSettings(epochs=0.5), Schedule.parse({"policies": recovery.policies()})
+    scheduler = experiment.scheduler(copy.deepcopy(baseline), settings, schedule, {"baseline": baseline})
+    experiment.trainer("train", scheduler, settings).fit(save=lambda: None)
+    assert experiment.answers_kept() == pytest.approx(0.5, abs=0.02)
+    recovery.observe(seconds=0.5 * 135, epochs=0.5, macs=1)  # an epoch takes 100 s, and the teacher 35 more
+    assert [recovery.affordable(seconds, 1) for seconds in (40, 118, 518)] == [0.4, 1, 5]
+    assert recovery.affordable(270, macs=0) == 10
 
 
 def test_blocks_go_only_where_the_model_learns_anew_and_the_estimate_follows(by_size):
@@ -239,7 +253,7 @@ def test_a_shorter_run_keeps_the_shape_of_its_rates_and_lowers_a_high_one():
     schedule = {"name": "multistep", "warmup": 1, "milestones": [10, "75%"]}
     settings = TrainSettings.parse({"epochs": 20, "optimizer": {"lr": 0.1}, "lr_schedule": schedule})
     assert with_epochs(settings, 20, 100, redundant()) == [("train.epochs", 20)]
-    assert list(dict(with_epochs(settings, 0.7, 100, redundant())).values()) == [0.7, "5%", ["50%", "75%"], 0.01]
+    assert list(dict(with_epochs(settings, 0.4, 100, redundant())).values()) == [0.4, "5%", ["50%", "75%"], 0.01]
 
 
 def test_a_frozen_model_that_cannot_train_still_gets_its_report(by_size, monkeypatch):
@@ -293,7 +307,7 @@ def test_the_next_share_lies_between_those_tried_or_in_proportion_beyond_them():
 
 
 def test_a_slow_machine_makes_one_attempt_that_is_long_enough_to_lose_blocks(by_size, monkeypatch):
-    def affordable(recovery, seconds, share, wanted):
+    def affordable(recovery, seconds, macs, wanted):
         return 2 if seconds > 400 else 1
 
     monkeypatch.setattr(Recovery, "affordable", affordable)
