@@ -85,13 +85,16 @@ def optimize(
         objects["data"] = {name: given.as_data_set(each) for name, each in splits.items()}
     elif validation is not None:
         raise InputError("data that is named has its own splits. Put the validation data beside it.", ("validation",))
-    described = given.describe(objects["data"], own) if "data" in objects else describe_data(str(data), None, None)
+    settings = list((overrides or {}).items())
+    if "data" in objects:
+        described = given.describe(objects["data"], own)
+    else:
+        described = describe_data(str(data), None, None, settings)
     folder, name = Path(out).expanduser() if out else new_folder("optimize"), str(model) if own is None else given.MODEL
     goal = Goal(
         None if isinstance(max_drop, _Default) else max_drop, {"bytes": max_bytes} if max_bytes else {}, speedup
     )
     with trusting(trust_code), given.offering(**objects):
-        settings = list((overrides or {}).items())
         loaded, like = defaults.recipe_for(name, None, described, False, settings, folder, trust_code, seconds)
         outcome = search_recipe(loaded, folder, goal, seconds, time.monotonic() - started, like)
     if outcome.report is None:

@@ -52,7 +52,8 @@ def optimize(args: Namespace) -> int:
         return resume(args.resume, args.seconds)
     if args.data is None:
         raise InputError("name a model and its data, as in: nncompress optimize timm/resnet18.a1_in1k my-photos/")
-    settings, data = overrides(args), describe_data(args.data, args.inputs, args.target)
+    settings = overrides(args)
+    data = describe_data(args.data, args.inputs, args.target, settings)
 
     from compress.optimizing.defaults import recipe_for
     from compress.optimizing.goal import Goal

@@ -1,6 +1,7 @@
 """The keys of a recipe's `data` block."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -22,12 +23,27 @@ NAMES = (
     "shapes",
     "random",
 )
-TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl")
+CONLL_SUFFIXES = (".conll", ".iob", ".iob2")
+TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx", ".txt", *CONLL_SUFFIXES)
 TEXT_KEYS = ("tokenizer", "max_length", "pairs", "pooling")
 PREPROCESSING = ("channels", "size", "mean", "std", "center_crop", "crop_mode", "interpolation")
 IMAGE_KEYS = (*PREPROCESSING, "white", "memory_mb", "workers", "cache")
 _WRITTEN_OUT = {"holdout", "split_seed", "limit", "memory_mb", "workers", "cache"}
 """Only a recipe that a run has stored gives all of these."""
+
+
+def table_suffix(path: Path) -> str | None:
+    """Return the suffix that names a table's format, also before `.gz`, or None for any other file."""
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    return suffix if suffix in TABLE_SUFFIXES else None
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "text".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"'{name}' is not an encoding. Use Python's name, such as gbk, shift_jis or cp1251.") from None
+    return name
 
 
 def _known(name: str) -> str:
@@ -59,6 +75,9 @@ class DataSettings(Settings):
     """The table's column to predict. Without it, the metric is agreement with the baseline."""
     decimal: Annotated[str, Field(pattern=r"^[.,]$")] | None = None
     """The table's decimal mark, `.` or `,`. Default: what its numbers show."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """The table's text encoding, such as `gbk`, `shift_jis` or `cp1251`. Default: UTF-8, UTF-16 or Windows-1252,
+    whichever the file is."""
     tokenizer: str | None = None
     """A hub id or a saved folder. Default: the model's."""
     max_length: PositiveCount | None = None
@@ -133,7 +152,7 @@ class DataSettings(Settings):
         if self.name in ("folder", "tiny-imagenet") and self.path is None:
             raise InputError(f"{self.name} needs the folder of the images here.", ("path",))
         if self.name != "table":
-            self.refuse("for data that is not a table", "inputs", "target", "decimal", *TEXT_KEYS)
+            self.refuse("for data that is not a table", "inputs", "target", "decimal", "encoding", *TEXT_KEYS)
         elif self.path is None:
             raise InputError("a table needs its file or folder here, as with --set data.path=reviews.csv.", ("path",))
         elif self.target in (self.inputs or ()):

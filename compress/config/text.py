@@ -1,25 +1,87 @@
-"""From the bytes of a user's file to its text."""
+"""From the bytes of a user's file to its text, or to a description of a file that is not text."""
 
+import logging
+import mimetypes
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+import chardet
 
 from compress.errors import InputError
 
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
+log = logging.getLogger(__name__)
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 """What editors and spreadsheets save. Among all code pages, a single accented letter would be anyone's guess."""
+_KINDS_BY_MEDIA_TYPE = {
+    "spreadsheetml": "an Excel workbook",
+    "opendocument.spreadsheet": "an OpenDocument spreadsheet",
+    "wordprocessingml": "a Word document",
+    "parquet": "a Parquet file",
+    "sqlite": "an SQLite database",
+    "pdf": "a PDF document",
+    "gzip": "a gzip archive",
+    "/zip": "a ZIP archive",
+    "x-tar": "a tar archive",
+    "html": "an HTML page",
+    "/xml": "an XML document",
+    "image/": "an image",
+    "audio/": "an audio file",
+    "video/": "a video",
+    "text/plain": "a text file",
+}
+_KINDS_BY_SUFFIX = {
+    ".xls": "an Excel 97 workbook",
+    ".npy": "a NumPy array",
+    ".npz": "a NumPy archive",
+    ".onnx": "an ONNX model",
+    **dict.fromkeys((".pkl", ".pickle"), "a Python pickle"),
+    **dict.fromkeys((".h5", ".hdf5"), "an HDF5 file"),
+    **dict.fromkeys((".arrow", ".feather"), "an Arrow file"),
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".safetensors"), "a file of tensors"),
+}
+
+
+def read_bytes(path: Path, count: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
 
 
 def read_text(path: Path, max_bytes: int | None = None) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(-1 if max_bytes is None else max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    content = read_bytes(path, -1 if max_bytes is None else max_bytes + 1)
     if max_bytes is not None and len(content) > max_bytes:
         raise InputError(f"the file is over the limit of {max_bytes:,} bytes. Is it the right one?", place=str(path))
-    # No threshold, since settings and tables look like noise beside prose.
-    best = from_bytes(content, threshold=float("inf"), cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-    if best is None:
-        raise InputError("this is not a text file. Save it as UTF-8.", place=str(path))
-    return str(best)
+    return decode_text(content, path)
+
+
+def decode_text(content: bytes, path: Path, encoding: str | None = None, advice: str = "save it as UTF-8") -> str:
+    """Decode a file's content. `advice` tells the user what to do about a file in another encoding."""
+    # chardet takes valid UTF-8 as UTF-8 before it weighs any code page.
+    detected = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
+    chosen = encoding or detected["encoding"] or "utf-8"
+    try:
+        text = content.decode(chosen)
+    except UnicodeError:
+        tried = encoding or "UTF-8, UTF-16 or Windows-1252"
+        problem = f"this seems to be {file_kind(path, content)}, and cannot be read as {tried}."
+        raise InputError(f"{problem} If it is text, {advice}.", place=str(path)) from None
+    if encoding is None and chosen == "cp1252":
+        log.warning(f"{path} is not Unicode, and is read as Windows-1252. If it has another encoding, {advice}.")
+    return text
+
+
+def file_kind(path: Path, content: bytes | None = None) -> str:
+    """Say what a file seems to be, as in "a ZIP archive". Its first bytes decide, or else its suffix."""
+    start = (read_bytes(path, 65536) if content is None else content)[:65536]
+    if not start:
+        return "an empty file"
+    if path.suffix.lower() in _KINDS_BY_SUFFIX:
+        return _KINDS_BY_SUFFIX[path.suffix.lower()]
+    media_type = chardet.detect(start)["mime_type"]
+    if media_type in (None, "application/octet-stream"):
+        return "a binary file"
+    if media_type == "text/plain" and (by_suffix := mimetypes.guess_type(path)[0] or "").endswith(("html", "/xml")):
+        media_type = by_suffix
+    kinds = (kind for part, kind in _KINDS_BY_MEDIA_TYPE.items() if part in str(media_type))
+    return next(kinds, f"a file of the type {media_type}")

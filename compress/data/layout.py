@@ -1,10 +1,10 @@
-"""Finding the splits in a folder as it was unpacked: below wrappers, and under names such as `seg_train`."""
+"""Finding the splits in a folder of images or tables: below wrappers, and under names such as `seg_train`."""
 
 import logging
 import re
 from pathlib import Path
 
-from compress.config.data import DataSettings
+from compress.config.data import DataSettings, table_suffix
 from compress.data.sources import SPLIT_NAMES
 from compress.errors import InputError
 
@@ -13,7 +13,15 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff"),
     *(".webp", ".avif", ".ppm", ".pgm", ".jp2"),
 )
-_SPLIT_WORDS = SPLIT_NAMES | {"dev": "validation", "eval": "test", "evaluation": "test", "holdout": "test"}
+SPLIT_WORDS = SPLIT_NAMES | {"dev": "validation", "eval": "test", "evaluation": "test", "holdout": "test"}
+_TABLE_SPLITS = SPLIT_NAMES | {"dev": "validation"}
+_AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")
+_COMPANION = re.compile(
+    r"(readme|licen[sc]e|copying|changelog|citation)(?![a-z])"
+    r"|(notice|requirements|config|state|classes|dataset.(infos?|dict|metadata))\.",
+    re.IGNORECASE,
+)
+"""This matches the .txt and .json files that describe a data set."""
 
 
 def entries(folder: Path) -> list[Path]:
@@ -47,6 +55,81 @@ def only_folder_of_images(folder: Path) -> Path | None:
     return None
 
 
+def is_table(path: Path) -> bool:
+    """Tell whether this is a table or a folder of tables, and not images with a file that describes them."""
+    if not path.is_dir():
+        return table_suffix(path) is not None
+    tables = _tables_in(path)
+    if all(map(_may_be_notes, tables)):
+        return bool(tables) and not any(map(_is_media, files_below(path)))
+    stems = [_stem(file) for file in tables if not _may_be_notes(file)]
+    images = sum(file.is_dir() or is_image(file) for file in entries(path))
+    if len(stems) > 1 and "train" not in stems and only_folder_of_images(path):
+        return False
+    return "train" in stems or images < 2
+
+
+def table_files(path: Path) -> dict[str, Path]:
+    """Return the table of each split. A folder's only table may have any name."""
+    if not path.is_dir():
+        return {"train": path}
+    tables = _tables_in(path)
+    by_split = _by_split(tables, exactly=True)
+    if "train" not in by_split or all(map(_may_be_notes, by_split["train"])):
+        if len(preferred := _preferred(tables)) == 1:
+            return {"train": preferred[0]}
+        if "train" not in by_split:
+            by_split = _by_split(preferred, exactly=False)
+    if "train" not in by_split:
+        found = ", ".join(file.name for file in tables) or "no table"
+        raise InputError(f"{path} has {found}, but no table called train. Name the file itself.", ("path",))
+    files, train = {}, _preferred(by_split["train"])[0]
+    for split, candidates in by_split.items():
+        file, *others = _preferred(candidates)
+        if others:
+            raise InputError(f"both {file} and {others[0].name} are the {split} split. Remove one.", ("path",))
+        if _may_be_notes(file) and not _may_be_notes(train):
+            log.warning(f"{file} is left out, as it has another format than {train.name}.")
+        else:
+            files[split] = file
+    return files
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    files = [path for path in entries(folder) if table_suffix(path) and not path.is_dir()]
+    files = [path for path in files if not path.name.startswith("~$")]  # Excel's lock files
+    return [path for path in files if not (_may_be_notes(path) and _COMPANION.match(path.name))]
+
+
+def _may_be_notes(file: Path) -> bool:
+    """Data sets of every kind come with .txt and .json files, so these count as tables only where nothing else does."""
+    return table_suffix(file) in (".txt", ".json")
+
+
+def _is_media(file: Path) -> bool:
+    return is_image(file) or file.suffix.lower() in _AUDIO_SUFFIXES
+
+
+def _stem(table: Path) -> str:
+    return Path(table.name.lower().removesuffix(".gz")).stem
+
+
+def _preferred(tables: list[Path]) -> list[Path]:
+    """A CSV file often lies beside the workbook or the archive that it came from, and is read in its place."""
+    plain = [file for file in tables if file.suffix.lower() in (".csv", ".tsv", ".jsonl")]
+    return plain or [file for file in tables if not _may_be_notes(file)] or tables
+
+
+def _by_split(tables: list[Path], exactly: bool) -> dict[str, list[Path]]:
+    """Group tables by the split that their name is or, if not `exactly`, contains, as `train-v2.0.json` does."""
+    groups: dict[str, list[Path]] = {}
+    for file in tables:
+        words = [_stem(file)] if exactly else re.findall(r"[a-z]+", _stem(file))
+        if len(splits := {_TABLE_SPLITS[word] for word in words if word in _TABLE_SPLITS}) == 1:
+            groups.setdefault(splits.pop(), []).append(file)
+    return groups
+
+
 def split_folders(settings: DataSettings) -> dict[str, Path]:
     """By split. A run that draws splits by position began when only the exact names counted, and keeps to that."""
     root, is_lenient = Path(str(settings.path)), settings.split_by == "name"
@@ -76,7 +159,7 @@ def _with_likely_splits(exact: dict[str, Path], inner: list[Path]) -> dict[str, 
     found = dict(exact)
     for path in sorted(inner, key=lambda path: "eval" in path.name.lower()):
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?i:set|data)", " ", path.name).lower())
-        if path not in exact.values() and len(splits := {_SPLIT_WORDS[w] for w in words if w in _SPLIT_WORDS}) == 1:
+        if path not in exact.values() and len(splits := {SPLIT_WORDS[w] for w in words if w in SPLIT_WORDS}) == 1:
             split = splits.pop()
             found.setdefault("validation" if split in found and "eval" in path.name.lower() else split, path)
     if "train" not in found or len(found) < 2:

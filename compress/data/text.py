@@ -24,6 +24,10 @@ from compress.data.tables import Table
 from compress.errors import InputError, under
 
 log = logging.getLogger(__name__)
+_ROWS_PER_CALL = 256
+"""The tokenizer's output is many times larger than the text, so it is made and packed in pieces."""
+_SPARE_TOKENS = 128
+"""Cutting a text changes the tokens of the word at the cut, so this many tokens beyond the limit are kept."""
 _TOKENIZER_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "spiece", "sentencepiece")
 
 
@@ -68,18 +72,53 @@ def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSetti
         columns, targets = [list(chain(*columns))], targets.repeat(len(columns))
     if limit <= (special := tokenizer.num_special_tokens_to_add(pair=len(columns) == 2)):
         raise InputError(f"leaves no room for text beside {special} special tokens. Raise it.", ("max_length",))
-    encoded = tokenizer(*columns, truncation=True, max_length=limit, return_attention_mask=True)
-    lengths = torch.tensor([len(row) for row in encoded["input_ids"]])
+    pieces: dict[str, list[Tensor]] = {}
+    row_lengths: list[int] = []
+    truncated = 0
+    for start in range(0, len(columns[0]), _ROWS_PER_CALL):
+        encoded, count = _encode(tokenizer, [column[start : start + _ROWS_PER_CALL] for column in columns], limit)
+        truncated += count
+        row_lengths += map(len, encoded["input_ids"])
+        for name, rows in encoded.items():
+            pieces.setdefault(name, []).append(torch.from_numpy(np.fromiter(chain(*rows), np.int32)))
+    lengths = torch.tensor(row_lengths)
     if not lengths.all():
         index = int(lengths.argmin()) % len(table.rows)
         raise table.error(index, settings.inputs[0], "the tokenizer finds no token here. Remove the row.")
-    if full := (lengths == limit).nonzero().flatten().tolist():
-        whole = tokenizer(*([column[index] for index in full] for column in columns), verbose=False)["input_ids"]
-        if cut := sum(len(row) > limit for row in whole):
-            log.warning(f"{table.path}: {cut:,} of {len(lengths):,} rows are truncated to data.max_length, {limit}.")
-    fields = {name: torch.tensor(list(chain(*rows)), dtype=torch.int32) for name, rows in encoded.items()}
+    if truncated:
+        log.warning(f"{table.path}: {truncated:,} of {len(lengths):,} rows are truncated to data.max_length, {limit}.")
+    fields = {name: torch.cat(tensors) for name, tensors in pieces.items()}
     padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
     return Tokens(fields, padding, lengths, targets, names=list(map("\n".join, zip(*columns, strict=True))))
+
+
+def _encode(tokenizer: Any, columns: list[list[str]], limit: int) -> tuple[Mapping[str, list[list[int]]], int]:
+    """Tokenize some rows, and count those that are truncated."""
+    short = [shortened(tokenizer, column, limit) for column in columns]
+    encoded = tokenizer(*short, truncation=True, max_length=limit, return_attention_mask=True)
+    full = [index for index, row in enumerate(encoded["input_ids"]) if len(row) == limit]
+    # A row that was shortened is over the limit. Any other full row may have fitted exactly.
+    unsure = [row for row in full if all(cut[row] == whole[row] for cut, whole in zip(short, columns, strict=True))]
+    fitting = 0
+    if unsure:
+        untruncated = tokenizer(*([column[row] for row in unsure] for column in columns), verbose=False)
+        fitting = sum(len(row) == limit for row in untruncated["input_ids"])
+    return encoded, len(full) - fitting
+
+
+def shortened(tokenizer: Any, texts: list[str], limit: int) -> list[str]:
+    """Cut long texts to a part that still has over `limit` tokens, since a tokenizer reads all that it is given."""
+    texts, needed = list(texts), limit + _SPARE_TOKENS
+    characters, pending = 6 * needed, list(range(len(texts)))
+    while pending := [index for index in pending if len(texts[index]) > characters]:
+        kept = slice(-characters, None) if tokenizer.truncation_side == "left" else slice(characters)
+        parts = [texts[index][kept] for index in pending]
+        tokens = tokenizer(parts, add_special_tokens=False, verbose=False)["input_ids"]
+        for index, part, row in zip(pending, parts, tokens, strict=True):
+            if len(row) >= needed:
+                texts[index] = part
+        characters *= 2
+    return texts
 
 
 def load_tokenizer(name: str | None) -> Any:

@@ -67,14 +67,21 @@ _POLICIES = {
 }
 
 
-def describe_data(data: str, inputs: list[str] | None, target: str | None) -> tuple[str, dict[str, Any]]:
-    """The task and the `data` block that a path or a data set's name suggests. It says which columns it has chosen."""
-    from compress.data.columns import infer_columns, is_table
+def describe_data(
+    data: str, inputs: list[str] | None, target: str | None, overrides: Overrides | None = None
+) -> tuple[str, dict[str, Any]]:
+    """The task and the `data` block that a path or a data set's name suggests. It says which columns it has chosen.
+
+    Those of the `overrides` that say how to read a table apply already.
+    """
+    from compress.data.described import describe_table, require_image
+    from compress.data.layout import is_table
 
     path = Path(data).expanduser()
     if is_table(path):
-        columns = infer_columns(path, inputs, target)
-        return columns.task, {"name": "table", "path": data, "inputs": columns.inputs, "target": columns.target}
+        return describe_table(data, inputs, target, overrides or [])
+    if path.is_file():
+        require_image(path)
     if inputs or target:
         raise InputError(f"--inputs and --target name a table's columns, but {data} is not a table.")
     if path.is_file():

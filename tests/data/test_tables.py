@@ -1,3 +1,4 @@
+import random
 import re
 from pathlib import Path
 
@@ -7,16 +8,16 @@ from PIL import Image
 
 from compress import InputError
 from compress.config.data import DataSettings
+from compress.data import tables
 from compress.data.columns import infer_columns
 from compress.data.dataset import Data
 from compress.data.tables import read_table
+from compress.data.text import load_tokenizer, tokenized
 from compress.tasks.classification import Classification
-from tests.texts import save_tokenizer, write_reviews
+from tests.data.writing import written
+from tests.texts import WORDS, save_tokenizer, write_reviews
 
-
-def written(content, name="table.csv"):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Path(name)
+STARS = ["1 star", "2 stars", "3 stars", "4 stars", "5 stars"]
 
 
 def data(known=None, task="classification", **keys):
@@ -89,12 +90,72 @@ def test_columns_are_inferred_only_where_one_reading_is_sensible(content, expect
         (["1", "0"], list(map(str, range(1000))), 2, [1, 0]),
         (["10", "-1", "2"], None, 3, [2, 0, 1]),
         (["c", "a", "b"], ["x", "y"], 3, [2, 0, 1]),
+        (["1", "2", "3", "4"], STARS, 5, [0, 1, 2, 3]),
+        (["2", "5"], STARS, 5, [1, 4]),
+        (["1", "2", "3", "4", "5"], STARS[::-1], 5, [4, 3, 2, 1, 0]),
+        (["0", "1", "4"], STARS, 5, [0, 1, 4]),
+        (["1", "2", "3"], ["LABEL_0", "LABEL_1", "LABEL_2"], 3, [0, 1, 2]),
+        (["-1", "0", "1"], ["0", "1", "2"], 3, [0, 1, 2]),
+        (["negative", "positive", "unsure"], ["negative", "neutral", "positive"], 3, [0, 2, 1]),
+        (["neg", "pos"], ["POSITIVE", "NEGATIVE"], 2, [1, 0]),
+        (["not_spam", "spam"], ["Spam", "Not spam"], 2, [1, 0]),
     ],
 )
 def test_classes_map_to_those_of_a_trained_model(cells, known, classes, numbers):
     written("x,label\n" + "".join(f"1.5,{cell}\n" for cell in cells * 4))
     made = data(known, target="label")
     assert len(made.labels) == classes and made.splits["train"].source.targets[: len(cells)].tolist() == numbers
+
+
+def test_a_count_of_classes_does_not_undo_the_matching_of_names():
+    written("x,label\n" + "1.5,negative\n2.5,positive\n" * 4)
+    made = data(["POSITIVE", "NEGATIVE"], target="label", classes=2)
+    assert made.splits["train"].source.targets[:2].tolist() == [1, 0]
+
+
+def test_numbers_that_may_count_from_one_get_a_warning(caplog):
+    written("x,label\n" + "1.5,1\n2.5,2\n" * 4)
+    data(["bad", "fair", "good"], target="label")
+    assert "1 is taken as 'fair'" in caplog.text
+
+
+def test_the_encoding_reaches_the_data_set():
+    written(("x,label\n" + "1.5,猫\n2.5,狗\n" * 4).encode("gbk"))
+    assert data(target="label", encoding="gbk").labels == ["狗", "猫"]
+    with pytest.raises(InputError, match="'base64' is not an encoding"):
+        data(encoding="base64")
+
+
+def test_each_cell_is_parsed_a_few_times_however_wide_the_table_is(monkeypatch):
+    names, parsed = [f"x{number}" for number in range(30)], []
+    written(",".join(names) + "".join(f"\n{','.join(f'{row}.{100 + n}' for n in range(30))}" for row in range(1, 21)))
+    monkeypatch.setattr(tables, "as_number", lambda *given, parse=tables.as_number: parsed.append(1) or parse(*given))
+    assert data(inputs=names).splits["train"].source.inputs[0, 0] == pytest.approx(1.1)
+    assert 600 <= len(parsed) <= 5 * 600
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("inputs", [["a"], ["a", "b"]])
+def test_a_long_text_gives_the_same_tokens_without_being_tokenized_whole(inputs, side, monkeypatch, caplog):
+    save_tokenizer("tokenizer")
+    tokenizer, draw, seen = load_tokenizer("tokenizer"), random.Random(0), []
+    tokenizer.truncation_side = side
+    words = 13 - tokenizer.num_special_tokens_to_add(pair=len(inputs) == 2) - (len(inputs) - 1)
+    gaps = [(" ", 20_000), (" " * 40, 3000), (" ", words), (" ", words + 1)]
+    texts = [gap.join(draw.choices(WORDS, k=count)) for gap, count in gaps]
+    table = read_table(written("a,b\n" + "".join(f"{text},film\n" for text in texts)))
+    expected = tokenizer(*map(table.column, inputs), truncation=True, max_length=13)["input_ids"]
+
+    call = type(tokenizer).__call__
+
+    def spy(self, batch, *others, **keys):
+        seen.extend(map(len, batch))
+        return call(self, batch, *others, **keys)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", spy)
+    settings = DataSettings.parse({"name": "table", "path": "table.csv", "inputs": inputs, "max_length": 13})
+    assert tokenized(table, torch.zeros(4), tokenizer, settings).fields["input_ids"].view(4, 13).tolist() == expected
+    assert max(seen) < 10_000 and "3 of 4 rows are truncated" in caplog.text
 
 
 def test_dev_is_the_test_split_unless_there_is_a_labelled_one():
