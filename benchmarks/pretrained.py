@@ -11,8 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from compress.core.inputs import call
-from compress.core.outputs import main_output
+from compress.core.inputs import call, tensors_in
 
 
 @dataclass
@@ -28,7 +27,7 @@ class Subject:
 
     @torch.no_grad()
     def answers(self, predictor: Callable[..., Any], inputs: Sequence[Any] | None = None) -> Tensor:
-        return torch.cat([self.answer(main_output(call(predictor, each))) for each in inputs or self.held_out])
+        return torch.cat([self.answer(tensors_in(call(predictor, each))[0]) for each in inputs or self.held_out])
 
 
 def shared(name: str) -> Path:

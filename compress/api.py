@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from compress.calibration.spool import Spool
+from compress.config.answer import answer_overrides, parse_answer
 from compress.config.exporting import ExportSettings
 from compress.config.hub import trusting
 from compress.config.pruning import PruneSettings
@@ -28,7 +29,6 @@ from compress.exporting.exporter import deployable, write_checked
 from compress.pipeline import launch
 from compress.pipeline.folder import new_folder
 from compress.pipeline.recipes import load_recipe
-from compress.pipeline.scaffold import describe_data
 from compress.pipeline.stored import checkpoint_path
 from compress.pruning.thinning import thin_model
 from compress.scheduling.policies import PolicyFactory
@@ -63,15 +63,17 @@ def optimize(
     seconds: float = 600,
     out: str | Path | None = None,
     *,
+    answer: str | Mapping[str, Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
     """Make the fastest file within `max_drop` or, with `speedup` or `max_bytes`, the most accurate that meets them.
 
     The model is a module, which is left as it is, or what the command takes. The data is an iterable of batches, a
-    torch data set, or what the command takes. Returns what `report.json` holds.
+    torch data set, or what the command takes. `answer` says what the outputs mean, where the model doesn't.
+    Returns what `report.json` holds.
     """
-    from compress.optimizing import defaults, given
+    from compress.optimizing.defaults import Request, recipe_for
     from compress.optimizing.goal import Goal
     from compress.optimizing.search import search_recipe
 
@@ -79,23 +81,19 @@ def optimize(
     for name, value in {"speedup": speedup, "max_bytes": max_bytes, "seconds": seconds}.items():
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"must be above 0, but is {value}.", (name,))
-    objects: dict[str, Any] = {} if own is None else {"model": own}
     if not isinstance(data, str | Path):
-        splits = {"train": data} | ({} if validation is None else {"validation": validation})
-        objects["data"] = {name: given.as_data_set(each) for name, each in splits.items()}
+        data = {"train": data} | ({} if validation is None else {"validation": validation})
     elif validation is not None:
         raise InputError("data that is named has its own splits. Put the validation data beside it.", ("validation",))
-    settings = list((overrides or {}).items())
-    if "data" in objects:
-        described = given.describe(objects["data"], own)
-    else:
-        described = describe_data(str(data), None, None, settings)
-    folder, name = Path(out).expanduser() if out else new_folder("optimize"), str(model) if own is None else given.MODEL
+    settings = [*answer_overrides(answer), *(overrides or {}).items()]
+    named = str(data) if isinstance(data, Path) else data
+    request = Request(str(model) if own is None else own, named, overrides=settings, trust_code=trust_code)
+    folder = Path(out).expanduser() if out else new_folder("optimize")
     goal = Goal(
         None if isinstance(max_drop, _Default) else max_drop, {"bytes": max_bytes} if max_bytes else {}, speedup
     )
-    with trusting(trust_code), given.offering(**objects):
-        loaded, like = defaults.recipe_for(name, None, described, False, settings, folder, trust_code, seconds)
+    with trusting(trust_code):
+        loaded, like = recipe_for(request, folder, seconds)
         outcome = search_recipe(loaded, folder, goal, seconds, time.monotonic() - started, like)
     if outcome.report is None:
         raise CompressError(f"{outcome.failure}\n{outcome.table}")
@@ -127,6 +125,7 @@ def prune(
     data: Iterable[Any] | None = None,
     loss: Loss | None = None,
     seed: int = 0,
+    answer: str | Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> nn.Module:
     """Mask weights in place, with the keys of the `prune` policy. The masks hold through later optimizer steps.
@@ -140,6 +139,7 @@ def prune(
         example,
         _repeatable(data, settings.score_batches if settings.reconstructs else settings.batches),
         loss,
+        declared=parse_answer(answer),
     )
     policy = PolicyFactory(samples, seed=seed).build(PolicySpec(prune=settings), Window())
     policy.update(0)
@@ -158,11 +158,18 @@ def thin(model: nn.Module, example: Inputs) -> nn.Module:
     return model
 
 
-def quantize(model: nn.Module, calibration: Iterable[Any], *, target: str = "portable", **keys: Any) -> nn.Module:
+def quantize(
+    model: nn.Module,
+    calibration: Iterable[Any],
+    *,
+    target: str = "portable",
+    answer: str | Mapping[str, Any] | None = None,
+    **keys: Any,
+) -> nn.Module:
     """Quantize in place, with the keys of the `quantize` policy. `calibration` is an iterable of input batches."""
     settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
     samples, target = (
-        Samples(unwrap(model), data=_repeatable(calibration)),
+        Samples(unwrap(model), data=_repeatable(calibration), declared=parse_answer(answer)),
         ExportSettings.parse({"target": target}).target,
     )
     policy = PolicyFactory(samples, target=target).build(PolicySpec(quantize=settings), Window())

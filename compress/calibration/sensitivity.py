@@ -1,38 +1,38 @@
 """How much a model's output suffers from noise in what a layer writes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
+from compress.core.answer import Answer, random_signs
 from compress.core.devices import seeded
 from compress.core.inputs import Inputs, batch_size, split_batch, tensors_in, values_per_input
 from compress.core.modules import device_of, preserve_state
-from compress.core.outputs import main_output
 from compress.core.padding import real_tokens, without_padding
 from compress.graph.operators import operator_of
-from compress.graph.parts import feeds, runner_for
+from compress.graph.parts import feeds, parts_of, runner_for
 
-_TEMPERATURE = 2.0
-"""A confident classifier's own probabilities would let a few doubtful inputs decide alone."""
 _VALUES_PER_PASS = 1 << 19
 _MOST_VALUES, _MOST_INPUTS = 1 << 22, 256
 
 
 @torch.enable_grad()
 def sensitivities(
-    model: nn.Module, graph: fx.Graph, layers: Collection[fx.Node], batches: Iterable[Inputs]
+    model: nn.Module, graph: fx.Graph, layers: Collection[fx.Node], batches: Iterable[Inputs], answer: Answer
 ) -> dict[fx.Node, float]:
     """For each layer, the harm of noise of variance 1 in one of its outputs, by the Fisher information.
 
-    Harm is the KL divergence of logits, and the relative squared error of other outputs. It needs no labels. A layer's
+    Harm is the answer's imitation loss, such as the KL divergence of logits, so it needs no labels. A layer's
     errors at neighbouring positions are alike and add up, so the noise has the pattern of the layer's own outputs.
     All outputs of a layer share one figure: their own would favour what the few samples happen to show.
     """
     totals: dict[fx.Node, Tensor] = {}
     count, generator = 0, seeded("sensitivity")
+
+    is_whole_model = list(parts_of(graph)) == [""]
 
     def by_position(node: fx.Node, values: Tensor) -> Tensor:
         values = values.detach().float().movedim(-1 if operator_of(node, model).kind == "linear" else 1, 1)
@@ -55,8 +55,10 @@ def sensitivities(
                 if node in layers:
                     values[node] = values[node] + anchor
                     values[node].register_hook(partial(see, node, _pattern(by_position(node, values[node]))))
-                elif node.op == "output" and tensors_in(values[node]):
-                    noise = noise + _projection(values[node], real_tokens(model, inputs), generator)
+                elif node.op == "output" and is_whole_model:
+                    noise = noise + answer.fisher_projection(answer.read(values[node], inputs), generator)
+                elif node.op == "output":
+                    noise = noise + _relative_projection(values[node], real_tokens(model, inputs), generator)
         torch.autograd.grad(noise, anchor)
         if (count := count + batch_size(inputs)) >= min(_MOST_INPUTS, _MOST_VALUES // values_per_input(inputs)):
             break
@@ -76,19 +78,12 @@ def _kept_safe(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.is_leaf else tensor.detach().clone()
 
 
-def _projection(outputs: Any, masks: list[Tensor], generator: torch.Generator) -> Tensor:
-    """A random sum of the outputs, whose squared gradient is on average the Fisher information."""
-    main = main_output(outputs)
-    are_logits = (isinstance(outputs, Mapping) and "logits" in outputs) or (main.ndim == 2 and main.shape[1] > 1)
-    total = main.new_zeros((), dtype=torch.float32)
-    for output in [main] if are_logits else [each for each in tensors_in(outputs) if each.is_floating_point()]:
+def _relative_projection(outputs: Any, masks: list[Tensor], generator: torch.Generator) -> Tensor:
+    """Stand in for the answer's projection where a graph ends before the model does. The harm of its outputs' errors
+    is then their squared size, relative to the outputs' own."""
+    total = torch.zeros(())
+    for output in filter(Tensor.is_floating_point, tensors_in(outputs)):
         values = without_padding(output, masks).float().nan_to_num(0, 0, -1e4)
-        draws = (2.0 * torch.randint(2, values.shape, generator=generator) - 1).to(values.device)
-        if are_logits:
-            axis = 1 if values.ndim > 3 else -1
-            roots = (values.detach() / _TEMPERATURE).softmax(axis).sqrt()
-            draws = roots * (draws - roots * (roots * draws).sum(axis, keepdim=True))
-        else:
-            draws *= (len(output) / values.detach().square().sum().clamp_min(1e-20)).sqrt()
-        total = total + (values * draws).sum()
+        scale = (len(output) / values.detach().square().sum().clamp_min(1e-20)).sqrt()
+        total = total + (values * random_signs(values, generator)).sum() * scale
     return total

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compress.cli.options import SET, TRUST, finite, option, out, overrides, path, positive, recipe, verb
+from compress.config.answer import KINDS, answer_overrides
 from compress.errors import InputError
 from compress.pipeline import launch
 from compress.pipeline.folder import is_stopped_search, new_folder
 from compress.pipeline.recipes import load_recipe
-from compress.pipeline.scaffold import describe_data
 from compress.reporting.tables import report_text
 
 if TYPE_CHECKING:
@@ -30,6 +30,9 @@ _USUAL_SECONDS = 600
     option("--weights", metavar="FILE", help="default: the model's pretrained ones"),
     option("--inputs", nargs="+", metavar="COLUMN", help="a table's input columns (default: inferred)"),
     option("--target", metavar="COLUMN", help="a table's column to predict (default: inferred)"),
+    option(
+        "--answer", metavar="KIND", help=f"what the outputs mean: {', '.join(KINDS)} (default: read from the model)"
+    ),
     option("--max-drop", type=finite, metavar="POINTS", help="what the metric may lose (default: 1, without a limit)"),
     option("--speedup", type=positive, metavar="X", help="over the float file, on one thread"),
     _MAX_BYTES,
@@ -52,17 +55,15 @@ def optimize(args: Namespace) -> int:
         return resume(args.resume, args.seconds)
     if args.data is None:
         raise InputError("name a model and its data, as in: nncompress optimize timm/resnet18.a1_in1k my-photos/")
-    settings = overrides(args)
-    data = describe_data(args.data, args.inputs, args.target, settings)
+    settings = [*answer_overrides(args.answer), *overrides(args)]
 
-    from compress.optimizing.defaults import recipe_for
+    from compress.optimizing.defaults import Request, recipe_for
     from compress.optimizing.goal import Goal
     from compress.optimizing.search import search_recipe
 
     folder, seconds = args.out or new_folder("optimize"), args.seconds or _USUAL_SECONDS
-    loaded, like = recipe_for(
-        args.model, args.weights, data, bool(args.target), settings, folder, args.trust_code, seconds
-    )
+    request = Request(args.model, args.data, args.weights, args.inputs, args.target, settings, args.trust_code)
+    loaded, like = recipe_for(request, folder, seconds)
     goal = Goal(args.max_drop, {"bytes": args.max_bytes} if args.max_bytes else {}, args.speedup)
     return _show(folder, search_recipe(loaded, folder, goal, seconds, time.monotonic() - started, like))
 

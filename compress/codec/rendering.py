@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from compress.answers.picture import psnr
 from compress.codec.network import Bands, Layout, LimitError, Network
 from compress.errors import InputError
-from compress.tasks.fidelity import psnr
 from compress.tasks.siren import centres, in_tiles
 
 TILE = 4096

@@ -25,9 +25,10 @@ NAMES = (
 )
 CONLL_SUFFIXES = (".conll", ".iob", ".iob2")
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx", ".txt", *CONLL_SUFFIXES)
-TEXT_KEYS = ("tokenizer", "max_length", "pairs", "pooling")
+TEXT_KEYS = ("tokenizer", "max_length", "pairs", "pooling", "prompt")
 PREPROCESSING = ("channels", "size", "mean", "std", "center_crop", "crop_mode", "interpolation")
 IMAGE_KEYS = (*PREPROCESSING, "white", "memory_mb", "workers", "cache")
+PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _WRITTEN_OUT = {"holdout", "split_seed", "limit", "memory_mb", "workers", "cache"}
 """Only a recipe that a run has stored gives all of these."""
 
@@ -81,13 +82,17 @@ class DataSettings(Settings):
     tokenizer: str | None = None
     """A hub id or a saved folder. Default: the model's."""
     max_length: PositiveCount | None = None
-    """Longer text is truncated to this many tokens. Default: the model's limit, up to 512."""
+    """Longer text is truncated to this many tokens, and running text is cut into windows of it. Default: a
+    sentence-transformers model's own, 256 for a language model, or else the model's limit, up to 512."""
     pairs: bool | None = None
-    """Whether two text columns form one input, or each text is one. Default: one input, except for a model without a
-    classifier on a table without a target."""
-    pooling: Literal["mean", "cls"] | None = None
-    """How tokens' outputs become the embedding that agreement compares. Default: a sentence-transformers model's own,
-    else all tokens are compared."""
+    """Whether two text columns form one input, or each text is one. Default: one input, except for an encoder, a
+    tagger or a language model."""
+    pooling: PoolingMode | list[PoolingMode] | None = None
+    """How the tokens' outputs become an embedding. The results of a list are concatenated. Default: a
+    sentence-transformers model's own, or else all tokens are compared."""
+    prompt: str | None = None
+    """What is put before each text of an encoder: the name of one of its prompts, or the text itself. Default: a
+    sentence-transformers model's default prompt."""
     batch_size: PositiveCount | None = None
     """Examples an optimizer step, over all workers and accumulation. Default: 128, 32 for text, or for SIREN every
     pixel."""
@@ -157,8 +162,6 @@ class DataSettings(Settings):
             raise InputError("a table needs its file or folder here, as with --set data.path=reviews.csv.", ("path",))
         elif self.target in (self.inputs or ()):
             raise InputError("is among the inputs too, so there would be nothing to predict.", ("target",))
-        elif self.target and self.pairs is False:
-            raise InputError("a target belongs to a row's two texts together. Remove one of the keys.", ("pairs",))
         if self.name in ("random", "shapes", "fashion-mnist-sample"):
             self.refuse(f"for {self.name}", "path")
         if self.name not in ("folder", "tiny-imagenet", "table"):

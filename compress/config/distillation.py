@@ -21,11 +21,11 @@ class DistillSettings(Settings):
     """`baseline`, `teacher` (the recipe's block), a checkpoint or a pretrained model's name; a list is an ensemble.
     Default: the recipe's `teacher` if it has one, else `baseline`."""
     temperature: Positive | None = None
-    """Softens both sets of logits. Classification only. Default: 2."""
+    """Softens both sets of logits, where the answer consists of logits. Default: 2."""
     weight: Share = 0.5
     """The teacher's share of the loss; the labels get the rest."""
     distance: Literal["mse", "l1"] | None = None
-    """Match outputs by a distance, not as logits. Default for tasks other than classification: `mse`."""
+    """Match the outputs by this plain distance. Default: the loss that suits the [answer](answers.md)."""
     features: list[FeatureMatch] = []
     """Inner layers to match too, each through a learned adapter that is never exported."""
     cache: bool = True

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 import yaml
 from pydantic import AfterValidator, Field, model_validator
 
+from compress.config.answer import KIND_OF_TASK, AnswerBlock, AnswerSettings
 from compress.config.data import DataSettings
 from compress.config.distributed import DistributedSettings
 from compress.config.exporting import ExportSettings
@@ -44,8 +45,11 @@ class TeacherSettings(Settings):
 
 
 class Recipe(Settings):
-    task: Annotated[str, AfterValidator(_known_task)] = "classification"
-    """`classification`, `regression`, `segmentation`, `siren`, `file.py:Class` or `package.module:Class`."""
+    task: Annotated[str, AfterValidator(_known_task)] | None = None
+    """`classification`, `regression`, `segmentation`, `siren`, `file.py:Class` or `package.module:Class`. Default:
+    whatever suits the answer."""
+    answer: AnswerBlock = Field(default_factory=AnswerSettings)
+    """What the model's user takes from its outputs. It decides the metric, the losses and the usage code."""
     seed: Annotated[Count, Field(lt=2**63)] = 0
     """Seeds the initial weights, the order of the data and everything else that is random."""
     device: str = "auto"
@@ -85,9 +89,14 @@ class Recipe(Settings):
         for stage in filter(None, (self.train, self.pretrain, self.teacher.train if self.teacher else None)):
             with under("distributed"):
                 self.distributed.check_against(stage)
-        if self.data.name == "table" and not (self.data.target or self.model.weights or names_code(self.task)):
+        is_trained = self.model.weights or (names_code(self.model.name or "") and not self.pretrain)
+        has_targets = self.data.target or self.answer.kind == "next_token" or names_code(self.task or "")
+        if self.data.name == "table" and not (has_targets or is_trained):
             message = "without it the model is compared with itself, untrained. Name the column, or give model.weights."
             raise InputError(message, ("data", "target"))
+        kind = self.answer.kind
+        if kind and self.task in ("siren", "segmentation") and kind != KIND_OF_TASK[self.task]:
+            raise InputError(f"task: {self.task} implies another answer. Remove one of the keys.", ("answer",))
         shape = self.train.lr_schedule
         if any(entry.learning_rate for entry in self.policies) and (shape.name != "constant" or shape.warmup):
             message = "the schedule sets the learning rate too. Make this constant, or remove that policy."

@@ -146,6 +146,13 @@ def named_tensors(tree: Any, name: str = "") -> dict[str, Tensor]:
     return {inner: tensor for key, item in items for inner, tensor in named_tensors(item, key).items()}
 
 
+def named_outputs(outputs: Any) -> dict[str, Tensor]:
+    """Name a model's output tensors as its ONNX file does: by their keys, or else `output`, `output_1` and so on."""
+    if isinstance(outputs, Mapping) or dataclasses.is_dataclass(outputs):
+        return named_tensors(outputs)
+    return {f"output_{index}" if index else "output": tensor for index, tensor in enumerate(tensors_in(outputs))}
+
+
 def named_inputs(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
     """By the mapping's keys or the parameters of `forward`. One plain tensor is `input`."""
     if isinstance(inputs, Tensor):

@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from compress.config.answer import AnswerSettings
+from compress.core.answer import Answer
 from compress.core.inputs import (
     Inputs,
     as_inputs,
@@ -50,6 +52,10 @@ class Samples:
     """Gives every worker the first one's version of something that was computed from data."""
     scores: dict[tuple[Any, ...], Any] | None = None
     """Costly ones that were computed from this data, if runs share them. The key holds all else that they depend on."""
+    answer: Answer | None = None
+    """What the model's outputs mean. Read it through `answer_of`, which settles it where no task has."""
+    declared: AnswerSettings = field(default_factory=AnswerSettings)
+    """What the user has said about that."""
 
     @property
     def has_example(self) -> bool:

@@ -1,6 +1,7 @@
 """A table's columns as a data set."""
 
 import logging
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,16 +9,22 @@ import torch
 from torch import Tensor
 
 from compress.config.data import IMAGE_KEYS, TEXT_KEYS, DataSettings
+from compress.data.declared import Declared
 from compress.data.folders import with_images
+from compress.data.forms import TableForm, form_of, input_columns
 from compress.data.labels import class_labels, class_numbers
 from compress.data.layout import table_files
+from compress.data.multi_label import has_label_columns, label_targets
+from compress.data.picture_pairs import Pairs, picture_data
+from compress.data.questions import as_ranking
 from compress.data.roles import column_kind, infer_inputs, infer_target, input_kind, structured_columns
 from compress.data.sources import Collection, InMemory, Source
 from compress.data.tables import Table, read_table
-from compress.data.text import load_tokenizer, tokenized
+from compress.data.text_tables import add_texts
 from compress.errors import InputError, suggest, under
 
 log = logging.getLogger(__name__)
+_NUMERIC_KINDS = ("values", "score", "embedding")
 
 
 class Columns(NamedTuple):
@@ -34,17 +41,25 @@ def infer_columns(
     encoding: str | None = None,
     decimal: str | None = None,
     has_target: bool = True,
+    model: Declared | None = None,
 ) -> Columns:
     """Fill in what is not given, and say so. Where more than one reading is sensible, the error asks for it."""
     table = read_table(table_files(path.resolve())["train"], encoding)
     structured = structured_columns(table, target)
     if structured and (not inputs or {*map(str.casefold, inputs)} == {*map(str.casefold, structured[0])}):
         inputs, target = inputs or structured[0], structured[1] if has_target else None
-    elif target is None and has_target:
-        target = infer_target(table, inputs or [])
+    elif model and model.kind == "labels" and model.labels and has_label_columns(table, model.labels):
+        target = target or model.labels[0]  # it stands for the columns of all labels
+        others = Table(table.path, ["" if name in model.labels else name for name in table.header], table.rows)
+        inputs = inputs or infer_inputs(others, None)
+    else:
+        if inputs is None and model and model.inputs and all(table.find(name) for name in model.inputs):
+            inputs = [table.header[table.find(name)[0]] for name in model.inputs]
+        if target is None and has_target:
+            target = infer_target(table, inputs or [])
     inputs = inputs or infer_inputs(table, target)
     is_amount = target and column_kind(table, target) == "numbers" and _is_amount(table.numbers(target, decimal))
-    log.info(f"Inputs: {', '.join(inputs)}. Target: {target or 'none, so the measure is agreement with the baseline'}.")
+    log.info(f"Inputs: {', '.join(inputs)}. Target: {target or 'none'}.")
     return Columns(inputs, target, "regression" if is_amount else "classification")
 
 
@@ -54,34 +69,83 @@ def _is_amount(values: list[float]) -> bool:
     return not all(map(float.is_integer, distinct)) or (len(distinct) > 20 and not distinct <= set(range(1000)))
 
 
-def table_data(settings: DataSettings, task: str, known: list[str] | None) -> Collection:
-    """`known` are the labels of the model's outputs, if it is trained."""
+def table_data(settings: DataSettings, kind: str | None, model: Declared) -> Collection:
+    """Read a table for this kind of answer. The kind is None for a task of the user's, or if it is not known yet."""
     tables = _split_tables(settings)
-    train, wanted = tables["train"], "text" if settings.tokenizer else "images" if settings.channels else None
-    if (inputs := settings.inputs) is None:
-        inputs = infer_inputs(train, settings.target, wanted)
-        log.info(f"Inputs: {', '.join(inputs)}.")
-    with under("inputs"):
-        kinds = [column_kind(train, name) for name in inputs]
-        if not (kind := input_kind(kinds)):
-            listed = ", ".join(map("{} ({})".format, inputs, kinds))
-            raise InputError(f"must be one or two text columns, numeric columns, or one of image paths: not {listed}.")
-    if wanted not in (None, kind):
-        raise InputError(f"the model reads {wanted}, but '{inputs[0]}' holds {kind}.", ("inputs",))
-    settings.refuse(f"for columns of {kind}", *TEXT_KEYS * (kind != "text"), *IMAGE_KEYS * (kind != "images"))
+    inputs = _as_in_training(tables["train"], settings, model.inputs)
+    settings = settings.model_copy(update={"inputs": inputs})
+    form = form_of(tables["train"], inputs, settings)
+    content = "text" if form.has_words and kind == "tags" else _content_of(tables["train"], inputs, settings)
+    if content != "text":
+        settings.refuse(f"for columns of {content}", *TEXT_KEYS)
+    if content != "images":
+        settings.refuse(f"for columns of {content}", *IMAGE_KEYS)
+    if kind == "image" and content == "images":
+        return _picture_pairs(tables, settings)
+    if kind == "score" and form.target == "records":
+        tables = {split: as_ranking(table, settings) for split, table in tables.items()}
     with under("target"):
-        targets, labels = _targets(tables, settings, task, known)
-    collection = Collection({}, labels, settings.target is not None, {"inputs": inputs})
-    if kind == "images":
+        targets, labels = _targets(tables, settings, kind, model.labels, form)
+    collection = Collection({}, labels, settings.target is not None, inputs=inputs)
+    if content == "images":
         paths = {split: _image_paths(table, inputs[0]) for split, table in tables.items()}
         with_images(collection, paths, targets, settings)
-    elif kind == "text":
-        collection.tokenizer = load_tokenizer(settings.tokenizer)
-        collection.defaults |= {"max_length": min(collection.tokenizer.model_max_length, 512), "batch_size": 32}
-        settings = settings.with_defaults(collection.defaults)
-        collection.splits = {s: tokenized(t, targets[s], collection.tokenizer, settings) for s, t in tables.items()}
+    elif content == "text":
+        add_texts(collection, tables, targets, settings, kind, model, form.has_words)
     else:
         collection.splits = {s: _numeric(table, inputs, targets[s], settings) for s, table in tables.items()}
+    return collection
+
+
+def _as_in_training(table: Table, settings: DataSettings, trained_on: list[str] | None) -> list[str]:
+    """Return the input columns. A model gets those that it was trained on in the same order, in any letter case."""
+    if settings.inputs is None and trained_on and all(table.find(name) for name in trained_on):
+        return [table.header[table.find(name)[0]] for name in trained_on]
+    inputs = input_columns(table, settings)
+    if settings.inputs is None:
+        log.info(f"Inputs: {', '.join(inputs)}.")
+    if not trained_on or len(inputs) < 2 or len(inputs) != len(trained_on):
+        return inputs
+    given = {_letters(name): name for name in inputs}
+    if len(given) == len(inputs) and given.keys() == set(map(_letters, trained_on)):
+        return [given[_letters(name)] for name in trained_on]
+    if any(
+        _letters(old) in given and _letters(old) != _letters(new) for old, new in zip(trained_on, inputs, strict=True)
+    ):
+        problem = f"the model was trained on {', '.join(trained_on)}, and {', '.join(inputs)} have another order."
+        raise InputError(f"{problem} Give them in the model's order, with data.inputs or --inputs.", ("inputs",))
+    if column_kind(table, inputs[0]) == "numbers":
+        log.warning(f"The model was trained on {', '.join(trained_on)}. It gets {', '.join(inputs)} in their places.")
+    return inputs
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
+def _content_of(table: Table, inputs: list[str], settings: DataSettings) -> str:
+    """Return what the model gets from these columns: text, numbers or images."""
+    kinds = [column_kind(table, name) for name in inputs]
+    if not (content := input_kind(kinds)):
+        listed = ", ".join(map("{} ({})".format, inputs, kinds))
+        raise InputError(
+            f"must be one or two text columns, numeric columns, or one of image paths: not {listed}.", ("inputs",)
+        )
+    wanted = "text" if settings.tokenizer else "images" if settings.channels else None
+    if wanted not in (None, content):
+        raise InputError(f"the model reads {wanted}, but '{inputs[0]}' holds {content}.", ("inputs",))
+    return content
+
+
+def _picture_pairs(tables: dict[str, Table], settings: DataSettings) -> Collection:
+    assert settings.inputs
+    pairs: dict[str, Pairs] = {}
+    for split, table in tables.items():
+        given = _image_paths(table, settings.inputs[0])
+        wanted = _image_paths(table, settings.target) if settings.target else [None] * len(given)
+        pairs[split] = list(zip(given, wanted, strict=True))
+    collection = picture_data(pairs, settings)
+    collection.inputs = settings.inputs
     return collection
 
 
@@ -111,16 +175,23 @@ def _image_paths(table: Table, column: str) -> list[Path]:
 
 
 def _targets(
-    tables: dict[str, Table], settings: DataSettings, task: str, known: list[str] | None
+    tables: dict[str, Table], settings: DataSettings, kind: str | None, known: list[str] | None, form: TableForm
 ) -> tuple[dict[str, Tensor], list[str] | None]:
-    if (name := settings.target) is None:
+    """Return a target for each row, and the labels. Tags and spans get theirs when the texts are tokenized."""
+    if (name := settings.target) is None or (kind in ("tags", "span") and form.target in ("lists", "records")):
         return {split: torch.zeros(len(table.rows), dtype=torch.long) for split, table in tables.items()}, None
+    if kind == "labels":
+        return label_targets(tables, settings, known)
     is_numeric = column_kind(tables["train"], name) == "numbers"
-    amounts = {s: t.numbers(name, settings.decimal) for s, t in tables.items() if is_numeric or task == "regression"}
+    if kind == "values" and form.target == "lists":
+        return {split: _vectors(table, name) for split, table in tables.items()}, None
+    if kind not in (None, "class", *_NUMERIC_KINDS) or not (is_numeric or form.target == "names"):
+        raise InputError(f"'{name}' is no target for the answer '{kind or 'class'}'. Name another column, or none.")
+    amounts = {s: t.numbers(name, settings.decimal) for s, t in tables.items() if is_numeric or kind in _NUMERIC_KINDS}
     is_whole = all(value.is_integer() for values in amounts.values() for value in values)
-    if task == "classification" and not is_whole:
+    if kind == "class" and not is_whole:
         raise InputError(f"'{name}' holds fractions, which are no classes. Set task: regression.")
-    if task == "regression" or not is_whole:
+    if kind in _NUMERIC_KINDS or not is_whole:
         return {split: torch.tensor(values) for split, values in amounts.items()}, None
     cells = {s: [str(int(v)) for v in amounts[s]] if is_numeric else t.column(name) for s, t in tables.items()}
     spelled = {cell.casefold(): cell for column in cells.values() for cell in column}
@@ -132,3 +203,11 @@ def _targets(
             problem = f"'{column[wrong[0]]}' is not in data.classes. {suggest(column[wrong[0]], labels)}"
             raise tables[split].error(wrong[0], name, problem)
     return {split: torch.tensor([number_of[c.casefold()] for c in column]) for split, column in cells.items()}, labels
+
+
+def _vectors(table: Table, column: str) -> Tensor:
+    rows = table.values(column)
+    for index, row in enumerate(rows):
+        if len(row) != len(rows[0]) or not all(isinstance(value, int | float) for value in row):
+            raise table.error(index, column, f"must list {len(rows[0])} numbers, as the first row does. Correct it.")
+    return torch.tensor(rows, dtype=torch.float32)

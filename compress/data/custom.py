@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+from torch import Tensor, nn
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from compress.config import usercode
 from compress.config.data import DataSettings
 from compress.core.inputs import Inputs
+from compress.data.batches import Batches
 from compress.data.images import as_shown, fitted_pixels, white_of, with_usual_format
 from compress.data.masks import mask_pixels
 from compress.data.sources import SPLIT_NAMES, Collection, InMemory, Source, Streamed
@@ -29,6 +30,11 @@ def factory_data(settings: DataSettings) -> Collection:
     if not isinstance(made, Mapping):
         parts = made if isinstance(made, tuple) and len(made) in _BY_COUNT else (made,)
         made = dict(zip(_BY_COUNT[len(parts)], parts, strict=True))
+    return collection_of(made, settings)
+
+
+def collection_of(made: Mapping[str, Any], settings: DataSettings) -> Collection:
+    """Wrap torch data sets by split, or batches that were passed in Python."""
     if wrong := [key for key in made if key not in SPLIT_NAMES]:
         raise InputError(f"{settings.name} returns a split '{wrong[0]}'. {suggest(wrong[0], SPLIT_NAMES)}", ("name",))
     datasets = {
@@ -36,7 +42,10 @@ def factory_data(settings: DataSettings) -> Collection:
     }
     if "train" not in datasets:
         raise InputError(f"{settings.name} returns no 'train' split.", ("name",))
-    for dataset in datasets.values():
+    if isinstance(train := datasets["train"], Batches):
+        splits = {split: _source(each, settings) for split, each in datasets.items()}
+        return Collection(splits, None, train.is_labelled)
+    for dataset in (each for each in datasets.values() if not isinstance(each, Batches)):
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
             expected = "a data set of (input, target) pairs that has a length, or a dict of them by split"
             message = f"{settings.name} must return {expected}, not an empty or other {type(dataset).__name__}."
@@ -44,6 +53,14 @@ def factory_data(settings: DataSettings) -> Collection:
     settings = _with_image_format(settings, datasets["train"])
     splits = {split: _source(dataset, settings) for split, dataset in datasets.items()}
     return Collection(splits, _class_names(datasets["train"]), _pair(datasets["train"][0])[1] is not None)
+
+
+def as_split(given: Any, model: nn.Module | None) -> Any:
+    """Return a torch data set as it is, and gather anything else that was passed in Python as batches."""
+    if isinstance(given, Dataset) and not isinstance(given, IterableDataset):
+        return given
+    is_pair = isinstance(given, tuple) and len(given) == 2 and len({getattr(each, "ndim", 0) for each in given}) == 2
+    return Batches([given] if is_pair or isinstance(given, Tensor | Mapping) else given, model)
 
 
 def _pair(item: Any) -> tuple[Any, Any]:
@@ -80,6 +97,8 @@ def _with_image_format(settings: DataSettings, dataset: Any) -> DataSettings:
 
 
 def _source(dataset: Any, settings: DataSettings) -> Source:
+    if isinstance(dataset, Batches):
+        return dataset
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         return InMemory(*dataset.tensors)
     repeats_exactly = getattr(dataset, "repeats_exactly", False)  # any other may augment

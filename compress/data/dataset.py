@@ -1,7 +1,8 @@
 """A data set ready for a task: three splits, settled preprocessing, and batches that depend on the step alone."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import tee
 from typing import Any
 
@@ -12,13 +13,17 @@ from torch.nn import functional as F
 
 from compress.config.data import DataSettings
 from compress.core import devices
+from compress.core.answer import AnswerContext
 from compress.core.devices import derive_seed, seeded
 from compress.core.inputs import Inputs, as_float32
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.samples import Batch
-from compress.data import columns, custom, folders, masks, standard
+from compress.data import columns, custom, folders, masks, picture_pairs, standard
+from compress.data.batches import Batches
+from compress.data.declared import Declared
 from compress.data.sources import Collection, Request
 from compress.data.splits import complete_splits, describe
+from compress.data.text import tokenizer_files
 from compress.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -39,23 +44,40 @@ _ROWS_FOR_STATISTICS = 8192
 class Data:
     """Inputs that are uint8 images are resized, augmented and normalized. Any others are passed on as they are.
 
-    `known` are the labels of a trained model's outputs, which the data's own are matched with.
+    The data is read for a `kind` of answer, if that is known, and to fit what a trained `model` declares. `given` has
+    splits that were passed in Python.
     """
 
     def __init__(
-        self, settings: DataSettings, device: torch.device, task: str = "classification", known: list[str] | None = None
+        self,
+        settings: DataSettings,
+        device: torch.device,
+        kind: str | None = "class",
+        model: Declared | None = None,
+        given: Mapping[str, Any] | None = None,
+        use_targets: bool = True,
     ) -> None:
         if settings.name == "image":
             raise InputError("a single image is data for task: siren. Use `folder` for a set of images.", ("name",))
-        collection = _collection(settings, task, known)
-        self.device, self.labelled, self.tokenizer = device, collection.labelled, collection.tokenizer
-        self.has_masks = task == "segmentation"
+        model = model or Declared()
+        collection = custom.collection_of(given, settings) if given else _collection(settings, kind, model)
+        self.device, self.labelled, self.tokenizer = device, collection.labelled and use_targets, collection.tokenizer
+        self.has_masks, self.marks_words, self.metadata = kind == "mask", collection.marks_words, collection.metadata
         self.splits = complete_splits(collection, settings)
-        self.labels = _labels(collection, settings) or (None if self.labelled else known)
+        if self.labelled or not collection.labelled:
+            is_numbered = not self.labelled or given is not None  # then the model's names are the only ones
+            self.labels = _labels(collection, settings) or (model.labels if is_numbered else None)
+        else:
+            self.labels = model.labels
         self.description = describe(self.splits, self.labels if self.labelled else None, collection.passed_over)
         self.settings = settings.with_defaults(collection.defaults)
-        first = self._raw(1)
-        self.is_pixels = isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim == 4
+        self.settings.inputs = collection.inputs or settings.inputs
+        self._collection, self._modules = collection, model.sentence_modules if kind == "embedding" else None
+        source, first = self.splits["train"].source, self._raw(1)
+        self.keeps_padding = isinstance(source, Batches)
+        """Whether the rows came padded, and must be judged with that very padding."""
+        is_image = isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim == 4
+        self.is_pixels = is_image and not (isinstance(source, Batches) and source.is_prepared)
         if self.is_pixels:
             self._settle_preprocessing(first)
         else:
@@ -67,6 +89,18 @@ class Data:
                     "has done already. To have that done here, let it give PIL or uint8 images."
                 )
         self.augments = bool(self.settings.crop or self.settings.flip)
+
+    def answer_context(self) -> AnswerContext:
+        """Return what an answer needs to know of this data."""
+        labels = self.labels and [*self.labels, *self._collection.tags_beyond_labels]
+        has_groups = all(split.groups is not None for split in self.splits.values())
+        return replace(self._collection.context, labels=labels, tokenizer=self.tokenizer, has_groups=has_groups)
+
+    def text_files(self) -> dict[str, bytes]:
+        """Return the files that prepare a text: the tokenizer's, and a sentence-transformers model's modules."""
+        if self.tokenizer is None:
+            return {}
+        return tokenizer_files(self.tokenizer) | (self._modules.files if self._modules else {})
 
     def _raw(self, count: int) -> Inputs:
         train = self.splits["train"]
@@ -135,16 +169,20 @@ class Data:
             inputs = crop_and_flip(inputs, *how)
             if self.has_masks:  # shifted by one in uint8, so that the padding's zeros become pixels without a label
                 targets = crop_and_flip(targets.to(torch.uint8)[:, None] + 1, *how)[:, 0] - 1
+        if self._collection.has_picture_targets:
+            targets = torch.addcmul(self._offset, targets.float(), self._gain)
         return Batch(torch.addcmul(self._offset, inputs.float(), self._gain), targets)
 
 
-def _collection(settings: DataSettings, task: str, known: list[str] | None) -> Collection:
+def _collection(settings: DataSettings, kind: str | None, model: Declared) -> Collection:
     if settings.name == "table":
-        return columns.table_data(settings, task, known)
-    if settings.name == "folder" and task == "segmentation":
-        return masks.masked_folder(settings, known)
+        return columns.table_data(settings, kind, model)
+    if settings.name == "folder" and kind == "mask":
+        return masks.masked_folder(settings, model.labels)
+    if settings.name == "folder" and kind == "image":
+        return picture_pairs.picture_folder(settings)
     if settings.name == "folder":
-        return folders.image_folder(settings, known, task == "classification")
+        return folders.image_folder(settings, model.labels, kind == "class")
     return _LOADERS.get(str(settings.name), custom.factory_data)(settings)
 
 

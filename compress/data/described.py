@@ -9,6 +9,7 @@ from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.text import file_kind
 from compress.data.columns import infer_columns
+from compress.data.declared import Declared
 from compress.data.tables import TABLE_FORMATS
 from compress.errors import InputError, under
 
@@ -16,7 +17,7 @@ _READING_KEYS = ("data.inputs", "data.target", "data.encoding", "data.decimal")
 
 
 def describe_table(
-    data: str, inputs: list[str] | None, target: str | None, overrides: Overrides
+    data: str, inputs: list[str] | None, target: str | None, overrides: Overrides, model: Declared | None = None
 ) -> tuple[str, dict[str, Any]]:
     """Return the task and the `data` block for a table. The overrides win over `inputs` and `target`."""
     block = {"name": "table", "path": data}
@@ -30,6 +31,7 @@ def describe_table(
         encoding=settings.encoding,
         decimal=settings.decimal,
         has_target="target" not in given or settings.target is not None,
+        model=model,
     )
     return columns.task, block | given | {"inputs": columns.inputs, "target": columns.target}
 

@@ -7,26 +7,30 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from compress.answers.mask import UNLABELLED_PIXEL
 from compress.config.data import DataSettings
 from compress.core.devices import seeded
-from compress.data.folders import passed_over, with_images
+from compress.data.folders import image_folder, passed_over, with_images
 from compress.data.images import fit_image, opened, size_and_mode, upright, with_usual_format
-from compress.data.layout import images_below, split_folders
-from compress.data.sources import IGNORED, Collection, InMemory
+from compress.data.layout import images_below, split_folders, subfolders
+from compress.data.sources import Collection, InMemory
 from compress.errors import InputError
 
 
 def masked_folder(settings: DataSettings, known: list[str] | None) -> Collection:
-    pairs = {split: _pairs(folder) for split, folder in split_folders(settings).items()}
+    folders = split_folders(settings)
+    if not subfolders(folders["train"]):  # a trained model can be judged on images alone
+        return image_folder(settings, known)
+    pairs = {split: _pairs(folder) for split, folder in folders.items()}
     sizes, modes = zip(*(size_and_mode(image) for split in pairs.values() for image in split), strict=True)
     settings = with_usual_format(settings, sizes, modes)
     masks = {split: torch.stack([_read(*pair, settings) for pair in found.items()]) for split, found in pairs.items()}
     values = {value for stack in masks.values() for value in stack.unique().tolist()}
-    if values == {0, IGNORED}:  # black and white
+    if values == {0, UNLABELLED_PIXEL}:  # black and white
         masks, values = {split: stack.clamp_(max=1) for split, stack in masks.items()}, {0, 1}
-    count = max(values - {IGNORED}, default=0) + 1
+    count = max(values - {UNLABELLED_PIXEL}, default=0) + 1
     # Numbers with gaps are some of the model's own classes. Without gaps, they are classes of their own.
-    has_gaps = len(values - {IGNORED}) < count
+    has_gaps = len(values - {UNLABELLED_PIXEL}) < count
     labels = (
         known if known and not settings.classes and (count == len(known) or (has_gaps and count < len(known))) else None
     )
@@ -63,11 +67,13 @@ def _read(image: Path, mask: Path, settings: DataSettings) -> Tensor:
 def mask_pixels(mask: Image.Image, settings: DataSettings, name: str = "a mask") -> Tensor:
     """The class numbers, which are grey levels or a palette's indices, cropped and resized as the image is."""
     values = np.atleast_3d(np.asarray(mask))[..., : 1 if mask.mode == "LA" else 3].astype(np.int64)
-    if (values != values[..., :1]).any() or values.max() > IGNORED:
+    if (values != values[..., :1]).any() or values.max() > UNLABELLED_PIXEL:
         raise InputError(f"{name} has colours, not class numbers up to 255. Save it as a grey or palette PNG.")
     mask = Image.fromarray(values[..., 0].astype(np.uint8))
     if settings.size:
-        mask = fit_image(mask, settings.size, settings.center_crop or 1, "nearest", settings.crop_mode, IGNORED)
+        mask = fit_image(
+            mask, settings.size, settings.center_crop or 1, "nearest", settings.crop_mode, UNLABELLED_PIXEL
+        )
     return torch.from_numpy(np.array(mask))
 
 

@@ -6,7 +6,7 @@ import importlib
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from compress.core.answer import AnswerContext
 from compress.core.devices import derive_seed, random_state, seed_everything, send, set_random_state
 from compress.core.inputs import as_inputs, map_tensors
 from compress.core.plans import Numbers, PendingBatch
@@ -23,8 +24,6 @@ from compress.errors import InputError
 
 _SPELLINGS = {"train": ("training",), "validation": ("val", "valid"), "test": ("testing",)}
 SPLIT_NAMES = {name: split for split, others in _SPELLINGS.items() for name in (split, *others)}
-IGNORED = 255
-"""In a mask, a pixel without a label."""
 
 
 class Request(NamedTuple):
@@ -137,6 +136,17 @@ class Split:
         lengths: Tensor | None = getattr(self.source, "lengths", None)
         return None if lengths is None else lengths[self.numbers]
 
+    @property
+    def groups(self) -> Tensor | None:
+        """A number that examples share if they are judged together, as a query's candidates are."""
+        groups: Tensor | None = getattr(self.source, "groups", None)
+        return None if groups is None else groups[self.numbers]
+
+    def records(self, positions: Tensor) -> list[Any] | None:
+        """Return what the source knows of these examples beyond their tensors, if anything."""
+        records = getattr(self.source, "records", None)
+        return [records[number] for number in self.numbers[positions].tolist()] if records else None
+
     def name_of(self, position: int) -> str | None:
         """What a user knows an example by: its text, or its file."""
         names: list[str] | None = getattr(self.source, "names", None)
@@ -156,3 +166,21 @@ class Collection:
     files: list[str] | None = None
     """Where each training example is a file: its path below the data's folder."""
     passed_over: list[str] = field(default_factory=list)
+    inputs: list[str] | None = None
+    """A table's input columns, in the order in which the model gets them."""
+    context: AnswerContext = field(default_factory=AnswerContext)
+    """What the answer needs to know of this data."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """What a user of the ONNX file needs to know in order to prepare inputs in the same way."""
+    tags_beyond_labels: list[str] = field(default_factory=list)
+    """Tags that the data has and the model lacks. Their numbers follow those of `labels`."""
+    marks_words: bool = False
+    """Whether the targets mark each word's first token, which they do even without labels."""
+    has_picture_targets: bool = False
+    """Whether the targets are uint8 pictures, which are normalized as the inputs are."""
+
+
+def groups_of(queries: Sequence[Hashable]) -> Tensor | None:
+    """Number the examples by their query, if queries have at least two examples on average. Otherwise return None."""
+    numbers = {query: number for number, query in enumerate(dict.fromkeys(queries))}
+    return torch.tensor([numbers[query] for query in queries]) if len(queries) >= 2 * len(numbers) else None

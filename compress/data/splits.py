@@ -15,7 +15,7 @@ _FEWEST_THAT_MEAN_MUCH = 30
 def complete_splits(collection: Collection, settings: DataSettings) -> dict[str, Split]:
     splits = {name: Split(source, torch.arange(len(source))) for name, source in collection.splits.items()}
     train, generator = splits["train"], seeded("splits", settings.split_seed)
-    rest, count = torch.randperm(len(train), generator=generator), round(settings.holdout * len(train))
+    rest, count = _shuffled(train, generator), round(settings.holdout * len(train))
     draws = _draws(collection.files, settings) if collection.files and settings.split_by == "name" else None
     for name in ("validation", "test"):
         if name in splits:
@@ -24,14 +24,17 @@ def complete_splits(collection: Collection, settings: DataSettings) -> dict[str,
             distances = draws if name == "validation" else 1 - draws
             rest, count = rest[distances[rest].argsort()], int((distances[rest] < settings.holdout).sum())
         count = max(1, min(count, _LARGEST_HOLDOUT))
-        splits[name], rest = Split(train.source, rest[:count].sort().values), rest[count:]
+        taken = _whole_groups(train, rest, count)
+        splits[name], rest = Split(train.source, rest[:taken].sort().values), rest[taken:]
     if len(rest) < 1:
-        raise InputError(f"{len(train)} examples are too few for training, validation and test splits.", ("path",))
+        in_groups = "" if train.groups is None else f" in {len(train.groups.unique())} queries or pairs"
+        raise InputError(
+            f"{len(train)} examples{in_groups} are too few for training, validation and test splits.", ("path",)
+        )
     splits["train"] = Split(train.source, rest.sort().values)
     for split in splits.values():
         if settings.limit and len(split) > settings.limit:
-            kept = torch.randperm(len(split), generator=generator)[: settings.limit]
-            split.numbers = split.numbers[kept.sort().values]
+            _limit(split, settings.limit, generator)
     if settings.evaluation_limit:
         limit_evaluation(splits, settings.evaluation_limit)
     return splits
@@ -39,8 +42,26 @@ def complete_splits(collection: Collection, settings: DataSettings) -> dict[str,
 
 def limit_evaluation(splits: dict[str, Split], limit: int) -> None:
     for split in (splits["validation"], splits["test"]):
-        kept = torch.randperm(len(split), generator=seeded("evaluation"))[:limit]
-        split.numbers = split.numbers[kept.sort().values]
+        _limit(split, limit, seeded("evaluation"))
+
+
+def _limit(split: Split, limit: int, generator: torch.Generator) -> None:
+    order = _shuffled(split, generator)
+    split.numbers = split.numbers[order[: _whole_groups(split, order, limit)].sort().values]
+
+
+def _shuffled(split: Split, generator: torch.Generator) -> Tensor:
+    """Return the split's positions in a random order, in which each group's examples stay together."""
+    if (groups := split.groups) is None:
+        return torch.randperm(len(split), generator=generator)
+    return torch.randperm(int(groups.max()) + 1, generator=generator)[groups].argsort(stable=True)
+
+
+def _whole_groups(split: Split, order: Tensor, count: int) -> int:
+    """Raise a count of the first positions in `order` until it cuts no group in two."""
+    if (groups := split.groups) is None or count >= len(order):
+        return count
+    return count + int((groups[order[count:]] == groups[order[count - 1]]).sum())
 
 
 def _draws(names: list[str], settings: DataSettings) -> Tensor:

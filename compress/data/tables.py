@@ -28,6 +28,8 @@ class Table:
     header: list[str]
     rows: Rows
     delimiter: str = ""
+    text: str | None = None
+    """The whole content of a plain text file, which a language model reads as running text."""
 
     def error(self, index: int, column: str, problem: str) -> InputError:
         return InputError(problem, place=f"{self.path}, row {list(self.rows)[index]}, column '{column}'")
@@ -134,4 +136,4 @@ def _parse_text(text: str, path: Path, suffix: str) -> Table:
     rows = {number: [line.strip()] for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if len(rows) > 1 and all("\t" in line for (line,) in rows.values()):
         log.warning(f"Each line of {path} is read as one text, though all have tabs. If it has columns, call it .tsv.")
-    return Table(path, ["text"], rows)
+    return Table(path, ["text"], rows, text=text)

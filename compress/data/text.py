@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compress.answers.sentence_modules import MODULE_FILE
 from compress.config.data import DataSettings
 from compress.config.hub import from_hub
+from compress.core.answer import NO_TARGET
 from compress.core.files import cache_folder, write_file
 from compress.core.inputs import moved
 from compress.core.plans import Numbers, PendingBatch
@@ -41,6 +43,10 @@ class Tokens:
     targets: Tensor
     repeats_exactly: bool = True
     names: list[str] | None = None
+    records: list[Any] | None = None
+    groups: Tensor | None = None
+    has_token_targets: bool = False
+    """Whether there is a target for each token. They are then laid end to end, as the fields are."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -62,14 +68,21 @@ class Tokens:
         inputs = {
             name: field[index].where(real, self.padding.get(name, 0)).long() for name, field in self.fields.items()
         }
+        if self.has_token_targets:
+            return Batch(inputs, self.targets[index].where(real, NO_TARGET))
         return Batch(inputs, self.targets[numbers["examples"]])
 
 
-def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSettings) -> Tokens:
+def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSettings, prompt: str = "") -> Tokens:
     assert settings.inputs and settings.max_length
     columns, limit = [table.column(name) for name in settings.inputs], settings.max_length
+    groups = None
     if settings.pairs is False:
+        if settings.target:  # the target belongs to a row's texts together
+            groups = torch.arange(len(targets)).repeat(len(columns))
         columns, targets = [list(chain(*columns))], targets.repeat(len(columns))
+    names = list(map("\n".join, zip(*columns, strict=True)))
+    columns[0] = [prompt + text for text in columns[0]]
     if limit <= (special := tokenizer.num_special_tokens_to_add(pair=len(columns) == 2)):
         raise InputError(f"leaves no room for text beside {special} special tokens. Raise it.", ("max_length",))
     pieces: dict[str, list[Tensor]] = {}
@@ -85,11 +98,33 @@ def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSetti
     if not lengths.all():
         index = int(lengths.argmin()) % len(table.rows)
         raise table.error(index, settings.inputs[0], "the tokenizer finds no token here. Remove the row.")
-    if truncated:
-        log.warning(f"{table.path}: {truncated:,} of {len(lengths):,} rows are truncated to data.max_length, {limit}.")
+    warn_of_truncation(table, truncated, len(lengths), settings)
     fields = {name: torch.cat(tensors) for name, tensors in pieces.items()}
-    padding = {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
-    return Tokens(fields, padding, lengths, targets, names=list(map("\n".join, zip(*columns, strict=True))))
+    return Tokens(fields, _padding_of(tokenizer), lengths, targets, names=names, groups=groups)
+
+
+def packed(encoded: Mapping[str, list[list[int]]], tokenizer: Any, targets: Tensor, names: list[str]) -> Tokens:
+    """Make a source of a tokenizer's output for all rows."""
+    fields = {name: torch.from_numpy(np.fromiter(chain(*rows), np.int32)) for name, rows in encoded.items()}
+    lengths = torch.tensor(list(map(len, encoded["input_ids"])))
+    return Tokens(fields, _padding_of(tokenizer), lengths, targets, names=names)
+
+
+def _padding_of(tokenizer: Any) -> dict[str, int]:
+    return {"input_ids": tokenizer.pad_token_id, "token_type_ids": tokenizer.pad_token_type_id}
+
+
+def warn_of_truncation(table: Table, truncated: int, rows: int, settings: DataSettings) -> None:
+    if truncated:
+        log.warning(
+            f"{table.path}: {truncated:,} of {rows:,} rows are truncated to data.max_length, {settings.max_length}."
+        )
+
+
+def require_fast(tokenizer: Any, purpose: str) -> None:
+    if not tokenizer.is_fast:
+        message = f"{purpose} need a tokenizer that maps tokens back to the text, which one with a tokenizer.json does."
+        raise InputError(message, ("tokenizer",))
 
 
 def _encode(tokenizer: Any, columns: list[list[str]], limit: int) -> tuple[Mapping[str, list[list[int]]], int]:
@@ -142,7 +177,8 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 def write_tokenizer(files: Mapping[str, bytes], folder: Path) -> None:
     """The names may come from a stranger's checkpoint."""
     for name, content in files.items():
-        if name == Path(name).name and name.startswith(_TOKENIZER_FILES) and not name.endswith(".py"):
+        is_tokenizers = name == Path(name).name and name.startswith(_TOKENIZER_FILES) and not name.endswith(".py")
+        if is_tokenizers or MODULE_FILE.fullmatch(name):
             write_file(folder / name, content)
 
 

@@ -1,6 +1,6 @@
 """Training a student to imitate one or more teachers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.answers.heads import kind_of_model
+from compress.answers.inference import answer_for
+from compress.answers.logits import LOWEST_LOGIT
 from compress.config.distillation import DistillSettings
 from compress.config.times import Window
-from compress.core.answers import AnswerCache
+from compress.core.answer import Answer, AnswerContext, Examples
+from compress.core.answer_cache import AnswerCache
 from compress.core.inputs import Inputs, as_inputs, call, cloned, named_inputs, shapes_of
 from compress.core.modules import device_of, preserve_state
-from compress.core.outputs import class_axis, main_output
 from compress.core.padding import mean_without_padding, real_tokens, sequences_among
 from compress.core.plans import Numbers
 from compress.core.policy import Plan, Policy
@@ -23,28 +26,13 @@ from compress.distillation.features import FeatureMatcher
 from compress.errors import InputError, first_line, under
 
 DEFAULT_TEMPERATURE = 2.0
-_MASKED = -1e30
-"""Stands in for a logit of -inf, with which a class that both models rule out would give NaN."""
-
-
-def soft_target_loss(
-    logits: Tensor, teacher_probabilities: Tensor, temperature: float, axis: int = 1, masks: Sequence[Tensor] = ()
-) -> Tensor:
-    """From "Distilling the Knowledge in a Neural Network" (Hinton 2015): T²·KL, summed over classes, batch mean."""
-    log_probabilities = F.log_softmax(logits.clamp_min(_MASKED) / temperature, dim=axis)
-    divergences = F.kl_div(log_probabilities, teacher_probabilities, reduction="none").sum(axis)
-    return mean_without_padding(divergences, list(masks)) * temperature**2
 
 
 @dataclass
 class Teachers:
     models: Mapping[str, nn.Module] = field(default_factory=dict)
-    classify: bool = True
-    """Whether their outputs are logits."""
     training_examples: int = 0
     """How many answers there are to cache."""
-    unit: float = 1.0
-    """What a distance between outputs is measured in, as the task's own loss is."""
     caches: dict[tuple[Any, ...], AnswerCache] | None = None
     """For runs that have the same teachers and data, so that only the first has to ask."""
 
@@ -62,9 +50,10 @@ class Distillation(Policy):
         teachers: Teachers,
     ) -> None:
         super().__init__(model, window)
-        self.settings, self.samples, self.unit = settings, samples, teachers.unit
-        self.distance = settings.distance or (None if teachers.classify else "mse")
-        if self.distance and settings.temperature is not None:
+        self.settings, self.samples, self.distance = settings, samples, settings.distance
+        self._answer = samples.answer
+        is_softened = not self.distance and (self._answer is None or self._answer.has_temperature)
+        if settings.temperature is not None and not is_softened:
             raise InputError("has no meaning here, as outputs are matched by a distance. Remove it.", ("temperature",))
         self.temperature = settings.temperature or DEFAULT_TEMPERATURE
         names = settings.teacher or ["teacher" if "teacher" in teachers.models else "baseline"]
@@ -75,11 +64,10 @@ class Distillation(Policy):
         self.features = (
             FeatureMatcher(settings.features, samples, seed, self.teachers[0]) if settings.features else None
         )
-        self._axis = 0
         self._cache = AnswerCache(teachers.training_examples)
         if teachers.caches is not None:
             self._cache = teachers.caches.setdefault((*names, self.distance, self.temperature), self._cache)
-        how = f"{self.distance} distance" if self.distance else f"temperature {self.temperature:g}"
+        how = f"temperature {self.temperature:g}" if is_softened else f"{self.distance or 'mse'} distance"
         self.plan = Plan(f"distill from {', '.join(names)} ({how}, weight {settings.weight:g})")
         self.plan.notes = [f"{match.student} imitates {match.teacher or match.student}" for match in settings.features]
 
@@ -103,7 +91,18 @@ class Distillation(Policy):
     @torch.no_grad()
     def _answer_shape(self, model: nn.Module) -> torch.Size:
         with preserve_state(model):
-            return main_output(call(model, cloned(self.samples.example()))).shape[1:]
+            outputs = call(model, cloned(example := self.samples.example()))
+        return self._answer_of(outputs, example).select(outputs).shape[1:]
+
+    def _answer_of(self, outputs: Any, inputs: Inputs) -> Answer:
+        """In a user's own loop there is no task, so the answer is settled from the first outputs, as logits unless the
+        user or the model says otherwise."""
+        if self._answer is None:
+            declared, is_softened = self.samples.declared, self.settings.temperature is not None
+            kind = declared.kind or (None if is_softened else kind_of_model(self.model))
+            context = AnswerContext(declared.output)
+            self._answer = answer_for(kind, context, self.model, outputs, Examples(inputs), assume_logits=True)
+        return self._answer
 
     def own_parameters(self) -> list[nn.Parameter]:
         return self.features.adapters if self.features else []
@@ -115,39 +114,45 @@ class Distillation(Policy):
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
         if batch is None:
             raise InputError("distillation needs the batch: call scheduler.loss(loss, inputs, outputs).")
-        student = main_output(outputs).float()
-        target = self._targets(batch, student)
-        masks = real_tokens(self.model, as_inputs(batch.inputs)) if student.ndim > 2 else []
+        inputs = as_inputs(batch.inputs)
+        answer = self._answer_of(outputs, inputs)
         if self.distance:
-            distance = F.mse_loss if self.distance == "mse" else F.l1_loss
-            imitation = mean_without_padding(
-                distance(student.clamp_min(_MASKED), target.clamp_min(_MASKED), reduction="none"), masks
-            ) / self.unit ** (2 if self.distance == "mse" else 1)
-        elif student.ndim < 2 or student.shape[self._class_axis(student)] < 2:
+            student = answer.select(outputs).float().clamp_min(LOWEST_LOGIT)
+            target = self._targets(batch, student)[0].clamp_min(LOWEST_LOGIT)
+            distance, power = (F.mse_loss, 2) if self.distance == "mse" else (F.l1_loss, 1)
+            masks = real_tokens(self.model, inputs) if student.ndim > 2 else []
+            imitation = mean_without_padding(distance(student, target, reduction="none"), masks)
+            imitation = imitation / answer.distance_unit**power
+        elif answer.kind == "unknown" and self.samples.answer is None:
             raise InputError("a single output has no softmax to imitate. Give the distill policy `distance: mse`.")
         else:
-            imitation = soft_target_loss(student, target, self.temperature, self._class_axis(student), masks)
+            reading = answer.read(outputs, inputs)
+            targets = self._targets(batch, reading.values, may_cache=len(reading.parts) == 1)
+            imitation = answer.imitation_loss(reading, targets, self.temperature)
         loss = torch.lerp(loss.float(), imitation, self.settings.weight)
-        return loss + self.features.loss(real_tokens(self.model, as_inputs(batch.inputs))) if self.features else loss
-
-    def _class_axis(self, logits: Tensor) -> int:
-        self._axis = self._axis or class_axis(self.model, logits.shape)
-        return self._axis
+        return loss + self.features.loss(real_tokens(self.model, inputs)) if self.features else loss
 
     @torch.no_grad()
-    def _ask_teachers(self, inputs: Inputs) -> Tensor:
+    def _ask_teachers(self, inputs: Inputs) -> list[Tensor]:
+        """Return the soft targets, averaged over the teachers."""
+        assert self._answer
         answers = []
         for teacher in self.teachers:
-            answer = main_output(call(teacher.eval() if teacher.training else teacher, inputs)).float()
-            answers.append(
-                answer if self.distance else F.softmax(answer / self.temperature, dim=self._class_axis(answer))
-            )
-        return answers[0] if len(answers) == 1 else torch.stack(answers).mean(0)
+            outputs = call(teacher.eval() if teacher.training else teacher, inputs)
+            if self.distance:
+                answers.append([self._answer.select(outputs).float()])
+            else:
+                answers.append(self._answer.soft_targets(self._answer.read(outputs, inputs), self.temperature))
+        return answers[0] if len(answers) == 1 else [torch.stack(parts).mean(0) for parts in zip(*answers, strict=True)]
 
-    def teacher_outputs(self, *args: Any, **kwargs: Any) -> Tensor:
-        """The answer of the teacher, or of the ensemble, in a form that the task can measure."""
-        answers = self._ask_teachers(kwargs or args)
-        return answers if self.distance else answers.clamp_min(1e-30).log()
+    def teacher_outputs(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the outputs of the teacher, or of the ensemble, in a form that the task can measure."""
+        assert self._answer
+        if len(self.teachers) == 1:
+            return self.teachers[0].eval()(*args, **kwargs)
+        targets = self._ask_teachers(kwargs or args)
+        outputs = targets[0] if self.distance else self._answer.as_outputs(targets)
+        return {name: outputs} if (name := self._answer.context.output) else outputs
 
     def plan_step(self, step: int, ids: np.ndarray | None) -> Numbers:
         numbers: Numbers = {"progress": (step - self.window.start) / (self.window.end - self.window.start)}
@@ -155,11 +160,11 @@ class Distillation(Policy):
             numbers["cached"] = self._cache.plan(ids)
         return numbers
 
-    def _targets(self, batch: Batch, student: Tensor) -> Tensor:
+    def _targets(self, batch: Batch, student: Tensor, may_cache: bool = True) -> list[Tensor]:
         has_length = student.ndim > 2 and sequences_among(named_inputs(self.model, batch.inputs))
-        if batch.ids is None or "cached" not in self.planned or has_length:
+        if batch.ids is None or "cached" not in self.planned or has_length or not may_cache:
             return self._ask_teachers(batch.inputs)
-        return self._cache.answers(batch.ids, self.planned["cached"], lambda: self._ask_teachers(batch.inputs))
+        return [self._cache.answers(batch.ids, self.planned["cached"], lambda: self._ask_teachers(batch.inputs)[0])]
 
     def after_step(self, step: int) -> None:
         if self.features:

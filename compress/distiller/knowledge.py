@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from compress.distillation.policy import soft_target_loss
+from compress.answers.logits import soft_target_loss
 from compress.errors import InputError
 
 

@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from PIL import Image
 from torch import nn
 
+from compress.answers.heads import kind_of_architecture
+from compress.answers.sentence_modules import SentenceModules
 from compress.config.hub import TRUSTED, from_hub, loading
 from compress.core.modules import load_state
 from compress.errors import InputError, suggest
@@ -35,6 +38,13 @@ def _architecture(config: Mapping[str, Any]) -> str:
     return own[0] if own and TRUSTED.get() else named
 
 
+def kind_of(args: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
+    """Return the kind of answer that the model's head gives."""
+    return kind_of_architecture(
+        args.get("architecture") or str((config.get("architectures") or ["AutoModel"])[0]), config
+    )
+
+
 def labels_of(config: Mapping[str, Any]) -> list[str] | None:
     """Every config has two labels, also that of a model without a classifier."""
     if not any(word in str(config.get("architectures")) for word in ("Classification", "Segmentation", "Detection")):
@@ -47,6 +57,10 @@ def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any
     config = config_of(name, args)
     named, head = _architecture(config), facts.get("head", "")
     fitted = {"architecture": named if head in named else f"AutoModel{head}", "config": config}
+    if facts.get("kind") == "embedding" and kind_of({}, config) != "embedding":
+        fitted["architecture"] = "AutoModel"  # many encoders still name the head that they were pretrained with
+    if facts.get("kind") == "labels":
+        config["problem_type"] = "multi_label_classification"
     if config.get("pad_token_id") is None and "pad_token_id" in facts:
         config["pad_token_id"] = facts["pad_token_id"]  # a decoder's classifier finds the last token by it
     if labels := facts.get("labels"):
@@ -93,11 +107,19 @@ def load_pretrained(model: Any, name: str) -> bool:
     return any(not key.startswith(inside) for key in new)
 
 
+def as_published(model: Any, name: str, args: Mapping[str, Any]) -> nn.Module:
+    """Load a model of the same class as transformers itself does, with the config that lies beside its weights."""
+    changes = {key: value for key, value in args.items() if key not in (*_OWN_ARGUMENTS, STANDARDIZE)}
+    with loading(name):
+        published: nn.Module = type(model).from_pretrained(name, dtype=torch.float32, **changes)
+    return published
+
+
 def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
     with torch.device("meta"):
         model: Any = build(name, args)
     if model.main_input_name == "input_ids":
-        return {"tokenizer": name, "max_length": _positions(model)} | (_sentence_settings(name) if pretrained else {})
+        return {"tokenizer": name, "max_length": _positions(model)}
     if model.main_input_name != "pixel_values":
         return {}
     side = getattr(model.config, "image_size", None)
@@ -105,7 +127,7 @@ def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dic
         "channels": getattr(model.config, "num_channels", 3),
         "size": [side] * 2 if type(side) is int else side,
     }
-    if not pretrained or not (_json(name, "preprocessor_config.json") or _json(name, "processor_config.json")):
+    if not pretrained or not (_file(name, "preprocessor_config.json") or _file(name, "processor_config.json")):
         return known
     return known | _image_settings(from_hub("AutoImageProcessor", name), known["channels"])
 
@@ -117,18 +139,14 @@ def _positions(model: Any) -> int:
     return int(max(getattr(model.config, "max_position_embeddings", 0), 0) or 512) - int(max(skipped, default=0))
 
 
-def _json(name: str, file: str) -> dict[str, Any]:
+def _file(name: str, file: str) -> bytes | None:
     with loading(name) as transformers, suppress(OSError):
-        return dict(json.loads(Path(transformers.utils.cached_file(name, file)).read_bytes()))
-    return {}
+        return Path(transformers.utils.cached_file(name, file)).read_bytes()
+    return None
 
 
-def _sentence_settings(name: str) -> dict[str, Any]:
-    pooling = _json(name, "1_Pooling/config.json")
-    if not pooling and not name.startswith("sentence-transformers/"):
-        return {}
-    is_cls = pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
-    return {"pooling": "cls" if is_cls else "mean"}
+def sentence_modules(name: str) -> SentenceModules | None:
+    return SentenceModules.fetch(partial(_file, name))
 
 
 def _image_settings(processor: Any, channels: int) -> dict[str, Any]:

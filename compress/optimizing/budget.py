@@ -22,7 +22,6 @@ from compress.optimizing.goal import Candidate
 from compress.optimizing.landscape import Allocation, Landscape
 from compress.optimizing.recovery import Recovery
 from compress.reporting.tables import show
-from compress.tasks.agreement import Agreement
 
 log = logging.getLogger(__name__)
 _MARGINS = {"bytes": 0.98, "macs": 1.0, "latency_ms": 0.92}
@@ -83,7 +82,7 @@ class Search:
             return in_float
         # Integer activations save no bytes, and a regression feels their noise.
         keys: dict[str, Any] = {"calibration_samples": max(64, self.samples // 2)}
-        keys |= {} if goal.is_timed or self.experiment.task.classifies else {"weights_only": True}
+        keys |= {} if goal.is_timed or self.experiment.task.answer.has_temperature else {"weights_only": True}
         if (plain := contest.enter("int8", [{"quantize": keys}])) is None:
             return in_float
         times = [each.figures["latency_ms"] for each in (plain, in_float)]
@@ -112,7 +111,7 @@ class Search:
         keys = {"embedding_bits": 4, "overrides": [{"targets": [largest], "group_size": 64}]}
         alone = keys | {"targets": [largest], "calibration_samples": 16}
         drop = self.contest.drop_of(self._quickly([{"quantize": alone}]))
-        cost = drop.expected / 2 if self.experiment.task.classifies else drop.expected  # as in a candidate's risk
+        cost = drop.expected / 2  # an estimate errs high
         shrinks = "bytes" in self.goal.limits or cost <= (self.goal.max_drop or 0) / 10
         log.info(
             f"4-bit embeddings cost about {cost:.2g}, so candidates will {'have' if shrinks else 'do without'} them."
@@ -139,7 +138,7 @@ class Search:
         """The share that is to be tried next, by the candidates without training."""
         if tried := self._pruned(trained=False):
             return frontier.reach(tried, remains)
-        return _FIRST_SHARE if isinstance(self.experiment.task, Agreement) else _FIRST_SHARE_WITH_LABELS
+        return _FIRST_SHARE_WITH_LABELS if self.experiment.task.has_targets else _FIRST_SHARE
 
     def _try_untrained(self, frontier: Frontier) -> bool:
         if self._seconds_left() <= self._overhead:

@@ -12,6 +12,7 @@ from typing import Any, cast
 import yaml
 from torch import nn
 
+from compress.answers.evaluation import Drop
 from compress.core.files import replacing, write_file
 from compress.core.inputs import moved
 from compress.data.text import write_tokenizer
@@ -22,11 +23,11 @@ from compress.exporting.verification import Check
 from compress.graph.costs import total_costs
 from compress.optimizing.goal import Candidate, Goal
 from compress.optimizing.recovery import with_epochs
+from compress.pipeline.baseline_check import check_baseline
 from compress.pipeline.folder import SEARCH_FORMAT, SEARCH_RECORD
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.results import Results, latency_inputs
 from compress.pipeline.running import Compressed, Run
-from compress.tasks.paired import Drop, Paired
 
 log = logging.getLogger(__name__)
 FLOAT = "float"
@@ -57,7 +58,7 @@ class Contest:
         if self.best:
             self._run_of(self.best).require_unchanged()
         self._pair_with(self.folder / self.candidates[0].file)
-        self.goal = self.goal.given(self.candidates[0], self.experiment.task.higher_is_better)
+        self.goal = self._goal_given(self.candidates[0])
 
     def named(self, name: str) -> Candidate | None:
         return next((candidate for candidate in self.candidates if candidate.name == name), None)
@@ -107,7 +108,13 @@ class Contest:
         model = deployable(result.model, self.example)
         settings = run.recipe.export.model_copy(update={"pack": False} if name == FLOAT else {})
         checks = write_checked(model, self.example, path, settings, self.experiment.task.metadata())
-        drop = self._pair_with(path) if name == FLOAT else self._paired.drop(OnnxModel(path))
+        if name == FLOAT:
+            original = self.experiment.initial.original
+            is_as_loaded = original is not None and not self.run.recipe.pretrain
+            checks.append(
+                check_baseline(path, original() if original and is_as_loaded else self.baseline, self.experiment.task)
+            )
+        drop = self._pair_with(path) if name == FLOAT else self._paired.drop_of(OnnxModel(path))
         macs = total_costs(model, self.example)["macs"]
         figures = {"bytes": path.stat().st_size, "macs": macs, "latency_ms": self.latency_ms(path)}
         file, seconds = path.relative_to(self.folder).as_posix(), time.monotonic() - started
@@ -115,12 +122,23 @@ class Contest:
 
     def _pair_with(self, path: Path) -> Drop:
         file, started = OnnxModel(path), time.monotonic()
-        self._paired = Paired(self.experiment.task, file, "validation")
-        self.seconds_an_input = (time.monotonic() - started) / len(self._paired.positions)
-        return self._paired.compare(self._paired.baseline)
+        experiment, task = self.experiment, self.experiment.task
+        self._paired = task.comparison(file, "validation")
+        rows = self._paired.baseline
+        self.seconds_an_input = (time.monotonic() - started) / task.size_of("validation")
+        consequence = " Files are judged against the baseline's answers instead."
+        if not self.run.recipe.pretrain and experiment.warn_of_misfit(self._paired, rows, consequence):
+            experiment.leave_targets_aside()
+            return self._pair_with(path)
+        return self._paired.compare(rows, rows)
+
+    def _goal_given(self, baseline: Candidate) -> Goal:
+        task = self.experiment.task
+        bound = task.scorer.default_bound(baseline.drop.metric) if task.scorer else task.answer.default_bound(None)
+        return self.goal.given(baseline, bound)
 
     def drop_of(self, model: nn.Module) -> Drop:
-        return self._paired.drop(model)
+        return self._paired.drop_of(model)
 
     def latency_ms(self, source: Path | bytes) -> float:
         """As a ratio to an earlier file's, timed in turns with it, so that figures from different minutes compare.
@@ -137,7 +155,7 @@ class Contest:
         self.candidates.append(candidate)
         first, figures = self.candidates[0], candidate.figures
         if candidate is first:
-            self.goal = self.goal.given(first, self.experiment.task.higher_is_better)
+            self.goal = self._goal_given(first)
         else:
             faster, smaller = (first.figures[key] / figures[key] for key in ("latency_ms", "bytes"))
             cost = f"{candidate.drop.points + 0:.3g} lost on validation data, {candidate.risk + 0:.3g} reckoned with"

@@ -3,13 +3,16 @@
 import io
 import logging
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
+from compress.config.answer import KINDS
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
@@ -17,47 +20,73 @@ from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import values_per_input
 from compress.core.modules import BATCH_NORMS, predict
-from compress.data.layout import only_folder_of_images
+from compress.data.custom import as_split
+from compress.data.layout import is_table, only_folder_of_images
 from compress.data.splits import limit_evaluation
 from compress.errors import InputError
+from compress.optimizing.given import DATA, MODEL
 from compress.optimizing.recovery import typical_weight
 from compress.optimizing.search import require_room
-from compress.pipeline.experiment import Experiment
+from compress.pipeline.experiment import Experiment, Given
 from compress.pipeline.folder import locked
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.scaffold import suggest_recipe
 from compress.pipeline.stored import checkpoint_path
+from compress.tasks.answer_task import AnswerTask
 from compress.training import checkpoint
 
 log = logging.getLogger(__name__)
 _HOLDOUT = 0.2
 _FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
-_FEWEST_TO_JUDGE, _SHARE_FOR_A_PASS = 500, 0.03
+_SHARE_FOR_A_PASS = 0.03
 _MOST_EPOCHS = 30
 _COSTLY_BATCH, _RETRAINING_BATCH = 32, 64
 _GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.05
 """As shares of the weights' typical size."""
 
 
-def recipe_for(
-    model: str,
-    weights: str | None,
-    data: tuple[str, dict[str, Any]],
-    names_target: bool,
-    overrides: Overrides,
-    folder: Path,
-    trust_code: bool,
-    seconds: float,
-) -> tuple[LoadedRecipe, Experiment]:
-    """`data` is a task and a `data` block. The user's overrides win over all that is chosen here."""
+@dataclass
+class Request:
+    """A model and its data, as a user names or passes them."""
+
+    model: str | nn.Module
+    data: str | Mapping[str, Any]
+    """A path or a data set's name, or else the splits that were passed in Python."""
+    weights: str | None = None
+    inputs: list[str] | None = None
+    target: str | None = None
+    overrides: Overrides = field(default_factory=list)
+    trust_code: bool = False
+
+
+def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRecipe, Experiment]:
+    """The user's overrides win over all that is chosen here."""
     require_room(folder)
-    name, weights, trained_on = _source(model, weights, trust_code)
-    chosen: Overrides = [] if data[0] == "siren" else _as_in_training(data[1], trained_on)
-    if data[1]["name"] == "folder" and (images := only_folder_of_images(Path(data[1]["path"]).expanduser())):
-        log.info(f"The images in {images} are taken without labels. If a table has their labels, name that instead.")
-        data = data[0], data[1] | {"path": str(images)}
-    given, experiment = suggest_recipe(data, name, weights, None, names_target, chosen + overrides)
-    if data[0] != "siren" and experiment.task.data.is_pixels and not (trained_on or name.startswith(LIBRARIES)):
+    overrides, module = request.overrides, request.model if isinstance(request.model, nn.Module) else None
+    model = MODEL if module else str(request.model)
+    name, weights, trained_on = _source(model, request.weights, request.trust_code)
+    if isinstance(request.data, str):
+        splits, data = None, request.data
+        if (
+            (path := Path(data).expanduser()).is_dir()
+            and not is_table(path)
+            and (images := only_folder_of_images(path))
+        ):
+            log.info(
+                f"The images in {images} are taken without labels. If a table has their labels, name that instead."
+            )
+            data = str(images)
+        given = suggest_recipe(data, request.inputs, request.target, name, weights, None, overrides, True, module)
+    else:
+        splits = {split: as_split(each, module) for split, each in request.data.items()}
+        given = suggest_recipe(DATA, None, None, name, weights, None, overrides, True, module)
+    is_siren = given.get("task") == "siren"
+    chosen: Overrides = [] if is_siren else _as_in_training(given["data"], trained_on)
+    experiment = Experiment(load_recipe(given, chosen + overrides).recipe, Given(module, splits, is_trained=True))
+    is_picture = experiment.task.answer.kind == "image" and experiment.recipe.data.mean == [0.0] * (
+        experiment.recipe.data.channels or 0
+    )
+    if not is_siren and experiment.task.data.is_pixels and not (trained_on or is_picture or name.startswith(LIBRARIES)):
         _show_preprocessing(experiment.recipe.data, overrides)
     if experiment.initial.has_new_head:
         raise InputError(
@@ -69,6 +98,8 @@ def recipe_for(
         with locked(folder):
             write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
         given["model"]["weights"] = str(path)
+    if isinstance(experiment.task, AnswerTask) and experiment.task.kind in KINDS and given["data"]["name"] == "table":
+        given["answer"] = {"kind": experiment.task.kind}  # a recipe that trains might read the table otherwise
     chosen += _fit_to_time(experiment, seconds)
     return load_recipe(given | {"train": _recovery(experiment)}, chosen + overrides), experiment
 
@@ -101,11 +132,12 @@ def _batch_size(experiment: Experiment) -> int | None:
 def _evaluation_limit(experiment: Experiment, seconds: float) -> int | None:
     """Each candidate passes over the validation split."""
     largest = max(experiment.task.size_of(split) for split in ("validation", "test"))
-    if not _is_costly(experiment) or largest <= _FEWEST_TO_JUDGE:
+    answer = experiment.task.answer
+    if not _is_costly(experiment) or largest <= answer.enough_examples:
         return None
-    example = experiment.task.example(16)
-    each = _seconds_for(lambda: predict(experiment.initial.model, example)[0].cpu(), 2) / 16
-    limit = max(_FEWEST_TO_JUDGE, int(round(_SHARE_FOR_A_PASS * seconds / each, -2)))
+    example = experiment.task.example(count := min(16, answer.evaluation_batch))
+    each = _seconds_for(lambda: predict(experiment.initial.model, example)[0].cpu(), 2) / count
+    limit = max(answer.enough_examples, int(round(_SHARE_FOR_A_PASS * seconds / each, -2)))
     return limit if limit < largest else None
 
 
@@ -114,11 +146,10 @@ def _seconds_for(work: Callable[[], object], tries: int) -> float:
 
 
 def _as_in_training(data: dict[str, Any], trained_on: dict[str, Any]) -> Overrides:
-    """A run's columns in its order, and its splits, so that what it was trained on is not taken for unseen."""
+    """Keep a run's splits, so that what it was trained on is not taken for unseen."""
     if trained_on.get("name") != data["name"]:
         return [("data.holdout", _HOLDOUT)]
     keys = ["holdout", "split_seed", *["split_by"] * (data["name"] == "folder")]
-    keys += ["inputs"] * (set(data.get("inputs", ())) == set(trained_on.get("inputs") or [None]))
     return [(f"data.{key}", ({"split_by": "position"} | trained_on)[key]) for key in keys]
 
 
@@ -157,7 +188,7 @@ def _can_retrain(experiment: Experiment) -> bool:
     """Only many labelled examples, and batch norms, make a high rate safe."""
     task = experiment.task
     has_norms = any(isinstance(module, BATCH_NORMS) for module in experiment.initial.model.modules())
-    return has_norms and task.can_train and task.size_of("train") >= _ENOUGH_TO_RETRAIN and task.data.labelled
+    return has_norms and task.can_train and task.size_of("train") >= _ENOUGH_TO_RETRAIN and not task.imitates
 
 
 def _recovery(experiment: Experiment) -> dict[str, Any]:
@@ -173,7 +204,7 @@ def _recovery(experiment: Experiment) -> dict[str, Any]:
         "lr_schedule": {"name": "linear", "warmup": "5%"},
         "validate_every": "100%",
         "checkpoint_every": "100%",
-        "precision": "bf16" if task.classifies and _bf16_pays(device) else "fp32",
+        "precision": "bf16" if task.answer.has_temperature and _bf16_pays(device) else "fp32",
         "dropout": retrains,  # its noise would drown the small differences that are left to mend
     }
 

@@ -4,12 +4,10 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from compress.tasks.paired import Drop
+from compress.answers.evaluation import Drop
 
 FIGURES = ("bytes", "macs", "latency_ms")
 _SAME_SPEED = 1.03
-_POINTS_PER_NAT = 30
-"""The estimated drop for a KL divergence of 1. It is 25 to 37 on validation data for most pruned models."""
 
 
 @dataclass
@@ -31,14 +29,12 @@ class Candidate:
     @property
     def risk(self) -> float:
         """The drop to reckon with. A few hundred answers measure it poorly, and among many candidates one is lucky. So
-        a classifier's is drawn up towards what its changed probabilities suggest, as far as it is uncertain.
+        it is drawn up towards what the changed outputs suggest, as far as it is uncertain.
         """
         drop = self.drop
-        is_classifier = drop.kind == "estimated" or drop.expected != drop.points
-        if not is_classifier or drop.high is None or drop.high <= drop.points:
+        prior = drop.suspected
+        if drop.high is None or drop.high <= drop.points or prior <= 0:
             return drop.points
-        # An estimate without labels errs high, so labels count against half of it.
-        prior = max(drop.expected, _POINTS_PER_NAT * drop.divergence) / (2 if drop.kind == "measured" else 1)
         variance = ((drop.high - drop.points) / 2) ** 2
         return max(drop.points, (drop.points * prior**2 + prior * variance) / (prior**2 + variance))
 
@@ -55,13 +51,13 @@ class Goal:
     def is_timed(self) -> bool:
         return "latency_ms" in self.limits or not self.limits
 
-    def given(self, baseline: Candidate, higher_is_better: bool) -> Self:
-        """With what was relative to the baseline filled in. An error has no points, so its default is 1% of itself."""
+    def given(self, baseline: Candidate, default_bound: float) -> Self:
+        """Return the goal with all filled in that was relative to the baseline."""
         if self.speedup:
             return replace(self, limits=self.limits | {"latency_ms": baseline.figures["latency_ms"] / self.speedup})
         if self.limits or self.max_drop is not None:
             return self
-        return replace(self, max_drop=1.0 if higher_is_better else abs(baseline.drop.metric) / 100)
+        return replace(self, max_drop=default_bound)
 
     def exceeded(self, figures: dict[str, float]) -> list[str]:
         return [key for key, limit in self.limits.items() if figures[key] > limit]

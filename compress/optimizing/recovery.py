@@ -15,7 +15,6 @@ from compress.config.times import Timeline
 from compress.config.training import TrainSettings
 from compress.core.layers import layer_weights
 from compress.pipeline.experiment import Experiment
-from compress.tasks.agreement import Agreement
 
 _FEWEST_STEPS, _RETRAINING_STEPS = 20, 400
 _FASTEST_GENTLE_RATE = 0.005
@@ -64,10 +63,12 @@ class Recovery:
     def policies(self) -> list[dict[str, Any]]:
         """Labels help a model that learns anew. One that is only nudged does best to follow the baseline alone."""
         task = self.experiment.task
-        if not isinstance(task, Agreement) and not (self._is_gentle and task.classifies):
+        if task.imitates:
+            return []  # the task's own loss is the distance to the baseline's answers
+        if not self._is_gentle or task.scorer is not task.answer:
             return [{"distill": {"teacher": "baseline"}}]
-        # Without labels or classes, the task's own loss is the distance to the baseline's outputs.
-        return [{"distill": {"teacher": "baseline", "weight": 1.0, "temperature": 4}}] * task.classifies
+        softening = {"temperature": 4} if task.answer.kind == "class" else {}
+        return [{"distill": {"teacher": "baseline", "weight": 1.0} | softening}]
 
     def affordable(self, seconds: float, macs: float, wanted: float | None = None) -> float:
         """The epochs, up to those wanted, for a model that has this share of the baseline's MACs."""

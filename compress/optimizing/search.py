@@ -11,6 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from compress.answers.unknown import Unknown
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
 from compress.core.state import is_quantized
@@ -84,6 +85,11 @@ def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any], like: Ex
     contest = Contest(*trained_baseline(loaded, folder / "baseline", like), folder, record)
     if is_quantized(contest.baseline):
         raise InputError("the model is quantized already. Give its float version: the model that it was made from.")
+    log.info(contest.experiment.describe_answer())
+    if isinstance(answer := contest.experiment.task.answer, Unknown):
+        log.warning(answer.advice("--answer, or answer= in Python,"))
+    for warning in contest.experiment.data_warnings:
+        log.warning(warning)
     started = (time.monotonic() if loaded.recipe.pretrain else started) - record["spent"]
     deadline = started + record["seconds"]
     try:

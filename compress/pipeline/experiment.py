@@ -3,30 +3,34 @@
 import copy
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from compress.answers.evaluation import Evaluation
+from compress.answers.unknown import Unknown
 from compress.config.recipe import Recipe
 from compress.config.schedule import Schedule
 from compress.config.times import Timeline
 from compress.config.training import TrainSettings
-from compress.core.answers import AnswerCache
+from compress.config.usercode import names_code
+from compress.core.answer_cache import AnswerCache
 from compress.core.devices import choose_device, keep_freed_memory, seed_everything
 from compress.core.modules import copy_model, preserve_state, remove_dropout
 from compress.core.samples import Samples
-from compress.data.text import tokenizer_files
+from compress.core.statistics import Statistics
+from compress.data.repeats import repeat_warnings
 from compress.distillation.policy import Teachers
 from compress.errors import InputError, import_extra, under
 from compress.pipeline.loading import Loaded, ModelSource
 from compress.pipeline.resuming import fingerprint
 from compress.scheduling.policies import PolicyFactory
 from compress.scheduling.scheduler import PolicyScheduler
-from compress.tasks.agreement import Agreement
+from compress.tasks.answer_task import AnswerTask
 from compress.tasks.catalog import build_task
-from compress.tasks.regression import Regression
 from compress.tasks.task import Task
 from compress.training import checkpoint
 from compress.training.distributed.environment import worker_count
@@ -38,32 +42,49 @@ log = logging.getLogger(__name__)
 _SETTINGS_OF_STAGE = {"teacher": ("teacher", "train"), "pretrain": ("pretrain",)}
 
 
+@dataclass
+class Given:
+    """What `optimize` knows beside its recipe. A model and data that were passed in Python replace the recipe's."""
+
+    model: nn.Module | None = None
+    splits: Mapping[str, Any] | None = None
+    is_trained: bool = False
+    """Whether the model is trained even if the recipe names no weights, as a user's factory may load its own."""
+
+
 def default_model(recipe: Recipe) -> str:
-    by_task = {"siren": "siren", "segmentation": "unet"}
-    return by_task.get(recipe.task, "mlp" if recipe.data.name == "table" else "lenet5")
+    if recipe.task == "siren":
+        return "siren"
+    if recipe.task == "segmentation" or recipe.answer.kind == "mask":
+        return "unet"
+    return "mlp" if recipe.data.name == "table" else "lenet5"
 
 
-def task_and_model(recipe: Recipe) -> tuple[Task, Loaded]:
+def task_and_model(recipe: Recipe, given: Given | None = None) -> tuple[Task, Loaded]:
+    given = given or Given()
     with under("device"):
         device = choose_device(recipe.device)
     with under("model"):
-        source = ModelSource(recipe.model, default_model(recipe))
-        data, known = source.complete(recipe.data), source.labels
+        # Code of the user's that is never trained here must have loaded its own weights.
+        loads_itself = names_code(recipe.model.name or "") and not (recipe.pretrain or recipe.train.epochs)
+        source = ModelSource(recipe.model, default_model(recipe), given.model, given.is_trained or loads_itself)
+        data, declared = source.complete(recipe.data), source.declared
     seed_everything(recipe.seed)
-    task = build_task(recipe, data, device, known)
+    task = build_task(recipe, data, device, declared, given.splits)
     seed_everything(recipe.seed)
     with under("model"):
         return task, source.build(task)
 
 
 class Experiment:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, given: Given | None = None) -> None:
         keep_freed_memory()
-        self.task, self.initial = task_and_model(recipe)
+        self.task, self.initial = task_and_model(recipe, given)
         self.task.check_model(self.initial.model)
+        self.task.read_model(self.initial.model)
         self.example = self.task.example()
-        tokenizer = self.task.data.tokenizer if recipe.data.name == "table" else None
-        self.tokenizer_files = {} if tokenizer is None else tokenizer_files(tokenizer)
+        self.tokenizer_files = self.task.data.text_files() if hasattr(self.task, "data") else {}
+        self._data_warnings: list[str] | None = None
         self.recipe = self._filled_in(recipe)
         self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
         self._caches: dict[tuple[Any, ...], AnswerCache] | None = None
@@ -87,13 +108,13 @@ class Experiment:
     def share_with_variants(self) -> None:
         """From here on, the baseline's answers and its channels' scores are computed once for all of them."""
         self._caches, self._scores = {}, {}
-        if isinstance(self.task, Agreement):
+        if isinstance(self.task, AnswerTask):
             self.task.remember_answers()
 
     def answers_kept(self) -> float:
         """The share of the training examples for which a variant finds its teacher's answer."""
         kept = (cache.asked.mean() for cache in (self._caches or {}).values() if cache.values is not None)
-        return float(max(kept, default=0))
+        return float(max([*kept, self.task.remembered_share if isinstance(self.task, AnswerTask) else 0]))
 
     def header(self, loaded: Loaded | None = None) -> dict[str, Any]:
         """What makes a checkpoint of this experiment self-describing."""
@@ -115,20 +136,20 @@ class Experiment:
         with preserve_state(model):
             return {name: float(value) for name, value in self.task.evaluate(model, split).items()}
 
-    def merit(self, model: nn.Module) -> float:
-        """The validation metric, signed so that higher is better."""
-        return self.evaluate(model, "validation")[self.task.metric] * (1 if self.task.higher_is_better else -1)
+    def compare_with(self, original: nn.Module) -> Evaluation:
+        return self.task.comparison(original, "validation")
 
     def samples(self, model: nn.Module) -> Samples:
-        return Samples(model, self.example, self.task.samples, self.task.loss, scores=self._scores)
+        return Samples(
+            model, self.example, self.task.samples, self.task.loss, scores=self._scores, answer=self.task.answer
+        )
 
     def policy_factory(
         self, model: nn.Module, timeline: Timeline, teachers: Mapping[str, nn.Module] | None = None
     ) -> PolicyFactory:
-        unit = self.task.deviation if isinstance(self.task, Regression) else 1.0
-        known = Teachers(teachers or {}, self.task.classifies, self.task.size_of("train"), unit, self._caches)
+        known = Teachers(teachers or {}, self.task.size_of("train"), self._caches)
         return PolicyFactory(
-            self.samples(model), timeline, self.recipe.seed, self.recipe.export.target, known, self.merit
+            self.samples(model), timeline, self.recipe.seed, self.recipe.export.target, known, self.compare_with
         )
 
     def scheduler(
@@ -170,13 +191,45 @@ class Experiment:
             metrics_log = MetricsLog(folder, stage, scheduler.timeline.total, settings.tensorboard)
             return Trainer(scheduler.model, self.task, scheduler, settings, self.recipe.track, metrics_log, group)
 
+    def describe_answer(self) -> str:
+        """Return the line that tells the user what the outputs are taken for, and how they are judged."""
+        answer, task = self.task.answer, self.task
+        if not isinstance(task, AnswerTask):
+            return f"Judged by the task's own {task.metric}."
+        if isinstance(answer, Unknown):
+            return "Answer: unknown. Models are judged against the baseline's outputs, by the strictest reading."
+        how = f"by {answer.metric}" if task.has_targets else f"without targets, by an estimate of {answer.metric}"
+        return f"Answer: {answer.kind} ({answer.summary}). Models are judged {how}."
+
+    @property
+    def data_warnings(self) -> list[str]:
+        """What makes this data's verdict less trustworthy than it looks. It goes into the report too."""
+        if self._data_warnings is None:
+            self._data_warnings = repeat_warnings(self.task.data.splits) if hasattr(self.task, "data") else []
+        return self._data_warnings
+
+    def warn_of_misfit(self, evaluation: Evaluation, rows: Statistics, consequence: str = "") -> bool:
+        """Warn if a trained model does no better on the validation targets than guessing, and return whether so."""
+        if evaluation.metric is None or not evaluation.metric.is_guessing(rows):
+            return False
+        score, chance = float(evaluation.figures(rows)[self.task.metric]), evaluation.metric.chance(rows)
+        warning = (
+            f"The loaded weights score {score:.4g} in {self.task.metric} on the validation split, and chance is about "
+            f"{chance:.4g}, so the labels probably don't fit the model.{consequence} Check the target, the order of "
+            "the classes (data.classes) and the preprocessing (data.size, data.mean, data.std)."
+        )
+        log.warning(warning)
+        if consequence:
+            self.data_warnings.append(warning)
+        return True
+
     def warn_if_near_chance(self) -> None:
-        labels, is_trained = self.task.metadata()["labels"], self.recipe.model.weights and not self.initial.has_new_head
-        if not is_trained or self.task.metric != "top1" or len(labels) < 2:
-            return
-        chance = 100 / len(labels)
-        if (top1 := self.merit(self.initial.model)) < min(1.5 * chance, chance + 10):
-            log.warning(
-                f"The loaded weights score {top1:.1f}% on the validation split, and chance is {chance:.1f}%. "
-                "Check the preprocessing (data.size, data.mean, data.std) and the class order (data.classes)."
-            )
+        if self.recipe.model.weights and not self.initial.has_new_head and self.task.scorer is self.task.answer:
+            evaluation = self.task.comparison(None, "validation")
+            self.warn_of_misfit(evaluation, evaluation.run(self.initial.model))
+
+    def leave_targets_aside(self) -> None:
+        """Judge by the baseline's answers from here on. The recipe says so, which keeps the run reproducible."""
+        assert isinstance(self.task, AnswerTask)
+        self.task.compare_with(self.initial.model)
+        self.recipe.answer = self.recipe.answer.model_copy(update={"kind": self.task.kind, "use_targets": False})

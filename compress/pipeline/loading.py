@@ -1,20 +1,25 @@
 """From a recipe's `model` block, or a teacher's name, to a model with its weights."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from compress.answers.heads import kind_of_model
+from compress.answers.sentence_modules import SentenceModules
+from compress.config.answer import KIND_OF_TASK, KINDS
 from compress.config.data import PREPROCESSING, DataSettings
 from compress.config.models import BUILT_IN, HUB, LIBRARIES, ModelSettings
 from compress.config.usercode import names_code
 from compress.core.inputs import Inputs, call, cloned, map_tensors, shapes_of, tensors_in
 from compress.core.layers import layer_name
-from compress.core.modules import preserve_state
+from compress.core.modules import copy_model, explaining_refusals, preserve_state
+from compress.data.declared import Declared
 from compress.data.text import cached_tokenizer, load_tokenizer
 from compress.distiller import architectures, checkpoints
 from compress.errors import InputError, first_line, under
@@ -33,6 +38,9 @@ from compress.tasks.task import Task
 from compress.training import checkpoint
 
 log = logging.getLogger(__name__)
+_USUAL_LENGTH, _USUAL_WINDOW = 512, 256
+"""The default of `data.max_length`, and that for a language model, whose logits grow large with it."""
+_HEADS = {"mask": "ForSemanticSegmentation", "tags": "ForTokenClassification", "span": "ForQuestionAnswering"}
 
 
 @dataclass
@@ -41,12 +49,18 @@ class Loaded:
     name: str
     args: dict[str, Any]
     has_new_head: bool = False
+    original: Callable[[], nn.Module] | None = None
+    """Gives the model as its user or its own library has it, where that is not simply `model`."""
 
 
 class ModelSource:
     """Read before the data, whose preprocessing may depend on it, and built after, to fit the data."""
 
-    def __init__(self, settings: ModelSettings, default_name: str) -> None:
+    def __init__(
+        self, settings: ModelSettings, default_name: str, module: nn.Module | None = None, is_trained: bool = False
+    ) -> None:
+        """`module` is a model that was passed in Python. `is_trained` says that a factory brings its own weights."""
+        self.module, self.is_trained = module, is_trained or module is not None or settings.weights is not None
         self.settings, self.is_pretrained = settings, settings.weights == "pretrained"
         with under("weights"):
             file = Path(settings.weights) if settings.weights and not self.is_pretrained else None
@@ -74,6 +88,34 @@ class ModelSource:
         return pretrained_labels(self.name, self.args) if self.is_pretrained else None
 
     @cached_property
+    def declared(self) -> Declared:
+        is_classifier = self.name.startswith(LIBRARIES) or (self.name in BUILT_IN and self.name != "mlp")
+        declared = Declared(labels=self.labels, assumes_logits=is_classifier)
+        if self.name.startswith(HUB):
+            config = hub.config_of(inner := self.name.removeprefix(HUB), self.args)
+            declared.pad_token_id = config.get("pad_token_id")
+            if self.is_pretrained:
+                declared.sentence_modules = hub.sentence_modules(inner)
+            if self.is_trained:
+                declared.kind = "embedding" if declared.sentence_modules else hub.kind_of(self.args, config)
+        if self.module is not None and (kind := kind_of_model(self.module)):
+            own: Any = getattr(self.module, "config", None)
+            config = own.to_dict() if hasattr(own, "to_dict") else {}
+            declared.kind, declared.pad_token_id = kind, config.get("pad_token_id")
+            if config and kind in ("class", "labels", "tags"):
+                declared.labels = hub.labels_of(config | {"architectures": [type(self.module).__name__]})
+        if self.stored:
+            metadata, task = self.stored["metadata"], (self.stored["recipe"] or {}).get("task")
+            declared.inputs = metadata.get("inputs")
+            declared.sentence_modules = SentenceModules.among(self.stored.get("tokenizer") or {})
+            if metadata.get("answer") in KINDS:
+                declared.kind = metadata["answer"]
+            elif "answer" not in metadata:  # versions 1 and 2 have only the task
+                by_task = KIND_OF_TASK.get(task or "") if task != "classification" or metadata.get("labels") else None
+                declared.kind = "embedding" if metadata.get("pooling") else declared.kind or by_task
+        return declared
+
+    @cached_property
     def expected_inputs(self) -> dict[str, Any]:
         if self.stored and self.stored["recipe"]:
             trained_on = self.stored["recipe"]["data"]
@@ -98,22 +140,25 @@ class ModelSource:
         if limit := expected.get("max_length"):
             if (data.max_length or 0) > limit:
                 log.warning(f"The model has {limit} positions, which is what data.max_length becomes.")
-            data = data.model_copy(update={"max_length": min(data.max_length or 512, limit)})
-            expected = expected | {"pairs": bool(data.target or self.labels)}
+            data = data.model_copy(update={"max_length": min(data.max_length or self._usual_length(), limit)})
         if data.channels not in (None, expected.get("channels")):
             expected = {key: value for key, value in expected.items() if key not in ("mean", "std")}
         return data.with_defaults(expected)
 
+    def _usual_length(self) -> int:
+        if modules := self.declared.sentence_modules:
+            return modules.max_length or int(load_tokenizer(self.expected_inputs["tokenizer"]).model_max_length)
+        return _USUAL_WINDOW if self.declared.kind == "next_token" else _USUAL_LENGTH
+
     def build(self, task: Task) -> Loaded:
+        if self.module is not None:
+            return self._copy_of(self.module, task)
         facts, example = task.model_facts(), task.example()
         moments = facts.pop(STANDARDIZE, None)
         if self.stored and self.stored["model"] and "num_classes" in self.stored["model"]["args"]:
             facts.setdefault("num_classes", self.stored["model"]["args"]["num_classes"])
-        if self.name.startswith(HUB) and task.data.labelled and "num_classes" in facts:
-            kind = (
-                "SemanticSegmentation" if task.data.has_masks else "ImageClassification" if task.data.is_pixels else ""
-            )
-            facts |= {"head": f"For{kind or 'SequenceClassification'}", "labels": task.metadata()["labels"]}
+        if self.name.startswith(HUB):
+            facts |= _head_for(task, "num_classes" in facts)
         args = fitted_arguments(self.name, self.args, facts)
         if self.is_pretrained:
             args = PRETRAINED_ARGUMENTS.get(self.name, {}) | args
@@ -121,13 +166,24 @@ class ModelSource:
         with under("weights"):
             loaded.has_new_head = self._load_into(loaded.model, args.get("num_classes"), example)
         outputs = _checked_outputs(self.name, loaded.model.to(task.device), example)
-        if moments and STANDARDIZE not in args and (loaded.has_new_head or not self.settings.weights):
+        if moments and STANDARDIZE not in args and (loaded.has_new_head or not self.is_trained):
             if self.settings.weights:  # its first layer has learned the inputs as they are
                 moments.pop("inputs", None)
             if not isinstance(outputs, Tensor) and "inputs" not in moments:
                 moments["head"] = layer_name(head_of(loaded.model, example))
             loaded.model, args[STANDARDIZE] = standardized(loaded.model, moments).to(task.device), moments
+        if self.is_pretrained and self.name.startswith(HUB) and not loaded.has_new_head:
+            loaded.original = partial(hub.as_published, loaded.model, self.name.removeprefix(HUB), self.settings.args)
         return loaded
+
+    def _copy_of(self, module: nn.Module, task: Task) -> Loaded:
+        """All of the copy can learn, also where the user's own model was frozen for inference."""
+        model = copy_model(module).to(task.device, torch.float32)
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        with explaining_refusals(model, example := task.example()):
+            _checked_outputs(self.name, model, example)
+        return Loaded(model, self.name, {}, original=lambda: module)
 
     def _load_into(self, model: nn.Module, classes: int | None, example: Inputs) -> bool:
         """Returns whether the model had to keep a new head."""
@@ -142,6 +198,15 @@ class ModelSource:
         elif self.settings.weights:
             return load_weights(model, pretrained_state(self.name) if self.is_pretrained else self.content, example)
         return False
+
+
+def _head_for(task: Task, counts_outputs: bool) -> dict[str, Any]:
+    """Return the facts by which a transformers model gets the head that the data's targets need."""
+    facts: dict[str, Any] = {"kind": task.kind}
+    if task.data.labelled and (counts_outputs or task.kind == "span"):
+        classifier = "ForImageClassification" if task.data.is_pixels else "ForSequenceClassification"
+        facts |= {"head": _HEADS.get(task.kind or "", classifier), "labels": task.metadata()["labels"]}
+    return facts
 
 
 def _checked_outputs(name: str, model: nn.Module, example: Inputs) -> Any:

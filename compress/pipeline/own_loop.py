@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
+from compress.config.answer import parse_answer
 from compress.config.exporting import ExportSettings
 from compress.config.schedule import Schedule
 from compress.config.sources import RecipeSource
@@ -52,6 +53,7 @@ class Scheduler:
         target: str = "portable",
         seed: int = 0,
         averaged: AveragedModel | None = None,
+        answer: str | Mapping[str, Any] | None = None,
     ) -> None:
         if epochs < 0 or steps_per_epoch < 1:
             raise InputError("epochs must be at least 0 and steps_per_epoch, which counts optimizer steps, at least 1.")
@@ -59,7 +61,9 @@ class Scheduler:
             raise InputError("data is read more than once. Pass a list or a DataLoader, not an iterator.")
         parsed, document = load_schedule(schedule)
         self.model, self._wrapped = unwrap(model), isinstance(model, nn.parallel.DistributedDataParallel)
-        samples = Samples(self.model, example, None if data is None else lambda: data, loss)
+        samples = Samples(
+            self.model, example, None if data is None else lambda: data, loss, declared=parse_answer(answer)
+        )
         if isinstance(model, nn.parallel.DistributedDataParallel):
             samples.broadcast = partial(_from_first_rank, model)
         teachers, target = _teachers(parsed, self.model, teacher), ExportSettings.parse({"target": target}).target

@@ -21,13 +21,12 @@ from compress.graph.costs import layer_costs, model_sparsity, total_costs
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import REPORT_FORMAT
 from compress.quantization.quantized import quantizers_of
-from compress.reporting.answers import describe_answers, thumbnails
 from compress.reporting.diagnosis import SLOWER, warnings_for
+from compress.reporting.examples import describe_answers, thumbnails
 from compress.reporting.page import write_page
 from compress.reporting.usage import describe_usage
 from compress.reporting.verdict import headline
 from compress.scheduling.scheduler import PolicyScheduler
-from compress.tasks.paired import Paired
 from compress.training.loop import Trainer
 from compress.training.metrics_log import read_metrics
 from compress.training.tracker import Entry
@@ -90,7 +89,8 @@ class Results:
             report["distillation"] = self._about_distillation(lessons[0], report["compressed"]["metric"], control)
         report |= search or {}
         report["notes"] = [*self.notes, *report.get("notes", ())]
-        report = {"headline": headline(report), "warnings": warnings_for(report, self.experiment.recipe)} | report
+        warnings = [*warnings_for(report, self.experiment.recipe), *report.pop("hidden_damage", ())]
+        report = {"headline": headline(report), "warnings": warnings + self.experiment.data_warnings} | report
         self._write_page(report)
         self._write_report(report)
         return report
@@ -111,18 +111,26 @@ class Results:
 
     def _compare(self, exported: OnnxModel) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:
         """The baseline's metrics, the file's, and how the two differ. Each file passes over the test split once."""
-        has_baseline = self.experiment.has_baseline
-        paired = Paired(self.task, OnnxModel(self.folder / "baseline.onnx") if has_baseline else exported, "test")
-        scores = paired.score(exported) if has_baseline else paired.baseline
+        task, has_baseline = self.task, self.experiment.has_baseline
+        baseline = OnnxModel(self.folder / "baseline.onnx") if has_baseline or not task.has_targets else None
+        evaluation = task.comparison(baseline, "test")
+        before, after = evaluation.baseline if has_baseline else None, evaluation.run(exported)
+        judge = evaluation.metric or evaluation.answer
+        figures = [{} if rows is None else evaluation.figures(rows) for rows in (before, after)]
+        was, now = ({name: float(value) for name, value in each.items()} for each in figures)
         comparison = {
-            "examples": len(paired.positions),
-            "drop": asdict(paired.compare(scores)) if has_baseline else None,
+            "examples": len(after),
+            "counted": evaluation.answer.row_name,
+            "unit": judge.unit,
+            "usual_bound": judge.default_bound(was.get(task.metric) if task.has_targets else None),
+            "drop": None if before is None else asdict(evaluation.compare(before, after)),
         }
-        before = paired.baseline.metrics if has_baseline else {}
-        return before, scores.metrics, comparison | describe_answers(paired, scores)
+        return was, now, comparison | describe_answers(task, evaluation, before, after)
 
     def _usage(self, exported: OnnxModel) -> dict[str, Any]:
-        return describe_usage(exported, self.example, self.task.metadata() if self.task.keeps_inputs else {})
+        return describe_usage(
+            exported, self.example, self.task.metadata() if self.task.keeps_inputs else {}, self.task.answer
+        )
 
     def _figures(self, model: nn.Module, file: str, latency: float, metrics: dict[str, float]) -> dict[str, Any]:
         metrics = {name: _rounded(value) for name, value in metrics.items()}
@@ -155,6 +163,7 @@ class Results:
             "format": REPORT_FORMAT,
             "name": self.folder.resolve().name,
             "data": self.task.settings.path or self.task.settings.name,
+            "answer": self.task.answer.kind,
             "metric": self.task.metric,
             "higher_is_better": self.task.higher_is_better,
             "best": [described(entry) for entry in tracker.ranked()],

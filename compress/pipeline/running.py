@@ -100,6 +100,7 @@ class Run:
         if self.teacher and self.recipe.teacher and (settings := self.recipe.teacher.train):
             experiment.trainer("teacher", experiment.idle_scheduler(self.teacher.model, settings), settings)
         about_data = f"{experiment.task.data.description}\n" if hasattr(experiment.task, "data") else ""
+        about_data += f"{experiment.describe_answer()}\n"
         return about_data + plan_text(trainer.scheduler.policies, trainer.timeline)
 
     def execute(self) -> dict[str, Any]:
@@ -110,6 +111,9 @@ class Run:
         if self.group.size == 1 and recipe.distributed != DistributedSettings():
             log.warning("The `distributed` block acts only under torchrun or --workers, and this is one process.")
         log.info(f"Running in {self.folder}, on {self.experiment.task.device}.\n{self.plan}")
+        for warning in self.experiment.data_warnings:
+            log.warning(warning)
+        self.experiment.warn_if_near_chance()
         self.train_teacher()
         baseline = self.train_baseline()
         control = self._train_control(baseline) if recipe.control else None
@@ -146,7 +150,6 @@ class Run:
             self.teacher.model = self._train_once("teacher", "teacher.ckpt", self.teacher, self.recipe.teacher.train)
 
     def train_baseline(self) -> nn.Module:
-        self.experiment.warn_if_near_chance()
         if self.recipe.pretrain:
             return self._train_once("pretrain", "baseline.ckpt", self.student, self.recipe.pretrain)
         return self.student.model

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from compress.config.answer import KIND_OF_TASK
+from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES
 from compress.config.reader import Parsed
@@ -16,13 +18,16 @@ from compress.pipeline.launch import dry_run
 from compress.pipeline.recipes import load_recipe
 
 if TYPE_CHECKING:
+    from torch import nn
+
+    from compress.data.declared import Declared
     from compress.pipeline.experiment import Experiment
 
 log = logging.getLogger(__name__)
 _RECIPE = """\
 # yaml-language-server: $schema=recipe.schema.json
 # Run it with: nncompress --recipe recipe.yaml      (--dry-run shows the plan first)
-task: {task}
+{purpose}
 seed: 0
 model:
   name: {model}
@@ -68,7 +73,11 @@ _POLICIES = {
 
 
 def describe_data(
-    data: str, inputs: list[str] | None, target: str | None, overrides: Overrides | None = None
+    data: str,
+    inputs: list[str] | None,
+    target: str | None,
+    overrides: Overrides | None = None,
+    model: "Declared | None" = None,
 ) -> tuple[str, dict[str, Any]]:
     """The task and the `data` block that a path or a data set's name suggests. It says which columns it has chosen.
 
@@ -79,7 +88,7 @@ def describe_data(
 
     path = Path(data).expanduser()
     if is_table(path):
-        return describe_table(data, inputs, target, overrides or [])
+        return describe_table(data, inputs, target, overrides or [], model)
     if path.is_file():
         require_image(path)
     if inputs or target:
@@ -92,36 +101,61 @@ def describe_data(
 
 
 def suggest_recipe(
-    data: tuple[str, dict[str, Any]],
+    data: str,
+    inputs: list[str] | None,
+    target: str | None,
     model: str | None,
     weights: str | None,
     task: str | None,
-    names_target: bool,
     overrides: Overrides,
-) -> tuple[dict[str, Any], "Experiment"]:
-    """The `task`, `model` and `data` blocks for what `describe_data` gives, and the experiment that they make."""
-    from compress.pipeline.experiment import Experiment
+    keeps_head: bool = False,
+    module: "nn.Module | None" = None,
+) -> dict[str, Any]:
+    """Return the `model` and `data` blocks for a path or a data set's name, with the `task` or `answer` that they need.
 
-    suggested, block = data
-    weights = weights or ("pretrained" if (model or "").startswith(LIBRARIES) else "none")
-    source = {"name": model, "weights": None if weights.lower() in ("none", "null") else weights}
-    given: dict[str, Any] = {"task": task or suggested, "model": source, "data": block}
-    if (
-        block.get("target")
-        and not (names_target or task)
-        and _is_sentence_encoder(load_recipe(given, overrides).recipe)
-    ):
-        log.info("A sentence encoder is compressed as it is, with no target. To train a head on it, give --target.")
-        block["target"], given["task"] = None, "classification"
-    return given, Experiment(load_recipe(given, overrides).recipe)
-
-
-def _is_sentence_encoder(recipe: Recipe) -> bool:
-    from compress.pipeline.experiment import default_model
+    With `keeps_head`, the model is taken as it is, and targets that would need another head are left aside.
+    `module` is the model, if it was passed in Python.
+    """
     from compress.pipeline.loading import ModelSource
 
+    weights = weights or ("pretrained" if (model or "").startswith(LIBRARIES) else "none")
+    source = {"name": model, "weights": None if weights.lower() in ("none", "null") else weights}
+    named = load_recipe(
+        {"model": source}, [each for each in overrides if each[0].startswith(("model", "answer"))]
+    ).recipe
     with under("model"):
-        return bool(ModelSource(recipe.model, default_model(recipe)).complete(recipe.data).pooling)
+        declared = ModelSource(named.model, "lenet5", module, keeps_head).declared
+    declared.kind = named.answer.kind or declared.kind
+    suggested, block = describe_data(data, inputs, target, overrides, declared)
+    given: dict[str, Any] = {"model": source, "data": block}
+    if task or suggested in ("siren", "segmentation"):
+        return given | {"task": task or suggested}
+    is_encoder = declared.kind == "embedding" and (keeps_head or declared.sentence_modules or named.answer.kind)
+    if block["name"] != "table":
+        if is_encoder:
+            given["answer"] = {"kind": "embedding"}
+        return given
+    if block["target"] is None:
+        return given
+
+    from compress.data.forms import table_form
+
+    with under("data"):
+        form = table_form(DataSettings.parse(block))
+    is_number = form.target in ("whole", "fractions")
+    if is_encoder and form.texts == 2 and is_number and (keeps_head or not target or named.answer.kind):
+        return given | {"answer": {"kind": "embedding"}}
+    has_other_targets = {"tags": form.target != "lists", "span": form.target != "records", "next_token": True}
+    if not target and (is_encoder or (keeps_head and has_other_targets.get(declared.kind or "", False))):
+        log.info(f"The model has no head for '{block['target']}', so it is compressed as it is, with no target.")
+        block["target"] = None
+    elif (
+        named.answer.kind is None
+        and declared.kind not in ("labels", "score", "values")
+        and (is_number or form.target == "names")
+    ):
+        given["task"] = suggested
+    return given
 
 
 def write_scaffold(
@@ -136,17 +170,28 @@ def write_scaffold(
     """Returns the plan of the recipe that it has written."""
     if existing := [path for name in ("recipe.yaml", "schedule.yaml") if (path := out / name).exists()]:
         raise InputError(f"{existing[0]} exists, and is never overwritten. Choose another folder with --out.")
-    given, experiment = suggest_recipe(describe_data(data, inputs, target), model, weights, task, bool(target), [])
-    names, block = {"task": given["task"], "weights": given["model"]["weights"]}, given["data"]
+    from compress.pipeline.experiment import Experiment
+
+    given = suggest_recipe(data, inputs, target, model, weights, task, [])
+    experiment = Experiment(load_recipe(given).recipe)
+    names, block = {"weights": given["model"]["weights"]}, given["data"]
     names |= {"model": experiment.initial.name, "data": block["name"], "path": block["path"]}
     amounts, kinds = _amounts(experiment)
     amounts["columns"] = "".join(
         f"  {key}: {json.dumps(block[key], ensure_ascii=False)}\n" for key in ("inputs", "target") if key in block
     )
-    schedule, plan = _schedule_that_fits(_RECIPE.format(**_quoted(names, Path()), **amounts), kinds)
+    kind = experiment.task.answer.kind
+    if named := given.get("task") or next(
+        (name for name, each in KIND_OF_TASK.items() if each == kind != "image"), None
+    ):
+        names["task"], template = named, _RECIPE.replace("{purpose}", "task: {task}")
+    else:
+        line = "# answer: class  # what the outputs mean" if kind == "unknown" else f"answer: {kind}"
+        template = _RECIPE.replace("{purpose}", line)
+    schedule, plan = _schedule_that_fits(template.format(**_quoted(names, Path()), **amounts), kinds)
     write_file(out / "schedule.yaml", schedule)
     write_file(out / "recipe.schema.json", json.dumps(Recipe.json_schema(), indent=1))
-    write_file(out / "recipe.yaml", _RECIPE.format(**_quoted(names, out), **amounts))
+    write_file(out / "recipe.yaml", template.format(**_quoted(names, out), **amounts))
     return plan
 
 
@@ -157,7 +202,8 @@ def _amounts(experiment: "Experiment") -> tuple[dict[str, Any], list[str]]:
         batch, epochs, optimizer, kinds = 4096, 100, "{name: muon, lr: 1e-3}", ["elements"]
     else:
         rate = "5e-5" if is_hub and recipe.model.weights else "1e-4" if experiment.has_baseline else "1e-3"
-        batch, epochs, optimizer = 32, 2 if is_hub else 5, f"{{name: adamw, lr: {rate}, weight_decay: 0.01}}"
+        batch = min(experiment.task.batch_size, 32)
+        epochs, optimizer = 2 if is_hub else 5, f"{{name: adamw, lr: {rate}, weight_decay: 0.01}}"
         kinds = ["heads", "int8"] if is_hub else ["filters", "elements", "int8"]
     if not experiment.task.can_train:
         epochs, kinds = 0, ["int8"]

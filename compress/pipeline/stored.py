@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from compress.answers.sentence_modules import SentenceModules
+from compress.config.answer import KINDS
 from compress.config.data import PREPROCESSING, TEXT_KEYS
 from compress.config.document import Overrides
 from compress.config.exporting import ExportSettings
@@ -13,6 +15,7 @@ from compress.config.schedule import Schedule
 from compress.core.devices import choose_device
 from compress.core.inputs import moved, tensors_in
 from compress.core.state import is_quantized, state_of
+from compress.data.declared import Declared
 from compress.data.text import write_tokenizer
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
@@ -25,11 +28,16 @@ from compress.pipeline.loading import shape_of_one
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.results import describe_layers
 from compress.reporting.tables import summary_text
-from compress.tasks.agreement import Agreement
+from compress.tasks.answer_task import AnswerTask
 from compress.tasks.catalog import build_task
 from compress.tasks.task import Task
 from compress.training import checkpoint
 from compress.training.checkpoint import Checkpoint
+
+_ANSWER_KEYS = (
+    *("answer", "answer_output", "answer_axis", "answer_probabilities"),
+    *("labels", "inputs", "pad_token_id", "pooling"),
+)
 
 
 def checkpoint_path(path: Path, name: str = "best.ckpt") -> Path:
@@ -42,7 +50,7 @@ def stored_recipe(stored: Checkpoint, path: Path, overrides: Overrides, trust_co
         raise InputError(f"{path} was not written by a run, so it names no data. Give a --recipe.")
     recipe = stored["recipe"]
     checkpoint.require_trust([stored["model"]["name"], recipe["task"], recipe["data"]["name"]], trust_code)
-    kept = {key: recipe[key] for key in ("task", "seed", "data", "export", "train")}
+    kept = {key: recipe[key] for key in ("task", "answer", "seed", "data", "export", "train") if key in recipe}
     if stored.get("tokenizer"):  # its own copy, as the named one may be gone
         kept["data"] = kept["data"] | {"tokenizer": None}
     return load_recipe(kept | {"model": stored["model"] | {"weights": str(path)}}, overrides)
@@ -106,12 +114,10 @@ def evaluate_stored(
 
 
 def _compare_with_baseline(task: Task, path: Path) -> None:
-    if isinstance(task, Agreement):
+    if isinstance(task, AnswerTask) and not task.has_targets:
         if not (baseline := path.with_name("baseline.onnx")).is_file():
             raise InputError(f"this data has no labels, and no baseline.onnx lies beside {path} to compare with.")
-        reference = OnnxModel(baseline)
-        task.classifies &= bool(reference.metadata("labels"))
-        task.compare_with(reference)
+        task.compare_with(OnnxModel(baseline))
 
 
 def _evaluate_onnx(
@@ -137,14 +143,31 @@ def _evaluate_onnx(
     if known.get("max_length") and path.with_name("tokenizer_config.json").is_file():
         data = data.model_copy(update={"tokenizer": str(path.parent.resolve())})
     with loaded.document.locating():
-        task = build_task(settings, data.with_defaults(known), choose_device("cpu"), model.metadata("labels"))
+        task = build_task(settings, data.with_defaults(known), choose_device("cpu"), _declared_by(model, path))
     own = list(tensors_in(task.example())[0].shape[1:])
     if len(own) != len(shape) or any(
         isinstance(size, int) and size != given for size, given in zip(shape, own, strict=True)
     ):
         raise InputError(f"{path} takes inputs of shape {shape}, but this data gives {own}.")
+    task.read_model(model)
     _compare_with_baseline(task, path)
     return {name: float(value) for name, value in task.evaluate(model, split).items()}
+
+
+def _declared_by(file: OnnxModel, path: Path) -> Declared:
+    """Files of earlier releases name no kind of answer, but their labels and their pooling show it."""
+    metadata = {key: value for key in _ANSWER_KEYS if (value := file.metadata(key)) is not None}
+    kind = metadata.get("answer") or ("embedding" if "pooling" in metadata else None)
+    modules = SentenceModules.fetch(lambda name: each.read_bytes() if (each := path.parent / name).is_file() else None)
+    return Declared(
+        kind=kind if kind in KINDS else None,
+        labels=metadata.get("labels"),
+        inputs=metadata.get("inputs"),
+        pad_token_id=metadata.get("pad_token_id"),
+        sentence_modules=modules,
+        assumes_logits="labels" in metadata,
+        metadata=metadata,
+    )
 
 
 def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:

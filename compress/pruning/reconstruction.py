@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor, fx, nn
 
+from compress.answers.inference import answer_of
 from compress.calibration.engine import Calibration
 from compress.calibration.hessian import Hessian
 from compress.calibration.sensitivity import sensitivities
@@ -112,9 +113,9 @@ class Reconstruction:
             {name: node for name, node in self.layers.items() if name in names},
             partial(self.samples.inputs, self._extent[0]),
         )
-        found = (
-            sensitivities(dense or self.model, self.graph, chosen.values(), batches()) if weighted and chosen else {}
-        )
+        found = {}
+        if weighted and chosen:
+            found = sensitivities(dense or self.model, self.graph, chosen.values(), batches(), answer_of(self.samples))
         streams = [
             Calibration(model, self.graph, batches, _CACHE_BYTES) for model in (self.model, dense) if model is not None
         ]

@@ -12,16 +12,20 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from compress.answers.evaluation import Evaluation
+from compress.answers.inference import answer_of
+from compress.answers.unknown import Unknown
 from compress.config.quantization import QuantizeSettings
 from compress.config.times import Window
-from compress.core.inputs import Inputs, batch_size, tensors_in
+from compress.core.answer import Answer, Examples, Reading
+from compress.core.inputs import Inputs, batch_size, call, cloned, tensors_in
 from compress.core.layers import layer_name
-from compress.core.modules import copy_model, load_state, predict, relative_error, tolerance_for
+from compress.core.modules import copy_model, load_state, preserve_state, relative_error, tolerance_for
 from compress.core.policy import Plan, Policy
 from compress.core.probes import probe
 from compress.core.samples import Samples
 from compress.core.state import state_of
-from compress.errors import CheckError, InputError, under
+from compress.errors import CheckError, under
 from compress.graph.capture import capture
 from compress.graph.parts import graph_of, parts_of, record_calls
 from compress.quantization.equalization import equalize
@@ -113,10 +117,10 @@ class PostTrainingQuantization(Quantization):
         model: nn.Module,
         samples: Samples,
         target: str,
-        validate: Callable[[nn.Module], float] | None,
+        compare_with: Callable[[nn.Module], Evaluation] | None,
     ) -> None:
         super().__init__(settings, window, model, samples, target)
-        self.validate = validate
+        self.compare_with = compare_with or self._on_calibration_data
 
     def finish(self) -> None:
         in_float = [] if self.settings.max_drop is None else self._fewest_in_float(self.settings.max_drop)
@@ -128,17 +132,15 @@ class PostTrainingQuantization(Quantization):
         state_of(self.model).edited()
 
     def _fewest_in_float(self, max_drop: float) -> list[str]:
-        model, validate = self.model, self.validate or self._agreement
-        floor = validate(model) - max_drop
-        if validate(self.calibrate(copy_model(model), ())) >= floor:
+        model, drop_of = self.model, self.compare_with(self.model).points_of
+        if drop_of(self.calibrate(copy_model(model), ())) <= max_drop:
             return []
         plain = self.settings.model_copy(update={"rounding": "nearest", "bias_correction": False})
-        ranked = _worst_first(
-            self.calibrate(copy_model(model), settings=plain), list(islice(self.inputs(), _BATCHES_FOR_RANKING))
-        )
+        batches = list(islice(self.inputs(), _BATCHES_FOR_RANKING))
+        ranked = _worst_first(self.calibrate(copy_model(model), settings=plain), batches, answer_of(self.samples))
 
         def suffices(count: int) -> bool:
-            return validate(self.calibrate(copy_model(model), ranked[:count])) >= floor
+            return drop_of(self.calibrate(copy_model(model), ranked[:count])) <= max_drop
 
         # Doubling first, as a few layers usually do most of the damage.
         low, high = 1, 1
@@ -146,17 +148,11 @@ class PostTrainingQuantization(Quantization):
             low, high = high + 1, min(2 * high, len(ranked))
         return ranked[: bisect_left(range(high), True, lo=low, key=suffices)]
 
-    def _agreement(self, model: nn.Module) -> float:
-        """Without labels: the percentage of the float model's answers that this model gives too."""
-        if predict(model, self.samples.example())[0].shape[1:2] < (2,):
-            raise InputError(
-                "compares the answers of a classifier here. For another metric, use a recipe.", ("max_drop",)
-            )
-        same = [
-            (predict(model, batch)[0].argmax(1) == predict(self.model, batch)[0].argmax(1)).flatten()
-            for batch in self.inputs()
-        ]
-        return 100 * float(torch.cat(same).float().mean())
+    def _on_calibration_data(self, original: nn.Module) -> Evaluation:
+        """Without a recipe there are no targets, so the drop is estimated from the float model's answers."""
+        if isinstance(answer := answer_of(self.samples), Unknown):
+            log.warning(answer.advice("answer="))
+        return Evaluation(answer, lambda: map(Examples, self.inputs()), original=original)
 
 
 def _outputs_of_parts(model: nn.Module, paths: list[str], inputs: Inputs) -> list[Tensor]:
@@ -170,18 +166,18 @@ def _outputs_of_parts(model: nn.Module, paths: list[str], inputs: Inputs) -> lis
     return [output.nan_to_num() for output in tensors_in(results)]
 
 
-def _worst_first(model: nn.Module, batches: list[Inputs]) -> list[str]:
-    """The weights, in the order of how much quantizing each one's layer alone disturbs the model's output."""
+def _worst_first(model: nn.Module, batches: list[Inputs], answer: Answer) -> list[str]:
+    """Rank the weights by how much quantizing each one's layer alone changes the model's answers."""
     quantizers = quantizers_of(model)
     activations = {quantizer.name: quantizer for quantizer in quantizers.activations}
 
-    def outputs(*enabled: Quantizer | None) -> Tensor:
-        with quantizers.only(*enabled):
-            return torch.cat([predict(model, batch)[0].flatten() for batch in batches])
+    def readings(*enabled: Quantizer | None) -> list[Reading]:
+        with quantizers.only(*enabled), preserve_state(model), torch.no_grad():
+            return [answer.read(call(model, cloned(batch)), batch) for batch in batches]
 
-    expected, damage = outputs(), defaultdict[str, float](float)
+    expected, damage = [answer.soft_targets(reading, 1) for reading in readings()], defaultdict[str, float](float)
     for layer, entry in zip(quantizers.layers, quantizers.placement["layers"].values(), strict=True):
-        damage[entry["weight"]] += float(
-            (outputs(layer, layer.source, activations.get(entry.get("result"))) - expected).square().mean()
-        )
+        changed = readings(layer, layer.source, activations.get(entry.get("result")))
+        for reading, wanted in zip(changed, expected, strict=True):
+            damage[entry["weight"]] += float(answer.imitation_loss(reading, wanted, 1))
     return sorted(damage, key=lambda name: -damage[name])

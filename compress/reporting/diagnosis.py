@@ -8,13 +8,16 @@ from compress.reporting.verdict import Report, amount
 SLOWER = 1.15  # beyond the timer's noise
 _LARGE_DROP = 10
 _LEAST_AGREEMENT = 60
+_CLEAR_FALL, _CLEAR_FALL_WITHOUT_LABELS = 5, 15
+"""By how many points a class must fall further than the rest. Without labels, every near tie counts as a loss."""
+_SIGNIFICANCE = 0.05
 _EXTREME_SPARSITY = 0.97
 _HIGH_RATES = {"sgd": 1.0, "asgd": 1.0, "adagrad": 1.0, "adadelta": 10.0, "muon": 0.2}
 _HIGH_RATE = 0.05
 
 
 def warnings_for(report: Report, recipe: Recipe) -> list[str]:
-    return [warning for find in (_quality, _size, _speed) if (warning := find(report, recipe))]
+    return [warning for find in (_quality, _weak_classes, _size, _speed) if (warning := find(report, recipe))]
 
 
 def _is_guessing(report: Report, value: float | None) -> bool:
@@ -25,7 +28,7 @@ def _is_guessing(report: Report, value: float | None) -> bool:
         return bool(value < min(chance + 1, 40))
     if not report["higher_is_better"]:
         return bool(value > 0.97 * chance)
-    return bool(value <= min(2 * chance, chance + 0.1 * (100 - chance)))
+    return bool(value <= min(2 * chance or 10, chance + 0.1 * (100 - chance)))
 
 
 def _quality(report: Report, recipe: Recipe) -> str | None:
@@ -44,11 +47,49 @@ def _quality(report: Report, recipe: Recipe) -> str | None:
     if (bound := (report.get("decision") or {}).get("max_drop")) is not None:
         problem = f"The test drop of {amount(drop['points'])} exceeds the bound of {amount(bound)}"
         return f"{problem}. The validation data was too little, or is unlike the test data." if least > bound else None
-    limit = _LARGE_DROP if name in ("top1", "miou", "agreement", "psnr") else abs(before)
-    if least > limit or (drop["kind"] == "estimated" and after < _LEAST_AGREEMENT):
+    if drop["kind"] != "measured":
+        is_far_worse = least > _LARGE_DROP * report.get("usual_bound", 1) or after < _LEAST_AGREEMENT
+    else:
+        is_in_points = name in ("top1", "miou", "psnr") or report.get("unit", "").startswith(("points", "%"))
+        is_far_worse = least > (_LARGE_DROP if is_in_points else abs(before))
+    if is_far_worse:
         problem = f"its {name} is {amount(after)}, against {amount(before)}"
         return f"The file is far worse than the baseline: {problem}. {_harm(report, recipe)}"
     return None
+
+
+def _weak_classes(report: Report, recipe: Recipe) -> str | None:
+    """Name the classes that fall much further than the others, which an average over all examples hides."""
+    rows = [row for row in report.get("classes", ()) if row["baseline"] is not None]
+    margin = _CLEAR_FALL_WITHOUT_LABELS if report["metric"] == "agreement" else _CLEAR_FALL
+    sizes = [row["examples"] or 1 for row in rows]
+    falls = [row["baseline"] - row["compressed"] for row in rows]
+    total, weak = sum(size * fall for size, fall in zip(sizes, falls, strict=True)), []
+    for row, size, fall in zip(rows, sizes, falls, strict=True):
+        of_others = max((total - size * fall) / max(sum(sizes) - size, 1), 0)
+        is_clear = fall >= _LARGE_DROP
+        if "lost" in row:  # among many classes, one falls a little by chance
+            is_clear = _sign_test(row["lost"], row["gained"]) < _SIGNIFICANCE / (1 if is_clear else len(rows))
+        if is_clear and fall >= margin + 2 * of_others:
+            weak.append(row)
+    if not weak:
+        return None
+    weak.sort(key=lambda row: row["compressed"] - row["baseline"])
+    listed = ", ".join(f"'{row['name']}' from {row['baseline']:.0f} to {row['compressed']:.0f}" for row in weak[:3])
+    more = f", and {len(weak) - 3} more" if len(weak) > 3 else ""
+    measure = "Recall" if "lost" in weak[0] else "IoU"
+    return (
+        f"{measure} falls clearly for some classes, which the average hides: {listed}{more}. If they matter, compress "
+        "less, or give more examples of them."
+    )
+
+
+def _sign_test(lost: int, gained: int) -> float:
+    """Return the chance of so many losses among these changes, if a loss and a gain were equally likely."""
+    changes = lost + gained
+    if changes > 1000:
+        return math.erfc((lost - gained) / math.sqrt(2 * changes)) / 2
+    return float(sum(math.comb(changes, count) for count in range(lost, changes + 1)) / 2**changes)
 
 
 def _high_rate(recipe: Recipe, stage: str) -> str | None:

@@ -16,8 +16,11 @@ if TYPE_CHECKING:
 Rows = list[list[str]]
 _FIGURES: list[tuple[str, str, Callable[[Any], str]]] = [
     ("top5", "top5", "{:.2f}".format),
+    ("exact_match", "exact match", "{:.2f}".format),
+    ("kl", "KL divergence", "{:.4f}".format),
     ("mae", "MAE", "{:.4g}".format),
     ("cosine", "cosine", "{:.5f}".format),
+    ("neighbours", "of 10 neighbours kept", "{:.2f}".format),
     ("mse", "MSE", "{:.3g}".format),
     ("ssim", "SSIM", "{:.4f}".format),
     ("bpp", "bits a pixel", "{:.3f}".format),
@@ -103,6 +106,7 @@ def findings(report: Mapping[str, Any]) -> list[str]:
     exported = f"Exported epoch {best['epoch']}, chosen on the validation split. " * ("decision" not in report)
     lines = [
         *decision_lines(report),
+        *report.get("findings", ()),
         exported + (only if report.get("warnings") else f"All {checks}."),
         f"Latency: batch {batch}, {latency['threads']} thread, ONNX Runtime on {latency['cpu']}.",
     ]

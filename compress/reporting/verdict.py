@@ -12,6 +12,7 @@ _UNITS = {
     "estimated": "points of accuracy",
     "cosine": "points of cosine similarity to the baseline's outputs",
 }
+"""For reports of earlier releases, which have no `unit`."""
 
 
 def amount(value: float) -> str:
@@ -37,20 +38,25 @@ def headline(report: Report) -> str:
 
 
 def _examples(report: Report, count: int, split: str) -> str:
-    return f"{count:,} pixels" if report["metric"] == "psnr" else f"{count:,} {split} example{'s' * (count != 1)}"
+    counted = report.get("counted", "pixels" if report["metric"] == "psnr" else "examples")
+    if counted == "pixels":
+        return f"{count:,} pixels"
+    singular = "query" if counted == "queries" else counted.removesuffix("s")
+    return f"{count:,} {split} {singular if count == 1 else counted}"
 
 
 def _cost(report: Report, drop: Report, split: str) -> str:
     kind, points = drop["kind"], drop["points"]
-    unit = _UNITS.get(report["metric"] if kind == "measured" else kind, f"in {report['metric']}")
+    unit = report.get("unit") or _UNITS.get(report["metric"] if kind == "measured" else kind, f"in {report['metric']}")
     unit = unit.replace("points", "point") if amount(abs(points)) == "1" else unit
     sign = -1 if points < 0 else 1  # a gain is told as a gain, and so is its interval
-    verbs = ("loses", "gains") if report["higher_is_better"] else ("worsens by", "improves by")
-    cost = f"{verbs[points < 0]} {'an estimated ' * (kind == 'estimated')}{amount(abs(points))} {unit}"
+    verbs = ("loses", "gains") if unit.startswith(("point", "dB")) else ("worsens by", "improves by")
+    size = f"{amount(abs(points))}{'' if unit.startswith('%') else ' '}{unit}"
+    cost = f"{verbs[points < 0]} {'an estimated ' if kind == 'estimated' else ''}{size}"
     if drop["low"] is not None:
         low, high = sorted(sign * drop[key] for key in ("low", "high"))
         cost += f" (95% interval {amount(low)} to {amount(high)})"
-    how = {"measured": "measured on", "estimated": "judged by the baseline's probabilities on", "cosine": "on"}[kind]
+    how = {"measured": "measured on", "estimated": "judged against the baseline's answers on", "cosine": "on"}[kind]
     return f"{cost}, {how} {_examples(report, drop['examples'], split)}{' without labels' * (kind != 'measured')}"
 
 
@@ -62,7 +68,7 @@ def decision_lines(report: Report) -> list[str]:
     lines = [f"Validation data chose this file. There it {_cost(report, decision, 'validation')}.{allowed}"]
     if bound is not None and high is not None and low <= bound < high:
         lines.append(
-            f"{decision['examples']:,} validation examples are too few to resolve a bound of {amount(bound)}: "
-            f"the true drop may be as large as {amount(high)}. More validation data narrows the interval."
+            f"{_examples(report, decision['examples'], 'validation')} cannot prove that the bound of {amount(bound)} "
+            f"is kept: the true drop may be as large as {amount(high)}. More validation data narrows the interval."
         )
     return lines

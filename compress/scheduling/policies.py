@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from compress.answers.evaluation import Evaluation
 from compress.config.schedule import PolicySpec, Schedule
 from compress.config.times import Timeline, Window
 from compress.core.policy import Policy
@@ -37,8 +38,8 @@ class PolicyFactory:
     seed: int = 0
     target: str = "portable"
     teachers: Teachers = field(default_factory=Teachers)
-    validate: Callable[[nn.Module], float] | None = None
-    """A model's validation metric, signed so that higher is better."""
+    compare_with: Callable[[nn.Module], Evaluation] | None = None
+    """Gives what judges other models against this one, on the validation split."""
     _memories: dict[str, dict[str, Any]] = field(default_factory=dict)
     """What `mask` policies of the same name remember together."""
 
@@ -79,7 +80,7 @@ class PolicyFactory:
             case "distill":
                 return Distillation(settings, window, model, samples, self.seed, self.teachers)
             case "quantize" if spec.is_ptq:
-                return PostTrainingQuantization(settings, window, model, samples, self.target, self.validate)
+                return PostTrainingQuantization(settings, window, model, samples, self.target, self.compare_with)
             case "quantize":
                 return QuantizationAwareTraining(settings, window, model, samples, self.target, self.timeline)
             case "mask":

@@ -7,11 +7,6 @@ from torch.nn import functional as F
 _SSIM_ROWS = 512
 
 
-def psnr(mse: Tensor) -> Tensor:
-    """From the mean squared error of pixels in 0..1. Identical images get 100 dB, not infinity."""
-    return mse.clamp_min(1e-10).log10() * -10
-
-
 def ssim(first: Tensor, second: Tensor) -> float:
     """From "Image Quality Assessment" (Wang 2004), on uint8 (channels, height, width): an 11-pixel Gaussian window."""
     windows = []

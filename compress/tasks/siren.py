@@ -10,7 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.answers.evaluation import Predictor
+from compress.answers.picture import psnr
+from compress.answers.values import Values
 from compress.config.data import DataSettings
+from compress.core.answer import AnswerContext
 from compress.core.devices import seeded
 from compress.core.modules import predict
 from compress.core.plans import Numbers, PendingBatch
@@ -18,8 +22,8 @@ from compress.core.samples import Batch
 from compress.data.images import fit_image, open_image, png_bytes, save_png, to_pixels
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
-from compress.tasks.fidelity import psnr, ssim
-from compress.tasks.task import Parts, Predictor, Task
+from compress.tasks.fidelity import ssim
+from compress.tasks.task import Parts, Task
 
 _TILE = 8192
 _LARGEST_TABLE = 1 << 22
@@ -53,6 +57,14 @@ def in_tiles(levels_of: Callable[[Tensor], Tensor], height: int, width: int, til
 
 def render(predict: Predictor, height: int, width: int) -> Tensor:
     return in_tiles(lambda numbers: to_levels(predict(coordinates(numbers, height, width))), height, width, _TILE)
+
+
+class _Pixels(Values):
+    """A SIREN's answer is a picture, which it gives as the colours of single pixels."""
+
+    kind = "image"
+    summary = "a picture, pixel by pixel"
+    row_name = "pixels"
 
 
 class ImageFitting(Task):
@@ -111,6 +123,12 @@ class ImageFitting(Task):
     def model_facts(self) -> dict[str, Any]:
         return {"out_channels": self.channels}
 
+    def read_model(self, model: Predictor) -> None:
+        self.answer = _Pixels(AnswerContext())
+
+    def chance(self) -> float:
+        return float(psnr((self.levels[:: 1 + len(self.levels) // 2**20] / 255).var(0).nanmean()))
+
     def check_model(self, model: nn.Module) -> None:
         if (shape := list(predict(model, self.example())[0].shape)) != [2, self.channels]:
             message = f"for 2 coordinates the model gives {shape}, but this image has {self.channels} channels."
@@ -118,7 +136,7 @@ class ImageFitting(Task):
 
     def metadata(self) -> dict[str, Any]:
         halves = [0.5] * self.channels
-        return {"mean": halves, "std": halves, "labels": None, "size": [self.height, self.width]}
+        return {"mean": halves, "std": halves, "labels": None, "size": [self.height, self.width], "answer": "image"}
 
     def conclude(self, predict: Predictor, folder: Path, file_bytes: int) -> dict[str, float]:
         reconstruction = render(predict, self.height, self.width)

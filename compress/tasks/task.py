@@ -1,7 +1,7 @@
 """The base of all tasks. The training loop knows nothing but this."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import tee
 from pathlib import Path
 from typing import Any
@@ -10,21 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from compress.answers.evaluation import Evaluation, Predictor
+from compress.answers.inference import settle_answer
+from compress.answers.values import Values
+from compress.core.answer import Answer, AnswerContext, Examples, Metric
 from compress.core.devices import seeded
-from compress.core.inputs import Inputs, batch_size, call, tensors_in, values_per_input
+from compress.core.inputs import Inputs, tensors_in, values_per_input
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.samples import Batch
+from compress.core.statistics import Statistics
 from compress.data.dataset import Data
 from compress.errors import InputError
 from compress.models.standardize import STANDARDIZE
+from compress.tasks.own_metric import OwnEvaluation, OwnMetric
 
-Predictor = Callable[..., Any]
-"""A torch model in evaluation mode, or an ONNX file."""
 Parts = list[tuple[Batch | PendingBatch, float]]
 """One step's batch in pieces, each with its share of the whole."""
 _DEFAULT_BATCH = 128
 _VALUES_PER_EVALUATION = 1 << 18
-_TEXTS_PER_EVALUATION = 32
 _BATCHES_SORTED_TOGETHER = 50
 
 
@@ -41,6 +44,13 @@ class Task:
     """Whether each step's batch is the whole validation split, so that its outputs give the metric for free."""
     can_train = True
     """False where the metric is taken from inside the model, as before a detector's post-processing."""
+    has_targets = True
+    imitates = False
+    """Whether training imitates the original model, since there are no targets to learn from."""
+    kind: str | None = None
+    """The kind of answer, as far as it is known before the model has run."""
+    answer: Answer
+    """What the model's outputs mean. `read_model` sets it."""
 
     def __init__(self, data: Data, seed: int) -> None:
         self.data, self.seed, self.device, self.settings = data, seed, data.device, data.settings
@@ -79,13 +89,31 @@ class Task:
                 facts[STANDARDIZE] = {"inputs": self.data.moments(lambda inputs, _: inputs).tolist()}
         return facts | ({"num_classes": len(self.data.labels)} if self.classifies and self.data.labels else {})
 
+    @cached_property
+    def context(self) -> AnswerContext:
+        return self.data.answer_context()
+
+    def read_model(self, model: Predictor) -> None:
+        """Settle the answer, which distillation and pruning go by. The outputs of a task with a metric of its own are
+        plain numbers, unless the recipe or `classifies` says otherwise."""
+        if self.kind or self.classifies:
+            self.answer = settle_answer(self.kind, self.context, model, Examples(self.example()), assume_logits=True)
+        else:
+            self.answer = Values(self.context)
+            self.answer.reads_all_outputs = False
+
+    def chance(self) -> float | None:
+        """Return the metric of a constant answer, if it is known."""
+        return None
+
     def check_model(self, model: nn.Module) -> None:
         """Check the model as it was loaded, before anything trains."""
 
     def metadata(self) -> dict[str, Any]:
         """What a user of the ONNX file needs to know."""
         settings = self.settings
-        known = settings.model_dump(include={"inputs", "target", "max_length", "pairs", "pooling"}, exclude_none=True)
+        known = settings.model_dump(include={"inputs", "target", "max_length", "pairs"}, exclude_none=True)
+        known |= self.data.metadata | (self.answer.metadata() if hasattr(self, "answer") else {})
         if self.data.is_pixels:
             known |= {"size": settings.size, "center_crop": settings.center_crop or 1}
             known |= {
@@ -100,7 +128,7 @@ class Task:
 
     def lengths(self, split: str) -> Tensor | None:
         """Of each example in tokens, if they are text."""
-        return self.data.splits[split].lengths if self.settings.name == "table" else None
+        return self.data.splits[split].lengths if hasattr(self, "data") else None
 
     def conclude(self, predict: Predictor, folder: Path, file_bytes: int) -> dict[str, float]:
         """Save what the exported model produces, and return further figures for the report."""
@@ -128,10 +156,10 @@ class Task:
     def _pending(self, split: str, requests: Iterable[tuple[Any, int | None]]) -> Iterator[PendingBatch]:
         repeats = self.data.repeats_exactly() and self.keeps_inputs
         ahead, behind = tee(requests)
-        for pending, (positions, _) in zip(self.data.pending(split, ahead, self.seed), behind, strict=False):
-            yield self._with_targets(pending, split, np.asarray(positions) if repeats else None)
+        for pending, (positions, epoch) in zip(self.data.pending(split, ahead, self.seed), behind, strict=False):
+            yield self._with_targets(pending, np.asarray(positions) if repeats else None, epoch is not None)
 
-    def _with_targets(self, pending: PendingBatch, split: str, ids: np.ndarray | None) -> PendingBatch:
+    def _with_targets(self, pending: PendingBatch, ids: np.ndarray | None, is_training: bool) -> PendingBatch:
         return pending.then(self._prepared, **({} if ids is None else {"ids": ids}))
 
     def _prepared(self, numbers: Numbers, batch: Batch) -> Batch:
@@ -177,8 +205,10 @@ class Task:
 
     def samples(self) -> Iterator[Batch]:
         """Training batches in a fixed random order and without augmentation, for scoring and calibration."""
-        order = torch.randperm(self.size_of("train"), generator=seeded(self.seed, "samples"))
-        return self.load("train", ((piece, None) for piece in order.split(self.batch_size)))
+        return self.load("train", ((piece, None) for piece in self._sample_order().split(self.batch_size)))
+
+    def _sample_order(self) -> Tensor:
+        return torch.randperm(self.size_of("train"), generator=seeded(self.seed, "samples"))
 
     def example(self, count: int = 2) -> Inputs:
         """Of text, the first has the median length and the others are shorter, so it is typical and has padding."""
@@ -195,9 +225,35 @@ class Task:
         """Positions in the split. Texts of similar length share a batch."""
         if (lengths := self.lengths(split)) is None:
             return torch.split(torch.arange(self.size_of(split)), self._evaluation_batch_size)
-        return torch.split(lengths.argsort(stable=True), _TEXTS_PER_EVALUATION)
+        order = lengths.argsort(stable=True)
+        runs: tuple[Tensor, ...] = (order,)
+        if self.data.keeps_padding:  # rows that came padded are judged as they came, so only equal lengths may meet
+            runs = order.split(lengths[order].unique_consecutive(return_counts=True)[1].tolist())
+        return tuple(piece for run in runs for piece in run.split(self.answer.evaluation_batch))
 
-    @torch.no_grad()
+    @cached_property
+    def scorer(self) -> Metric | None:
+        """The metric against the data's targets, or None if there are none."""
+        return OwnMetric(self)
+
+    def examples(self, split: str, pieces: tuple[Tensor, ...]) -> Iterator[Examples]:
+        for positions, batch in zip(pieces, self.load(split, ((piece, None) for piece in pieces)), strict=False):
+            yield Examples(batch.inputs, batch.targets, positions=positions)
+
+    def _evaluation(self, split: str, pieces: tuple[Tensor, ...], original: Predictor | None) -> Evaluation:
+        batches = partial(self.examples, split, pieces)
+        return Evaluation(self.answer, batches, self.scorer, original, self.measured_part)
+
+    def _own_evaluation(self, split: str, pieces: tuple[Tensor, ...]) -> Evaluation:
+        return self._evaluation(split, pieces, None)
+
+    def comparison(self, original: Predictor | None, split: str) -> Evaluation:
+        """Return what judges models against this original on a split. Without one, only the targets judge."""
+        evaluation = self._evaluation(split, self.evaluation_batches(split), original)
+        if type(self).evaluate is Task.evaluate:
+            return evaluation
+        return OwnEvaluation(evaluation, self, partial(self.evaluate, split=split))
+
     def evaluate(
         self,
         predict: Predictor,
@@ -206,13 +262,22 @@ class Task:
         workers: int = 1,
         total: Callable[[Tensor], Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        """The metrics, which stay on the device. Workers each take some batches, and `total` adds up their sums."""
-        pieces, predict, sums = self.evaluation_batches(split), self.measured_part(predict), dict[str, Tensor]()
-        # A worker without a batch of its own still has to learn the measures' names.
-        for batch in self.load(split, ((piece, None) for piece in pieces[worker::workers] or pieces[:1])):
-            count = batch_size(batch.inputs) if worker < len(pieces) else 0
-            for name, values in self.measure(call(predict, batch.inputs), batch.targets).items():
-                sums[name] = sums.get(name, 0) + values.float().mean() * count
-        stacked = torch.stack(list(sums.values()))
-        means = (total(stacked) if total else stacked) / self.size_of(split)
-        return self.summarize(dict(zip(sums, means, strict=True)))
+        """The metrics, which stay on the device. Workers each take some batches, and `total` adds up their tables."""
+        pieces = self.evaluation_batches(split)
+        # A worker without a batch of its own still has to learn the statistics' names.
+        evaluation = self._own_evaluation(split, pieces[worker::workers] or pieces[:1])
+        rows = evaluation.collect(predict)
+        if total and workers > 1:
+            rows = _gathered(rows, self.size_of(split), total, counts=worker < len(pieces))
+        return evaluation.figures(evaluation.collate(rows))
+
+
+def _gathered(rows: Statistics, size: int, total: Callable[[Tensor], Tensor], counts: bool) -> Statistics:
+    """Join all workers' rows. Each writes its own into a table of zeros, and the tables are added up."""
+    columns = {}
+    for name, column in rows.tensors().items():
+        table = column.new_zeros(size, *column.shape[1:])
+        if counts:
+            table[rows["position"]] = column
+        columns[name] = total(table)
+    return Statistics(columns)

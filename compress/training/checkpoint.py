@@ -24,7 +24,7 @@ from compress.models.weights import head_of, load_weights, read_tensors
 from compress.scheduling import structure
 
 FORMAT = "nncompress-checkpoint"
-VERSION = 2
+VERSION = 3
 _TENSOR = torch.zeros(0)
 """Stands for each tensor in a stored tree of arguments."""
 Checkpoint = dict[str, Any]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compress.tasks.classification import Classification
 from PIL import Image
 
 from compress import InputError
@@ -13,7 +14,6 @@ from compress.data.columns import infer_columns
 from compress.data.dataset import Data
 from compress.data.tables import read_table
 from compress.data.text import load_tokenizer, tokenized
-from compress.tasks.classification import Classification
 from tests.data.writing import written
 from tests.texts import WORDS, save_tokenizer, write_reviews
 

@@ -13,14 +13,17 @@ from PIL import Image
 from torch import nn
 
 import compress
+from compress.answers.classes import Class
+from compress.answers.evaluation import Drop
 from compress.config.schedule import Schedule
 from compress.config.training import TrainSettings
+from compress.core.answer import AnswerContext
 from compress.core.samples import Samples
 from compress.graph.costs import total_costs
 from compress.optimizing.allotment import allot, as_policies
 from compress.optimizing.budget import Search
 from compress.optimizing.contest import Contest
-from compress.optimizing.defaults import recipe_for
+from compress.optimizing.defaults import Request, recipe_for
 from compress.optimizing.frontier import Frontier
 from compress.optimizing.goal import Candidate, Goal
 from compress.optimizing.landscape import Landscape
@@ -29,11 +32,9 @@ from compress.optimizing.recovery import Recovery, with_epochs
 from compress.optimizing.timing import LatencyTable
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
-from compress.pipeline.scaffold import describe_data
 from compress.pruning.channel_refit import reconstruction_costs
 from compress.pruning.reconstruction import Reconstruction
-from compress.tasks.agreement import Agreement
-from compress.tasks.paired import Drop
+from compress.tasks.answer_task import AnswerTask
 from tests.helpers import difference, fit, images, small_cnn, tiny_recipe, train_only
 from tests.texts import save_bert
 
@@ -60,7 +61,7 @@ def redundant():
 
 def test_a_model_in_python_without_labels_ends_as_a_run_with_the_fastest_file(by_size):
     before = copy.deepcopy(model := redundant())
-    report = compress.optimize(model, torch.randn(900, 64).split(100), max_drop=0.05, out="fast")
+    report = compress.optimize(model, torch.randn(900, 64).split(100), max_drop=0.05, answer="class", out="fast")
     [chosen] = [each for each in report["candidates"] if each["chosen"]]
     assert [each["name"] for each in report["candidates"][:2]] == ["float", "int8"] and "pruned" in chosen["name"]
     assert chosen["latency_ms"] == min(each["latency_ms"] for each in report["candidates"] if each["meets"])
@@ -129,7 +130,7 @@ def test_what_cannot_be_optimized_is_explained(arguments, message, cli):
 
 
 def candidate(points=0.0, expected=0.0, half=1.0, latency_ms=1.0, size=100):
-    drop = Drop(points, points - half, points + half, 400, "measured", expected, 0.0, 90.0)
+    drop = Drop(points, points - half, points + half, 400, "measured", expected, 0.0, 90.0, expected / 2)
     return Candidate("", "", {"latency_ms": latency_ms, "bytes": size}, drop, [], 0)
 
 
@@ -140,8 +141,10 @@ def test_a_lucky_measurement_counts_only_as_far_as_it_is_certain():
 
 
 def test_a_few_unchanged_answers_do_not_hide_changed_probabilities():
+    suspected = Class(AnswerContext()).suspected_drop(0.0, 0.1, has_targets=False)
+
     def without_labels(high):
-        return replace(candidate(), drop=Drop(0.0, 0.0, high, 90, "estimated", 0.0, 0.1, 100.0))
+        return replace(candidate(), drop=Drop(0.0, 0.0, high, 90, "estimated", 0.0, 0.1, 100.0, suspected))
 
     assert without_labels(high=6).risk == pytest.approx(1.5) and without_labels(high=0.2).risk < 0.01
 
@@ -188,13 +191,13 @@ def test_with_no_time_left_for_more_the_float_file_is_reported(by_size, monkeypa
 
 
 def test_without_labels_the_baseline_is_asked_once_about_each_example(by_size, monkeypatch):
-    asked, answers = [], Agreement._answers
-    monkeypatch.setattr(Agreement, "_answers", lambda task, x: (asked.append(len(x)), answers(task, x))[1])
+    asked, answers = [], AnswerTask._soft_targets
+    monkeypatch.setattr(AnswerTask, "_soft_targets", lambda task, x: (asked.append(len(x)), answers(task, x))[1])
     monkeypatch.setattr("compress.optimizing.defaults._FEWEST_TO_TRAIN", 100)
     model, x = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 4)), torch.randn(500, 64)
-    report = compress.optimize(model, [x], speedup=12, out="fast", overrides={"train.epochs": 3})
+    report = compress.optimize(model, [x], speedup=12, answer="class", out="fast", overrides={"train.epochs": 3})
     assert "3 epochs" in report["candidates"][-1]["name"]
-    assert 500 <= sum(count for count in asked if count > 8) < 2 * 500
+    assert sum(count for count in asked if count > 8) == 300  # the training split
 
 
 def test_a_short_time_buys_a_part_of_an_epoch():
@@ -241,9 +244,8 @@ def test_a_folder_around_unlabelled_images_needs_no_classes_and_is_judged_in_the
     for number in range(60):
         Image.new("RGB", (72, 72), (number, 0, 0)).save(f"photos/images/{number}.png")
     torch.save(compress.models.build("resnet20_cifar").state_dict(), "start.pt")
-    monkeypatch.setattr("compress.optimizing.defaults._FEWEST_TO_JUDGE", 3)
-    data = describe_data("photos", None, None)
-    loaded, experiment = recipe_for("resnet20_cifar", "start.pt", data, False, [], Path("fast"), False, 1e-9)
+    monkeypatch.setattr("compress.answers.classes.Class.enough_examples", 3)
+    loaded, experiment = recipe_for(Request("resnet20_cifar", "photos", "start.pt"), Path("fast"), 1e-9)
     again = Experiment(loaded.recipe)
     assert experiment.task.metric == "agreement" and experiment.task.size_of("validation") == 3
     assert again.header()["data"] == experiment.header()["data"] and again.task.batch_size == experiment.task.batch_size
@@ -261,7 +263,7 @@ def test_a_frozen_model_that_cannot_train_still_gets_its_report(by_size, monkeyp
         raise RuntimeError("no gradient here")
 
     monkeypatch.setattr("compress.training.step.Step.apply", fail)
-    report = compress.optimize(redundant().requires_grad_(False), [torch.randn(2000, 64)], out="fast")
+    report = compress.optimize(redundant().requires_grad_(False), [torch.randn(2000, 64)], answer="class", out="fast")
     assert "no gradient here" in report["notes"][-1] and "quantization" in report
 
 

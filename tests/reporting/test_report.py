@@ -10,7 +10,10 @@ import torch
 from PIL import Image
 
 import compress
+from compress.answers.classes import Class
+from compress.answers.evaluation import Evaluation
 from compress.config.data import DataSettings
+from compress.core.answer import AnswerContext
 from compress.data.images import fitted_pixels
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.folder import read_report
@@ -21,7 +24,6 @@ from compress.reporting.page import write_page
 from compress.reporting.tables import report_text
 from compress.reporting.usage import describe_usage
 from compress.reporting.verdict import decision_lines, headline
-from compress.tasks.paired import Paired
 from tests.helpers import DETECTOR, ROOT, tiny_recipe
 from tests.texts import save_bert
 
@@ -88,7 +90,6 @@ def test_the_first_sentence_is_stored_shown_and_printed_last(run, cli):
         ({}, "loses 0.5 points of top-1 accuracy (95% interval -0.4 to 1.4), measured on 872 test examples."),
         ({"points": -1, "low": -3, "high": 0.5}, "gains 1 point of top-1 accuracy (95% interval -0.5 to 3)"),
         ({"kind": "estimated"}, "loses an estimated 0.5 points"),
-        ({"kind": "cosine"}, "cosine similarity"),
         ({"low": None, "high": None}, "accuracy, measured on"),
     ],
 )
@@ -124,7 +125,9 @@ def test_the_lines_prepare_a_picture_as_the_run_does(run, mode, monkeypatch, cap
     model = OnnxModel(run / "model.onnx")
     keys = {"size": [28, 28], "crop_mode": mode, "center_crop": 0.875, "interpolation": "bicubic"}
     keys |= {"mean": [0.3], "std": [0.4]}
-    usage = describe_usage(model, torch.zeros(2, 1, 28, 28), keys | {"labels": model.metadata("labels")})
+    usage = describe_usage(
+        model, torch.zeros(2, 1, 28, 28), keys | {"labels": model.metadata("labels")}, Class(AnswerContext())
+    )
     given = run_its_lines({"usage": usage}, run, monkeypatch)["inputs"]["input"]
     pixels = fitted_pixels(Image.open("picture.png").convert("L"), DataSettings(channels=1, **keys))
     assert np.abs(given[0] - (pixels.numpy() / 255 - 0.3) / 0.4).max() < 0.011
@@ -139,9 +142,9 @@ def test_a_text_run_shows_its_texts_as_text_and_a_search(monkeypatch, capsys):
     words, draw = ["good", "bad", "film", "the", "plot"], np.random.default_rng(0)
     rows = [f"<script>{' '.join(draw.choice(words, 5))},{['positive', 'negative'][n % 2]}" for n in range(300)]
     Path("rows.csv").write_text("\n".join(["text,label", *rows]))
-    conclude, score, passes = Results.conclude, Paired.score, []
+    conclude, score, passes = Results.conclude, Evaluation.run, []
     monkeypatch.setattr(Results, "conclude", lambda *given: conclude(*given[:4], search=SEARCH))
-    monkeypatch.setattr(Paired, "score", lambda *given: passes.append(1) or score(*given))
+    monkeypatch.setattr(Evaluation, "run", lambda *given: passes.append(1) or score(*given))
     recipe = {
         "model": {"name": "transformers/bert", "weights": "pretrained"},
         "data": {"name": "table", "path": "rows.csv", "inputs": ["text"], "target": "label"},
@@ -150,10 +153,11 @@ def test_a_text_run_shows_its_texts_as_text_and_a_search(monkeypatch, capsys):
     }
     report = compress.run(recipe, out="run")
     page, text = Path("run/report.html").read_text(), report["changed"]["examples"][0]["input"]
-    assert len(passes) == 2 and "top5" not in report_text(report)
+    assert len(passes) == 3  # the baseline on the validation split, and each file on the test split
+    assert "top5" not in report_text(report)
     assert any(row.startswith(text) for row in rows) and html.escape(text) in page
     assert "<script" not in page and "1. &lt;i&gt;float" in page and 'alt="By latency"' in page
-    assert all(words in page for words in ("Validation data chose", "too few to resolve", "Time ran out."))
+    assert all(words in page for words in ("Validation data chose", "cannot prove", "Time ran out."))
     assert page.index("Warning:") < page.index("<table")
     run_its_lines(report, "run", monkeypatch)
     assert capsys.readouterr().out.split()[-1] in ("POSITIVE", "NEGATIVE")
@@ -229,12 +233,12 @@ def test_compare_repeats_warnings(report, cli):
     assert "It is slow." in cli("compare", ".")[2]
 
 
-def test_a_detector_without_labels_loses_cosine(monkeypatch):
+def test_a_detector_without_labels_is_judged_by_its_raw_outputs(monkeypatch):
     Path("own.py").write_text(DETECTOR)
     torch.save(runpy.run_path("own.py")["Detector"]().state_dict(), "own.pt")
     recipe = {"model": {"name": "own.py:Detector", "weights": "own.pt"}, "data": {"name": "own.py:data"}}
     recipe |= {"train": {"epochs": 0}, "schedule": {"policies": [{"quantize": {}}]}}
     report = compress.run(recipe, out="run")
-    assert report["drop"]["kind"] == "cosine" and report["drop"]["low"] <= report["drop"]["points"] < 1
+    assert report["drop"]["kind"] == "estimated" and 99 < report["compressed"]["agreement"] < 100
     assert "The file ends after" in report["usage"]["preprocessing"]
     assert run_its_lines(report, "run", monkeypatch)["output"].shape == (1, 4, 8, 8)

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -72,7 +73,7 @@ def test_masks_are_augmented_with_their_images():
 
 
 @pytest.mark.parametrize("pooling", [None, "mean"])
-def test_agreement_of_embeddings_is_a_cosine_without_padding(pooling):
+def test_agreement_of_embeddings_is_a_centred_cosine_without_padding(pooling):
     model = save_bert("bert", "BertModel")
     Path("table.csv").write_text("one,two\n" + "a good film,the plot is very bad\n" * 20)
     data = {"name": "table", "path": "table.csv", "pooling": pooling}
@@ -86,8 +87,10 @@ def test_agreement_of_embeddings_is_a_cosine_without_padding(pooling):
         return float(task.evaluate(predict, "train")["agreement"])
 
     assert task.size_of("train") == 32  # each text by itself
-    assert changed(lambda x, _: 2 * x, 1e6) == pytest.approx(100) and changed(lambda x, _: -x, 0) == pytest.approx(-100)
-    averaged = changed(lambda x, is_real: (x * is_real).sum(1, keepdim=True), 0)
+    centre = task.answer.centre
+    assert changed(lambda x, _: 2 * x - centre, 1e6) == pytest.approx(100)
+    assert changed(lambda x, _: 2 * centre - x, 0) == pytest.approx(-100)
+    averaged = changed(lambda x, is_real: (x * is_real).sum(1, keepdim=True) / is_real.sum(1, keepdim=True), 0)
     assert (averaged == pytest.approx(100)) == bool(pooling)
 
 
@@ -111,5 +114,53 @@ def test_a_detector_is_judged_before_its_boxes_are_decoded():
     made = experiment(model={"name": "own.py:Detector"}, data={"name": "own.py:data"})
     model = made.initial.model.requires_grad_(False)
     assert made.evaluate(model, "test")["agreement"] == pytest.approx(100)
-    model.net[2].weight.neg_(), model.net[2].bias.neg_()
-    assert made.evaluate(model, "test")["agreement"] == pytest.approx(-100)
+    model.net[2].bias += made.task.answer.spreads[0] / 2  # an error of half the spread leaves an R² of 0.75
+    assert made.evaluate(model, "test")["agreement"] == pytest.approx(75)
+
+
+def noisy(model):
+    model = copy.deepcopy(model)
+    for weight in model.parameters():
+        weight.data += weight.data.abs().mean() * torch.randn_like(weight)
+    return model
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        {"data": {"limit": 200}},
+        {"task": "segmentation", "data": {"name": "shapes", "limit": 12}},
+        {"task": "siren", "data": {"name": "image", "size": 16}},
+    ],
+)
+def test_the_drop_is_the_difference_of_the_metrics(recipe):
+    made = experiment(**recipe)
+    model, other = made.initial.model, noisy(made.initial.model)
+    before, after = (made.evaluate(each, "validation")[made.task.metric] for each in (model, other))
+    drop, same = map(made.compare_with(model).drop_of, (other, model))
+    assert (drop.kind, drop.examples) == ("measured", made.task.size_of("validation"))
+    assert (drop.points, drop.metric) == pytest.approx((before - after, after), abs=1e-4)
+    assert drop.low < drop.points < drop.high and drop.divergence > 0
+    assert same.low < same.points == same.expected == 0 < same.high and same.divergence < 1e-6
+
+
+def test_a_higher_error_is_a_drop():
+    Path("rows.csv").write_text("a,y\n" + "".join(f"{n},{n / 2}\n" for n in range(300)))
+    made = experiment(data={"name": "table", "path": "rows.csv", "inputs": ["a"], "target": "y"})
+    drop = made.compare_with(lambda a: a / 2 + 1).drop_of(lambda a: a / 2 + 3)
+    assert (drop.points, drop.low, drop.high) == pytest.approx((2, 2, 2), abs=0.3)
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["", "    def evaluate(self, predict, split, *_): return {'loss': predict(self.example()).square().mean()}"],
+)
+def test_a_task_that_measures_whole_batches_has_no_interval(method):
+    Path("own.py").write_text(
+        "import compress\nclass Own(compress.Task):\n"
+        f"    def loss(self, outputs, targets): return outputs.square().mean()\n{method}"
+    )
+    made = experiment(task="own.py:Own", data={"limit": 200})
+    model = made.initial.model.eval()
+    drop = made.compare_with(model).drop_of(lambda images: 2 * model(images))
+    assert drop.points == pytest.approx(0.75 * drop.metric) and drop.low is drop.high is None

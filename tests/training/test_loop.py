@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compress.tasks.classification import Classification
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,7 +21,6 @@ from compress.core.rates import LearningRate
 from compress.core.samples import Samples
 from compress.pruning.weight_pruner import WeightPruner
 from compress.scheduling.scheduler import PolicyScheduler
-from compress.tasks.classification import Classification
 from compress.training import checkpoint
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.loop import Trainer

@@ -1,0 +1,182 @@
+"""The one evaluation loop, and the comparison of a model with its original that is built on it."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from compress.answers.bootstrap import paired_interval, spread_of_one_row
+from compress.core.answer import Answer, Examples, Figures, Metric, Reading
+from compress.core.inputs import batch_size, call, cloned, map_tensors, moved, tensors_in
+from compress.core.modules import in_mode
+from compress.core.statistics import Columns, Statistics
+
+Predictor = Callable[..., Any]
+"""A torch model, or an ONNX file."""
+_KEPT_BYTES = 1 << 28
+"""The original's answers are kept up to this size. Beyond it, the original runs again beside each model."""
+
+
+@dataclass(frozen=True)
+class Drop:
+    """What a model loses against its original."""
+
+    points: float
+    """The loss in the metric's own points, so positive is worse."""
+    low: float | None
+    high: float | None
+    """A 95% interval, where the metric has statistics for each example."""
+    examples: int
+    kind: Literal["measured", "estimated"]
+    expected: float
+    """The drop as it is estimated without targets."""
+    divergence: float
+    """The mean KL divergence of probabilities, or else the squared error as a share of the outputs' variance."""
+    metric: float
+    suspected: float = 0.0
+    """The drop that the changed outputs suggest, for where `points` rests on few examples."""
+
+
+class Evaluation:
+    """Runs models over the same examples, and collects statistics for each example.
+
+    With a `metric`, the statistics are against the data's targets. With an `original`, they are against its answers,
+    which are computed once and kept as far as they fit.
+    """
+
+    def __init__(
+        self,
+        answer: Answer,
+        batches: Callable[[], Iterable[Examples]],
+        metric: Metric | None = None,
+        original: Predictor | None = None,
+        measured_part: Callable[[Predictor], Predictor] = lambda predict: predict,
+    ) -> None:
+        """`measured_part` gives what is judged of a model, such as a detector's network without its box decoding."""
+        self.measured_part = measured_part
+        self.answer, self.batches, self.metric, self.original = answer, batches, metric, original
+        self._kept: dict[int, Reading] = {}
+        self._room = _KEPT_BYTES
+
+    @torch.no_grad()
+    def collect(self, predict: Predictor) -> Statistics:
+        """Return a row for each example, on the device."""
+        batches, seen, measured = [], 0, self.measured_part(predict)
+        for number, examples in enumerate(self.batches()):
+            outputs, count = _call(measured, examples), batch_size(examples.inputs)
+            device = tensors_in(examples.inputs)[0].device
+            positions = torch.arange(seen, seen := seen + count) if examples.positions is None else examples.positions
+            columns: Columns = {"position": positions.to(device)}
+            if examples.groups is not None:
+                columns["group"] = examples.groups.to(device)
+            if self.metric:
+                columns |= self.metric.measure(outputs, examples)
+            if self.original:
+                reading = self.answer.read(outputs, examples.inputs)
+                original = self._original_answers(number, examples, reading if predict is self.original else None)
+                columns |= self.answer.compare(reading, moved(original, device), examples)
+            batches.append(columns)
+        return Statistics.joined(batches)
+
+    def _original_answers(self, number: int, examples: Examples, known: Reading | None) -> Reading:
+        if number in self._kept:
+            return self._kept[number]
+        reading = known or self.answer.read(_call(self._measured_original, examples), examples.inputs)
+        reading = self.answer.remember(reading, examples)
+        if (size := sum(tensor.nbytes for tensor in tensors_in(reading))) <= self._room:
+            # A copy, since a view would keep all that it was cut from.
+            self._kept[number] = map_tensors(lambda tensor: tensor.to("cpu", copy=True), reading)
+            self._room -= size
+        return reading
+
+    @cached_property
+    def _measured_original(self) -> Predictor:
+        assert self.original
+        return self.measured_part(self.original)
+
+    def collate(self, rows: Statistics) -> Statistics:
+        return (self.metric or self.answer).collate(rows)
+
+    def run(self, predict: Predictor) -> Statistics:
+        """Return the rows that metrics are computed from, on the CPU."""
+        rows = self.collect(predict)
+        return self.collate(Statistics(rows.columns | moved(rows.tensors(), "cpu")))
+
+    @property
+    def metric_name(self) -> str:
+        return self.metric.metric if self.metric else "agreement"
+
+    def figures(self, rows: Statistics) -> Figures:
+        if self.metric is None:
+            return self.answer.agreement(rows) | {"loss": rows.mean("divergence")}
+        has_agreement = self.original is not None and self.metric is self.answer
+        return self.metric.metrics(rows) | (self.answer.agreement(rows) if has_agreement else {})
+
+    @cached_property
+    def baseline(self) -> Statistics:
+        """The original's own rows."""
+        assert self.original
+        return self.run(self.original)
+
+    def drop_of(self, predict: Predictor) -> Drop:
+        return self.compare(self.baseline, self.run(predict))
+
+    def points_of(self, predict: Predictor) -> float:
+        """Return the drop alone, which spares the bootstrap."""
+        return _or_worst(self.points(self.baseline, self.run(predict)))
+
+    def points(self, before: Statistics, after: Statistics) -> Tensor:
+        """Return the drop: measured if there are targets, and else estimated."""
+        if self.metric is None:
+            return self.answer.estimate_drop(before, after)
+        return self.metric.drop(self._score(before), self._score(after))
+
+    def _score(self, rows: Statistics) -> Tensor:
+        assert self.metric
+        return self.metric.metrics(rows)[self.metric.metric]
+
+    def compare(self, before: Statistics, after: Statistics) -> Drop:
+        points, divergence = _or_worst(self.points(before, after)), max(_or_worst(after.mean("divergence")), 0.0)
+        if self.metric is None:
+            points = max(points, 0.0)
+        if self.metric in (None, self.answer):
+            expected = max(_or_worst(self.answer.estimate_drop(before, after)), 0.0)
+            suspected = self.answer.suspected_drop(expected, divergence, self.metric is not None)
+        else:  # nothing can estimate a metric of the user's own
+            expected, suspected = points, 0.0
+        if divergence == math.inf and self.metric in (None, self.answer):  # NaN outputs still have an argmax
+            points = math.inf
+        low, high = self._interval(before, after, points)
+        kind: Literal["measured", "estimated"] = "measured" if self.metric else "estimated"
+        metric = float(self.figures(after)[self.metric_name])
+        return Drop(points, low, high, len(after), kind, expected, divergence, metric, suspected)
+
+    def _interval(self, before: Statistics, after: Statistics, points: float) -> tuple[float | None, float | None]:
+        if not math.isfinite(points) or (self.metric and not self.metric.has_interval(after)):
+            return None, None
+        if (self.metric or self.answer).counts_decisions:
+            unseen = 100.0
+        elif self.metric:
+            baseline, metric = self._score(before), self.metric
+            unseen = spread_of_one_row(lambda rows: metric.drop(baseline, self._score(rows)), before)
+        else:
+            unseen = 0.0
+        low, high = paired_interval(self.points, before, after, unseen)
+        return (low, high) if self.metric else (min(max(low, 0.0), points), max(high, points))
+
+
+def _call(predict: Predictor, examples: Examples) -> Any:
+    """A model may overwrite its inputs, and they are needed again."""
+    if not isinstance(predict, nn.Module) or not predict.training:
+        return call(predict, cloned(examples.inputs))
+    with in_mode(predict, False):
+        return call(predict, cloned(examples.inputs))
+
+
+def _or_worst(value: Tensor) -> float:
+    """A figure that is not a number comes from a broken model, and must not pass a bound."""
+    return math.inf if value.isnan() else float(value)

@@ -1,0 +1,78 @@
+"""The stand-in for an answer whose kind can't be told. It holds a model to the strictest of the possible readings."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from compress.answers.values import ALLOWED_ERROR, Values
+from compress.core.answer import Answer, AnswerContext, Examples, Reading
+from compress.core.statistics import Columns, Statistics
+
+
+class Unknown(Values):
+    """It reads, trains and shows the outputs as values, which assumes the least. A point of its drop is the whole
+    default bound of the reading that fares worst."""
+
+    kind = "unknown"
+    summary = "outputs whose meaning is unknown"
+    unit = "points by the strictest reading"
+    higher_is_better = True
+
+    def __init__(self, context: AnswerContext, others: Sequence[Answer] = ()) -> None:
+        super().__init__(context)
+        self.others = list(others)
+        """The readings that are possible beside values."""
+
+    def advice(self, option: str) -> str:
+        """Return the warning for the user. `option` is how they name a kind, such as `--answer`."""
+        kinds = [answer.kind for answer in self.others] + ["values"]
+        return (
+            f"The model does not say what its outputs mean, and there are no targets to tell. They could be "
+            f"{', '.join(kinds[:-1])} or {kinds[-1]}, so the file is held to the strictest reading. Name the kind "
+            f"with {option} to compress further."
+        )
+
+    def _as_other(self, answer: Answer, reading: Reading, examples: Examples) -> Reading:
+        return answer.read(reading.values, examples.inputs)
+
+    def fit(self, original: Iterable[tuple[Reading, Examples]]) -> None:
+        sample = list(original)
+        super().fit(sample)
+        for answer in self.others:
+            answer.fit((self._as_other(answer, reading, examples), examples) for reading, examples in sample)
+
+    def compare(self, reading: Reading, original: Reading, examples: Examples) -> Columns:
+        columns, examples = super().compare(reading, original, examples), examples._replace(targets=None)
+        for answer in self.others:
+            now, was = self._as_other(answer, reading, examples), self._as_other(answer, original, examples)
+            found = answer.compare(now, was, examples)
+            columns |= {f"{answer.kind}.{name}": each for name, each in found.items() if not name.endswith("vector")}
+        return columns
+
+    def _drops(self, before: Statistics, after: Statistics) -> Iterator[tuple[str, Tensor]]:
+        """Yield each reading's drop, as a multiple of its default bound."""
+        yield "values", self.relative_error(after) / ALLOWED_ERROR
+        for answer in self.others:
+            drop = answer.estimate_drop(_part_of(before, answer), _part_of(after, answer))
+            yield answer.kind, drop / answer.default_bound(None)
+
+    def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
+        return torch.stack([drop for _, drop in self._drops(before, after)]).amax(0)
+
+    def default_bound(self, baseline: float | None) -> float:
+        return 1.0
+
+    def findings(self, before: Statistics, after: Statistics, has_targets: bool) -> list[str]:
+        drops = ", ".join(f"{max(float(drop), 0):.2g} as {kind}" for kind, drop in self._drops(before, after))
+        explained = f"A point is the default bound of a reading. The file uses {drops}."
+        return [explained, *super().findings(before, after, has_targets)]
+
+    def hidden_damage(self, before: Statistics, after: Statistics) -> list[str]:
+        return [self.advice("--answer, or `answer` in a recipe or in Python,")]
+
+
+def _part_of(rows: Statistics, answer: Answer) -> Statistics:
+    prefix = f"{answer.kind}."
+    own = {name.removeprefix(prefix): column for name, column in rows.columns.items() if name.startswith(prefix)}
+    return Statistics(own, rows.weights)

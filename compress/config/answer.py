@@ -1,0 +1,60 @@
+"""The keys of a recipe's `answer` block, and the table of answer kinds."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from compress.config.schema import Settings
+from compress.errors import suggest, under
+
+KINDS = {
+    "class": "classes:Class",
+    "labels": "labels:Labels",
+    "tags": "tags:Tags",
+    "span": "span:Span",
+    "score": "score:Score",
+    "embedding": "embedding:Embedding",
+    "next_token": "next_token:NextToken",
+    "values": "values:Values",
+    "image": "picture:Picture",
+    "mask": "mask:Mask",
+}
+"""Each kind's class, as module:attribute within compress.answers."""
+KIND_OF_TASK = {"classification": "class", "regression": "values", "segmentation": "mask", "siren": "image"}
+
+
+def _known_kind(name: str) -> str:
+    kind = name.strip().lower().replace("-", "_").replace(" ", "_")
+    if kind not in KINDS:
+        raise ValueError(f"'{name}' is not a kind of answer. {suggest(name, KINDS)}")
+    return kind
+
+
+class AnswerSettings(Settings):
+    """A kind's name alone, as in `answer: tags`, is short for `{kind: tags}`."""
+
+    kind: Annotated[str, AfterValidator(_known_kind)] | None = None
+    """What the model's outputs mean: see [Answers](answers.md). Default: what `task` implies, or else what the model
+    or the targets show."""
+    output: str | None = None
+    """The output to read, by its name in the ONNX file. Default: the usual one for the kind, or else the first."""
+    use_targets: bool = True
+    """With false, the data's targets are left aside, and models are judged against the baseline's answers."""
+
+
+def _bare_name(value: Any) -> Any:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+AnswerBlock = Annotated[AnswerSettings, BeforeValidator(_bare_name)]
+
+
+def parse_answer(given: Any) -> AnswerSettings:
+    """Parse the `answer` argument of a Python function: a kind's name, the long form, or None."""
+    with under("answer"):
+        return AnswerSettings.parse(_bare_name(given) or {})
+
+
+def answer_overrides(given: Any) -> list[tuple[str, Any]]:
+    """Turn that argument into overrides of a recipe."""
+    return [(f"answer.{key}", value) for key, value in parse_answer(given).model_dump(exclude_unset=True).items()]
