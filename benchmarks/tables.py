@@ -1,6 +1,7 @@
 """How the CPU time and the memory of loading a table grow with its columns, its rows and the length of its texts."""
 
 import csv
+import logging
 import multiprocessing
 import random
 import string
@@ -37,6 +38,7 @@ def write_texts(path: Path, rows: int, length: int, words: list[str]) -> None:
 
 def load(path: Path, tokenizer: str | None) -> tuple[float, float]:
     """Return the CPU seconds that loading takes, and the peak megabytes of the process."""
+    logging.disable(logging.WARNING)
     settings = DataSettings.parse({"name": "table", "path": str(path), "target": "label", "tokenizer": tokenizer})
     if tokenizer:
         transformers.AutoTokenizer.from_pretrained(tokenizer)  # so that its imports are not timed

@@ -9,7 +9,7 @@ import chardet
 from compress.errors import InputError
 
 log = logging.getLogger(__name__)
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 """What editors and spreadsheets save. Among all code pages, a single accented letter would be anyone's guess."""
 _KINDS_BY_MEDIA_TYPE = {
     "spreadsheetml": "an Excel workbook",
@@ -66,7 +66,7 @@ def decode_text(content: bytes, path: Path, encoding: str | None = None, advice:
         tried = encoding or "UTF-8, UTF-16 or Windows-1252"
         problem = f"this seems to be {file_kind(path, content)}, and cannot be read as {tried}."
         raise InputError(f"{problem} If it is text, {advice}.", place=str(path)) from None
-    if encoding is None and chosen == "cp1252":
+    if encoding is None and chosen == "cp1252" and not text.isascii():
         log.warning(f"{path} is not Unicode, and is read as Windows-1252. If it has another encoding, {advice}.")
     return text
 

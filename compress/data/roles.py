@@ -51,7 +51,10 @@ def column_kind(table: Table, column: str) -> str:
     if 2 * (types.count(list) + types.count(dict)) > len(cells):
         return "lists" if types.count(list) >= types.count(dict) else "records"
     is_repetitive = 2 * len(set(cells)) <= len(cells) and sum(cell.count(" ") for cell in cells) <= len(cells)
-    return "names" if is_repetitive else "text"
+    if is_repetitive:
+        return "names"
+    # Amounts such as $12.50 are neither sentences nor classes. As numbers, they get an error that names the row.
+    return "numbers" if 2 * sum(is_number(cell.strip("$€£¥% \u00a0")) for cell in cells) > len(cells) else "text"
 
 
 def input_kind(kinds: list[str]) -> str | None:

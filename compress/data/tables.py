@@ -2,7 +2,6 @@
 
 import gzip
 import logging
-import re
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
@@ -106,7 +105,9 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
         table = Table(path, *read(_content(path), path))
     else:
         text = decode_text(_content(path), path, encoding, _ENCODING_ADVICE)
-        table = _parse_text(re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff"), path, suffix)
+        # On Windows, csv.writer can end its lines with two carriage returns.
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        table = _parse_text(text.lstrip("\ufeff"), path, suffix)
     if not table.rows:
         hint = "" if suffix in (".txt", *CONLL_SUFFIXES) else " It needs the columns' names, and data for them."
         raise InputError(f"{path} has no rows.{hint}")

@@ -28,8 +28,10 @@ from compress.errors import InputError, under
 log = logging.getLogger(__name__)
 _ROWS_PER_CALL = 256
 """The tokenizer's output is many times larger than the text, so it is made and packed in pieces."""
-_SPARE_TOKENS = 128
-"""Cutting a text changes the tokens of the word at the cut, so this many tokens beyond the limit are kept."""
+_CHARACTERS_PER_TOKEN = 6
+"""This is a generous first guess. It is doubled for the texts that need more."""
+_SPARE_CHARACTERS = 128
+"""Cutting a text changes the tokens of the word at the cut, so the cut must lie this far from the tokens in use."""
 _TOKENIZER_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "spiece", "sentencepiece")
 
 
@@ -127,33 +129,50 @@ def require_fast(tokenizer: Any, purpose: str) -> None:
         raise InputError(message, ("tokenizer",))
 
 
-def _encode(tokenizer: Any, columns: list[list[str]], limit: int) -> tuple[Mapping[str, list[list[int]]], int]:
-    """Tokenize some rows, and count those that are truncated."""
-    short = [shortened(tokenizer, column, limit) for column in columns]
-    encoded = tokenizer(*short, truncation=True, max_length=limit, return_attention_mask=True)
-    full = [index for index, row in enumerate(encoded["input_ids"]) if len(row) == limit]
-    # A row that was shortened is over the limit. Any other full row may have fitted exactly.
-    unsure = [row for row in full if all(cut[row] == whole[row] for cut, whole in zip(short, columns, strict=True))]
-    fitting = 0
-    if unsure:
-        untruncated = tokenizer(*([column[row] for row in unsure] for column in columns), verbose=False)
-        fitting = sum(len(row) == limit for row in untruncated["input_ids"])
-    return encoded, len(full) - fitting
+def _encode(tokenizer: Any, columns: list[list[str]], limit: int) -> tuple[dict[str, list[list[int]]], int]:
+    """Tokenize some rows, and count those that are truncated.
 
-
-def shortened(tokenizer: Any, texts: list[str], limit: int) -> list[str]:
-    """Cut long texts to a part that still has over `limit` tokens, since a tokenizer reads all that it is given."""
-    texts, needed = list(texts), limit + _SPARE_TOKENS
-    characters, pending = 6 * needed, list(range(len(texts)))
-    while pending := [index for index in pending if len(texts[index]) > characters]:
+    A tokenizer reads all that it is given before it truncates, so it gets only as much of a long text as is needed.
+    The tokens are the same, except that an odd last token of two long texts may come from the other text.
+    """
+    rows = list(zip(*columns, strict=True))
+    fields: dict[str, list[list[int]]] = {}
+    characters = _CHARACTERS_PER_TOKEN * limit + 2 * _SPARE_CHARACTERS
+    pending, maybe_fitting, truncated = list(range(len(rows))), [], 0
+    while pending:
         kept = slice(-characters, None) if tokenizer.truncation_side == "left" else slice(characters)
-        parts = [texts[index][kept] for index in pending]
-        tokens = tokenizer(parts, add_special_tokens=False, verbose=False)["input_ids"]
-        for index, part, row in zip(pending, parts, tokens, strict=True):
-            if len(row) >= needed:
-                texts[index] = part
-        characters *= 2
-    return texts
+        if not tokenizer.is_fast:  # Only fast tokenizers say where their tokens lie in the text.
+            kept = slice(None)
+        parts = [[column[row][kept] for row in pending] for column in columns]
+        encoded = tokenizer(*parts, truncation=True, max_length=limit, return_attention_mask=True)
+        too_short = []
+        for index, row in enumerate(pending):
+            cut = {side: part[index] for side, part in enumerate(parts) if len(part[index]) < len(rows[row][side])}
+            is_full = len(encoded["input_ids"][index]) == limit
+            if cut and not (is_full and _has_text_to_spare(encoded.encodings[index], cut)):
+                too_short.append(row)
+                continue
+            for name, values in encoded.items():
+                fields.setdefault(name, [[]] * len(rows))[row] = values[index]
+            if cut:
+                truncated += 1
+            elif is_full:
+                maybe_fitting.append(rows[row])
+        pending, characters = too_short, 2 * characters
+    if maybe_fitting:
+        whole = tokenizer(*map(list, zip(*maybe_fitting, strict=True)), verbose=False)["input_ids"]
+        truncated += sum(len(tokens) > limit for tokens in whole)
+    return fields, truncated
+
+
+def _has_text_to_spare(encoding: Any, parts: dict[int, str]) -> bool:
+    """Tell whether truncation left enough of each part unused. `parts` are keyed by their place in a pair."""
+    for side, part in parts.items():
+        spans = [span for span, owner in zip(encoding.offsets, encoding.sequence_ids, strict=True) if owner == side]
+        unused = part[: spans[0][0]] + part[spans[-1][1] :] if spans else part
+        if len("".join(unused.split())) < _SPARE_CHARACTERS:
+            return False
+    return True
 
 
 def load_tokenizer(name: str | None) -> Any:

@@ -92,6 +92,11 @@ def test_other_columns_are_asked_for(columns):
         infer_columns(write_columns(columns))
 
 
+def test_amounts_with_a_currency_are_not_taken_for_classes():
+    with pytest.raises(InputError, match=r"row 2, column 'target': .* is not a number"):
+        infer_columns(written("area,target\n50,$12.50\n70,$19.99\n"))
+
+
 def test_named_columns_are_taken_as_they_are():
     path = write_columns("text:text author:word userId:class")
     assert infer_columns(path, ["text", "author"], "userId")[:2] == (["text", "author"], "userId")

@@ -45,10 +45,11 @@ def archive():
     return file.getvalue()
 
 
-@pytest.mark.parametrize("labels", ["猫狗鸟", "é€ß", "да", "😀™", "Ã½"])
+@pytest.mark.parametrize("labels", ["猫狗鸟", "é€ß", "да", "😀™", "Ã½", "ab"])
 def test_valid_utf8_is_read_as_utf8(labels, caplog):
+    declarations = [f'<meta charset="{name}">' for name in ("windows-1252", "utf-16", "utf-16le")]
     for count in (1, 2, 5, 30, 300):
-        for sentence in ("ok", "this is a photo of a small animal in the garden", '<meta charset="windows-1252">'):
+        for sentence in ("ok", "this is a photo of a small animal in the garden", *declarations):
             text = "text,label\n" + "".join(f"{sentence} {n},{labels[n % len(labels)]}\n" for n in range(count))
             assert read_text(written(text)) == text
     assert not caplog.text
@@ -176,9 +177,10 @@ def test_lists_survive_json_and_parquet_and_a_fault_names_its_row():
         read_table(written("a,b\n[1],0\n[1 ... 9],0")).values("a")
 
 
-def test_a_txt_file_keeps_every_line():
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
+def test_a_txt_file_keeps_every_line(end):
     lines = ["text", 'a, "b"; c', "text", "Vitamin B", "Total"]
-    table = read_table(written("\r\n \r\n".join(lines), "a.txt"))
+    table = read_table(written((end * 2).join(lines), "a.txt"))
     assert table.column("text") == lines and list(table.rows) == [1, 3, 5, 7, 9]
 
 
