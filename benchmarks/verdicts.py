@@ -23,9 +23,9 @@ from compress.pipeline.scaffold import suggest_recipe
 from compress.reporting.tables import table
 
 CASES = {
-    "tags": ("dslim/bert-base-NER", "ner", 800),
-    "span": ("distilbert/distilbert-base-cased-distilled-squad", "squad", 240),
-    "score": ("cross-encoder/ms-marco-MiniLM-L6-v2", "squad", 1000),
+    "tags": ("dslim/bert-base-NER", "ner", 600),
+    "span": ("distilbert/distilbert-base-cased-distilled-squad", "squad", 200),
+    "score": ("cross-encoder/ms-marco-MiniLM-L6-v2", "squad", 500),
     "embedding": ("sentence-transformers/all-MiniLM-L6-v2", "stsb", 3000),
     "next_token": ("distilbert/distilgpt2", "wikitext", 32),
 }
@@ -34,9 +34,8 @@ DAMAGES: dict[str, dict[str, Any]] = {
     "int8": {"quantize": {"calibration_samples": 64}},
     "20% of weights": {"prune": {"sparsity": 0.2}},
     "10% of filters": {"prune": {"pattern": "filter", "sparsity": 0.1}},
-    "40% of weights": {"prune": {"sparsity": 0.4}},
-    "30% of filters": {"prune": {"pattern": "filter", "sparsity": 0.3}},
-    "60% of weights": {"prune": {"sparsity": 0.6}},
+    "45% of weights": {"prune": {"sparsity": 0.45}},
+    "70% of weights": {"prune": {"sparsity": 0.7}},
 }
 
 

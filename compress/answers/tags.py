@@ -34,6 +34,14 @@ class Tags(Logits):
     def _scheme(self) -> TagScheme:
         return TagScheme(self.context.labels or ())
 
+    @cached_property
+    def _unannotated(self) -> set[int]:
+        """The types of entity that the model finds and the data never marks."""
+        if not self.has_entities or self.context.annotated_tags is None:
+            return set()
+        annotated = {name.upper() for name in TagScheme(self.context.annotated_tags).types}
+        return {number for number, name in enumerate(self._scheme.types) if name.upper() not in annotated}
+
     @property
     def _classes(self) -> list[str]:
         """What recall is listed by: entity types, or else the tags themselves."""
@@ -84,7 +92,7 @@ class Tags(Logits):
                 support[sentence, item.type] += 1
                 recalled[sentence, item.type] += item in predicted
         counts = {
-            "predicted": list(map(len, found)),
+            f"{prefix}predicted": list(map(len, found)),
             f"{prefix}true": list(map(len, truth)),
             f"{prefix}hits": [len(predicted & true) for predicted, true in zip(found, truth, strict=True)],
             f"{prefix}support": support,
@@ -95,6 +103,7 @@ class Tags(Logits):
     def measure(self, outputs: Any, examples: Examples) -> Columns:
         logits, words = self.logits(outputs), examples.targets >= 0
         found, truth = list(self._items(logits.argmax(self.axis), words)), list(self._items(examples.targets, words))
+        found = [{item for item in sentence if item.type not in self._unannotated} for sentence in found]
         columns = self._counts(found, truth, "", logits.device)
         right = (columns["hits"] == columns["true"]) & (columns["hits"] == columns["predicted"])
         return columns | {"truth": truth, "right": right.float(), "loss": self._losses(logits, examples.targets)}
@@ -130,10 +139,10 @@ class Tags(Logits):
         }
 
     def agreement(self, rows: Statistics) -> Figures:
-        return {"agreement": rows.f1("original_hits", "predicted", "original_true")}
+        return {"agreement": rows.f1("original_hits", "original_predicted", "original_true")}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        was, now = (rows.f1("expected_hits", "predicted", "expected_true") for rows in (before, after))
+        was, now = (rows.f1("expected_hits", "original_predicted", "expected_true") for rows in (before, after))
         return was - now
 
     def by_class(self, before: Statistics | None, after: Statistics) -> list[dict[str, Any]]:
@@ -158,6 +167,12 @@ class Tags(Logits):
             text = " ".join(words[start:stop]) if words else f"tokens {start} to {stop - 1}"
             shown.append(f"{text} ({self._scheme.types[kind] if self.has_entities else self.label(kind)})")
         return ", ".join(shown) or "(none)"
+
+    def findings(self, before: Statistics, after: Statistics, has_targets: bool) -> list[str]:
+        if not (has_targets and self._unannotated):
+            return []
+        names = ", ".join(self._scheme.types[number] for number in sorted(self._unannotated))
+        return [f"The data marks no {names}, so F1 leaves out what the models find of that."]
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         best = f"best = output[0].argmax({self.axis - 1})"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from compress.config.spelling import option
 from compress.answers.values import ALLOWED_ERROR, Values
 from compress.core.answer import Answer, AnswerContext, Examples, Reading
 from compress.core.statistics import Columns, Statistics
@@ -24,13 +25,13 @@ class Unknown(Values):
         self.others = list(others)
         """The readings that are possible beside values."""
 
-    def advice(self, option: str) -> str:
-        """Return the warning for the user. `option` is how they name a kind, such as `--answer`."""
+    def advice(self) -> str:
+        """Return the warning for the user."""
         kinds = [answer.kind for answer in self.others] + ["values"]
         return (
             f"The model does not say what its outputs mean, and there are no targets to tell. They could be "
             f"{', '.join(kinds[:-1])} or {kinds[-1]}, so the file is held to the strictest reading. Name the kind "
-            f"with {option} to compress further."
+            f"with {option('answer')} to compress further."
         )
 
     def _as_other(self, answer: Answer, reading: Reading, examples: Examples) -> Reading:
@@ -69,7 +70,7 @@ class Unknown(Values):
         return [explained, *super().findings(before, after, has_targets)]
 
     def hidden_damage(self, before: Statistics, after: Statistics) -> list[str]:
-        return [self.advice("--answer, or `answer` in a recipe or in Python,")]
+        return [self.advice()]
 
 
 def _part_of(rows: Statistics, answer: Answer) -> Statistics:

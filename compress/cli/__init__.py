@@ -9,6 +9,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 
+from compress.config.spelling import on_command_line, shell_words
 from compress.cli.codec import decode, encode
 from compress.cli.distiller import classifier, convert
 from compress.cli.models import compare, evaluate, export, sensitivity, summary
@@ -28,7 +29,7 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    with _terminal():
+    with _terminal(), on_command_line():
         try:
             return _dispatch(arguments)
         except CompressError as error:
@@ -58,7 +59,7 @@ def _dispatch(arguments: list[str]) -> int:
     elif name in VERBS:
         verb, args = VERBS[name], VERBS[name].parse(arguments[1:])
     else:
-        raise InputError(f"'{name}' is not a verb. {suggest(name, VERBS)} To run a recipe, write --recipe {name}")
+        raise InputError(f"'{name}' is not a verb. {suggest(name, VERBS)} To run a recipe, write --recipe {shell_words(name)}")
     if worker_count() > 1 and not hasattr(args, "processes"):
         raise InputError(f"`{verb.name}` runs in one process. Start it without torchrun.")
     if (workers := getattr(args, "processes", 1)) > 1 and worker_count() == 1:

@@ -5,6 +5,7 @@ import logging
 import time
 from argparse import Namespace
 
+from compress.core.ownership import claim_numbered
 from compress.cli.options import (
     count,
     option,
@@ -47,7 +48,10 @@ def encode(args: Namespace) -> None:
     if args.trained and (args.seconds or args.steps or args.seed is not None):
         log.warning("--from trains nothing, so --seconds, --steps and --seed have no effect.")
     source = args.trained or args.image
-    out = args.out or (source / "best.ckpt" if source.is_dir() else source).with_suffix(".siren")
+    beside = source / "best.ckpt" if source.is_dir() else source
+    if not beside.is_file():
+        raise InputError(f"{beside} does not exist.")
+    out = args.out or claim_numbered(beside.parent, beside.stem, ".siren")[0]
     require_destination(out, args.image, args.trained)
     import_extra("constriction", "codec")
 

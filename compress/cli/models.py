@@ -4,6 +4,7 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from compress.core.ownership import claim_numbered
 from compress.cli.options import (
     SET,
     TRUST,
@@ -82,7 +83,10 @@ def export(args: Namespace) -> None:
             raise InputError("only the keys of `export` apply here, as in export.pack=false.", (address,), "--set")
         keys[address.removeprefix("export.")] = value
     beside = args.model / "best.ckpt" if args.model.is_dir() else args.model
-    out = args.out or beside.with_name(f"{beside.stem if args.rank is None else f'rank{args.rank}'}.onnx")
+    stem = beside.stem if args.rank is None else f"rank{args.rank}"
+    if args.out is None and not beside.is_file():
+        raise InputError(f"{beside} does not exist. Name a run's folder or a checkpoint.")
+    out = args.out or claim_numbered(beside.parent, stem, ".onnx")[0]
     require_destination(out, beside)
 
     from compress.pipeline.stored import export_stored
@@ -127,7 +131,6 @@ def sensitivity(args: Namespace) -> None:
     curves = sensitivity_curves(experiment, model, sparsities, **keys)
     folder = args.out or new_folder("sensitivity")
     print(write_sensitivity(folder, curves, sparsities, args.pattern, experiment.task.metric))
-    print(f"Wrote {folder / 'sensitivity.csv'} and {folder / 'sensitivity.png'}")
 
 
 @verb(
@@ -139,4 +142,3 @@ def sensitivity(args: Namespace) -> None:
 def compare(args: Namespace) -> None:
     """Set several finished runs side by side, as a table and a plot of size against the metric."""
     print(compare_runs(args.runs, args.out))
-    print(f"Wrote {args.out / 'compare.csv'} and {args.out / 'compare.png'}")

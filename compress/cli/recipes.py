@@ -5,6 +5,7 @@ from argparse import Namespace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from compress.config.spelling import shell_words
 from compress.cli.options import (
     SET,
     TRUST,
@@ -92,15 +93,16 @@ def _run_sweep(sweep: Sweep) -> int:
     option("--target", metavar="COLUMN", help="a table's column to predict (default: inferred)"),
     option("--weights", help="a file, `pretrained` (the default for library models) or `none`"),
     option("--task", help="classification, regression, segmentation, siren or file.py:Class (default: by the data)"),
+    SET,
     out("DIR", "default: the working folder", Path()),
     TRUST,
 )
 def init(args: Namespace) -> None:
     """Write a commented starting recipe and schedule for a model and its data, and check that they fit."""
     data = args.data or ("shapes" if args.task == "segmentation" else "fashion-mnist-sample")
-    print(write_scaffold(args.out, data, args.model, args.weights, args.task, args.inputs, args.target))
+    print(write_scaffold(args.out, data, args.model, args.weights, args.task, args.inputs, args.target, overrides(args)))
     file = str(args.out / "recipe.yaml")
-    print(f"Wrote {file} and {args.out / 'schedule.yaml'}. Run them with: nncompress --recipe {shlex.quote(file)}")
+    print(f"Wrote {file} and {args.out / 'schedule.yaml'}. Run them with: nncompress --recipe {shell_words(file)}")
 
 
 @verb(

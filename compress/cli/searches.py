@@ -6,6 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from compress.config.spelling import assignment, shell_words
 from compress.cli.options import SET, TRUST, finite, option, out, overrides, path, positive, recipe, verb
 from compress.config.answer import KINDS, answer_overrides
 from compress.errors import InputError
@@ -113,8 +114,8 @@ def _show(folder: Path, outcome: "Outcome") -> int:
         print(outcome.failure)
         return 1
     show_run(folder, outcome.report)
-    again = ["nncompress", "--recipe", str(folder / "recipe.yaml"), "--set", f"schedule={folder / 'schedule.yaml'}"]
-    print(f"After editing its schedule, run it with: {shlex.join(again)}")
+    again = ["nncompress", "--recipe", str(folder / "recipe.yaml"), "--set", assignment("schedule", folder / "schedule.yaml")]
+    print(f"After editing its schedule, run it with: {shell_words(*again)}")
     return 0
 
 

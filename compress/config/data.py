@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from compress.config.spelling import setting
 from compress.config.schema import Count, Globs, OneOrMany, Positive, PositiveCount, Settings, Share, Sparsity
 from compress.config.usercode import names_code
 from compress.errors import InputError, suggest
@@ -159,7 +160,7 @@ class DataSettings(Settings):
         if self.name != "table":
             self.refuse("for data that is not a table", "inputs", "target", "decimal", "encoding", *TEXT_KEYS)
         elif self.path is None:
-            raise InputError("a table needs its file or folder here, as with --set data.path=reviews.csv.", ("path",))
+            raise InputError(f"a table needs its file or folder here, as with {setting('data.path', 'reviews.csv')}.", ("path",))
         elif self.target in (self.inputs or ()):
             raise InputError("is among the inputs too, so there would be nothing to predict.", ("target",))
         if self.name in ("random", "shapes", "fashion-mnist-sample"):

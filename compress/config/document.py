@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Self
 
+from compress.config.spelling import option
 from compress.config.reader import Parsed, parse_file
 from compress.errors import InputError, Key, dotted
 
@@ -73,17 +74,17 @@ class Document:
         self.origins.update({(*key, *inner): origin for inner, origin in other.origins.items()})
 
     def override(self, address: str, value: Any) -> None:
-        origin = Origin("--set")
+        origin = Origin(option("set"))
         key: Key = ()
         for part in address.split("."):
             parent = self.get(key)
             if parent is None:
                 self.graft(key, Document({}, {(): origin}))
             elif not isinstance(parent, dict | list):
-                raise InputError(f"{dotted(key)} is the value {parent!r}, which has no '{part}'.", (address,), "--set")
+                raise InputError(f"{dotted(key)} is the value {parent!r}, which has no '{part}'.", (address,), option("set"))
             if isinstance(parent, list) and not (part.isdecimal() and int(part) < len(parent)):
                 message = f"{dotted(key)} is a list of {len(parent)}, counted from 0, so it has no '{part}'."
-                raise InputError(message, (address,), "--set")
+                raise InputError(message, (address,), option("set"))
             key = (*key, int(part) if isinstance(parent, list) else part)
         self.graft(key, Document(_plain(value), {(): origin}))
 
@@ -100,6 +101,8 @@ class Document:
 
 def parse_assignment(text: str, flag: str = "--set") -> tuple[str, Any]:
     address, equals, value = text.partition("=")
+    if equals and value.strip() == ",":  # as in data.decimal=, which is no valid YAML
+        return address.strip(), ","
     if not equals or not address.strip():
         raise InputError(f"expected KEY=VALUE, as in train.epochs=4, but got '{text}'.", place=flag)
     parsed = Parsed(value, f"{flag} {address}")

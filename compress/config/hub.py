@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from compress.config.spelling import option
 from compress.errors import InputError, first_line, import_extra
 
 TRUSTED = ContextVar("trusted", default=False)
@@ -32,7 +33,8 @@ def loading(name: str) -> Iterator[Any]:
         raise
     except Exception as error:  # the hub, the formats and each model have their own errors
         if "trust_remote_code" in str(error):
-            message = f"{name} has code of its own, and loading would run it. If you trust it, pass --trust-code."
+            trust = option("trust_code")
+            message = f"{name} has code of its own, and loading would run it. If you trust it, pass {trust}."
             raise InputError(message) from None
         fix = "Check the name and the network, or give a folder that save_pretrained has written."
         raise InputError(f"cannot load {name} ({first_line(error)[:200]}). {fix}") from error

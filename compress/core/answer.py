@@ -67,6 +67,8 @@ class AnswerContext:
     has_groups: bool = False
     allows_no_answer: bool = False
     """Whether a question may have no answer in its context, as in SQuAD 2."""
+    annotated_tags: list[str] | None = None
+    """The tags that occur in the data. Data that never marks a type of entity can't judge a model's finds of it."""
     pooling: Any = None
     """The `Pooling` that turns an encoder's token outputs into one embedding."""
     masks_of: Callable[[Inputs], list[Tensor]] = field(default=lambda _: [])

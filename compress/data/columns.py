@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compress.config.spelling import key_or_option
 from compress.config.data import IMAGE_KEYS, TEXT_KEYS, DataSettings
 from compress.data.declared import Declared
 from compress.data.folders import with_images
@@ -113,7 +114,7 @@ def _as_in_training(table: Table, settings: DataSettings, trained_on: list[str] 
         _letters(old) in given and _letters(old) != _letters(new) for old, new in zip(trained_on, inputs, strict=True)
     ):
         problem = f"the model was trained on {', '.join(trained_on)}, and {', '.join(inputs)} have another order."
-        raise InputError(f"{problem} Give them in the model's order, with data.inputs or --inputs.", ("inputs",))
+        raise InputError(f"{problem} Give them in the model's order, with {key_or_option('inputs')}.", ("inputs",))
     if column_kind(table, inputs[0]) == "numbers":
         log.warning(f"The model was trained on {', '.join(trained_on)}. It gets {', '.join(inputs)} in their places.")
     return inputs

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from compress.data.labels import class_labels, class_numbers
 from compress.config.data import PREPROCESSING, DataSettings
 from compress.config.text import read_text
 from compress.core.files import cache_folder, replacing
@@ -94,9 +95,10 @@ def _collect(
     listings: dict[str, Listing], settings: DataSettings, defaults: dict[str, Any], known: list[str] | None = None
 ) -> Collection:
     labels = _labels(listings, settings)
-    if known and not settings.classes and sorted(map(str.casefold, known)) == sorted(map(str.casefold, labels)):
-        labels.sort(key=lambda label: [name.casefold() for name in known].index(label.casefold()))
     number_of = {label: number for number, label in enumerate(labels)}
+    if known and not settings.classes and labels != [""]:
+        found, labels = labels, class_labels(labels, None, known)
+        number_of = class_numbers(labels, found)
     paths = {split: [path for path, _ in listing] for split, listing in listings.items()}
     targets = {split: torch.tensor([number_of[label] for _, label in listing]) for split, listing in listings.items()}
     labelled = labels != [""]

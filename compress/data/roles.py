@@ -4,6 +4,7 @@ import logging
 import re
 from itertools import islice
 
+from compress.config.spelling import key_or_option
 from compress.data.cells import as_collection, is_number
 from compress.data.layout import IMAGE_SUFFIXES, SPLIT_WORDS
 from compress.data.tables import Table
@@ -95,7 +96,7 @@ def infer_target(table: Table, inputs: list[str]) -> str | None:
     class_numbers = [name for name in kinds if _CLASS_NUMBER.fullmatch(_words(name))]
     others = [name for name, kind in kinds.items() if kind in ("numbers", "names")]
     if len(found := named or class_numbers or others) > 1:
-        problem = f"the target may be any of {', '.join(found)}. Name it with --target or data.target."
+        problem = f"the target may be any of {', '.join(found)}. Name it with {key_or_option('target')}."
         raise InputError(problem, place=str(table.path))
     if not found:
         return None
@@ -112,7 +113,7 @@ def infer_inputs(table: Table, target: str | None, wanted: str | None = None) ->
     if "text" in kinds.values():
         kinds = {name: kind for name, kind in kinds.items() if kind not in ("lists", "records")}
     inputs = [name for name, kind in kinds.items() if kind == wanted] or list(kinds)
-    kind, advice = input_kind([kinds[name] for name in inputs]), "Name the inputs, with data.inputs or --inputs."
+    kind, advice = input_kind([kinds[name] for name in inputs]), f"Name the inputs, with {key_or_option('inputs')}."
     if kind is None:
         listed = ", ".join(f"{name} ({kind})" for name, kind in kinds.items()) or "no column that is plainly an input"
         raise InputError(f"{table.path} has {listed}. {advice}")
@@ -224,6 +225,6 @@ def _tag_column(table: Table, tokens: str, kinds: dict[str, str]) -> str | None:
     if named := [candidates[name] for name in _TAGS if name in candidates]:
         return named[0]
     if len(candidates) > 1:
-        problem = f"the tags may be any of {', '.join(candidates.values())}. Name them with --target or data.target."
+        problem = f"the tags may be any of {', '.join(candidates.values())}. Name them with {key_or_option('target')}."
         raise InputError(problem, place=str(table.path))
     return next(iter(candidates.values()), None)

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from compress.config.spelling import setting
 from compress.config.data import CONLL_SUFFIXES, TABLE_SUFFIXES, table_suffix
 from compress.config.text import decode_text, file_kind, read_bytes
 from compress.data.cells import Rows, as_collection, as_number
@@ -18,7 +19,6 @@ from compress.errors import InputError, first_line, suggest
 
 log = logging.getLogger(__name__)
 TABLE_FORMATS = f"{', '.join(TABLE_SUFFIXES[:-1])} or {TABLE_SUFFIXES[-1]}"
-_ENCODING_ADVICE = "name that, as with --set data.encoding=gbk, or save it as UTF-8"
 
 
 @dataclass
@@ -104,7 +104,8 @@ def read_table(path: Path, encoding: str | None = None) -> Table:
         read = read_parquet if suffix == ".parquet" else read_workbook
         table = Table(path, *read(_content(path), path))
     else:
-        text = decode_text(_content(path), path, encoding, _ENCODING_ADVICE)
+        advice = f"name that, as with {setting('data.encoding', 'gbk')}, or save it as UTF-8"
+        text = decode_text(_content(path), path, encoding, advice)
         # On Windows, csv.writer can end its lines with two carriage returns.
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
         table = _parse_text(text.lstrip("\ufeff"), path, suffix)

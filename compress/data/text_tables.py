@@ -81,7 +81,9 @@ def _tagged(
     number_of = None
     if settings.target:
         known = model.labels if model.kind == "tags" else None
-        collection.labels, collection.tags_beyond_labels, number_of = tag_numbers([*tables.values()], settings, known)
+        labels, collection.tags_beyond_labels, number_of = tag_numbers([*tables.values()], settings, known)
+        every = [*labels, *collection.tags_beyond_labels]
+        collection.labels, collection.context.annotated_tags = labels, [every[each] for each in number_of.values()]
     collection.marks_words = True
     if has_words:
         collection.metadata["words"] = True

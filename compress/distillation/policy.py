@@ -118,7 +118,7 @@ class Distillation(Policy):
         answer = self._answer_of(outputs, inputs)
         if self.distance:
             student = answer.select(outputs).float().clamp_min(LOWEST_LOGIT)
-            target = self._targets(batch, student)[0].clamp_min(LOWEST_LOGIT)
+            target = self._targets(batch, (student,))[0].clamp_min(LOWEST_LOGIT)
             distance, power = (F.mse_loss, 2) if self.distance == "mse" else (F.l1_loss, 1)
             masks = real_tokens(self.model, inputs) if student.ndim > 2 else []
             imitation = mean_without_padding(distance(student, target, reduction="none"), masks)
@@ -127,7 +127,7 @@ class Distillation(Policy):
             raise InputError("a single output has no softmax to imitate. Give the distill policy `distance: mse`.")
         else:
             reading = answer.read(outputs, inputs)
-            targets = self._targets(batch, reading.values, may_cache=len(reading.parts) == 1)
+            targets = self._targets(batch, reading.parts)
             imitation = answer.imitation_loss(reading, targets, self.temperature)
         loss = torch.lerp(loss.float(), imitation, self.settings.weight)
         return loss + self.features.loss(real_tokens(self.model, inputs)) if self.features else loss
@@ -160,9 +160,9 @@ class Distillation(Policy):
             numbers["cached"] = self._cache.plan(ids)
         return numbers
 
-    def _targets(self, batch: Batch, student: Tensor, may_cache: bool = True) -> list[Tensor]:
-        has_length = student.ndim > 2 and sequences_among(named_inputs(self.model, batch.inputs))
-        if batch.ids is None or "cached" not in self.planned or has_length or not may_cache:
+    def _targets(self, batch: Batch, student: tuple[Tensor, ...]) -> list[Tensor]:
+        has_length = student[0].ndim > 2 and sequences_among(named_inputs(self.model, batch.inputs))
+        if batch.ids is None or "cached" not in self.planned or has_length or len(student) > 1:
             return self._ask_teachers(batch.inputs)
         return [self._cache.answers(batch.ids, self.planned["cached"], lambda: self._ask_teachers(batch.inputs)[0])]
 

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from compress.config.spelling import option
 from compress.answers.heads import kind_of_architecture
 from compress.answers.sentence_modules import SentenceModules
 from compress.config.hub import TRUSTED, from_hub, loading
@@ -87,7 +88,7 @@ def build(name: str, args: Mapping[str, Any]) -> nn.Module:
         elif factory and architecture.startswith("AutoModel"):
             model = factory.from_config(config, trust_remote_code=TRUSTED.get())
         else:
-            fix = "If it is the model's own code and you trust it, pass --trust-code."
+            fix = f"If it is the model's own code and you trust it, pass {option('trust_code')}."
             raise InputError(f"transformers has no model class {architecture}. {fix}", ("args", "architecture"))
     return model.train()
 

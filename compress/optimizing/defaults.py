@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from compress.config.spelling import option, setting
 from compress.config.answer import KINDS
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
@@ -64,7 +65,7 @@ def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRe
     require_room(folder)
     overrides, module = request.overrides, request.model if isinstance(request.model, nn.Module) else None
     model = MODEL if module else str(request.model)
-    name, weights, trained_on = _source(model, request.weights, request.trust_code)
+    name, weights, trained_on = _source(model, dict(overrides).get("model.weights", request.weights), request.trust_code)
     if isinstance(request.data, str):
         splits, data = None, request.data
         if (
@@ -111,7 +112,7 @@ def _fit_to_time(experiment: Experiment, seconds: float) -> Overrides:
         task.batch_size = size
         keys.append(("data.batch_size", size))
     if task.settings.evaluation_limit is None and (limit := _evaluation_limit(experiment, seconds)):
-        log.info(f"There is time to judge by {limit:,} validation and test examples. More --seconds allow more.")
+        log.info(f"There is time to judge by {limit:,} validation and test examples. More {option('seconds')} allow more.")
         limit_evaluation(task.data.splits, limit)
         task.settings.evaluation_limit = limit
         keys.append(("data.evaluation_limit", limit))
@@ -157,7 +158,7 @@ def _show_preprocessing(data: DataSettings, overrides: Overrides) -> None:
     if not any(key in ("data.mean", "data.std") for key, _ in overrides):
         log.warning(
             f"The weights don't say how their images were prepared. These get size {data.size}, mean {data.mean} and "
-            f"std {data.std}. If training used others, give them, as in --set data.mean=0 --set data.std=1."
+            f"std {data.std}. If training used others, give them, as in {setting('data.mean', 0)}."
         )
 
 
@@ -170,9 +171,9 @@ def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str
         return HUB + str(path), weights, {}
     if path.exists():
         if weights:
-            raise InputError(f"{model} has its own weights. Leave out --weights, or name the model instead.")
+            raise InputError(f"{model} has its own weights. Leave out {option('weights')}, or name the model instead.")
         if not (named := (stored := checkpoint.read(checkpoint_path(path)))["model"]):
-            raise InputError(f"{model} does not name its model. Name that, and give this file as --weights.")
+            raise InputError(f"{model} does not name its model. Name that, and give this file as {option('weights')}.")
         checkpoint.require_trust([named["name"]], trust_code)
         return named["name"], str(checkpoint_path(path)), (stored["recipe"] or {}).get("data", {})
     try:
@@ -180,7 +181,7 @@ def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str
     except ValueError as error:
         raise InputError(f"there is no file {model}, and {error}") from None
     if (weights or "").lower() in ("none", "null") or not (weights or name.startswith(LIBRARIES) or names_code(name)):
-        raise InputError(f"optimize keeps what a model has learned, so {name} needs trained weights. Give --weights.")
+        raise InputError(f"optimize keeps what a model has learned, so {name} needs trained weights. Give {option('weights')}.")
     return name, weights, {}
 
 

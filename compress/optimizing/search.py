@@ -87,7 +87,7 @@ def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any], like: Ex
         raise InputError("the model is quantized already. Give its float version: the model that it was made from.")
     log.info(contest.experiment.describe_answer())
     if isinstance(answer := contest.experiment.task.answer, Unknown):
-        log.warning(answer.advice("--answer, or answer= in Python,"))
+        log.warning(answer.advice())
     for warning in contest.experiment.data_warnings:
         log.warning(warning)
     started = (time.monotonic() if loaded.recipe.pretrain else started) - record["spent"]

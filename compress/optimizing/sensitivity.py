@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from compress.core.ownership import claim_numbered
 from compress.core.files import write_csv, write_file
 from compress.optimizing.probing import Prober
 from compress.pipeline.experiment import Experiment
@@ -34,14 +35,16 @@ def sensitivity_curves(
 def write_sensitivity(
     folder: Path, curves: dict[str, list[float]], sparsities: Sequence[float], pattern: str, metric: str
 ) -> str:
-    """Write sensitivity.csv and sensitivity.png, and return the table."""
+    """Write sensitivity.csv and sensitivity.png, and return the table with a line that names them."""
     rows = [[name, *point] for name, values in curves.items() for point in zip(sparsities, values, strict=True)]
-    write_csv(folder / "sensitivity.csv", ["layer", "sparsity", metric], rows)
+    csv_file, plot_file = claim_numbered(folder, "sensitivity", ".csv", ".png")
+    write_csv(csv_file, ["layer", "sparsity", metric], rows)
     lines = {_shortened(name): (sparsities, values) for name, values in curves.items()}
     figure = plots.line_plot(lines, f"{pattern} sparsity", f"validation {metric}", large=True)
-    write_file(folder / "sensitivity.png", plots.render(figure, "png"))
+    write_file(plot_file, plots.render(figure, "png"))
     header = [f"validation {metric}", *(f"{100 * sparsity:g}%" for sparsity in sparsities)]
-    return table(header, [[name, *values] for name, (_, values) in lines.items()])
+    shown = table(header, [[name, *values] for name, (_, values) in lines.items()])
+    return f"{shown}\nWrote {csv_file} and {plot_file}"
 
 
 def _shortened(name: str) -> str:

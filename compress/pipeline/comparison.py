@@ -3,6 +3,8 @@
 import logging
 from pathlib import Path
 
+from compress.config.spelling import resuming
+from compress.core.ownership import claim_numbered
 from compress.core.files import write_csv, write_file
 from compress.errors import InputError
 from compress.pipeline.folder import read_report
@@ -18,14 +20,14 @@ def _runs_in(path: Path) -> list[Path]:
     points = [path / point["name"] for point in Sweep.open(path).points]
     finished = [run for run in points if (run / "report.json").exists() and "compressed" in read_report(run)]
     if not finished:
-        raise InputError(f"no run of this sweep has finished. Continue it with --resume {path}")
+        raise InputError(f"no run of this sweep has finished. Continue it with {resuming(path)}")
     if len(finished) < len(points):
         log.warning(f"Left out, as they have no result: {', '.join(str(run) for run in points if run not in finished)}")
     return finished
 
 
 def compare_runs(folders: list[Path], out: Path) -> str:
-    """Write compare.csv and compare.png, and return the table."""
+    """Write compare.csv and compare.png, and return the table with a line that names them."""
     reports = {str(run): read_report(run) for path in folders for run in _runs_in(path)}
     if failed := [name for name, report in reports.items() if "compressed" not in report]:
         raise InputError(f"{failed[0]} failed its checks, so it has no result to compare.")
@@ -48,6 +50,7 @@ def compare_runs(folders: list[Path], out: Path) -> str:
     from compress.reporting import plots
 
     points = [(name, report["compressed"]["bytes"], report["compressed"]["metric"]) for name, report in reports.items()]
-    write_csv(out / "compare.csv", header, rows)
-    write_file(out / "compare.png", plots.render(plots.size_plot(points, metric), "png"))
-    return table(header, rows)
+    csv_file, plot_file = claim_numbered(out, "compare", ".csv", ".png")
+    write_csv(csv_file, header, rows)
+    write_file(plot_file, plots.render(plots.size_plot(points, metric), "png"))
+    return f"{table(header, rows)}\nWrote {csv_file} and {plot_file}"

@@ -215,8 +215,8 @@ class Experiment:
         score, chance = float(evaluation.figures(rows)[self.task.metric]), evaluation.metric.chance(rows)
         warning = (
             f"The loaded weights score {score:.4g} in {self.task.metric} on the validation split, and chance is about "
-            f"{chance:.4g}, so the labels probably don't fit the model.{consequence} Check the target, the order of "
-            "the classes (data.classes) and the preprocessing (data.size, data.mean, data.std)."
+            f"{chance:.4g}, so the labels probably don't fit the model.{consequence} Check the target, the class "
+            "order (data.classes) and the preprocessing (data.size, data.mean, data.std)."
         )
         log.warning(warning)
         if consequence:

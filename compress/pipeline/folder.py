@@ -9,6 +9,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from compress.config.spelling import option, resuming
+from compress.core.ownership import LEDGER, own_names
 from compress.core.files import unused_paths
 from compress.errors import InputError
 
@@ -25,6 +27,8 @@ _PRODUCTS = (
     "report.json",
     "metrics.jsonl",
 )
+RUN_FILES = (*_PRODUCTS, "teacher.ckpt", "control.ckpt", "report.html", "reconstruction.png", "tensorboard")
+"""What a run may write into its folder, apart from a tokenizer's files."""
 
 
 def new_folder(name: str) -> Path:
@@ -42,7 +46,7 @@ def _creating(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"cannot write to {path}: {error.strerror}. Choose another folder with --out.") from None
+        raise InputError(f"cannot write to {path}: {error.strerror}. Choose another {option('out')}.") from None
 
 
 @contextmanager
@@ -54,7 +58,7 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(f"another process is working in {folder}. Wait for it, or choose another --out.") from None
+            raise InputError(f"another process is working in {folder}. Wait for it, or choose another {option('out')}.") from None
     try:
         yield
     except BaseException:
@@ -62,6 +66,8 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):
             if not (folder / "recipe.yaml").exists():
                 (folder / _LOCK).unlink(missing_ok=True)
+                if not any((folder / name).exists() for name in own_names(folder)):
+                    (folder / LEDGER).unlink(missing_ok=True)
                 folder.rmdir()
         raise
     finally:
@@ -72,7 +78,7 @@ def require_no_run(folder: Path) -> None:
     if found := [name for name in _PRODUCTS if (folder / name).exists()]:
         raise InputError(
             f"{folder} already holds a run ({found[0]}), which is never overwritten. "
-            f"Continue it with --resume {folder}, or choose another --out."
+            f"Continue it with {resuming(folder)}, or choose another {option('out')}."
         )
 
 

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from compress.core.ownership import claim
+from compress.config.spelling import resuming, shell_words
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
 from compress.errors import InputError, Interrupted
-from compress.pipeline.folder import discard_claim, finished_report, locked, new_folder, require_no_run
+from compress.pipeline.folder import RUN_FILES, discard_claim, finished_report, locked, new_folder, require_no_run
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.training.distributed.environment import is_follower, worker_count
 
@@ -28,6 +30,7 @@ def start(
     folder = out.expanduser() if out else new_folder(loaded.name)
     with locked(folder):
         require_no_run(folder)
+        claim(folder, RUN_FILES)
         write_file(folder / "recipe.yaml", loaded.recipe.as_yaml())
         with _first_workers_run(loaded, folder, is_new=True) as run:
             for name, path in (borrowed or {}).items():
@@ -39,7 +42,7 @@ def resume(folder: Path) -> dict[str, Any]:
     if is_follower():
         return _follow()
     if not (folder / "recipe.yaml").is_file():
-        raise InputError(f"{folder} holds no run: it has no recipe.yaml. Start one with --recipe and --out {folder}.")
+        raise InputError(f"{folder} holds no run: it has no recipe.yaml. Start one with --recipe and {shell_words('--out', folder)}.")
     if report := finished_report(folder):
         log.info(f"{folder} is finished already.")
         with assembled(None):  # the other workers are waiting to hear that
@@ -67,13 +70,15 @@ def _first_workers_run(loaded: LoadedRecipe, folder: Path, is_new: bool) -> Iter
         with loaded.document.locating(), assembled(loaded.recipe) as (recipe, group):
             try:
                 run = _run(recipe, folder, group)
+                if is_new:
+                    claim(folder, run.experiment.tokenizer_files)
             except Exception:
                 if is_new:
                     discard_claim(folder)
                 raise
             yield run
     except (Interrupted, KeyboardInterrupt) as stop:
-        raise Interrupted(f"{str(stop) or 'Stopped.'} Continue with --resume {folder}") from None
+        raise Interrupted(f"{str(stop) or 'Stopped.'} Continue with {resuming(folder)}") from None
 
 
 def _follow() -> dict[str, Any]:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from compress.core.ownership import claim, require_unclaimed
 from compress.config.answer import KIND_OF_TASK
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from compress.pipeline.experiment import Experiment
 
 log = logging.getLogger(__name__)
+_READING_KEYS = ("inputs", "target", "encoding", "decimal")
+"""The keys of the `data` block that say how a table is read."""
 _RECIPE = """\
 # yaml-language-server: $schema=recipe.schema.json
 # Run it with: nncompress --recipe recipe.yaml      (--dry-run shows the plan first)
@@ -166,19 +169,25 @@ def write_scaffold(
     task: str | None,
     inputs: list[str] | None,
     target: str | None,
+    overrides: Overrides,
 ) -> str:
     """Returns the plan of the recipe that it has written."""
+    if others := [key for key, _ in overrides if key.removeprefix("data.") not in _READING_KEYS]:
+        keys = ", ".join(f"data.{key}" for key in _READING_KEYS)
+        raise InputError(f"init takes only {keys} here. Write other keys into the recipe.", (others[0],), "--set")
     if existing := [path for name in ("recipe.yaml", "schedule.yaml") if (path := out / name).exists()]:
         raise InputError(f"{existing[0]} exists, and is never overwritten. Choose another folder with --out.")
+    schema = {"recipe.schema.json": json.dumps(Recipe.json_schema(), indent=1).encode()}
+    require_unclaimed(out, schema)
     from compress.pipeline.experiment import Experiment
 
-    given = suggest_recipe(data, inputs, target, model, weights, task, [])
+    given = suggest_recipe(data, inputs, target, model, weights, task, overrides)
     experiment = Experiment(load_recipe(given).recipe)
     names, block = {"weights": given["model"]["weights"]}, given["data"]
     names |= {"model": experiment.initial.name, "data": block["name"], "path": block["path"]}
     amounts, kinds = _amounts(experiment)
     amounts["columns"] = "".join(
-        f"  {key}: {json.dumps(block[key], ensure_ascii=False)}\n" for key in ("inputs", "target") if key in block
+        f"  {key}: {json.dumps(block[key], ensure_ascii=False)}\n" for key in _READING_KEYS if key in block
     )
     kind = experiment.task.answer.kind
     if named := given.get("task") or next(
@@ -190,7 +199,8 @@ def write_scaffold(
         template = _RECIPE.replace("{purpose}", line)
     schedule, plan = _schedule_that_fits(template.format(**_quoted(names, Path()), **amounts), kinds)
     write_file(out / "schedule.yaml", schedule)
-    write_file(out / "recipe.schema.json", json.dumps(Recipe.json_schema(), indent=1))
+    claim(out, schema)
+    write_file(out / "recipe.schema.json", schema["recipe.schema.json"])
     write_file(out / "recipe.yaml", template.format(**_quoted(names, out), **amounts))
     return plan
 

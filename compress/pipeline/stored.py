@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compress.core.ownership import claim
 from compress.answers.sentence_modules import SentenceModules
 from compress.config.answer import KINDS
 from compress.config.data import PREPROCESSING, TEXT_KEYS
@@ -82,6 +83,7 @@ def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, 
         experiment = Experiment(loaded.recipe)
         experiment.scheduler(model.to(experiment.task.device), loaded.recipe.train, Schedule(policies=later)).finish()
         example = experiment.task.example(8)
+    claim(out.parent, stored.get("tokenizer") or {})
     checks = write_checked(deployable(model, example), example, out, settings, stored["metadata"])
     write_tokenizer(stored.get("tokenizer", {}), out.parent)
     return checks

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from compress.config.spelling import resuming
+from compress.core.ownership import claim
 from compress.config.document import Overrides, parse_assignment
 from compress.core.files import write_csv, write_file
 from compress.errors import CompressError, InputError, Interrupted
@@ -58,9 +60,12 @@ class Sweep:
         sweep = cls(out.expanduser() if out else new_folder(f"{points[0][1].name}-sweep"), described)
         require_no_run(sweep.folder)
         if not is_sweep(sweep.folder):
+            claim(sweep.folder, ["sweep.csv"])
+            for each in described:  # a recipe.yaml in a point's folder would be taken for a run to resume
+                require_no_run(sweep.folder / str(each["name"]))
             write_file(sweep.folder / _MANIFEST, json.dumps({"format": SWEEP_FORMAT, "points": described}, indent=1))
         elif cls.open(sweep.folder).points != described:
-            raise InputError(f"{out} holds another sweep. Continue it with --resume {out}, or choose another --out.")
+            raise InputError(f"{out} holds another sweep. Continue it with {resuming(sweep.folder)}, or choose another --out.")
         return sweep
 
     @classmethod
@@ -76,7 +81,7 @@ class Sweep:
                 try:
                     figures = [self._run_point(point)["compressed"][column] for column in COLUMNS]
                 except Interrupted:
-                    raise Interrupted(f"Stopped. Continue with --resume {self.folder}") from None
+                    raise Interrupted(f"Stopped. Continue with {resuming(self.folder)}") from None
                 except CompressError as error:
                     log.warning(f"{point['name']} failed: {error}")
                     figures, failures = [None] * len(COLUMNS), failures + 1

@@ -151,7 +151,7 @@ class PostTrainingQuantization(Quantization):
     def _on_calibration_data(self, original: nn.Module) -> Evaluation:
         """Without a recipe there are no targets, so the drop is estimated from the float model's answers."""
         if isinstance(answer := answer_of(self.samples), Unknown):
-            log.warning(answer.advice("answer="))
+            log.warning(answer.advice())
         return Evaluation(answer, lambda: map(Examples, self.inputs()), original=original)
 
 

@@ -49,8 +49,6 @@ class Task:
     """Whether training imitates the original model, since there are no targets to learn from."""
     kind: str | None = None
     """The kind of answer, as far as it is known before the model has run."""
-    answer: Answer
-    """What the model's outputs mean. `read_model` sets it."""
 
     def __init__(self, data: Data, seed: int) -> None:
         self.data, self.seed, self.device, self.settings = data, seed, data.device, data.settings
@@ -93,14 +91,17 @@ class Task:
     def context(self) -> AnswerContext:
         return self.data.answer_context()
 
+    @cached_property
+    def answer(self) -> Answer:
+        """What the model's outputs mean. They are plain numbers until `read_model` finds otherwise."""
+        plain = Values(self.context)
+        plain.reads_all_outputs = False
+        return plain
+
     def read_model(self, model: Predictor) -> None:
-        """Settle the answer, which distillation and pruning go by. The outputs of a task with a metric of its own are
-        plain numbers, unless the recipe or `classifies` says otherwise."""
+        """Settle the answer, which distillation and pruning go by, if the recipe or `classifies` says what it is."""
         if self.kind or self.classifies:
             self.answer = settle_answer(self.kind, self.context, model, Examples(self.example()), assume_logits=True)
-        else:
-            self.answer = Values(self.context)
-            self.answer.reads_all_outputs = False
 
     def chance(self) -> float | None:
         """Return the metric of a constant answer, if it is known."""
@@ -113,7 +114,7 @@ class Task:
         """What a user of the ONNX file needs to know."""
         settings = self.settings
         known = settings.model_dump(include={"inputs", "target", "max_length", "pairs"}, exclude_none=True)
-        known |= self.data.metadata | (self.answer.metadata() if hasattr(self, "answer") else {})
+        known |= self.data.metadata | (self.answer.metadata() if self.kind else {})
         if self.data.is_pixels:
             known |= {"size": settings.size, "center_crop": settings.center_crop or 1}
             known |= {

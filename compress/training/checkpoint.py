@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from compress.config.spelling import option
 from compress.config.hub import trusting
 from compress.config.usercode import names_code
 from compress.core.files import write_file
@@ -101,8 +102,8 @@ def read(path: Path) -> Checkpoint:
 def require_trust(names: list[str | None], trust_code: bool) -> None:
     if not trust_code and (code := [name for name in names if name and names_code(name)]):
         raise InputError(
-            f"this checkpoint names the code {code[0]}, and loading would run it. If you trust it, pass --trust-code "
-            "or trust_code=True. In Python you can also pass a model of your own as model=."
+            f"this checkpoint names the code {code[0]}, and loading would run it. If you trust it, pass "
+            f"{option('trust_code')}. In Python you can also pass a model of your own as model=."
         )
 
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from compress.tasks.classification import Classification
 from PIL import Image
 
 from compress import InputError
@@ -12,16 +11,23 @@ from compress.config.data import DataSettings
 from compress.data import tables
 from compress.data.columns import infer_columns
 from compress.data.dataset import Data
+from compress.data.declared import Declared
 from compress.data.tables import read_table
 from compress.data.text import load_tokenizer, tokenized
+from compress.tasks.task import Task
 from tests.data.writing import written
 from tests.texts import WORDS, save_tokenizer, write_reviews
 
 STARS = ["1 star", "2 stars", "3 stars", "4 stars", "5 stars"]
 
 
-def data(known=None, task="classification", **keys):
-    return Data(DataSettings.parse({"name": "table", "path": "table.csv"} | keys), torch.device("cpu"), task, known)
+def data(known=None, kind="class", **keys):
+    return Data(
+        DataSettings.parse({"name": "table", "path": "table.csv"} | keys),
+        torch.device("cpu"),
+        kind,
+        Declared(labels=known),
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,7 +188,7 @@ def test_image_paths_are_relative_to_the_table():
 
 def test_text_is_batched_by_length_and_padded_to_the_longest(caplog):
     save_tokenizer("tokenizer"), write_reviews("table.csv", 203)
-    task = Classification(data(target="label", tokenizer="tokenizer", max_length=13, batch_size=8), seed=0)
+    task = Task(data(target="label", tokenizer="tokenizer", max_length=13, batch_size=8), seed=0)
     long = sum(line.count(" ") + 3 > 13 for line in Path("table.csv").read_text().splitlines())
     assert f"{long} of 203 rows are truncated" in caplog.text
     batches = [parts[0][0].ready(task.device) for parts in task.steps(0, task.steps_per_epoch())]

@@ -8,6 +8,7 @@ from torch import nn
 
 import compress
 from compress.core.inputs import call
+from compress.core.samples import Batch
 from compress.distillation.policy import Distillation
 from tests.helpers import head, images, same_state, small_cnn, tiny_recipe, train_only, train_with, trainer_for, unit
 
@@ -36,7 +37,9 @@ def test_the_loss_matches_a_hand_calculation():
 
 
 def test_regression_uses_a_distance_and_refuses_a_temperature():
-    assert trainer_for(tiny_recipe({"distill": {}}, task="siren", pretrain={})).scheduler.policies[0].distance == "mse"
+    lesson = trainer_for(tiny_recipe({"distill": {"weight": 1.0}}, task="siren", pretrain={})).scheduler.policies[0]
+    lesson.planned, x = {}, torch.rand(6, 2)
+    assert lesson.adjust_loss(torch.ones(()), Batch(x), lesson.teachers[0](x) + 0.5).item() == pytest.approx(0.25)
     with pytest.raises(compress.InputError, match="temperature: has no meaning"):
         trainer_for(tiny_recipe({"distill": {"temperature": 3}}, task="siren", pretrain={}))
 
@@ -65,7 +68,7 @@ def test_the_cache_serves_only_inputs_that_repeat_exactly(data, calls, monkeypat
 
     def checked(self, batch, student):
         answers = targets(self, batch, student)
-        assert torch.allclose(answers, ask(self, batch.inputs), atol=1e-6)
+        assert torch.allclose(answers[0], ask(self, batch.inputs)[0], atol=1e-6)
         return answers
 
     monkeypatch.setattr(lesson, "_ask_teachers", lambda inputs: asked.append(1) or ask(lesson, inputs))

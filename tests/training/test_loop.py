@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from compress.tasks.classification import Classification
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +20,7 @@ from compress.core.rates import LearningRate
 from compress.core.samples import Samples
 from compress.pruning.weight_pruner import WeightPruner
 from compress.scheduling.scheduler import PolicyScheduler
+from compress.tasks.task import Task
 from compress.training import checkpoint
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.loop import Trainer
@@ -260,7 +260,10 @@ class Difference(nn.Module):
 @pytest.mark.parametrize("as_tree", [lambda x: (x + 1, x.new_ones(())), lambda x: {"background": -x, "image": 0 * x}])
 def test_a_tree_of_inputs_trains_as_one_tensor_does(as_tree):
     def trained(wrap):
-        class Wrapping(Classification):
+        class Wrapping(Task):
+            def loss(self, outputs, targets):
+                return nn.functional.cross_entropy(outputs, targets)
+
             def prepare(self, inputs, targets):
                 return wrap(inputs), targets
 

@@ -1,0 +1,64 @@
+"""The one rule for existing files: a command replaces or deletes only what the toolkit wrote, or what the user named.
+
+Before a command works in a folder, it claims the names that it will write there. A list in the folder records them, so
+that a later command can tell the toolkit's files from the user's.
+"""
+
+from collections.abc import Iterable, Mapping
+from itertools import count
+from pathlib import Path
+
+from compress.config.spelling import option
+from compress.core.files import write_file
+from compress.errors import InputError
+
+LEDGER = ".nncompress"
+
+
+def own_names(folder: Path) -> set[str]:
+    path = folder / LEDGER
+    return set(path.read_text(encoding="utf-8", errors="replace").splitlines()) if path.is_file() else set()
+
+
+def foreign_files(folder: Path, names: Iterable[str] | Mapping[str, bytes]) -> list[Path]:
+    """Return those of the names that are taken by something that the toolkit did not write.
+
+    A mapping also gives each file's future content. A file that has it already can be written without loss.
+    """
+    own, contents = own_names(folder), names if isinstance(names, Mapping) else {}
+    taken = [name for name in names if name not in own and ((folder / name).exists() or (folder / name).is_symlink())]
+    return [
+        folder / name
+        for name in taken
+        if not ((folder / name).is_file() and name in contents and (folder / name).read_bytes() == contents[name])
+    ]
+
+
+def require_unclaimed(folder: Path, names: Iterable[str] | Mapping[str, bytes]) -> None:
+    if foreign := foreign_files(folder, names):
+        raise InputError(
+            f"{foreign[0]} would be overwritten, and nncompress did not write it. Move it away, or choose another "
+            f"{option('out')}."
+        )
+
+
+def claim(folder: Path, names: Iterable[str] | Mapping[str, bytes]) -> None:
+    """Record names as the toolkit's own, or raise if one is taken. A user's file of the same content stays theirs."""
+    names = names if isinstance(names, Mapping) else list(names)
+    require_unclaimed(folder, names)
+    adopt(folder, [name for name in names if not (folder / name).exists()])
+
+
+def adopt(folder: Path, names: Iterable[str]) -> None:
+    """Record names without a check, as for the files of a run that a release without this list has made."""
+    own = own_names(folder)
+    if new := set(names) - own:
+        write_file(folder / LEDGER, "".join(f"{name}\n" for name in sorted(own | new)))
+
+
+def claim_numbered(folder: Path, stem: str, *suffixes: str) -> list[Path]:
+    """Claim a file for each suffix. Where the user has one of these names, the stem gets a number."""
+    stems = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
+    names = next(each for stem in stems if not foreign_files(folder, each := [stem + end for end in suffixes]))
+    claim(folder, names)
+    return [folder / name for name in names]
