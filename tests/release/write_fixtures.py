@@ -94,10 +94,9 @@ def help_of(verb):
     return text.getvalue()
 
 
-def offered_names():
+def offered_names(functions_by_owner, models):
     schema = json.loads(Path("docs/recipe.schema.json").read_text())
-    functions = [f"compress.{owner}{name}" for owner, names in FUNCTIONS.items() for name in names.split()]
-    models = pkgutil.resolve_name("compress.models.settings.BUILT_IN")
+    functions = [f"compress.{owner}{name}" for owner, names in functions_by_owner.items() for name in names.split()]
     return {
         "functions": {name: parameters_of(pkgutil.resolve_name(name)) for name in functions},
         "attributes": [f"compress.{name}" for name in ATTRIBUTES.split()],
@@ -112,4 +111,5 @@ if __name__ == "__main__":
     outputs = {name: write_run(recipe, root / name, inputs) for name, recipe in RUNS.items()}
     torch.save({"inputs": inputs, **outputs}, root / "outputs.pt")
     write_sweep(root / "sweep")
-    (root / "names.json").write_text(json.dumps(offered_names(), indent=0))
+    built_in = pkgutil.resolve_name("compress.models.settings.BUILT_IN")
+    (root / "names.json").write_text(json.dumps(offered_names(FUNCTIONS, built_in), indent=0))
