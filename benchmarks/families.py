@@ -124,6 +124,17 @@ _BLOCKS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 _TEXT = _BLOCKS | {"intermediate_size": 64, "vocab_size": VOCABULARY, "max_position_embeddings": 40}
 _PATCHES = _BLOCKS | {"image_size": 32, "patch_size": 8}
 _SWIN = {"image_size": 32, "patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
+_SEGFORMER = {
+    "num_encoder_blocks": 2,
+    "depths": [1, 1],
+    "hidden_sizes": [8, 16],
+    "num_attention_heads": [2, 2],
+    "sr_ratios": [2, 1],
+    "patch_sizes": [7, 3],
+    "strides": [4, 2],
+    "mlp_ratios": [4, 4],
+    "decoder_hidden_size": 16,
+}
 _GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2}
 _DISTILBERT = {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 64, "vocab_size": VOCABULARY}
 _UNTRAINED = {"weights_backbone": None, "num_classes": 3}
@@ -137,6 +148,7 @@ FAMILIES = {
     "ViT": Family(from_config("ViTForImageClassification", "ViT", intermediate_size=64, **_PATCHES), pixels(32)),
     "DINOv2": Family(from_config("Dinov2Model", "Dinov2", **_PATCHES), pixels(32)),
     "Swin": Family(from_config("SwinForImageClassification", "Swin", **_SWIN), pixels(32)),
+    "SegFormer": Family(from_config("SegformerForSemanticSegmentation", "Segformer", **_SEGFORMER), pixels(32)),
     "Whisper's encoder": Family(whisper_encoder, lambda count, _: {"input_features": torch.randn(count, 8, 20)}),
     "DETR": Family(detr, pixels(32)),
     "SSDlite": Family(

@@ -26,7 +26,7 @@ from torch import nn
 import compress
 from benchmarks import overhead
 from benchmarks.common import interleaved, median_ratio
-from benchmarks.launches import AGP, classifier, rehearsing_cuda, trainer_of
+from benchmarks.launches import AGP, classifier, rehearsing_cuda, trainer_of, with_graphs
 from compress.core.devices import synchronize
 from compress.reporting.tables import table
 from compress.training.profiling import device_seconds
@@ -68,7 +68,7 @@ def shortened(path: Path, batch: int, epochs: int) -> dict[str, Any]:
 def run_recipe(name: str) -> str:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         recipe = shortened(ROOT / "recipes" / f"{name}.yaml", 32 if HAS_GPU else 4, 5)
-        training = compress.run(recipe | {"device": DEVICE.type}, out="run")["training"]
+        training = compress.run(with_graphs(recipe) | {"device": DEVICE.type}, out="run")["training"]
     if training["epochs"] and training["not_replayed_because"]:
         raise SystemExit(f"not replayed, as {training['not_replayed_because']}")
     return f"{training['replayed_steps']} steps replayed"
@@ -102,7 +102,7 @@ def timed(workload: str, contender: str) -> dict[str, list[float | None]]:
 
     steps = {PLAIN: peer(lambda own: own)}
     if contender == OURS:
-        trainer = trainer_of(recipe | {"device": DEVICE.type})
+        trainer = trainer_of(with_graphs(recipe) | {"device": DEVICE.type})
         steps[OURS] = (running := trainer.steps()).__next__
         list(islice(running, 60 if HAS_GPU else 10))  # until each kind of step has its graph
         if not trainer.replays()["replayed"]:

@@ -1,5 +1,6 @@
 """How many ATen operators the host issues in a training step, eagerly and replayed. It needs no GPU."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
@@ -25,6 +26,15 @@ QAT = {"quantize": {"method": "qat"}}
 def rehearsing_cuda() -> AbstractContextManager[Any]:
     """Makes the CPU take a GPU's code path, with recorded calls in the place of CUDA graphs."""
     return mock.patch.multiple(devices, reads_are_free=lambda _: False, has_graphs=lambda _: True)
+
+
+def with_graphs(recipe: dict[str, Any]) -> dict[str, Any]:
+    """The recipe with `cuda_graph: auto` in each training stage that doesn't set the key itself."""
+    recipe = copy.deepcopy(recipe)
+    for stage in (recipe.setdefault("train", {}), recipe.get("pretrain"), recipe.get("teacher", {}).get("train")):
+        if stage is not None:
+            stage.setdefault("cuda_graph", "auto")
+    return recipe
 
 
 class _Calls(TorchDispatchMode):

@@ -21,7 +21,7 @@ from compress.config.schedule import PolicySpec
 from compress.config.sources import RecipeSource
 from compress.config.times import Timeline, Window
 from compress.core.inputs import Inputs, as_float32, cloned
-from compress.core.modules import unwrap
+from compress.core.modules import broadcast_among_ranks, unwrap
 from compress.core.samples import Loss, Samples
 from compress.core.state import is_quantized, state_of
 from compress.errors import CompressError, InputError
@@ -130,7 +130,8 @@ def prune(
 ) -> nn.Module:
     """Mask weights in place, with the keys of the `prune` policy. The masks hold through later optimizer steps.
 
-    Criteria that look at data need `data`, an iterable of (inputs, targets), and `taylor` also needs `loss`.
+    Criteria that look at data need `data`, an iterable of (inputs, targets), and `taylor` also needs `loss`. With a DDP
+    model, every rank must make this call, and all get the masks that the first rank's data gives.
     """
     settings = PruneSettings.parse(keys)
     settings.refuse("in a single step. compress.Scheduler prunes gradually", "ramp")
@@ -139,6 +140,7 @@ def prune(
         example,
         _repeatable(data, settings.score_batches if settings.reconstructs else settings.batches),
         loss,
+        broadcast_among_ranks(model),
         declared=parse_answer(answer),
     )
     policy = PolicyFactory(samples, seed=seed).build(PolicySpec(prune=settings), Window())

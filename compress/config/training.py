@@ -121,7 +121,7 @@ class TrainSettings(Settings):
     activation_checkpointing: PositiveCount | Globs | None = None
     """Recompute activations in the backward pass: in this many segments, or in the modules that globs name."""
     dropout: bool = True
-    """`false` sets the rates of the model's dropout and stochastic depth layers to 0, which suits close imitation."""
+    """`false` turns off dropout, as a layer or a function, and stochastic depth layers. It suits close imitation."""
     clip_grad_norm: Positive | None = None
     """Scale gradients down to this total norm."""
     ema: Annotated[Sparsity, Field(gt=0)] | None = None
@@ -131,9 +131,9 @@ class TrainSettings(Settings):
     """The faster memory format for convolutions, wherever the model works in it."""
     compile: bool = False
     """Train through `torch.compile`."""
-    cuda_graph: Literal["auto"] | bool = "auto"
-    """On CUDA, replay the whole step as one graph wherever that gives the eager result. `true` insists on a CUDA
-    device, spares no memory, and warns of steps that stay eager."""
+    cuda_graph: Literal["auto"] | bool = False
+    """`auto` replays the whole step as one CUDA graph wherever that gives the eager result. `true` also insists on a
+    CUDA device, spares no memory, and warns of steps that stay eager. Neither has been tested on a GPU."""
     tensorboard: bool = False
     """Also log to TensorBoard, in the run's folder."""
 

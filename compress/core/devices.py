@@ -42,6 +42,22 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def solve_positive_definite(matrix: torch.Tensor, right: torch.Tensor | None = None) -> torch.Tensor:
+    """Returns matrix⁻¹·right, or the inverse if `right` is None, on any device.
+
+    MPS lacks `cholesky_inverse` in torch 2.10 and `cholesky_solve` up to 2.11. Two triangular solves replace them.
+    """
+    factor = torch.linalg.cholesky(matrix)
+    try:
+        return torch.cholesky_inverse(factor) if right is None else torch.cholesky_solve(right, factor)
+    except NotImplementedError:
+        if right is None:
+            right = torch.diag_embed(matrix.new_ones(matrix.shape[:-1]))
+        halfway = torch.linalg.solve_triangular(factor, right, upper=False)
+        solution: torch.Tensor = torch.linalg.solve_triangular(factor.mT.contiguous(), halfway, upper=True)
+        return solution
+
+
 def keep_freed_memory() -> None:
     """Make glibc reuse large blocks. By default it unmaps them, and every step then faults in fresh pages."""
     if platform.libc_ver()[0] == "glibc":

@@ -48,6 +48,11 @@ def remove_ddp_hooks(wrapper: nn.parallel.DistributedDataParallel) -> None:
     wrapper._remove_autograd_hooks()
 
 
+def clear_cublas_workspaces() -> None:
+    """Frees the scratch memory that cuBLAS keeps for each stream. Its next call allocates a new one."""
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def compiler_error() -> type[Exception]:
     """The base of torch.compile's errors. Asking for it imports the compiler."""
     error: type[Exception] = import_module("torch._dynamo.exc").TorchDynamoException

@@ -1,6 +1,6 @@
 """The one store of a model's pruning masks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,10 @@ from compress.core.modules import device_of
 
 
 class Masks:
-    """Masks of ones and zeros by parameter name, all of them views of one buffer."""
+    """Masks of ones and zeros by parameter name, all of them views of one buffer.
+
+    A zero that `narrow` makes is final. One that `assign` makes is replaceable: the next `assign` may bring it back.
+    """
 
     resets = 0
     """Counts the times that the masks have moved in memory, or that pruned weights may have returned."""
@@ -23,7 +26,9 @@ class Masks:
         self.original_weights = sum(weight.numel() for weight in layer_weights(model).values())
         self.awaits_thinning = False
         self._masks: dict[str, Tensor] = {}
-        self.replace({})
+        self._replaceable: dict[str, Tensor] = {}
+        """Flags of the replaceable zeros, for the tensors that have any."""
+        self._lay_out({})
 
     def __getitem__(self, name: str) -> Tensor:
         return self._masks[name]
@@ -35,7 +40,21 @@ class Masks:
         return self._masks.items()
 
     def replace(self, masks: Mapping[str, Tensor]) -> None:
-        """Lay the store out anew, for the parameters that the model has now."""
+        """Discards all masks for these, whose zeros are replaceable."""
+        self._lay_out(masks)
+        self._replaceable = {name: mask == 0 for name, mask in self._masks.items()}
+
+    def refresh(self, cuts: Mapping[str, Callable[[Tensor], Tensor]] | None = None) -> None:
+        """Follows the model's parameters after they were moved, removed, or cut by these functions."""
+        parameters, cuts = dict(self.model.named_parameters()), cuts or {}
+
+        def followed(held: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {name: cuts[name](old) if name in cuts else old for name, old in held.items() if name in parameters}
+
+        self._lay_out(followed(self._masks))
+        self._replaceable = {name: flags.to(self[name].device) for name, flags in followed(self._replaceable).items()}
+
+    def _lay_out(self, masks: Mapping[str, Tensor]) -> None:
         parameters, weights = dict(self.model.named_parameters()), layer_weights(self.model)
         names = sorted(masks, key=lambda name: name not in weights)
         sizes = [parameters[name].numel() for name in names]
@@ -53,31 +72,42 @@ class Masks:
 
     def reserve(self, names: Iterable[str]) -> None:
         if missing := [name for name in names if name not in self._masks]:
-            self.replace(self._masks | {name: torch.ones(()) for name in missing})
+            self._lay_out(self._masks | {name: torch.ones(()) for name in missing})
 
     def narrow(self, names: list[str], keep: list[Tensor]) -> None:
         """Prune where `keep` is zero. What was pruned before stays pruned."""
         self.reserve(names)
         foreach_mul_([self._masks[name] for name in names], keep)
+        for name, kept in zip(names, keep, strict=True):
+            if name in self._replaceable:
+                self._replaceable[name].logical_and_(kept)
         self._sparsity = None
         self.apply()
 
     def assign(self, masks: Mapping[str, Tensor]) -> None:
-        """Put these in the place of the tensors' masks, so pruned weights may return. Nothing is applied yet."""
+        """Puts these in the place of the tensors' replaceable zeros. Final zeros stay. Nothing is applied yet."""
         self.reserve(masks)
         for name, mask in masks.items():
-            self._masks[name].copy_(mask)
+            allowed = self._masks[name].bool()
+            if name in self._replaceable:
+                allowed |= self._replaceable.pop(name)
+            self._masks[name].copy_(mask).mul_(allowed)
+            if (replaceable := allowed & (self._masks[name] == 0)).any():
+                self._replaceable[name] = replaceable
         self.resets += 1
         self._sparsity = None
 
     def release(self, names: Iterable[str]) -> None:
-        if gone := self._masks.keys() & set(names):
-            self.replace({name: mask for name, mask in self._masks.items() if name not in gone})
+        """Lets the tensors' replaceable zeros return, and drops each mask that has no zero left."""
+        if held := [name for name in names if name in self._masks]:
+            self.assign(dict.fromkeys(held, torch.ones(())))
+            gone = {name for name in held if self._masks[name].all()}
+            self._lay_out({name: mask for name, mask in self._masks.items() if name not in gone})
 
     def apply(self) -> None:
         if self._views:
             if self._views[0].device != self._parameters[0].device:
-                self.replace(self._masks)
+                self.refresh()
             with torch.no_grad():
                 foreach_mul_(self._parameters, self._views)
 
@@ -96,16 +126,33 @@ class Masks:
 
     def outline(self) -> dict[str, Any]:
         """A state that only names the masked tensors. Loading it takes their zeros for the masks."""
-        masks = dict.fromkeys(self._masks)
-        return {"masks": masks, "original_weights": self.original_weights, "awaits_thinning": self.awaits_thinning}
+        return {
+            "masks": dict.fromkeys(self._masks),
+            "replaceable": dict.fromkeys(self._replaceable),
+            "original_weights": self.original_weights,
+            "awaits_thinning": self.awaits_thinning,
+        }
 
     def state_dict(self) -> dict[str, Any]:
-        return self.outline() | {"masks": {name: mask.bool().cpu().contiguous() for name, mask in self._masks.items()}}
+        """Under `replaceable`, None stands for all of a mask's zeros."""
+        replaceable = {
+            name: None if torch.equal(flags, self[name] == 0) else flags.to("cpu", copy=True)
+            for name, flags in self._replaceable.items()
+        }
+        masks = {name: mask.bool().cpu().contiguous() for name, mask in self._masks.items()}
+        return self.outline() | {"masks": masks, "replaceable": replaceable}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.original_weights, self.awaits_thinning = state["original_weights"], state["awaits_thinning"]
         parameters = dict(self.model.named_parameters())
-        self.replace({name: parameters[name] != 0 if mask is None else mask for name, mask in state["masks"].items()})
+        self._lay_out({name: parameters[name] != 0 if mask is None else mask for name, mask in state["masks"].items()})
+        # In the releases that did not store this key, every zero was replaceable.
+        replaceable = state.get("replaceable", dict.fromkeys(self._masks))
+        self._replaceable = {
+            name: self[name] == 0 if flags is None else flags.to(self[name].device, copy=True)
+            for name, flags in replaceable.items()
+            if name in self._masks
+        }
 
 
 def _shaped_like(flat: Tensor, parameter: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from compress.core.inputs import Inputs, arguments_of, call, cloned, shapes_of, 
 from compress.errors import InputError, first_line
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_DROP_RATES = ("dropout", "attention_dropout", "dropout_prob", "drop_prob", "layerdrop")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -23,6 +24,20 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
     return model if inner is None else unwrap(inner)
+
+
+def broadcast_among_ranks(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Returns a function that gives each rank of a DDP model the first rank's tensor. Without DDP it does nothing."""
+    wrapper = next((each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)), None)
+
+    def from_first_rank(values: Tensor) -> Tensor:
+        if wrapper is None:
+            return values
+        shared = values.to(wrapper.device, copy=True).contiguous()
+        torch.distributed.broadcast(shared, group=wrapper.process_group, group_src=0)
+        return shared.to(values.device)
+
+    return from_first_rank
 
 
 def copy_model(model: nn.Module) -> nn.Module:
@@ -136,7 +151,7 @@ def remove_dropout(model: nn.Module) -> None:
     """Wherever a layer holds its rate: dropout, that of attention and recurrent layers, and stochastic depth."""
     for module in model.modules():
         drops = "Dropout" in type(module).__name__ or type(module).__name__ == "StochasticDepth"
-        for name in ["p"] * drops + ["dropout", "attention_dropout", "dropout_prob", "drop_prob"]:
+        for name in ("p", *_DROP_RATES) if drops else _DROP_RATES:
             if isinstance(vars(module).get(name), float):
                 setattr(module, name, 0.0)
 

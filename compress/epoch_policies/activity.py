@@ -1,6 +1,7 @@
 """How active each filter is, read at the first ReLU module that runs after its layer."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,19 @@ from compress.errors import InputError
 from compress.pruning.criteria import ACTIVATION_CRITERIA
 
 _BATCHES = 8
+
+
+class _Hook:
+    """A forward hook that a copy of the model drops, so that only the model itself feeds the statistics."""
+
+    def __init__(self, action: Callable[[nn.Module, Any], None]) -> None:
+        self.action = action
+
+    def __call__(self, module: nn.Module, inputs: Any, output: Any) -> None:
+        self.action(module, output)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Hook":
+        return _Hook(lambda *_: None)
 
 
 class Activity:
@@ -33,17 +47,20 @@ class Activity:
     def _attach(self) -> None:
         for name in self.weights:
             layer = owner_of(self.model, name)[0]
-            self._hooks.append(layer.register_forward_hook(lambda *_, name=name: self._waiting.add(name)))
+            self._hooks.append(layer.register_forward_hook(_Hook(partial(self._ran, name))))
         for module in self.model.modules():
             if isinstance(module, nn.ReLU | nn.ReLU6):
-                # A lambda, since copying the model would copy a bound method's object too.
-                self._hooks.append(module.register_forward_hook(lambda relu, _, y: self._see(y, relu.training)))
+                self._hooks.append(module.register_forward_hook(_Hook(self._see)))
 
     def detach(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _see(self, output: Tensor, training: bool) -> None:
+    def _ran(self, name: str, layer: nn.Module, output: Any) -> None:
+        self._waiting.add(name)
+
+    def _see(self, relu: nn.Module, output: Tensor) -> None:
+        training = relu.training
         while self._waiting:
             name = self._waiting.pop()
             scores = self.measure(output.detach().float().transpose(0, 1).flatten(1)) * len(output)

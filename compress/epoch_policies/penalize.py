@@ -68,5 +68,8 @@ class Penalty(EpochPolicy):
 
     def end_epoch(self, epoch: int) -> None:
         if self.latest:
-            self.masks.narrow(list(self.latest), [mask.float() for mask in self.latest.values()])
+            store = self.masks
+            store.reserve(self.latest)
+            store.assign({name: store[name] * mask for name, mask in self.latest.items()})
+            store.apply()
             self.latest = {}

@@ -33,7 +33,10 @@ def profile_recipe(
         trainer = run.rehearsal(group)
         if at is not None:
             trainer.scheduler.skip_to(trainer.timeline.steps(_checked_time(at)))
-        result = profile(trainer, steps, after_imports, None if trainer.group.rank else trace)
+        try:
+            result = profile(trainer, steps, after_imports, None if trainer.group.rank else trace)
+        finally:
+            trainer.step.release_graphs()
     return result, advice(result, trainer)
 
 

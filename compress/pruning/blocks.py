@@ -41,7 +41,7 @@ class BlockRemover(Policy):
                 raise InputError(f"'{glob}' matches no {what}. {suggest(glob, blocks)}", ("targets", index))
             chosen += matches
         chosen = [path for path in blocks if path in chosen and not _is_inside(path, chosen)]
-        self._masks, self._removed = dict(self.masks.items()), bypass(model, chosen)
+        self._masks, self._removed = self.masks.state_dict(), bypass(model, chosen)
         if not runs_on(model, example):
             self.undo()
             raise InputError("the model's own code needs more of these blocks than their output.", ("targets",))
@@ -50,7 +50,7 @@ class BlockRemover(Policy):
     def undo(self) -> None:
         for path, block in self._removed.items():
             self.model.set_submodule(path, block)
-        self.masks.replace(self._masks)
+        self.masks.load_state_dict(self._masks)
 
 
 def bypass(model: nn.Module, paths: list[str]) -> dict[str, nn.Module]:
@@ -59,7 +59,7 @@ def bypass(model: nn.Module, paths: list[str]) -> dict[str, nn.Module]:
     for path, block in removed.items():
         model.set_submodule(path, Bypass().train(block.training))
     if removed:
-        masks.replace({name: mask for name, mask in masks.items() if not _is_inside(name, paths)})
+        masks.refresh()
     return removed
 
 

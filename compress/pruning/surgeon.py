@@ -7,6 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from compress.core.devices import solve_positive_definite
+
 _PENALTY = 1.5
 _GRADIENT_STEPS = 8
 _LAZY_SHARE = 24
@@ -46,7 +48,7 @@ class LeastSquares:
     def inverse(self, shift: Tensor | float = 0.0) -> Tensor:
         shifted = self.hessian.clone()
         shifted.diagonal(dim1=1, dim2=2).add_(shift)
-        return torch.cholesky_inverse(torch.linalg.cholesky(shifted))
+        return solve_positive_definite(shifted)
 
     def stiffness(self) -> Tensor:
         """1 / [H⁻¹]_jj: what it costs to move one weight by 1 while all others make up for it."""
@@ -56,8 +58,8 @@ class LeastSquares:
         """Exactly, where all outputs of a group keep the same inputs."""
         solution = torch.zeros_like(self.weight)
         for group, flags in enumerate(kept):
-            factor = torch.linalg.cholesky(self.hessian[group][flags][:, flags])
-            solution[group][:, flags] = torch.cholesky_solve(self.target[group][:, flags].t(), factor).t()
+            hessian, target = self.hessian[group][flags][:, flags], self.target[group][:, flags]
+            solution[group][:, flags] = solve_positive_definite(hessian, target.t()).t()
         return solution
 
     def polish(self, solution: Tensor, kept: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ def thin_model(model: nn.Module, example: Inputs, side: str | None = None) -> di
     removed = weakest(coupling, np.where(dead_channels(model, coupling, side), 0.0, np.inf))
     cuts = remove_channels(model, example, graphs, coupling, removed)
     masks = state_of(model).masks
-    masks.replace({name: cuts[name].take(mask) if name in cuts else mask for name, mask in masks.items()})
+    masks.refresh({name: cut.take for name, cut in cuts.items()})
     masks.awaits_thinning = False
     if cuts:
         values = sum(cut.old.numel() - cut.new.numel() for cut in cuts.values())

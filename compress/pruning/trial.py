@@ -8,10 +8,9 @@ from torch import nn
 
 from compress.core.devices import seeded
 from compress.core.inputs import Inputs, call
-from compress.core.internals import forward_hooks
 from compress.core.modules import BATCH_NORMS, copy_model, preserve_state
-from compress.core.probes import probe
-from compress.errors import CheckError
+from compress.core.probes import probe, runs_on
+from compress.errors import CheckError, InputError
 from compress.graph.coupling import Coupling
 from compress.graph.parts import graph_of
 from compress.graph.rewritten import Graphs
@@ -45,10 +44,17 @@ def unsafe_layers(model: nn.Module, example: Inputs, graphs: Graphs, coupling: C
 
 @torch.no_grad()
 def _enlivened(model: nn.Module, example: Inputs) -> nn.Module:
-    """A copy whose signal reaches the output. Behind zero weights or stale statistics, wrong wiring would pass."""
+    """A copy whose signal reaches the output. Behind zero weights or stale statistics, wrong wiring would pass.
+
+    The copy keeps its hooks, since some models collect their hidden states with them.
+    """
     lively, generator = copy_model(model), seeded("trial")
+    if not runs_on(lively, example):
+        raise InputError(
+            f"a copy of {type(model).__name__} does not run, and removing channels is tried on a copy first. A hook "
+            "that is a lambda or a nested function still refers to the original model. Make it a method."
+        )
     for module in lively.modules():
-        forward_hooks(module).clear()
         for parameter in module.parameters(recurse=False):
             if not parameter.abs().max() > 1e-4:
                 parameter.copy_(0.1 * torch.randn(parameter.shape, generator=generator))

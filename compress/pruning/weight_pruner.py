@@ -103,6 +103,7 @@ class WeightPruner(Pruner):
             return
         if self.weights[0].data_ptr() != tensor_at(self.model, self.names[0]).data_ptr():
             self.restructured()  # the model has moved to another device or memory format
+        self.masks.reserve(self.names)  # A forward-only `mask` policy may have released them.
         self.scores, self._step = self.scores or Scores(self.weights, self.sizes, self.elementwise), step
         self.apply_update(self._news(step))
         if step >= self.window.last_update:

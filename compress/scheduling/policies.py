@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import permutations
 from typing import Any
 
 from torch import nn
@@ -25,7 +24,7 @@ from compress.pruning.channel_pruner import ChannelPruner
 from compress.pruning.one_shot import OneShotPruner
 from compress.pruning.regularizer import Regularizer
 from compress.pruning.thinning import Thinner
-from compress.pruning.weight_pruner import Pruner, WeightPruner
+from compress.pruning.weight_pruner import WeightPruner
 from compress.quantization.ptq import PostTrainingQuantization
 from compress.quantization.qat import QuantizationAwareTraining
 from compress.scheduling.scheduler import PolicyScheduler
@@ -54,7 +53,6 @@ class PolicyFactory:
             if policies and isinstance(policies[0], BlockRemover):
                 policies[0].undo()
             raise
-        _note_replaced_masks(policies)
         return PolicyScheduler(policies, self.samples, self.timeline)
 
     def build(self, spec: PolicySpec, window: Window) -> Policy:
@@ -95,13 +93,3 @@ class PolicyFactory:
             case "learning_rate":
                 return RatePolicy(settings, window, model)
         raise NotImplementedError(spec.kind)
-
-
-def _note_replaced_masks(policies: list[Policy]) -> None:
-    for pruner, masker in permutations(policies, 2):
-        if isinstance(pruner, Pruner) and isinstance(masker, Masker):
-            shared = [name for name in masker.plan.tensors if name in pruner.plan.tensors]
-            if shared and masker.last_update_in_run() > pruner.reached_after():
-                masker.plan.notes.append(
-                    f"It replaces the masks of {', '.join(shared)}, so what prune took may return."
-                )

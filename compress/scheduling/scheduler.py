@@ -20,7 +20,7 @@ from compress.errors import InputError
 from compress.pruning.thinning import thin_model
 from compress.scheduling import structure
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 
 
 class PolicyScheduler:
@@ -167,7 +167,7 @@ class PolicyScheduler:
             _cut_optimizer(self.optimizer, cuts)
         if self._lay_out:  # first, since the others take views of the parameters' memory
             self._lay_out(self.model, self.samples.example())
-            self.masks.replace(dict(self.masks.items()))
+            self.masks.refresh()
         for policy in self.policies:
             policy.cut(cuts)
             policy.restructured()

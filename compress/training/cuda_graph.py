@@ -2,12 +2,10 @@
 
 import logging
 import random
-import warnings
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -19,6 +17,7 @@ from compress.core.internals import foreach_copy_
 from compress.core.modules import device_of
 from compress.core.plans import Numbers
 from compress.errors import first_line
+from compress.training.capturing import CudaCaptures
 from compress.training.recording import Recording
 
 log = logging.getLogger(__name__)
@@ -51,8 +50,7 @@ class StepGraph:
         for (numbers, name), value in zip(places, map(np.asarray, values), strict=True):
             source = reals if value.dtype.kind == "f" else integers
             numbers[name], start = source[start : start + value.size].view(value.shape), start + value.size
-        # Libraries such as transformers ask this before they look at a tensor to choose a shortcut.
-        with mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True):
+        with _transformers_told_of_capture():
             device_half(self.fetched)
 
 
@@ -63,6 +61,8 @@ class Replayer:
     def __init__(self, model: nn.Module, is_required: bool) -> None:
         self.model, self.device, self.is_required = model, device_of(model), is_required
         self.graphs: dict[Hashable, StepGraph] = {}
+        self.captures = CudaCaptures(self.device) if self.device.type == "cuda" else None
+        """Without CUDA, a recording stands in for its graph."""
         self.obstacle: str | None = None
         self._paused = False
 
@@ -88,6 +88,12 @@ class Replayer:
             self._give_up(step, obstacle)
         step.visits += 1
         return False
+
+    def release(self) -> None:
+        """Frees all graphs. Later steps are recorded and captured anew."""
+        if self.captures:
+            self.captures.release()
+        self.graphs.clear()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -129,7 +135,8 @@ class Replayer:
         live, before = zip(*recording.written.values(), strict=True)
         eager, random_after = cloned(live), random_state(self.device)
         try:
-            graph, replays = self._graph_of(recording), list[Any]()
+            graph = self.captures.capture(recording) if self.captures else recording
+            replays: list[Any] = []
             for _ in range(2):
                 recording.undo()
                 set_random_state(random_before, self.device)
@@ -146,28 +153,24 @@ class Replayer:
         step.graph = graph
         return None
 
-    def _graph_of(self, recording: Recording) -> Recording | torch.cuda.CUDAGraph:
-        """The recording is what is captured, so no Python of the model runs twice. Elsewhere it is the graph itself."""
-        if self.device.type != "cuda":
-            return recording
-        # No graph leaves anything in its own memory for later, so all can share it.
-        pools = (step.graph.pool() for step in self.graphs.values() if isinstance(step.graph, torch.cuda.CUDAGraph))
-        graph, stream, strictness = torch.cuda.CUDAGraph(), _side_stream(self.device), torch.cuda.get_sync_debug_mode()
-        torch.cuda.synchronize(self.device)
-        try:
-            # torch.cuda.graph leaves its stream current if the capture fails.
-            with torch.cuda.stream(stream), warnings.catch_warnings(action="ignore"):
-                recording.undo()
-                torch.cuda.set_sync_debug_mode("error")  # a hidden wait raises here, and spoils no capture
-                recording.replay()  # libraries set up their workspaces for this stream
-                torch.cuda.set_sync_debug_mode(strictness)
-                # A data loader's thread may pin memory meanwhile.
-                with torch.cuda.graph(graph, next(pools, None), stream, capture_error_mode="thread_local"):
-                    recording.replay()
-        finally:
-            torch.cuda.set_sync_debug_mode(strictness)
-            torch.cuda.synchronize(self.device)
-        return graph
+
+@contextmanager
+def _transformers_told_of_capture() -> Iterator[None]:
+    """Makes transformers skip the shortcuts for which it reads a tensor, as it does while a stream is capturing.
+
+    Only transformers' own query is replaced. torch's must stay true to the stream, because Adam refuses to step if
+    it hears of a capture.
+    """
+    utilities: Any = sys.modules.get("transformers.utils.import_utils")
+    query = getattr(utilities, "is_cuda_stream_capturing", None)
+    if query is None:
+        yield
+        return
+    utilities.is_cuda_stream_capturing = lambda: True
+    try:
+        yield
+    finally:
+        utilities.is_cuda_stream_capturing = query
 
 
 def _form(value: Any) -> object:
@@ -191,8 +194,3 @@ def _has_room(device: torch.device) -> bool:
         return True
     usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return 4 * torch.cuda.max_memory_allocated(device) < usable
-
-
-@cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -51,7 +51,8 @@ class Trainer:
             optimizer = build_optimizer(model, settings.optimizer)
         self.step = Step(model, task.loss, optimizer, self._batches, scheduler, settings, self.replica)
         self._scores_own_outputs = self._can_score_own_outputs()
-        if self.step.replayer and task.trains_on_validation_batch and settings.lr_schedule.name == "plateau":
+        may_replay = self.step.replayer or self.step.could_replay
+        if may_replay and task.trains_on_validation_batch and settings.lr_schedule.name == "plateau":
             self.step.run_eagerly("the plateau schedule reads each step's metric on the host")
         self.logs = Cadence(settings.log_every, self.timeline)
         self.validations = Cadence(settings.validate_every or (1 if self._scores_own_outputs else None), self.timeline)
@@ -89,6 +90,7 @@ class Trainer:
                     raise Interrupted(f"Stopped at the end of {stage}, and saved.")
         finally:
             self.metrics_log.close()
+            self.step.release_graphs()
 
     def steps(self) -> Iterator[int]:
         """Take each remaining step, and yield how many are done, up to but not for the last."""

@@ -69,6 +69,16 @@ def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opti
         raise InputError(f"{first_line(error)}.") from None
 
 
+def with_own_kernels(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """A saved state with this optimizer's `fused` setting, since the run may have begun on another kind of device.
+
+    Loading a state moves the step counters to the parameters' device only if its groups say `fused`.
+    """
+    if "fused" not in optimizer.defaults:
+        return saved
+    return saved | {"param_groups": [group | {"fused": optimizer.defaults["fused"]} for group in saved["param_groups"]]}
+
+
 def align_state(optimizer: torch.optim.Optimizer) -> None:
     """Fused kernels walk raw memory, so a parameter and its state must be laid out alike."""
     for parameter, state in optimizer.state.items():

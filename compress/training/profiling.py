@@ -15,6 +15,7 @@ from compress.core.devices import synchronize
 from compress.core.files import replacing
 from compress.data.sources import Streamed
 from compress.errors import InputError
+from compress.training.host_bound import TRY_CUDA_GRAPHS
 from compress.training.loop import Trainer
 from compress.training.step import Step
 
@@ -70,6 +71,7 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
     device, task = trainer.task.device, trainer.task
     if trainer.timeline.total - trainer.scheduler.steps_done < steps_needed(steps):
         raise InputError("too little of the run is left to profile. Raise train.epochs, or lower --steps or --at.")
+    trainer.step.host_bound_check = None  # Its waits would distort the timing, and `advice` makes the same suggestion.
     running = trainer.steps()
 
     def advance(count: int) -> float:
@@ -127,7 +129,10 @@ def advice(result: Profile, trainer: Trainer) -> str:
     phases = result.phases
     costs = {**phases, "the model": phases["forward"] + phases["backward"], "forward": 0.0, "backward": 0.0}
     worst, settings = max(costs, key=costs.__getitem__), trainer.settings
-    if result.busy_share is not None and result.busy_share < 0.6 and worst in ("the model", "optimizer"):
+    gpu_waits = result.busy_share is not None and result.busy_share < 0.6
+    if gpu_waits and trainer.step.could_replay and worst in ("the model", "optimizer", "compression"):
+        return f"The GPU waits for kernel launches. {TRY_CUDA_GRAPHS} Or raise data.batch_size."
+    if gpu_waits and worst in ("the model", "optimizer"):
         eager = f" Steps are not replayed as a CUDA graph, as {why}." if (why := trainer.step.obstacle) else ""
         return f"The GPU waits for kernel launches.{eager} Raise data.batch_size, or try train.compile."
     remedies = {

@@ -27,16 +27,19 @@ from compress.scheduling.scheduler import PolicyScheduler
 from compress.tasks.task import Parts
 from compress.training.averaging import WeightAverage
 from compress.training.cuda_graph import Replayer
+from compress.training.dropout import WithoutDropout
+from compress.training.host_bound import HostBoundCheck
 from compress.training.layout import checkpoint_activations, use_channels_last
 from compress.training.metrics_log import LossMeter
 from compress.training.muon import Muon
-from compress.training.optimizers import align_state
+from compress.training.optimizers import align_state, with_own_kernels
 
 if TYPE_CHECKING:
     from compress.training.distributed.replicas import Replica  # not every build of torch can import it
 
 log = logging.getLogger(__name__)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_TURNED_OFF = "train.cuda_graph is false"
 
 
 class Scoring(NamedTuple):
@@ -90,6 +93,7 @@ class Step:
         """Called as each phase of a step ends, for a profiler to replace."""
         self._captured_for: object = None
         self._addresses: list[int] = []
+        self.host_bound_check: HostBoundCheck | None = None
         self.replayer: Replayer | None = Replayer(model, settings.cuda_graph is True)
         if obstacle := self._static_obstacle():
             self.run_eagerly(obstacle)
@@ -106,12 +110,12 @@ class Step:
             type(each).__name__ for each in self.scheduler.policies if not (each.replayable or each.after_training)
         ]
         obstacles = {
-            "train.cuda_graph is false": not self.settings.cuda_graph,
             f"the device is {self.device.type}, not CUDA": not devices.has_graphs(self.device),
             "there are several workers": self.replica,
             "train.compile is set": self.settings.compile,
             "only muon and the fused sgd, adam and adamw read their rate on the device": not takes_tensors,
             f"policies act on the host at each step: {', '.join(dict.fromkeys(on_host))}": on_host,
+            _TURNED_OFF: not self.settings.cuda_graph,  # It comes last, so it is named only if nothing else applies.
         }
         return next((obstacle for obstacle, applies in obstacles.items() if applies), None)
 
@@ -120,6 +124,16 @@ class Step:
             level = logging.WARNING if self.settings.cuda_graph is True else logging.INFO
             log.log(level, f"Steps run eagerly, as {obstacle}.")
         self.replayer, self._obstacle = None, obstacle
+        self.host_bound_check = HostBoundCheck(self.device) if self.could_replay else None
+
+    @property
+    def could_replay(self) -> bool:
+        """Whether only `train.cuda_graph: false` keeps the steps from being recorded for CUDA graphs."""
+        return self.obstacle == _TURNED_OFF
+
+    def release_graphs(self) -> None:
+        if self.replayer:
+            self.replayer.release()
 
     @property
     def obstacle(self) -> str | None:
@@ -135,7 +149,8 @@ class Step:
             if self.replayer:
                 replayed = self._through(self.replayer, plan, fetched)
             else:
-                self.apply(plan, fetched)
+                with self.host_bound_check.around_step() if self.host_bound_check else nullcontext():
+                    self.apply(plan, fetched)
             self.losses.count += 1
             self.scheduler.advance()
             yield replayed
@@ -147,7 +162,7 @@ class Step:
             self._addresses = [tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers())]
         if (acting := (active, self.scheduler.masks.resets, self._addresses)) != self._captured_for:
             self._captured_for = acting
-            replayer.graphs.clear()
+            replayer.release()
         kind = tuple(plan.updates), tuple((pending.stages, share) for pending, share in plan.parts)
         planned = [plan.numbers, *plan.updates.values(), *(policy.planned for policy in active)]
         planned += [pending.numbers for pending, _ in plan.parts] + ([plan.scoring.numbers] if plan.scoring else [])
@@ -205,6 +220,8 @@ class Step:
         with ExitStack() as stack:
             for policy in self.scheduler.active:
                 stack.enter_context(policy.around_pass())
+            if not self.settings.dropout:
+                stack.enter_context(WithoutDropout())
             with self.autocast():
                 outputs = call(self.forward, batch.inputs)
                 loss = self.loss(outputs, batch.targets)
@@ -297,6 +314,7 @@ class Step:
             {key: group[key] for key in ("momentum", "weight_decay") if key in group}
             for group in self.optimizer.param_groups
         ]
+        state = {**state, "optimizer": with_own_kernels(state["optimizer"], self.optimizer)}
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
         for group, values in zip(self.optimizer.param_groups, own, strict=True):

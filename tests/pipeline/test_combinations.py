@@ -219,10 +219,3 @@ def test_a_kill_at_any_step_of_any_stage_changes_nothing():
 def test_orders_that_make_no_sense_are_refused(policies, message):
     with pytest.raises(compress.InputError, match=message):
         trainer_for(tiny_recipe(*policies))
-
-
-@pytest.mark.parametrize(("epoch", "noted"), [(1, False), (3, True)])
-def test_the_plan_says_when_a_mask_undoes_pruning(epoch, noted):
-    recipe = tiny_recipe(*POLICIES["agp"], {"mask": {"tensors": {"fc1.weight": 0.1}}, "epochs": [epoch]})
-    notes = trainer_for(recipe).scheduler.policies[1].plan.notes
-    assert any("replaces the masks of fc1.weight" in note for note in notes) == noted

@@ -2,17 +2,19 @@
 
 import copy
 import itertools
+import re
 
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import compress
 from benchmarks.families import FAMILIES, tokens
 from compress.core.layers import layer_weights
 from compress.core.modules import predict
 from compress.pruning.surgeon import removal_costs
-from tests.helpers import Net, conv, enliven, head, tiny_recipe, unit, zeros
+from tests.helpers import Net, conv, difference, enliven, head, tiny_recipe, unit, zeros
 
 ONE_SHOT = {"criterion": "reconstruction", "refit": True}
 
@@ -195,3 +197,31 @@ def test_refitting_takes_any_dtype_and_code_that_overwrites_activations(dtype):
     compress.prune(model, data=[x], sparsity=0.5, criterion="reconstruction", refit=True, targets="b")
     assert (model.b.weight == 0).sum() == 24 and model.b.weight.dtype == dtype
     assert (model(x) - before(x)).norm() < 0.3 * before(x).norm()
+
+
+class LinearAlgebraOfMps(TorchDispatchMode):
+    """Refuses the linear algebra for which torch 2.10 has no MPS kernel."""
+
+    AVAILABLE = ("linalg_cholesky_ex", "linalg_solve_triangular", "_linalg_solve_ex", "_linalg_check_errors")
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        name = func.overloadpacket.__name__
+        if re.search("linalg|cholesky|svd|triangular_solve", name) and name not in (
+            *self.AVAILABLE,
+            "linalg_vector_norm",
+        ):
+            raise NotImplementedError(f"The operator 'aten::{name}' is not currently implemented for the MPS device.")
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("pattern", ["element", "filter"])
+def test_refitting_and_rounding_need_no_linear_algebra_that_mps_lacks(pattern):
+    x = torch.randn(64, 3, 8, 8)
+    expected = enliven(nn.Sequential(unit(3, 8), unit(8, 8, groups=2), head(8)), x)
+    actual = copy.deepcopy(expected)
+    compress.prune(expected, x[:2], data=[x], pattern=pattern, sparsity=0.5, **ONE_SHOT)
+    with LinearAlgebraOfMps():
+        compress.prune(actual, x[:2], data=[x], pattern=pattern, sparsity=0.5, **ONE_SHOT)
+        torch.testing.assert_close(actual.state_dict(), expected.state_dict(), atol=1e-3, rtol=1e-3)
+        compress.quantize(actual, [x])
+    assert difference(actual, expected, x) < 0.05

@@ -10,7 +10,7 @@ from torch import nn
 
 import compress
 from benchmarks.gpu_check import shortened
-from benchmarks.launches import QAT, classifier, computing, one_step, rehearsing_cuda
+from benchmarks.launches import QAT, classifier, computing, one_step, rehearsing_cuda, with_graphs
 from compress.core.inputs import tensors_in
 from compress.core.modules import relative_error
 from compress.training.recording import Recording
@@ -39,7 +39,7 @@ def same(first, second):
 
 
 def trained(recipe, replay, alter=lambda trainer: None):
-    trainer = trainer_for(recipe)
+    trainer = trainer_for(with_graphs(recipe))
     alter(trainer)
     random.seed(0)
     torch.manual_seed(0)
@@ -52,7 +52,7 @@ def trained(recipe, replay, alter=lambda trainer: None):
 
 
 def siren(*policies, **train):
-    train = {"epochs": 64, "lr_schedule": {"name": "linear", "warmup": 5}} | train
+    train = {"epochs": 64, "lr_schedule": {"name": "linear", "warmup": 5}, "cuda_graph": "auto"} | train
     return tiny_recipe(*policies, task="siren", data={"batch_size": None}, train=train)
 
 

@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 from torch import nn
 
+import compress
 from compress.config.distributed import SyncSettings
 from compress.config.epoch_policies import FILTER_CRITERIA
 from compress.config.quantization import FakeQuantizeSettings
@@ -22,7 +23,19 @@ from compress.pipeline.recipes import load_recipe
 from compress.pipeline.running import Run
 from compress.training import checkpoint
 from compress.training.distributed.replicas import exchange_weights
-from tests.helpers import Killed, Net, before_each_update, conv, head, killed_at, same_state, tiny_recipe, unit
+from tests.helpers import (
+    Killed,
+    Net,
+    before_each_update,
+    conv,
+    head,
+    images,
+    killed_at,
+    same_state,
+    small_cnn,
+    tiny_recipe,
+    unit,
+)
 
 CHAIN = [
     {"prune": {"pattern": "filter", "sparsity": 0.5, "criterion": "taylor"}, "start": 1},
@@ -60,6 +73,12 @@ POLICIES = {
 }
 """Each label begins with a kind of policy."""
 SYNCS = ("average", "local")
+SCORED_BY_DATA = {
+    "taylor": {"criterion": "taylor"},
+    "activation": {"criterion": "activation", "pattern": "filter"},
+    "refitted weights": {"criterion": "reconstruction", "refit": True, "scope": "global"},
+    "refitted filters": {"criterion": "reconstruction", "refit": True, "pattern": "filter"},
+}
 UNEVEN = {"limit": 99, "batch_size": 32, "crop": 2}
 PLAIN = {
     "classification": tiny_recipe(*CHAIN, data=UNEVEN, train={"checkpoint_every": "1 steps"}),
@@ -176,6 +195,17 @@ def rules():
     return results
 
 
+def pruned_under_ddp(keys):
+    """Each rank has the same model, and data of its own."""
+    torch.manual_seed(0)
+    model = small_cnn()
+    wrapped = nn.parallel.DistributedDataParallel(model, process_group=both_workers().tensors)
+    torch.manual_seed(both_workers().rank)
+    x, y = images(8) * torch.randn(3, 1, 1), torch.randint(5, (8,))
+    compress.prune(wrapped, x, data=[(x, y)], loss=nn.functional.cross_entropy, sparsity=0.5, **keys)
+    return model.state_dict()
+
+
 def interrupted():
     with contextlib.suppress(Killed), killed_at(7):
         run_of(PLAIN["classification"] | {"distributed": {"sync": "average"}}, "to-resume").execute()
@@ -185,6 +215,7 @@ SCENARIOS = {f"plain {task}": partial(trained, PLAIN[task], task) for task in PL
 SCENARIOS |= {f"method {name}": partial(method, name) for name in METHODS}
 SCENARIOS |= {f"step {name}": partial(one_step, name) for name in ("dgc", "fp16", "bf16")}
 SCENARIOS |= {f"policy {label} {sync}": partial(policy, label, sync) for label in POLICIES for sync in SYNCS}
+SCENARIOS |= {f"prune {name}": partial(pruned_under_ddp, keys) for name, keys in SCORED_BY_DATA.items()}
 SCENARIOS |= {"overflow": overflow, "rules": rules, "interrupted": interrupted}
 
 if __name__ == "__main__":

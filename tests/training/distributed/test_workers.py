@@ -114,6 +114,12 @@ def test_every_policy_leaves_the_workers_with_one_model(label, sync, folder):
     assert first["traffic"]["steps"] == 6
 
 
+@pytest.mark.parametrize("name", scenarios.SCORED_BY_DATA)
+def test_prune_gives_every_rank_of_a_ddp_model_the_same_weights(name, folder):
+    first, second = outcomes(folder, f"prune {name}")
+    assert same_state(first, second) and (first["1.0.weight"] == 0).float().mean() > 0.3
+
+
 def test_hooks_give_what_a_plain_reference_does(folder):
     for name, tolerance in (("fp16", 2e-3), ("bf16", 2e-2)):
         (first, mean, momentum), (second, _, _) = outcomes(folder, f"step {name}")
