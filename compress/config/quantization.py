@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from compress.config.schema import Globs, NonNegative, Positive, PositiveCount, Settings, Sparsity
+from compress.config.targets import GROUP_SIZES
 from compress.config.times import Time
 from compress.errors import InputError
 
@@ -24,7 +25,7 @@ def _regex(pattern: str) -> str:
 
 
 def _power_of_two(size: int) -> int:
-    if size not in (16, 32, 64, 128, 256):
+    if size not in GROUP_SIZES:
         raise ValueError(f"{size} is not a size that runtimes have kernels for. Use 16, 32, 64, 128 or 256.")
     return size
 

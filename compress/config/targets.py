@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 TargetName = Literal["portable", "vnni", "arm", "openvino", "tensorrt"]
+GROUP_SIZES = (16, 32, 64, 128, 256)
 _SAFE_WITHOUT_VNNI = 64  # x86 then adds two uint8 × int8 products in 16 bits, and 2·255·64 is the most that fits
 
 
@@ -21,6 +22,10 @@ class Target:
     """Whether it has kernels for ranges taken at run time, and folds what turns integer weights into floats."""
     fuses_sums: bool = False
     """Whether a convolution absorbs the residual sum after it, unless a quantizer stands between them."""
+    group_sizes: tuple[int, ...] = GROUP_SIZES
+    """The numbers of a linear layer's weights that may share a scale."""
+    group_bits: int = 8
+    """The most bits that weights in such groups may have."""
     opset: int = 18
 
     @property
@@ -41,5 +46,7 @@ TARGETS: dict[str, Target] = {
         integer_bias=False,
         is_onnx_runtime=False,
         fuses_sums=True,
+        group_sizes=(64, 128),
+        group_bits=4,
     ),
 }

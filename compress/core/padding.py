@@ -55,7 +55,7 @@ def with_other_length(model: nn.Module, inputs: Inputs) -> Inputs:
     for name in sequences_among(named):
         length = named[name].shape[1]
         named[name] = named[name][:, torch.arange(length - 1 - length // 4 if length > 4 else length + 3) % length]
-    return with_tensors(inputs, named.values())
+    return with_tensors(inputs, _with_a_real_token(named).values())
 
 
 def with_padding(model: nn.Module, inputs: Inputs) -> Inputs:
@@ -64,4 +64,24 @@ def with_padding(model: nn.Module, inputs: Inputs) -> Inputs:
     for name in masks_among(named):
         named[name] = named[name].clone()
         named[name][-1, max(1, 2 * named[name].shape[1] // 3) :] = _flags_padding(name, named[name])
+    return with_tensors(inputs, _with_a_real_token(named).values())
+
+
+def with_all_tokens_real(model: nn.Module, inputs: Inputs) -> Inputs:
+    named = named_inputs(model, inputs)
+    for name, real in masks_among(named).items():
+        named[name] = _unmasked(name, named[name], ~real)
     return with_tensors(inputs, named.values())
+
+
+def _with_a_real_token(named: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Cutting the end off a left-padded sequence can leave nothing but padding, for which no output is defined."""
+    return named | {
+        name: _unmasked(name, named[name], ~real.any(1, keepdim=True)) for name, real in masks_among(named).items()
+    }
+
+
+def _unmasked(name: str, mask: Tensor, where: Tensor) -> Tensor:
+    if mask.is_floating_point() and (mask <= 0).all() and "pad" in name.lower():
+        return mask  # torch's float masks are added to the scores, so their zeros mask nothing.
+    return mask.masked_fill(where, not _flags_padding(name, mask))

@@ -15,16 +15,21 @@ from compress.config.targets import TARGETS
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, as_float32, moved
 from compress.core.modules import copy_model, tensor_at
+from compress.core.rebinding import rebind_forwards
 from compress.core.state import is_quantized, state_of
-from compress.errors import CheckError, InputError
+from compress.errors import InputError
+from compress.exporting.accounting import large_weight_warnings
+from compress.exporting.axis_checks import AxisCheck
+from compress.exporting.errors import Check, ExportMismatch, FreeAxisError, Unexportable
 from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
 from compress.exporting.rewrites import ShortenNames
-from compress.exporting.runtime import FULL_RANGE_KEY, full_range_overflows
-from compress.exporting.verification import Check, verify
-from compress.exporting.writer import exportable, to_onnx, whole_model
+from compress.exporting.runtime import FLOAT_INPUTS_KEY, FULL_RANGE_KEY, full_range_overflows
+from compress.exporting.verification import verify
+from compress.exporting.writer import ASSUMPTIONS, exportable, to_onnx, whole_model
 from compress.graph.network import Network
 from compress.pruning.thinning import thin_model
 
+__all__ = ["ExportMismatch", "FreeAxisError", "deployable", "require_writable", "serialize", "write_checked"]
 log = logging.getLogger(__name__)
 _LARGEST_FILE = 2**31 - 2**24
 _ATTENTION_OPSET = 23
@@ -35,7 +40,7 @@ def deployable(model: nn.Module, example: Inputs) -> nn.Module:
     """A float32 copy on the CPU in evaluation mode, without the channels that have been masked."""
     if not state_of(model).masks.awaits_thinning:
         require_writable(model)
-    model = copy_model(model).to("cpu", torch.float32).eval().requires_grad_(False)
+    model = rebind_forwards(model, copy_model(model)).to("cpu", torch.float32).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if state_of(model).masks.awaits_thinning and not is_quantized(model):
@@ -62,6 +67,10 @@ def require_writable(model: nn.Module) -> None:
 
 
 def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
+    return _as_bytes(_build(model, example, settings, metadata))
+
+
+def _build(model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any]) -> ir.Model:
     placement = state_of(whole := whole_model(model)).placement
     if parts := [path for path, module in whole.named_modules() if path and is_quantized(module)]:
         raise InputError(
@@ -95,7 +104,13 @@ def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metad
             ShortenNames()(exported)
     if placement and TARGETS[settings.target].full_range:
         metadata = {**metadata, FULL_RANGE_KEY: True}
+    if any(entry.get("group_size") for entry in entries) and not TARGETS[settings.target].is_onnx_runtime:
+        metadata = {**metadata, FLOAT_INPUTS_KEY: True}
     exported.metadata_props.update({key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()})
+    return exported
+
+
+def _as_bytes(exported: ir.Model) -> bytes:
     proto = ir.to_proto(exported)
     del proto.graph.value_info[:]  # it only repeats the initializers' shapes
     return bytes(proto.SerializeToString())
@@ -104,7 +119,10 @@ def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metad
 def write_checked(
     model: nn.Module, example: Inputs, path: Path, settings: ExportSettings, metadata: Mapping[str, Any]
 ) -> list[Check]:
-    """Export a `deployable` model. A file that fails a check is kept under another name."""
+    """Export a `deployable` model. A file that fails a check is kept under another name.
+
+    Raises `FreeAxisError`, and writes nothing, if the file would be wrong at some size of a free axis.
+    """
     written = exportable(model, example := _on_host(example), settings)
     if isinstance(written, Network):
         metadata = {**metadata, "ends_after": written.names}
@@ -112,15 +130,26 @@ def write_checked(
             f"The file ends after {', '.join(written.names)}: torch can't export the code that follows, such as a "
             "detector's decoding and filtering of boxes. Apply that to the file's outputs."
         )
-    content = serialize(written, example, settings, metadata)
-    checks = verify(content, written, example, settings)
+    try:
+        exported = _build(written, example, settings, metadata)
+    except Unexportable as error:
+        if any(settings.free_axes.values()) and _exports_at_fixed_sizes(written, example, settings):
+            raise FreeAxisError(f"{error}\nIt does export at a fixed size. Remove export.free_axes.", []) from error
+        raise
+    warnings = large_weight_warnings(exported, whole_model(written)) if is_quantized(model) else []
+    content, assumptions = _as_bytes(exported), exported.meta[ASSUMPTIONS]
+    del exported  # The checks need its memory.
+    checks = verify(content, written, example, settings, assumptions)
     if failed := [check for check in checks if not check.passed]:
+        problem = f"this check failed: {failed[0].name}: {failed[0].detail}."
+        if isinstance(failed[0], AxisCheck):
+            raise FreeAxisError(problem, checks)
         rejected = path.with_suffix(".failed.onnx")
         write_file(rejected, content)
-        raise ExportMismatch(
-            f"this check failed: {failed[0].name} ({failed[0].detail}). The file is in {rejected}.", checks
-        )
+        raise ExportMismatch(f"{problem} The file is in {rejected}.", checks)
     write_file(path, content)
+    for warning in warnings:
+        log.warning(warning)
     if is_quantized(model) and TARGETS[settings.target].full_range and full_range_overflows():
         log.warning(
             f"This CPU's integer kernels overflow on the {settings.target} target's weights, so the file was checked "
@@ -129,7 +158,9 @@ def write_checked(
     return checks
 
 
-class ExportMismatch(CheckError):
-    def __init__(self, message: str, checks: list[Check]) -> None:
-        super().__init__(message)
-        self.checks = checks
+def _exports_at_fixed_sizes(model: nn.Module, example: Inputs, settings: ExportSettings) -> bool:
+    try:
+        _build(model, example, settings.model_copy(update={"free_axes": {name: [] for name in settings.free_axes}}), {})
+    except Unexportable:
+        return False
+    return True

@@ -42,6 +42,8 @@ class IntegerGates(Rewrite):
         if not is_swish and constant_of(result.inputs[2]) != lowest:
             return
         scale = np.float32(1 / 255) if is_swish else constant_of(result.inputs[1])
+        if 255 * scale > 1.0001:  # The sum would saturate above 6, and the gate would rise above 1.
+            return
         three = insert(node, "DequantizeLinear", lowest + kind.type(1), np.float32(3), lowest)
         shifted = insert(node, "Add", node.inputs[0], three)
         if is_swish:
@@ -78,6 +80,17 @@ class AttendOverTokens(Rewrite):
         turned = producer(value, "Transpose")
         split = producer(turned.inputs[0], "Reshape") if turned and _swaps_heads(turned) else None
         return split if split and _splits_width(split.inputs[0], split.outputs[0]) else None
+
+
+class MaskEachQuery(Rewrite):
+    """ONNX Runtime's Attention wants a row of the mask for each query, where torch lets all queries share one."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        mask = node.inputs[3] if node.op_type == "Attention" and len(node.inputs) > 3 else None
+        if mask is not None and mask.shape is not None and mask.shape[-2:-1] in ((), (1,)):
+            queries = insert(node, "Shape", node.inputs[0], start=-2, end=-1)
+            rows = insert(node, "Concat", queries, np.ones(1, np.int64), axis=0)
+            node.replace_input_with(3, insert(node, "Expand", mask, rows))
 
 
 def _splits_width(tokens: ir.Value, heads: ir.Value) -> bool:

@@ -13,6 +13,7 @@ from compress.core.inputs import Inputs, batch_size, named_inputs, named_tensors
 from compress.core.padding import sequences_among
 from compress.core.probes import runs_on, takes_other_lengths
 from compress.errors import InputError, suggest
+from compress.exporting.errors import NoOtherSizeError
 
 FreeAxes = dict[str, dict[int, str]]
 """For each input by name, the label of each free axis."""
@@ -61,4 +62,4 @@ def with_other_sizes(model: nn.Module, inputs: Inputs, listed: Mapping[str, list
                 named[name] = named[name].index_select(axis, torch.arange(size + (step or size)) % size)
         if runs_on(model, larger := with_tensors(inputs, named.values())):
             return larger
-    raise InputError("the model itself takes no other size on these axes. Leave them out.", ("free_axes",))
+    raise NoOtherSizeError("the model itself takes no other size on these axes. Leave them out.", ("free_axes",))

@@ -9,7 +9,14 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from compress.config.targets import Target
-from compress.exporting.fusable import AttendOverTokens, IntegerGates, KeepFloatLayers, NarrowGroups, ShareTiedTables
+from compress.exporting.fusable import (
+    AttendOverTokens,
+    IntegerGates,
+    KeepFloatLayers,
+    MaskEachQuery,
+    NarrowGroups,
+    ShareTiedTables,
+)
 from compress.exporting.passes import Rewrite, constant_of
 from compress.exporting.qdq import WIDEN
 
@@ -82,12 +89,16 @@ class ShortenNames(ir.passes.InPlacePass):
         return ir.passes.PassResult(model, modified=True)
 
 
-def tidy(model: ir.Model, target: Target) -> ir.Model:
+def tidy(model: ir.Model, target: Target, is_quantized: bool) -> ir.Model:
+    # Each call of a shared layer, as in ALBERT, has been exported with its own copy of the integers.
+    share_weights = [common.DeduplicateHashedInitializersPass()] if is_quantized else []
     for_runtime = [IntegerGates(), KeepFloatLayers(), AttendOverTokens()] if target.is_onnx_runtime else []
     passes = [
         RestoreGlobalPools(),
         *for_runtime,
+        MaskEachQuery(),
         NarrowGroups(),
+        *share_weights,
         ShareTiedTables(),
         common.RemoveUnusedNodesPass(),
         Widen(),

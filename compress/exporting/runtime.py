@@ -23,6 +23,8 @@ from compress.core.inputs import Inputs, batch_size, named_tensors, resize_batch
 from compress.errors import InputError, first_line
 
 FULL_RANGE_KEY = "full_range_weights"
+FLOAT_INPUTS_KEY = "float_group_inputs"
+"""Marks a file whose layers with grouped weights take their inputs unrounded, which ONNX Runtime must be told."""
 _clock = time.thread_time if sys.platform == "linux" else time.perf_counter  # elsewhere a thread's clock is coarse
 _INTEGER = re.compile(r"QLinear|QGemm|.*Integer|DynamicQuantizeMatMul|MatMulNBits")
 _NO_ARITHMETIC = {
@@ -43,12 +45,16 @@ _NO_ARITHMETIC = {
 }
 
 
-def _session(source: Path | bytes, threads: int, optimized: Path | None = None, fused: bool = True) -> Any:
+def _session(
+    source: Path | bytes, threads: int, optimized: Path | None = None, fused: bool = True, float_inputs: bool = False
+) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     if not fused:  # session.x64quantprecision would keep the integers, but fails on shared zero points
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if float_inputs:  # By default, MatMulNBits rounds its inputs to int8.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if optimized:
         options.optimized_model_filepath = str(optimized)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
@@ -68,7 +74,7 @@ def full_range_overflows() -> bool:
 class OnnxModel:
     """An ONNX file that can be called like a torch model, with a batch of any size.
 
-    A file that was made for a CPU with wider sums gives the results that it would give there, unless `as_is`.
+    A file that was made for another CPU or runtime gives the results that it would give there, unless `as_is`.
     """
 
     def __init__(self, source: Path | bytes, threads: int = 0, as_is: bool = False, fused: bool = True) -> None:
@@ -76,6 +82,8 @@ class OnnxModel:
             self.session = _session(source, threads or torch.get_num_threads(), fused=fused)
             if not as_is and self.metadata(FULL_RANGE_KEY) and full_range_overflows():
                 self.session = _session(source, threads or torch.get_num_threads(), fused=False)
+            elif not as_is and fused and self.metadata(FLOAT_INPUTS_KEY):
+                self.session = _session(source, threads or torch.get_num_threads(), float_inputs=True)
         except Exception as error:  # ONNX Runtime's errors have no common base
             name = source if isinstance(source, Path) else "the exported model"
             raise InputError(f"ONNX Runtime cannot load {name}: {first_line(error)}") from None

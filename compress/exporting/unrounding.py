@@ -1,5 +1,7 @@
 """A quantized file without the rounding of its activations. No rounding can flip then, so it can be checked tightly."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -11,15 +13,31 @@ from compress.exporting.passes import Rewrite, constant_of, insert, producer
 class _Unround(Rewrite):
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type == "DequantizeLinear" and (rounding := producer(node.inputs[0], "QuantizeLinear")):
-            value = rounding.inputs[0]
-            if constant_of(rounding.inputs[1]) != constant_of(node.inputs[1]):  # a hard-sigmoid, which saturates
-                value = insert(node, "Div", insert(node, "Clip", value, np.float32(0), np.float32(6)), np.float32(6))
-            node.outputs[0].replace_all_uses_with(value, replace_graph_outputs=True)
+            if all(part is not None and not part.ndim for each in (rounding, node) for part in _grid_of(each)):
+                node.outputs[0].replace_all_uses_with(_clipped(rounding, node), replace_graph_outputs=True)
         elif node.op_type == "MatMulInteger" and (rounding := producer(node.inputs[0], "DynamicQuantizeLinear")):
             weight, *zero_point = (insert(node, "Cast", each, to=ir.DataType.FLOAT) for each in node.inputs[1::2])
             weight = insert(node, "Sub", weight, *zero_point) if zero_point else weight
             node.outputs[0].replace_all_uses_with(insert(node, "MatMul", rounding.inputs[0], weight))
             rounding.outputs[1].replace_all_uses_with(insert(rounding, "Identity", np.float32(1)))
+
+
+def _clipped(quantize: ir.Node, dequantize: ir.Node) -> ir.Value:
+    """Computes all that the pair does but the rounding, so that a wrong scale or zero point in either still shows."""
+    (scale, zero_point), (read_scale, read_zero_point) = _grid_of(quantize), _grid_of(dequantize)
+    limits = np.iinfo(zero_point.dtype)
+    low, high = (np.float32((end - int(zero_point)) * scale) for end in (limits.min, limits.max))
+    value = insert(dequantize, "Clip", quantize.inputs[0], low, high)
+    if read_scale != scale:  # A hard-sigmoid is written so.
+        value = insert(dequantize, "Mul", value, np.float32(read_scale / scale))
+    if read_zero_point != zero_point:
+        value = insert(dequantize, "Add", value, np.float32((int(zero_point) - int(read_zero_point)) * read_scale))
+    return value
+
+
+def _grid_of(node: ir.Node) -> tuple[Any, Any]:
+    scale, *zero_point = map(constant_of, node.inputs[1:])
+    return scale, zero_point[0] if zero_point else np.uint8(0)
 
 
 def without_activation_rounding(content: bytes) -> bytes:

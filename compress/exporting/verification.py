@@ -1,149 +1,156 @@
 """Checking that an ONNX file computes what its torch model does."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from torch import Tensor, nn
-from torch.nn import functional as F
+from torch import nn
 
 from compress.config.exporting import ExportSettings
 from compress.core.inputs import Inputs, batch_size, resize_batch, take
-from compress.core.modules import predict
-from compress.core.probes import probe, runs_on
+from compress.core.probes import probe
 from compress.core.state import is_quantized
-from compress.errors import InputError, first_line
-from compress.exporting.interface import free_axes, with_other_sizes
+from compress.errors import InputError
+from compress.exporting.assumptions import Assumptions
+from compress.exporting.axis_checks import AxisChecker
+from compress.exporting.comparison import Tolerance, Trial
+from compress.exporting.errors import Check
+from compress.exporting.interface import with_other_sizes
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.unrounding import without_activation_rounding
 from compress.exporting.writer import whole_model
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import ActivationQuantizer
 
-FLOAT_TOLERANCE = 1e-3
-_LOOSEST = 0.1
-_MASKING = 1e30
-_OTHERS = "on other inputs"
-Outputs = dict[str, list[Tensor]]
-"""By the trial's name."""
+__all__ = ["Check", "verify"]
+_OTHERS, _OTHER_SIZES = "on other inputs", "at other sizes"
+_IF_UNLOADABLE = "Update onnxruntime, or replace the operator that it names in the model's code"
+_IF_FLOATS_DIFFER = (
+    "Look in the model's code for random numbers in evaluation, for state that one call leaves to the next, and for "
+    "values that leave torch, as with .numpy()"
+)
+_IF_GRAPHS_DIFFER = (
+    "Export the model without quantizing it. If that fails too, the cause is in its code. If not, quantize it with "
+    "`exclude` for its unusual layers, or with `weights_only`"
+)
+_IF_KERNELS_DIFFER = (
+    "ONNX Runtime's integer kernels differ from the simulation by more than rounding explains. Quantize for the "
+    "portable target, keep the most sensitive layers in float with `max_drop` or `exclude`, or use `weights_only`"
+)
 
 
-@dataclass
-class Check:
-    name: str
-    passed: bool
-    detail: str
+def verify(
+    content: bytes, model: nn.Module, example: Inputs, settings: ExportSettings, assumptions: Assumptions | None = None
+) -> list[Check]:
+    """Compares on the example, and on inputs with other values, padding and sizes than the file was traced with.
 
-
-@dataclass
-class _Tolerance:
-    limit: float
-    scales: list[float]
-    """For each output, the size that its error is a share of."""
-    measure: Callable[[Tensor], Tensor]
-
-    def check(self, name: str, file: OnnxModel, inputs: Inputs, wanted: list[Tensor]) -> Check:
-        try:
-            error, kind = self.error(file.outputs(inputs), wanted), "" if self.measure is _largest_of else "RMS "
-            passed, detail = (
-                error <= self.limit,
-                f"{kind}error {error:.1e} of the largest output, limit {self.limit:.1e}",
-            )
-        except Exception as failure:  # ONNX Runtime's errors have no common base
-            passed, detail = False, first_line(failure)
-        return Check(f"ONNX Runtime matches torch {name}", passed, detail)
-
-    def error(self, actual: list[Tensor], wanted: list[Tensor]) -> float:
-        if [output.numel() for output in actual] != [output.numel() for output in wanted]:
-            return float("inf")
-        errors = []
-        for got, want, scale in zip(actual, wanted, self.scales, strict=True):
-            difference = got.nan_to_num().flatten().double() - want.nan_to_num().flatten().double()
-            errors.append(float(self.measure(F.pad(difference.abs(), (1, 0)))) / scale)
-        return max(errors)
-
-    def allowing_for_rounding(self, unrounded: Outputs, rounded: Outputs, sources: float) -> "_Tolerance":
-        """A last-bit difference can flip a rounding, and flips spread until they amount to the noise itself."""
-
-        def noise(tolerance: _Tolerance) -> float:
-            return sources * max(tolerance.error(unrounded[name], rounded[name]) for name in rounded)
-
-        if (room := 2.5 * noise(self)) <= _LOOSEST:
-            return replace(self, limit=self.limit + room)
-        on_average = replace(self, measure=_root_mean_square)  # so loose a bound on the worst would pass anything
-        return replace(on_average, limit=self.limit + 1.5 * noise(on_average))
-
-
-def verify(content: bytes, model: nn.Module, example: Inputs, settings: ExportSettings) -> list[Check]:
-    """On the example, and on inputs with other values, padding and sizes than the file was traced with."""
+    The detail of a check that failed says what to do about it.
+    """
     try:
-        exported = OnnxModel(content)
+        file = OnnxModel(content)
     except InputError as refusal:
-        return [Check("ONNX Runtime loads the file", False, str(refusal))]
-    whole, inputs = whole_model(model), resize_batch(example, settings.batch or min(max(batch_size(example), 3), 64))
-    if failed := _fixed_axis(exported, model, inputs, settings):
+        return [_advised(Check("ONNX Runtime loads the file", False, str(refusal)), _IF_UNLOADABLE)]
+    axes = AxisChecker(model, example, settings, assumptions or Assumptions())
+    batch = resize_batch(example, settings.batch or min(max(batch_size(example), 3), 64))
+    if failed := axes.fixed_axis(file, batch):
         return [failed]
-    trials = _trials(exported, whole, example, inputs, settings)
-    expected = {name: predict(model, each) for name, each in trials.items()}
-    # A single output may happen to be near zero, so the errors of all trials count against the largest of any.
-    scales = [max(map(_largest, outputs)) for outputs in zip(*expected.values(), strict=True)]
-    tolerance, further = _Tolerance(FLOAT_TOLERANCE, scales, _largest_of), []
-    if is_quantized(whole):
-        with quantizers_of(whole).weights_alone():
-            unrounded = {name: predict(model, each) for name, each in trials.items()}
-        # A file that skips unread tokens finds other ranges at run time, so its noise comes on top of torch's.
-        is_dynamic = any(getattr(layer, "dynamic", False) for layer in quantizers_of(whole).layers)
-        tolerance = tolerance.allowing_for_rounding(unrounded, expected, 1.5 if is_dynamic else 1)
-        if (is_dynamic or tolerance.measure is not _largest_of) and _rounds_to_bytes(whole):
-            further = [_check_unrounded(content, trials[_OTHERS], unrounded[_OTHERS])]
-    return [tolerance.check(name, exported, each, expected[name]) for name, each in trials.items()] + further
+    inputs = _inputs_to_try(file, whole_model(model), example, batch, settings)
+    kind = _QuantizedComparison if _rounds_activations(whole_model(model)) else _Comparison
+    comparison = kind(content, file, model, inputs)
+    checks = comparison.run()
+    if all(check.passed for check in checks.values()):
+        listed = list(checks.values())
+        return [*listed[: len(inputs)], *axes.check(comparison.check_further), *listed[len(inputs) :]]
+    for name, check in checks.items():
+        tried = inputs.get(name, inputs[_OTHERS])
+        may_be_the_size = name == _OTHER_SIZES or axes.breaks_assumptions(tried)
+        if not check.passed and may_be_the_size and comparison.check_further(name, batch).passed:
+            return [axes.blame(check, tried)]
+    return [_advised(check, comparison.advice) for check in checks.values()]
 
 
-def _fixed_axis(exported: OnnxModel, model: nn.Module, inputs: Inputs, settings: ExportSettings) -> Check | None:
-    for given, labels in zip(exported.inputs, free_axes(whole_model(model), inputs, settings).values(), strict=True):
-        for axis, label in labels.items():
-            if isinstance(size := given.shape[axis], int):
-                fix = f"set export.free_axes: {{{given.name}: []}}" if axis else "set export.batch"
-                detail = f"the model's code fixes it at {size}. Use x.size({axis}) there, or {fix}."
-                return Check(f"the {label} axis is free", False, detail)
-    detail = "the model's code fixes it. Use x.size(0) there, or set export.batch."
-    return None if runs_on(model, inputs) else Check("the batch axis is free", False, detail)
+def _advised(check: Check, advice: str) -> Check:
+    return check if check.passed else replace(check, detail=f"{check.detail.rstrip('.')}. {advice}")
 
 
-def _trials(
-    exported: OnnxModel, model: nn.Module, example: Inputs, inputs: Inputs, settings: ExportSettings
+def _inputs_to_try(
+    file: OnnxModel, model: nn.Module, example: Inputs, batch: Inputs, settings: ExportSettings
 ) -> dict[str, Inputs]:
-    has_length = any("length" in str(each.shape) for each in exported.inputs)
-    trials = {f"at batch {batch_size(inputs)}": inputs} | ({} if settings.batch else {"at batch 1": take(inputs, 0, 1)})
-    trials[_OTHERS] = probe(model, example, settings.batch or 5, lengths=has_length)
+    inputs = {f"at batch {batch_size(batch)}": batch}
+    if not settings.batch:
+        inputs["at batch 1"] = take(batch, 0, 1)
+    has_length = any("length" in str(each.shape) for each in file.inputs)
+    inputs[_OTHERS] = probe(model, example, settings.batch or 5, lengths=has_length)
     if any(settings.free_axes.values()):
-        trials["at other sizes"] = with_other_sizes(model, trials[_OTHERS], settings.free_axes)
-    return trials
+        few = take(inputs[_OTHERS], 0, settings.batch or 2)
+        inputs[_OTHER_SIZES] = with_other_sizes(model, few, settings.free_axes)
+    return inputs
 
 
-def _check_unrounded(content: bytes, inputs: Inputs, wanted: list[Tensor]) -> Check:
-    """Without the noise of rounding, a tight bound holds again. Nothing clips these outputs, so they set its scale."""
-    exact = OnnxModel(without_activation_rounding(content), fused=False)
-    tolerance = _Tolerance(5 * FLOAT_TOLERANCE, list(map(_largest, wanted)), _largest_of)
-    return tolerance.check("with unrounded activations", exact, inputs, wanted)
+def _rounds_activations(model: nn.Module) -> bool:
+    if not is_quantized(model):
+        return False
+    quantizers = quantizers_of(model)
+    return len(quantizers.activations) > 0 or any(layer.dynamic for layer in quantizers.layers)
 
 
-def _rounds_to_bytes(model: nn.Module) -> bool:
-    """Fewer bits are spelled out in other operators, which can't be told from the model's own."""
-    activations = quantizers_of(model).activations
-    return all(
-        isinstance(each, ActivationQuantizer) and each.grid.highest - each.grid.lowest == 255 for each in activations
-    )
+class _Comparison:
+    """For a file that computes in float, which must match its model closely."""
+
+    def __init__(self, content: bytes, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:
+        self.content, self.file, self.model = content, file, model
+        self.trials = {name: Trial.of(model, each) for name, each in inputs.items()}
+        self.advice = _IF_GRAPHS_DIFFER if is_quantized(whole_model(model)) else _IF_FLOATS_DIFFER
+
+    def run(self) -> dict[str, Check]:
+        tolerance = Tolerance.for_floats(self.trials.values())
+        return {name: tolerance.check(name, self.file, trial) for name, trial in self.trials.items()}
+
+    def check_further(self, name: str, inputs: Inputs) -> Check:
+        trial = Trial.of(self.model, inputs)
+        return Tolerance.for_floats([trial, *self.trials.values()]).check(name, self.file, trial)
 
 
-def _largest_of(values: Tensor) -> Tensor:
-    return values.max()
+class _QuantizedComparison(_Comparison):
+    """For a file that rounds activations, where a last-bit difference can flip a rounding.
 
+    The file itself can only be held to the noise of rounding. So a copy of it that clips its activations, but doesn't
+    round them, is also compared with the model doing the same. That is as strict as for a float file, and covers the
+    graph, the weights, the biases and all scales.
+    """
 
-def _root_mean_square(values: Tensor) -> Tensor:
-    return values.square().mean().sqrt()
+    def __init__(self, content: bytes, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:
+        super().__init__(content, file, model, inputs)
+        self.quantizers = quantizers_of(whole_model(model))
+        self.unrounded = {name: self._unrounded(each) for name, each in inputs.items()}
+        self.exact = None
+        # `fake_quantize` rounds in ordinary operators, which can't be told from the model's own.
+        if all(isinstance(each, ActivationQuantizer) for each in self.quantizers.activations):
+            self.exact = OnnxModel(without_activation_rounding(content), fused=False)
 
+    def run(self) -> dict[str, Check]:
+        loose = self._loose([(self.unrounded[name], trial) for name, trial in self.trials.items()])
+        checks = {name: loose.check(name, self.file, trial) for name, trial in self.trials.items()}
+        if self.exact is None:
+            return checks
+        strict = Tolerance.for_floats(self.unrounded.values())
+        exactly = strict.check("with unrounded activations", self.exact, self.unrounded[_OTHERS])
+        for name, trial in self.trials.items():
+            is_in_doubt = exactly.passed and not checks[name].passed
+            if is_in_doubt and strict.check(name, self.exact, self.unrounded[name]).passed:
+                checks[name] = loose.allowing_for_flips(self.model, trial).check(name, self.file, trial)
+                self.advice = self.advice if checks[name].passed else _IF_KERNELS_DIFFER
+        return checks | {"unrounded": exactly}
 
-def _largest(output: Tensor) -> float:
-    """Of the values that are not there to mask something, as -inf and the lowest float are."""
-    magnitudes = output.double().abs()
-    return max(1e-20, float(F.pad(magnitudes[magnitudes < _MASKING], (1, 0)).max()))
+    def check_further(self, name: str, inputs: Inputs) -> Check:
+        unrounded = self._unrounded(inputs)
+        if self.exact:
+            return Tolerance.for_floats([unrounded, *self.unrounded.values()]).check(name, self.exact, unrounded)
+        trial, earlier = Trial.of(self.model, inputs), zip(self.unrounded.values(), self.trials.values(), strict=True)
+        return self._loose([(unrounded, trial), *earlier]).check(name, self.file, trial)
+
+    def _unrounded(self, inputs: Inputs) -> Trial:
+        return Trial.of(self.model, inputs, self.quantizers.weights_alone)
+
+    def _loose(self, pairs: list[tuple[Trial, Trial]]) -> Tolerance:
+        # A file that skips unread tokens finds other ranges at run time, so its noise comes on top of torch's.
+        sources = 1.5 if any(layer.dynamic for layer in self.quantizers.layers) else 1
+        return Tolerance.for_floats(rounded for _, rounded in pairs).allowing_for_rounding(pairs, sources)

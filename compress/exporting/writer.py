@@ -17,16 +17,23 @@ from torch import Tensor, nn
 from compress.config.exporting import ExportSettings
 from compress.config.targets import TARGETS
 from compress.core.inputs import Inputs, call, cloned, named_inputs, resize_batch, shapes_of, tensors_in, with_tensors
-from compress.core.modules import copy_model, preserve_state
+from compress.core.modules import copy_model, predict, preserve_state
 from compress.core.padding import sequences_among, with_other_length
 from compress.core.probes import takes_other_lengths
+from compress.core.rebinding import rebind_forwards
 from compress.core.state import is_quantized
-from compress.errors import CompressError, InputError, first_line
+from compress.errors import InputError, first_line
+from compress.exporting.assumptions import Assumptions
+from compress.exporting.errors import Unexportable
 from compress.exporting.interface import FreeAxes, free_axes, output_names
 from compress.exporting.qdq import use_onnx_operators
 from compress.exporting.rewrites import tidy
+from compress.graph.attention import encoders_spelled_out
 from compress.graph.network import Network, network_of
 from compress.graph.rewritten import Rewritten
+from compress.graph.stand_ins import LenWatcher, free_lengths
+
+ASSUMPTIONS = "assumptions"
 
 
 class _Flat(nn.Module):
@@ -51,20 +58,20 @@ def _plainly_named(module: nn.Module) -> list[nn.Module]:
 
 
 def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSettings) -> ir.Model:
-    """Of a model as `exportable` gives it."""
+    """Exports a model as `exportable` gives it. The result's `meta` has torch's assumptions about the free axes."""
     example, whole = _traced_example(whole_model(model), example, settings), whole_model(model)
     try:
-        with preserve_state(model), torch.no_grad():
+        with preserve_state(model), torch.no_grad(), LenWatcher():
             outputs = call(model, cloned(example))
     except RuntimeError as error:
         problem = f"the model can't take a batch of shape {shapes_of(example)} ({first_line(error)})"
         raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
     axes = free_axes(whole, example, settings)
     if is_quantized(whole):
-        model = copy_model(model)
+        model = rebind_forwards(model, copy_model(model))
         use_onnx_operators(whole_model(model), example)
     try:
-        with _quiet():
+        with _tracing(model):
             flat, tensors, shapes = _arguments(model, example, axes)
             names: dict[str, Any] = {"input_names": list(axes), "output_names": output_names(outputs, axes)}
             program = torch.onnx.export(
@@ -75,9 +82,22 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
             optimize_ir(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
-        raise CompressError(f"torch cannot export {type(whole).__name__} to ONNX: {cause}") from error
+        raise Unexportable(f"torch cannot export {type(whole).__name__} to ONNX: {cause}{_advice(whole)}") from error
     _label_axes(program.model.graph, axes)
-    return tidy(program.model, TARGETS[settings.target])
+    tidied = tidy(program.model, TARGETS[settings.target], is_quantized(whole))
+    assert program.exported_program is not None
+    tidied.meta[ASSUMPTIONS] = Assumptions.of(program.exported_program, axes)
+    return tidied
+
+
+def _advice(model: nn.Module) -> str:
+    """Returns a further sentence for the kinds of model whose export is known to depend on a setting."""
+    if any(type(module).__name__.endswith("Experts") for module in model.modules()):
+        return (
+            "\nA mixture of experts exports only if every token goes through the same operators. Load the model with "
+            'experts_implementation="batched_mm", or call model.set_experts_implementation("batched_mm").'
+        )
+    return ""
 
 
 def _traced_example(model: nn.Module, example: Inputs, settings: ExportSettings) -> Inputs:
@@ -118,7 +138,7 @@ def exportable(model: nn.Module, example: Inputs, settings: ExportSettings) -> n
 
 def require_exportable(model: nn.Module, example: Inputs, settings: ExportSettings) -> None:
     if (failure := _export_failure(model, example, settings, sizes_matter=False)) and not network_of(model, example):
-        fix = "Replace branches on a tensor's values with torch.where or torch.cond."
+        fix = _advice(model) or "Replace branches on a tensor's values with torch.where or torch.cond."
         raise InputError(f"torch.export fails on this model, so no ONNX file could be written: {failure[:200]} {fix}")
 
 
@@ -129,7 +149,9 @@ def _export_failure(
     example = _traced_example(model, example, settings)
     flat, tensors, shapes = _arguments(model, example, free_axes(model, example, settings))
     try:
-        with _quiet():
+        with LenWatcher():
+            predict(model, example)
+        with _tracing(model):
             program = torch.export.export(flat, tensors, dynamic_shapes=shapes)
     except Exception as error:  # it has many errors, with no common base
         return first_line(error)
@@ -139,6 +161,12 @@ def _export_failure(
         if sizes_matter and not settings.batch and str(first.shape[0]).isdigit()
         else None
     )
+
+
+@contextmanager
+def _tracing(model: nn.Module) -> Iterator[None]:
+    with _quiet(), free_lengths(), encoders_spelled_out(model):
+        yield
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from compress.core.modules import explaining_refusals, preserve_state, relative_
 from compress.core.probes import probe, runs_on
 from compress.core.state import Patches
 from compress.errors import InputError, first_line
+from compress.graph.attention import module_result
 from compress.graph.hooks import modules_changed_by_hooks
 from compress.graph.operators import operator_name, operator_of
 from compress.graph.parts import Call, feed_of, feeds, graph_of, parts_of, record_calls, runner_for
@@ -76,7 +77,7 @@ def _trace_parts(model: nn.Module, calls: list[Call], mode: str, opaque: dict[st
     for node in graph.nodes:
         scope = node.meta["scopes"][-1]
         name = "x" if node.op == "placeholder" else operator_name(node, model)
-        key = scope if node.op == "call_module" else f"{scope}:{name}"
+        key = scope if node.op == "call_module" or node.target is module_result else f"{scope}:{name}"
         node.meta["key"] = f"{key}#{seen[key]}" if seen[key] else key
         node.meta["is_layer"] = operator_of(node, model).kind in ("conv", "linear")
         seen[key] += 1

@@ -2,8 +2,8 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -11,14 +11,29 @@ from torch import Tensor, fx, nn
 
 from compress.core.inputs import tensors_in
 from compress.errors import InputError
+from compress.graph.stand_ins import note_caller_of_len, standing_in
 
 
 class GuardError(InputError):
     """An input would take another path through the model's code than the example did."""
 
 
+_guards_apply = True
+
+
+@contextmanager
+def ignoring_guards() -> Iterator[None]:
+    """Lets a graph take the example's path on every input, as a file that was exported from it does."""
+    global _guards_apply
+    earlier, _guards_apply = _guards_apply, False
+    try:
+        yield
+    finally:
+        _guards_apply = earlier
+
+
 def guard(value: Any, expected: Any, where: str) -> None:
-    if (bool(value) if isinstance(expected, bool) else value) != expected:
+    if _guards_apply and (bool(value) if isinstance(expected, bool) else value) != expected:
         raise GuardError(
             f"this model was traced with an example for which its code got {expected} at {where}, and this input gives "
             f"{value}. Compress it with an example of the sizes that it will be given."
@@ -73,7 +88,10 @@ class Proxy(fx.Proxy):
         return float(self._guarded())
 
     def __len__(self) -> int:
-        return operator.index(self.size(0)) if isinstance(self._example(), Tensor) else len(self._example())
+        if not isinstance(self._example(), Tensor):
+            return len(self._example())
+        note_caller_of_len(sys._getframe(1))
+        return operator.index(self.size(0))
 
     def __iter__(self) -> Iterator[Any]:
         keys = self._example() if isinstance(self._example(), dict) else None
@@ -119,17 +137,6 @@ def _len(value: Any) -> Any:
     return value.size(0) if isinstance(value, Proxy) and isinstance(value._example(), Tensor) else len(value)
 
 
-@contextmanager
-def seeing_through_proxies(model: nn.Module) -> Iterator[None]:
-    """No class can answer `isinstance` or give a symbolic `len`, so the model's own files get versions that do."""
-    stand_ins: dict[str, Callable[..., Any]] = {"isinstance": _isinstance, "len": _len}
-    homes = {type(module).__module__ for module in model.modules()}
-    spaces = [vars(sys.modules[home]) for home in homes if home in sys.modules and not home.startswith("torch.")]
-    added = [(space, name) for space in spaces for name in stand_ins if name not in space]
-    for space, name in added:
-        space[name] = stand_ins[name]
-    try:
-        yield
-    finally:
-        for space, name in added:
-            del space[name]
+def seeing_through_proxies(model: nn.Module) -> AbstractContextManager[None]:
+    """No class can answer `isinstance` or give a symbolic `len`, so the model's code gets versions that do."""
+    return standing_in(model, {"isinstance": _isinstance, "len": _len})

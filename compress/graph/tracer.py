@@ -16,10 +16,11 @@ from compress.core.inputs import by_name, cloned, map_tensors, tensors_in
 from compress.core.internals import version_of
 from compress.core.layers import type_of
 from compress.errors import first_line
-from compress.graph.attention import attention_weights, spell_out
+from compress.graph.attention import attention_weights, is_masked, module_result, spell_out
 from compress.graph.operators import operator_name
 from compress.graph.parts import Call, Part, ancestors, is_plain, runner_for
 from compress.graph.proxy import Proxy, guard, overwritten, seeing_through_proxies
+from compress.graph.stand_ins import known_callers_of_len
 
 CONSTANT = "_tensor_constant"
 """How the names begin under which torch.fx leaves constant tensors on the model."""
@@ -61,7 +62,12 @@ class Tracer(fx.Tracer):
             self._keep(node, tensor)
             proxies[id(tensor)] = self.proxy(node)
         args, kwargs = map_tensors(lambda tensor: proxies[id(tensor)], (args, kwargs))
-        return lambda: self._as_returned(type(module).forward(module, *args, **kwargs)), []
+
+        def run() -> Any:
+            equivalent = spell_out(module, args, kwargs)
+            return self._as_returned(equivalent() if equivalent else type(module).forward(module, *args, **kwargs))
+
+        return run, []
 
     def _as_returned(self, value: Any) -> Any:
         """torch.fx would turn every mapping into a dict. Objects such as a decoder's cache are left out."""
@@ -164,6 +170,8 @@ class Tracer(fx.Tracer):
             with _blaming(path):
                 if path not in self.opaque and (equivalent := spell_out(m, args, kwargs)):
                     result = equivalent()
+                    if is_masked(m, args, kwargs):
+                        result = self.create_proxy("call_function", module_result, (result,), {})
                 elif self.is_leaf_module(m, path):
                     result = self.create_proxy("call_module", path, args, kwargs)
                     result.node.meta["opaque"] = self.opaque.get(path)
@@ -179,10 +187,16 @@ class Tracer(fx.Tracer):
 
 def trace(model: nn.Module, call: Call, opaque: Mapping[str, str]) -> fx.Graph:
     """The graph of one module's `forward`, in its present mode. Its nodes name tensors and modules from the top."""
+    callers, constants = known_callers_of_len(), set(vars(model))
     with _blaming(call.path), seeing_through_proxies(model):
         if not is_plain((call.args, call.kwargs)):
             raise fx.proxy.TraceError("it takes objects that a graph can't see into")
         graph = Tracer(call, opaque).trace(model)
+    if known_callers_of_len() > callers:  # A further file has called len(x). The next trace keeps that size free.
+        for name in vars(model).keys() - constants:
+            if name.startswith(CONSTANT):
+                delattr(model, name)
+        return trace(model, call, opaque)
     for node in reversed(graph.nodes):
         node.type = None
         if node.target is attention_weights and not node.users:

@@ -125,6 +125,8 @@ def _layers(
         if rules.symmetric_only and not chosen["symmetric_weights"]:
             raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
         group_size = chosen.get("group_size") if set(kinds[weight]) <= {"linear", "embedding"} else None
+        if group_size and "linear" in kinds[weight]:
+            _require_group_kernel(target, group_size, chosen["weight_bits"])
         # Only products of bytes can saturate.
         limit = 128 if group_size or set(kinds[weight]) == {"embedding"} else rules.weight_limit
         half = 2 ** (chosen["weight_bits"] - 1)
@@ -137,7 +139,20 @@ def _layers(
             "tied": len(kinds[weight]) > 1,
         }
         layers[key] |= {"per_channel": chosen["per_channel"] or bool(group_size), "group_size": group_size}
+        if len(kinds[weight]) > 1 and len(set(kinds[weight])) == 1:
+            layers[key]["shares_scales"] = True
     return layers
+
+
+def _require_group_kernel(target: str, group_size: int, bits: int) -> None:
+    rules = TARGETS[target]
+    if group_size not in rules.group_sizes or bits > rules.group_bits:
+        raise InputError(
+            f"the {target} target runs groups of {' or '.join(map(str, rules.group_sizes))} weights with at most "
+            f"{rules.group_bits} bits, but these are groups of {group_size} with {bits} bits. Change group_size and "
+            "weight_bits to fit, or leave group_size out.",
+            ("group_size",),
+        )
 
 
 def _choose_ranges(

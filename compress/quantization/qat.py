@@ -95,8 +95,9 @@ class QuantizationAwareTraining(Quantization):
     @torch.no_grad()
     def _keep_within_clips(self) -> None:
         for quantizer in quantizers_of(self.model).activations:
-            if quantizer.useful == (0, 6):
-                quantizer.log_scale.clamp_(max=(6 / (quantizer.grid.highest - quantizer.zero_point)).log())
+            if quantizer.useful in ((0, 6), (0, 1)):  # ReLU6 and hard-sigmoid fuse only within their own range.
+                steps = quantizer.grid.highest - quantizer.zero_point
+                quantizer.log_scale.clamp_(max=(quantizer.useful[1] / steps).log())
 
     def finish(self) -> None:
         if is_quantized(self.model):

@@ -16,6 +16,7 @@ from compress.core.layers import layer_name
 from compress.core.modules import device_of, owner_of
 from compress.core.state import QUANTIZERS, Placement, state_of
 from compress.errors import InputError
+from compress.graph.attention import is_inside_torch_attention
 from compress.graph.folding import by_key
 from compress.graph.operation import Operation
 from compress.graph.operators import argument, operator_of, source_of, tensor_names
@@ -61,15 +62,30 @@ class Quantizers(nn.Module):
 
     @contextmanager
     def weights_alone(self) -> Iterator[None]:
+        """Rounds only the weights and biases, to the file's integers. Activations are still clipped to their ranges."""
+        static = [each for each in self.activations if isinstance(each, ActivationQuantizer)]
         dynamic = [layer for layer in self.layers if layer.dynamic]
-        for layer in dynamic:
-            layer.rounds_inputs = False
+        for quantizer in (*static, *dynamic):
+            quantizer.rounds_inputs = False
         try:
-            with self.only(*self.layers):
+            with self.only(*static, *self.layers):
                 yield
         finally:
-            for layer in dynamic:
-                layer.rounds_inputs = True
+            for quantizer in (*static, *dynamic):
+                quantizer.rounds_inputs = True
+
+    @contextmanager
+    def as_original(self) -> Iterator[None]:
+        """Computes what the model's own code does with the stored weights: in float, and without corrected biases."""
+        shifts = {layer: layer.shift for layer in self.layers if isinstance(layer, QuantizedLayer)}
+        for layer, shift in shifts.items():
+            layer.shift = torch.zeros_like(shift)
+        try:
+            with self.only():
+                yield
+        finally:
+            for layer, shift in shifts.items():
+                layer.shift = shift
 
 
 def quantizers_of(model: nn.Module) -> Quantizers:
@@ -138,14 +154,17 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
             )
         )
     first: dict[int, QuantizedLayer] = {}
-    for layer in quantizers.layers:  # an embedding and the layer that is tied to it share their integers
+    # Layers that read one weight share its scales, so that the file needs its integers only once.
+    for layer, entry in zip(quantizers.layers, placement["layers"].values(), strict=True):
         other = first.setdefault(id(layer.stored_weight), layer)
-        if other.operation.kind == "embedding":
+        if other.operation.kind == "embedding" or entry.get("shares_scales"):
             layer.log_scale = other.log_scale
     # A layer that needs nothing of the graph takes the place of its module's `forward`.
     calls = Counter(node.target for node in graphs["eval"].nodes if node.op == "call_module")
     alone = [
-        key for key, entry in placement["layers"].items() if calls[key] == 1 and not (entry["source"] or entry["norm"])
+        key
+        for key, entry in placement["layers"].items()
+        if calls[key] == 1 and not (entry["source"] or entry["norm"] or is_inside_torch_attention(model, key))
     ]
     for index, key in enumerate(placement["layers"]):
         if key in alone:

@@ -54,6 +54,7 @@ class ActivationQuantizer(Quantizer):
         super().__init__(name, grid, (), smoothed)
         self.useful = useful
         """Beyond this range, what reads the value can't tell a difference."""
+        self.rounds_inputs = True
         self.register_buffer("bounds", torch.zeros(2))
 
     @torch.no_grad()
@@ -70,6 +71,8 @@ class ActivationQuantizer(Quantizer):
         return self._round(x) if self.smoothing is None else self._round(x / self.smoothing) * self.smoothing
 
     def _round(self, x: Tensor) -> Tensor:
+        if not self.rounds_inputs:
+            return x.clamp(*((end - self.zero_point) * self.scale for end in (self.grid.lowest, self.grid.highest)))
         if self.prepared:
             return self.prepared(x.float())  # type: ignore[no-any-return]
         if self.tracking and self.training:

@@ -26,6 +26,7 @@ class Survey:
         """By key, how many numbers each layer has given."""
         self.samples = {node: PatchStatistics(Operation()) for node in sampled}
         """Of the values that are `sampled`, with their channels last."""
+        self._inputs_are_finite = True
         observe(
             model,
             graph,
@@ -34,17 +35,26 @@ class Survey:
         )
 
     def _matters(self, node: fx.Node) -> bool:
-        """Attention masks are infinite on purpose, but they are not what layers give or take."""
+        return node.op == "placeholder" or self._is_quantized(node)
+
+    def _is_quantized(self, node: fx.Node) -> bool:
+        """Only these values must be finite. Attention masks are infinite, and a model may fill in missing inputs."""
         near_layer = any(other.meta.get("key") in self.placement["layers"] for other in (node, *node.users))
-        return node.op == "placeholder" or near_layer or node.meta.get("key") in self.placement["activations"]
+        return near_layer or node.meta.get("key") in self.placement["activations"]
+
+    def _describe_non_finite(self, node: fx.Node) -> str:
+        where = "a layer's input" if node.op == "placeholder" else f"the output of {node.meta['key'].lstrip(':')}"
+        if self._inputs_are_finite:
+            return f"{where} has NaN or infinite values. Check the data and the float model's weights."
+        fix = "Fill them in, either in the data or in the model before its first layer."
+        return f"the calibration inputs have NaN or infinite values, and so has {where}. {fix}"
 
     def _see(self, node: fx.Node, value: Tensor) -> None:
         key = node.meta["key"]
         if not value.sum().isfinite():
-            where = (
-                "the calibration inputs have" if node.op == "placeholder" else f"the output of {key.lstrip(':')} has"
-            )
-            raise InputError(f"{where} NaN or infinite values. Check the data and the float model's weights.")
+            self._inputs_are_finite &= node.op != "placeholder"
+            if self._is_quantized(node):
+                raise InputError(self._describe_non_finite(node))
         self.outputs[key] += value.numel()
         if node in self.samples:
             self.samples[node].see(value)

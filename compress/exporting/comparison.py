@@ -1,0 +1,132 @@
+"""Comparing a file's outputs with its model's."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from compress.core.devices import seeded
+from compress.core.inputs import Inputs
+from compress.core.modules import predict
+from compress.core.padding import real_tokens, without_padding
+from compress.errors import first_line
+from compress.exporting.errors import Check
+from compress.exporting.runtime import OnnxModel
+from compress.exporting.writer import whole_model
+from compress.quantization.quantized import quantizers_of
+
+FLOAT_TOLERANCE = 1e-3
+_LOOSEST = 0.1
+_MASKING = 1e30
+_JITTER = 2**-8
+_REDRAWS = 8
+
+
+@dataclass
+class Trial:
+    """Inputs, and the outputs that the model gives for them."""
+
+    inputs: Inputs
+    outputs: list[Tensor]
+    masks: list[Tensor]
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, inputs: Inputs, mode: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> Self:
+        with mode():
+            return cls(inputs, predict(model, inputs), real_tokens(whole_model(model), inputs))
+
+    def unpadded(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Drops the padded positions. Nothing reads them, and runtimes differ where a token may attend to no other."""
+        return [
+            without_padding(output.reshape(*own.shape, 1), self.masks).flatten().double()
+            for output, own in zip(outputs, self.outputs, strict=True)
+        ]
+
+
+@dataclass
+class Tolerance:
+    limit: float
+    scales: list[float]
+    """For each output, the size that its error is a share of."""
+    on_average: bool = False
+    """Whether the root mean square of the errors counts, in the place of the largest."""
+
+    @classmethod
+    def for_floats(cls, trials: Iterable[Trial]) -> Self:
+        """A single output may happen to be near zero, so errors count against the largest output of any trial."""
+        by_output = zip(*(trial.unpadded(trial.outputs) for trial in trials), strict=True)
+        return cls(FLOAT_TOLERANCE, [max(map(_largest, outputs)) for outputs in by_output])
+
+    def check(self, name: str, file: OnnxModel, trial: Trial) -> Check:
+        try:
+            outputs = file.outputs(trial.inputs)
+        except Exception as failure:  # ONNX Runtime's errors have no common base
+            return Check(f"ONNX Runtime matches torch {name}", False, first_line(failure))
+        error, kind = self.error(outputs, trial), "RMS error" if self.on_average else "error"
+        detail = f"{kind} {error:.1e} of the largest output, limit {self.limit:.1e}"
+        return Check(f"ONNX Runtime matches torch {name}", error <= self.limit, detail)
+
+    def error(self, outputs: list[Tensor], trial: Trial) -> float:
+        if [output.numel() for output in outputs] != [output.numel() for output in trial.outputs]:
+            return float("inf")
+        errors = []
+        for got, wanted, scale in zip(trial.unpadded(outputs), trial.unpadded(trial.outputs), self.scales, strict=True):
+            difference = F.pad((_finite(got) - _finite(wanted)).abs(), (1, 0))
+            errors.append(float(difference.square().mean().sqrt() if self.on_average else difference.max()) / scale)
+        return max(errors)
+
+    def allowing_for_rounding(self, pairs: list[tuple[Trial, Trial]], sources: float) -> "Tolerance":
+        """Widens the limit by what rounding the activations changes, given each trial without and with rounding.
+
+        A last-bit difference can flip a rounding, and flips spread until they amount to the noise of rounding itself.
+        """
+
+        def noise(tolerance: Tolerance) -> float:
+            return sources * max(tolerance.error(unrounded.outputs, rounded) for unrounded, rounded in pairs)
+
+        if (room := 2.5 * noise(self)) <= _LOOSEST:
+            return Tolerance(self.limit + room, self.scales)
+        # So loose a bound on the worst output would pass anything.
+        return Tolerance(self.limit + 1.5 * noise(Tolerance(0, self.scales, True)), self.scales, True)
+
+    def allowing_for_flips(self, model: nn.Module, trial: Trial) -> "Tolerance":
+        """Widens the limit to twice what other roundings of this trial change in torch, at several passes' cost.
+
+        One pass is a single draw of the noise, and can fall far short of it on an input near a decision boundary.
+        """
+        with _jittered(whole_model(model)):
+            spread = max(self.error(predict(model, trial.inputs), trial) for _ in range(_REDRAWS))
+        return Tolerance(max(self.limit, 2 * spread), self.scales, self.on_average)
+
+
+@contextmanager
+def _jittered(model: nn.Module) -> Iterator[None]:
+    """Moves each value by up to a step of its grid before it is rounded, differently on every pass."""
+    generator, quantizers = seeded("jitter"), quantizers_of(model)
+
+    def jitter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        value, *is_rounded = arguments
+        if any(is_rounded):
+            return None
+        return (value * (1 + _JITTER * (2 * torch.rand(value.shape, generator=generator) - 1)),)
+
+    with ExitStack() as hooks:
+        for quantizer in (*quantizers.activations, *(layer for layer in quantizers.layers if layer.dynamic)):
+            hooks.enter_context(quantizer.register_forward_pre_hook(jitter))
+        yield
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.nan_to_num().clamp(-_MASKING, _MASKING)
+
+
+def _largest(values: Tensor) -> float:
+    """Of the values that are not there to mask something, as -inf and the lowest float are."""
+    magnitudes = values.abs()
+    return max(1e-20, float(F.pad(magnitudes[magnitudes < _MASKING], (1, 0)).max()))
