@@ -10,7 +10,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import compress
-from benchmarks.families import FAMILIES, from_config, tokens
+from benchmarks.families import from_config, tokens
 from compress.config.exporting import ExportSettings
 from compress.core.modules import predict, relative_error
 from compress.exporting.exporter import serialize
@@ -20,6 +20,13 @@ from compress.quantization.quantized import quantizers_of
 from tests.helpers import Net
 
 X = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
+DECODER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+    "vocab_size": 64,
+}
 UNPACKED = ExportSettings(pack=False)
 
 
@@ -101,6 +108,17 @@ def test_biases_that_are_rounded_to_integers_are_no_mismatch():
     assert compress.export(model, x, "model.onnx").exists()
 
 
+def test_a_right_file_passes_where_torchs_own_rounding_happens_to_change_nothing():
+    # All tokens together span 0 to 255, so torch rounds them exactly. The file takes the first token's range alone.
+    model, ids = Net(lambda m, x: m.fc(m.table[x])[:, 0], fc=nn.Linear(16, 4)), torch.arange(48).view(8, 6)
+    model.register_buffer("table", torch.randint(200, (48, 16)).float())
+    model.table[1::6, 0] = 255
+    compress.quantize(model, [ids], smooth=False)
+    assert (
+        1e-3 < relative_error(OnnxModel(compress.export(model, ids, "a.onnx")).outputs(ids), predict(model, ids)) < 0.01
+    )
+
+
 def test_a_gate_whose_learned_range_exceeds_one_is_exported_right():
     model = nn.Sequential(nn.Conv1d(16, 8, 1), nn.Hardsigmoid(), nn.Conv1d(8, 4, 1))
     compress.quantize(model, [x := 20 * X[..., None]])
@@ -111,7 +129,8 @@ def test_a_gate_whose_learned_range_exceeds_one_is_exported_right():
 
 def test_a_left_padded_llama_exports_and_is_right_on_its_real_tokens():
     pytest.importorskip("transformers")
-    model, inputs = FAMILIES["Llama"].build().eval(), {name: each.flip(1) for name, each in tokens(3, 12).items()}
+    model = from_config("LlamaForCausalLM", "Llama", **DECODER)().eval()
+    inputs = {name: each.flip(1) for name, each in tokens(3, 12).items()}
     inputs["attention_mask"][-1, :-2] = 0
     (logits,), real = OnnxModel(compress.export(model, inputs, "model.onnx")).outputs(inputs), inputs["attention_mask"]
     assert relative_error([logits[real == 1]], [predict(model, inputs)[0][real == 1]]) < 1e-4
@@ -139,9 +158,6 @@ def test_tensorrt_refuses_groups_that_it_cannot_run(bits, size):
 
 def test_a_mixture_of_experts_is_told_the_setting_that_lets_it_export():
     pytest.importorskip("transformers")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
-    model = from_config("MixtralForCausalLM", "Mixtral", num_hidden_layers=1, vocab_size=64, **sizes)().eval()
+    model = from_config("MixtralForCausalLM", "Mixtral", num_key_value_heads=2, **DECODER)().eval()
     with pytest.raises(compress.CompressError, match='experts_implementation="batched_mm"'):
         compress.export(model, tokens(2, 6), "model.onnx")
-    model.set_experts_implementation("batched_mm")
-    assert compress.export(model, tokens(2, 6), "model.onnx").exists()

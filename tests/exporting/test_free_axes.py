@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 import compress
-from benchmarks.families import FAMILIES, pixels, tokens
+from benchmarks.families import from_config, pixels
+from compress.config.exporting import ExportSettings
 from compress.core.modules import predict, relative_error
 from compress.exporting.errors import FreeAxisError
+from compress.exporting.exporter import write_checked
 from compress.exporting.runtime import OnnxModel
 from tests.helpers import Net, check_thinning, conv, difference, images
 
@@ -119,7 +121,8 @@ def test_a_model_that_takes_one_size_is_refused_with_the_same_class():
 
 def test_dinov2_is_refused_at_its_native_size_and_right_from_another():
     pytest.importorskip("transformers")
-    model, free = FAMILIES["DINOv2"].build().eval(), {"pixel_values": [2, 3]}
+    sizes = {"hidden_size": 16, "num_hidden_layers": 0, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    model, free = from_config("Dinov2Model", "Dinov2", **sizes)().eval(), {"pixel_values": [2, 3]}
     with pytest.raises(FreeAxisError, match=r"holds only for .*== 16"):
         compress.export(model, pixels(32)(2, 0), "model.onnx", free_axes=free)
     path = compress.export(model, pixels(48)(2, 0), "model.onnx", free_axes=free)
@@ -128,9 +131,7 @@ def test_dinov2_is_refused_at_its_native_size_and_right_from_another():
 
 
 def test_a_model_with_a_limit_on_positions_is_checked_at_that_limit():
-    from compress.config.exporting import ExportSettings
-    from compress.exporting.exporter import write_checked
-
-    pytest.importorskip("transformers")
-    checks = write_checked(FAMILIES["BERT"].build().eval(), tokens(2, 6), Path("model.onnx"), ExportSettings(), {})
-    assert checks[-1].passed and checks[-1].name.endswith("length 40")
+    model = Net(lambda m, x: m.embed(x) + m.positions[: x.shape[1]], embed=nn.Embedding(9, 4))
+    model.positions = nn.Parameter(torch.randn(512, 4))
+    checks = write_checked(model.eval(), IDS, Path("model.onnx"), ExportSettings(), {})
+    assert checks[-1].passed and checks[-1].name.endswith("length 512")
