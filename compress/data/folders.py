@@ -96,7 +96,7 @@ def _collect(
 ) -> Collection:
     labels = _labels(listings, settings)
     number_of = {label: number for number, label in enumerate(labels)}
-    if known and not settings.classes and labels != [""]:
+    if known and not settings.classes and len(known) == len(labels) and labels != [""]:
         found, labels = labels, class_labels(labels, None, known)
         number_of = class_numbers(labels, found)
     paths = {split: [path for path, _ in listing] for split, listing in listings.items()}

@@ -15,6 +15,7 @@ from PIL.ExifTags import Base
 from torch import Tensor
 
 from compress.config.data import DataSettings
+from compress.config.text import file_kind
 from compress.core.files import write_file
 from compress.errors import InputError, first_line
 
@@ -32,7 +33,9 @@ def opened(path: Path) -> Iterator[Image.Image]:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             yield file
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {first_line(error)}. Replace or remove it.") from None
+        kind = file_kind(path) if path.is_file() else "an image"
+        problem = first_line(error) if kind == "an image" else f"it seems to be {kind}"
+        raise InputError(f"cannot read the image {path}: {problem}. Replace or remove it.") from None
 
 
 def _turn(file: Image.Image) -> Image.Transpose | None:

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from compress.answers.evaluation import Evaluation
 from compress.answers.unknown import Unknown
+from compress.config.exporting import ExportSettings
 from compress.config.recipe import Recipe
 from compress.config.schedule import Schedule
 from compress.config.times import Timeline
@@ -25,6 +26,7 @@ from compress.core.statistics import Statistics
 from compress.data.repeats import repeat_warnings
 from compress.distillation.policy import Teachers
 from compress.errors import InputError, import_extra, under
+from compress.pipeline.free_size import size_multiple, with_free_size
 from compress.pipeline.loading import Loaded, ModelSource
 from compress.pipeline.resuming import fingerprint
 from compress.scheduling.policies import PolicyFactory
@@ -85,16 +87,28 @@ class Experiment:
         self.example = self.task.example()
         self.tokenizer_files = self.task.data.text_files() if hasattr(self.task, "data") else {}
         self._data_warnings: list[str] | None = None
+        self._free_axes = self._settle_free_axes(recipe.export)
         self.recipe = self._filled_in(recipe)
         self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
         self._caches: dict[tuple[Any, ...], AnswerCache] | None = None
         self._scores: dict[tuple[Any, ...], Any] | None = None
+
+    def _settle_free_axes(self, settings: ExportSettings) -> dict[str, list[int]]:
+        """Return the axes that the answer wants free, as far as the model allows it and the recipe leaves it open."""
+        axes, example = list(self.task.answer.free_axes), self.example
+        if not (axes and isinstance(example, Tensor) and example.ndim == 4):
+            return {}
+        if (multiple := size_multiple(self.initial.model, example)) is None:
+            return {}
+        self.task.data.metadata["size_multiple"] = multiple
+        return settings.free_axes or with_free_size(self.initial.model, example, axes, settings).free_axes
 
     def _filled_in(self, recipe: Recipe) -> Recipe:
         settled = {"batch_size": self.task.batch_size, "tokenizer": recipe.data.tokenizer}
         filled_in = {
             "model": recipe.model.model_copy(update={"name": self.initial.name}),
             "data": self.task.settings.model_copy(update=settled),
+            "export": recipe.export.model_copy(update={"free_axes": recipe.export.free_axes or self._free_axes}),
         }
         return recipe.model_copy(update=filled_in)
 
