@@ -17,6 +17,8 @@ from compress.exporting.runtime import OnnxModel, operator_counts
 from compress.exporting.writer import exportable
 
 VOCABULARY = 64
+FILE_ERROR = 0.04
+"""How far a file may be from its model. Flipped roundings of activations have been measured to give up to 0.03."""
 
 
 @dataclass
@@ -163,7 +165,10 @@ FAMILIES = {
 
 
 def check_family(family: Family, folder: Path) -> dict[str, float]:
-    """Errors are shares of the largest output, at another batch size and length than the example's."""
+    """Takes a model through every step, asserts that each went right, and returns the figures.
+
+    Errors are shares of the largest output, at another batch size and length than the example's.
+    """
     torch.manual_seed(0)
     model, example, other = family.build().eval(), family.inputs(2, 12), family.inputs(3, 7)
     _enliven(model, family.inputs(4, 12))
@@ -184,7 +189,10 @@ def check_family(family: Family, folder: Path) -> dict[str, float]:
     figures["int8"], figures["file"] = (
         relative_error(each, quantized) for each in (masked, OnnxModel(path).outputs(other))
     )
-    return figures | {"integer operators": sum(operator_counts(path)["integer"].values())}
+    figures["integer operators"] = sum(operator_counts(path)["integer"].values())
+    assert figures["removed"] > 0.2 and figures["thinned"] < 1e-4 and figures["loaded"] == 0, figures
+    assert figures["integer operators"] > 0 and figures["file"] < FILE_ERROR, figures
+    return figures
 
 
 @torch.no_grad()

@@ -1,6 +1,7 @@
 """All that needs a GPU, in under 8 minutes and without a network: the CUDA tests, the shipped recipes, and timings.
 
-Each job is a process of its own, so a failure or a hang stops no other. Without a GPU, the CPU rehearses the jobs.
+Each job is a process of its own, so a failure or a hang stops no other. Without a GPU, the CPU rehearses the jobs,
+for as long as that takes.
 """
 
 import argparse
@@ -35,7 +36,8 @@ from tests.texts import save_bert, write_reviews
 ROOT = Path(__file__).parents[1]
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if HAS_GPU else "cpu")
-SECONDS, SECONDS_FOR_CHECKS = 460, 300
+SECONDS, SECONDS_FOR_CHECKS = (460, 300) if HAS_GPU else (7200, 5400)
+"""A GPU is often rented by the minute. A rehearsal's limits only end a hang, since a CPU may be slow or busy."""
 CLASSIFIERS = {"ResNet-20": ("resnet20_cifar", 128, 32), "ResNet-50": ("torchvision/resnet50", 64, 224)}
 """The model, the batch size and the images' side."""
 AIMS = {"SIREN 10×28": 0.25, "ResNet-20": 0.5, "ResNet-50": 1.02}

@@ -2,14 +2,12 @@
 
 import pytest
 
-from benchmarks.families import FAMILIES, check_family
+from benchmarks.families import FAMILIES, FILE_ERROR, check_family
 
 pytest.importorskip("transformers")
 
 
-# SSDlite takes over a minute, so only `benchmarks.architectures families` has it.
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "SSDlite"])
+# The others are slow or much like one of these. `python -m benchmarks.architectures families` checks them all.
+@pytest.mark.parametrize("name", ["BERT", "GPT-2", "Llama", "ViT", "SegFormer", "YOLO-like", "siamese"])
 def test_a_family_thins_quantizes_loads_and_exports(name, tmp_path):
-    figures = check_family(FAMILIES[name], tmp_path)
-    assert figures["removed"] > 0.2 and figures["thinned"] < 1e-4 and figures["loaded"] == 0
-    assert figures["integer operators"] > 0 and figures["file"] < 0.1
+    assert check_family(FAMILIES[name], tmp_path)["file"] < FILE_ERROR

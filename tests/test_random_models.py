@@ -1,4 +1,4 @@
-"""Small random models through the whole chain. Each step ends right, or in an InputError.
+"""Small random models through the whole chain. Each step ends right. Only channel pruning may be refused.
 
 NNCOMPRESS_RANDOM_MODELS sets how many there are. A case depends on its number alone.
 """
@@ -17,8 +17,12 @@ import compress
 from compress.core.inputs import as_float32
 from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import OnnxModel
+from tests.helpers import parameter_count, zeros
 
-COUNT, WIDTH = int(os.environ.get("NNCOMPRESS_RANDOM_MODELS", 30)), 8
+USUAL_COUNT, WIDTH = 30, 8
+COUNT = int(os.environ.get("NNCOMPRESS_RANDOM_MODELS", USUAL_COUNT))
+ALL_PINNED = {1, 8, 11, 16, 17, 19, 24}
+"""The usual cases that may be refused, because hooks, parametrizations or indexing pin all their channels."""
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 PRUNINGS = [
     {"pattern": "2:4"},
@@ -140,43 +144,40 @@ def assert_same(actual, expected, tolerance):
     assert relative_error([each.float() for each in actual], [each.float() for each in expected]) <= tolerance
 
 
-def attempt(step, model, x, refusals):
-    """Whether the step was taken. A refused one must leave the model as it was."""
+def is_refused(prune, model, x):
+    """A refusal must be for channels that are all pinned, and must leave the model as it was."""
     before = predict(model, x)
     try:
-        step()
+        prune()
     except compress.InputError as refusal:
-        refusals(step.__name__, str(refusal))
+        assert "every target is pinned" in str(refusal)
         assert_same(predict(model, x), before, 0)
-        return False
-    return True
+        return True
+    return False
 
 
 @pytest.mark.parametrize("seed", range(COUNT))
-def test_a_random_model_ends_right_or_is_refused(seed, record_property):
+def test_a_random_model_ends_right(seed):
     model, draw = RandomModel(seed), random.Random(-seed)
     example, x, tolerance = model.inputs(2), model.inputs(64), TOLERANCES[model.dtype]
     example = tuple(map(torch.zeros_like, example)) if draw.random() < 0.3 else example
 
-    def prune():
-        compress.prune(model, example, data=[(x, None)], **draw.choice(PRUNINGS))
-
-    def thin():
-        compress.thin(model, example)
-
-    def quantize():
-        compress.quantize(model, [(x, None)], **draw.choice(QUANTIZATIONS))
-
-    def export():
-        compress.export(model, example, "model.onnx")
-
-    attempt(prune, model, x, record_property)
+    pruning, size = draw.choice(PRUNINGS), parameter_count(model)
+    removes_channels = pruning.get("pattern") in ("filter", "channel")
+    refused = is_refused(lambda: compress.prune(model, example, data=[(x, None)], **pruning), model, x)
+    if refused:
+        assert removes_channels and (seed in ALL_PINNED or seed >= USUAL_COUNT)
+    else:
+        assert any(zeros(model).values())
     expected = predict(model, x)
-    attempt(thin, model, x, record_property)
+    compress.thin(model, example)
+    if removes_channels and not refused:
+        assert parameter_count(model) < size
     assert_same(predict(model, x), expected, tolerance)
 
     noise = 0.0
-    if draw.random() < 0.7 and attempt(quantize, model, x, record_property):
+    if draw.random() < 0.7:
+        compress.quantize(model, [(x, None)], **draw.choice(QUANTIZATIONS))
         example, x = as_float32(example), as_float32(x)
         noise = relative_error(predict(model, x), [each.float() for each in expected])
         assert noise < 0.1 + tolerance
@@ -185,5 +186,5 @@ def test_a_random_model_ends_right_or_is_refused(seed, record_property):
     expected = predict(model, x)
     assert_same(predict(compress.load("model.ckpt", RandomModel(seed)), x), expected, 1e-6)
     assert_same(predict(copy.deepcopy(model), x), expected, 0)
-    if attempt(export, model, x, record_property):
-        assert_same(OnnxModel("model.onnx").outputs(as_float32(x)), expected, tolerance + 2.5 * noise)
+    compress.export(model, example, "model.onnx")
+    assert_same(OnnxModel("model.onnx").outputs(as_float32(x)), expected, tolerance + 2.5 * noise)

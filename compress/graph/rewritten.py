@@ -4,6 +4,7 @@ The model keeps its identity, class and parameter names, so optimizers, masks an
 """
 
 import copy
+import inspect
 import operator
 import re
 from collections.abc import Callable
@@ -85,7 +86,8 @@ class Rewritten:
         graph = graph_of(parts_of(self.graphs["train" if training else "eval"])[path])
         absorbed = {inner: self.model.get_submodule(inner) for inner in absorbed_modules(graph)}
         for inner, module in absorbed.items():
-            if any(hooks_of(module)):
+            hooks = [hook for table in hooks_of(module) for hook in table.values()]
+            if not all(map(_collects_attention_weights, hooks)):
                 call_hooks(graph, inner, module)
         if training and self._recomputed:
             _outline_recomputed(graph, regions_of(graph, self._recomputed), self.model)
@@ -104,6 +106,16 @@ class Rewritten:
             "a model whose graph was rewritten can't be pickled whole. Use compress.save(model, example, path) and "
             "compress.load(path, model=a_new_instance)."
         )
+
+
+def _collects_attention_weights(hook: Callable[..., Any]) -> bool:
+    """Whether this is one of the hooks that transformers leaves on attention layers once hidden states were asked for.
+
+    Such a hook acts only in a call with `output_attentions`, so a graph that was traced without that can skip it.
+    """
+    if not inspect.isfunction(hook) or hook.__module__ != "transformers.utils.output_capturing":
+        return False
+    return str(inspect.getclosurevars(hook).nonlocals.get("key")).endswith("attentions")
 
 
 def _hook_counts(modules: list[nn.Module]) -> list[int]:

@@ -4,9 +4,9 @@ from torch.optim.swa_utils import AveragedModel
 
 import compress
 from compress.config.sources import shipped
+from compress.core.layers import layer_weights
 from compress.core.state import is_quantized
 from compress.distiller.schedules import load_schedule
-from compress.graph.costs import model_sparsity
 from tests.helpers import difference, images, mlp, parameter_count, small_cnn, train_with
 
 FILTERS = {"prune": {"pattern": "filter", "sparsity": 0.5}}
@@ -55,12 +55,25 @@ def test_an_averaged_model_that_was_not_passed_is_named(caplog):
     assert "averaged=" in caplog.text and parameter_count(averaged) > parameter_count(model)
 
 
+ZEROS = {"agp": (0.915, 0.925), "combined": (0.69, 0.73), "magnitude": (0.35, 0.55)}
+"""The share of the remaining weights that a schedule leaves at zero. 0.8 deviations cover 46% of uniform weights."""
+
+
+def first_width(model):
+    return len(next(iter(layer_weights(model).values())))
+
+
 @pytest.mark.parametrize("name", shipped("schedules"))
 @pytest.mark.parametrize(("build", "shape"), [(mlp, [10]), (small_cnn, [3, 8, 8])])
 def test_the_shipped_schedules_fit_other_models(name, build, shape):
     policies, before = load_schedule(name)[0].policies, parameter_count(model := build())
+    width = first_width(model)
     loop(model, name, torch.randn(16, *shape), steps=8)[1](8)
     assert is_quantized(model) == any(each.quantize for each in policies)
     assert (parameter_count(model) < before) == any(each.thin for each in policies)
-    if masked := [each.prune for each in policies if each.prune and not each.prune.removes_channels]:
-        assert model_sparsity(model) >= (masked[-1].sparsity or 0.3) - 0.02
+    weights = torch.cat([weight.flatten() for weight in layer_weights(model).values()])
+    lowest, highest = ZEROS.get(name, (0, 0.03))  # Quantizing rounds a few weights to zero.
+    assert lowest <= (weights == 0).float().mean() <= highest
+    for each in policies:
+        if each.prune and each.prune.removes_channels:
+            assert first_width(model) == width - round(each.prune.sparsity * width)

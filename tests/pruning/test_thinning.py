@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 import compress
 from compress.graph.rewritten import Rewritten
 from compress.pruning import thinning
+from compress.pruning.trial import unsafe_layers
 from tests.helpers import (
     Net,
     check_thinning,
@@ -309,15 +311,21 @@ BLOCKS = {
 }
 
 
-def refuse_trial_pins(plan):
-    assert "in a trial" not in plan
+def check_thinning_without_trial_pins(model, **keys):
+    """The operators' rules must be right by themselves, so the trial may find no layer unsafe."""
+
+    def trial(*arguments):
+        assert unsafe_layers(*arguments) == {}
+        return {}
+
+    with mock.patch("compress.pruning.channel_pruner.unsafe_layers", trial):
+        return check_thinning(model, images(), **keys)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_each_operator_lets_its_neighbours_shrink(name):
     model = nn.Sequential(unit(3, 12), BLOCKS[name](12), unit(12, 6), head(6))
-    refuse_trial_pins(plan_of(model, images()))
-    thinned = check_thinning(model, images())
+    thinned = check_thinning_without_trial_pins(model)
     assert thinned[0][0].out_channels == 6 and thinned[2][0].in_channels < 12
 
 
@@ -331,8 +339,9 @@ def test_each_operator_lets_its_neighbours_shrink(name):
 def test_random_graphs_thin_to_the_masked_model(names, sparsity, pattern, scope):
     torch.manual_seed(len(names))
     model = nn.Sequential(unit(3, 12), *(BLOCKS[name](12) for name in names), unit(12, 16), head(16))
-    refuse_trial_pins(plan_of(model, images()))
-    thinned = check_thinning(model, images(), sparsity=sparsity, pattern=pattern, scope=scope, criterion="random")
+    thinned = check_thinning_without_trial_pins(
+        model, sparsity=sparsity, pattern=pattern, scope=scope, criterion="random"
+    )
     thinned.train()(images()).sum().backward()
     assert all(parameter.grad is not None for parameter in thinned.parameters())
 

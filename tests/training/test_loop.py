@@ -1,6 +1,6 @@
 import copy
-import shutil
 import traceback
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -234,9 +234,11 @@ def test_tensorboard_gets_the_curves():
     ]
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_training_matches_plain_training(caplog):
-    plain, compiled = (fit(whole_image(AGP, epochs=5, compile=flag)).model for flag in (False, True))
+@pytest.mark.parametrize("dropout", [True, False])
+def test_compiled_training_matches_plain_training(dropout, caplog, monkeypatch):
+    # This backend traces both passes as the default one does, but spares the long build of C++ kernels.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    plain, compiled = (fit(whole_image(AGP, epochs=5, compile=flag, dropout=dropout)).model for flag in (False, True))
     assert difference(compiled, plain, torch.rand(9, 2)) < 1e-3 and "without torch.compile" not in caplog.text
 
 
