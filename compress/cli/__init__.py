@@ -59,7 +59,9 @@ def _dispatch(arguments: list[str]) -> int:
     elif name in VERBS:
         verb, args = VERBS[name], VERBS[name].parse(arguments[1:])
     else:
-        raise InputError(f"'{name}' is not a verb. {suggest(name, VERBS)} To run a recipe, write --recipe {shell_words(name)}")
+        raise InputError(
+            f"'{name}' is not a verb. {suggest(name, VERBS)} To run a recipe, write --recipe {shell_words(name)}"
+        )
     if worker_count() > 1 and not hasattr(args, "processes"):
         raise InputError(f"`{verb.name}` runs in one process. Start it without torchrun.")
     if (workers := getattr(args, "processes", 1)) > 1 and worker_count() == 1:

@@ -100,7 +100,9 @@ def _run_sweep(sweep: Sweep) -> int:
 def init(args: Namespace) -> None:
     """Write a commented starting recipe and schedule for a model and its data, and check that they fit."""
     data = args.data or ("shapes" if args.task == "segmentation" else "fashion-mnist-sample")
-    print(write_scaffold(args.out, data, args.model, args.weights, args.task, args.inputs, args.target, overrides(args)))
+    print(
+        write_scaffold(args.out, data, args.model, args.weights, args.task, args.inputs, args.target, overrides(args))
+    )
     file = str(args.out / "recipe.yaml")
     print(f"Wrote {file} and {args.out / 'schedule.yaml'}. Run them with: nncompress --recipe {shell_words(file)}")
 

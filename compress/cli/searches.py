@@ -114,7 +114,13 @@ def _show(folder: Path, outcome: "Outcome") -> int:
         print(outcome.failure)
         return 1
     show_run(folder, outcome.report)
-    again = ["nncompress", "--recipe", str(folder / "recipe.yaml"), "--set", assignment("schedule", folder / "schedule.yaml")]
+    again = [
+        "nncompress",
+        "--recipe",
+        str(folder / "recipe.yaml"),
+        "--set",
+        assignment("schedule", folder / "schedule.yaml"),
+    ]
     print(f"After editing its schedule, run it with: {shell_words(*again)}")
     return 0
 

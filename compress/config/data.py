@@ -160,7 +160,9 @@ class DataSettings(Settings):
         if self.name != "table":
             self.refuse("for data that is not a table", "inputs", "target", "decimal", "encoding", *TEXT_KEYS)
         elif self.path is None:
-            raise InputError(f"a table needs its file or folder here, as with {setting('data.path', 'reviews.csv')}.", ("path",))
+            raise InputError(
+                f"a table needs its file or folder here, as with {setting('data.path', 'reviews.csv')}.", ("path",)
+            )
         elif self.target in (self.inputs or ()):
             raise InputError("is among the inputs too, so there would be nothing to predict.", ("target",))
         if self.name in ("random", "shapes", "fashion-mnist-sample"):

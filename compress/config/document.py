@@ -81,7 +81,9 @@ class Document:
             if parent is None:
                 self.graft(key, Document({}, {(): origin}))
             elif not isinstance(parent, dict | list):
-                raise InputError(f"{dotted(key)} is the value {parent!r}, which has no '{part}'.", (address,), option("set"))
+                raise InputError(
+                    f"{dotted(key)} is the value {parent!r}, which has no '{part}'.", (address,), option("set")
+                )
             if isinstance(parent, list) and not (part.isdecimal() and int(part) < len(parent)):
                 message = f"{dotted(key)} is a list of {len(parent)}, counted from 0, so it has no '{part}'."
                 raise InputError(message, (address,), option("set"))

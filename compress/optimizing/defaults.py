@@ -65,7 +65,9 @@ def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRe
     require_room(folder)
     overrides, module = request.overrides, request.model if isinstance(request.model, nn.Module) else None
     model = MODEL if module else str(request.model)
-    name, weights, trained_on = _source(model, dict(overrides).get("model.weights", request.weights), request.trust_code)
+    name, weights, trained_on = _source(
+        model, dict(overrides).get("model.weights", request.weights), request.trust_code
+    )
     if isinstance(request.data, str):
         splits, data = None, request.data
         if (
@@ -112,7 +114,9 @@ def _fit_to_time(experiment: Experiment, seconds: float) -> Overrides:
         task.batch_size = size
         keys.append(("data.batch_size", size))
     if task.settings.evaluation_limit is None and (limit := _evaluation_limit(experiment, seconds)):
-        log.info(f"There is time to judge by {limit:,} validation and test examples. More {option('seconds')} allow more.")
+        log.info(
+            f"There is time to judge by {limit:,} validation and test examples. More {option('seconds')} allow more."
+        )
         limit_evaluation(task.data.splits, limit)
         task.settings.evaluation_limit = limit
         keys.append(("data.evaluation_limit", limit))
@@ -181,7 +185,9 @@ def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str
     except ValueError as error:
         raise InputError(f"there is no file {model}, and {error}") from None
     if (weights or "").lower() in ("none", "null") or not (weights or name.startswith(LIBRARIES) or names_code(name)):
-        raise InputError(f"optimize keeps what a model has learned, so {name} needs trained weights. Give {option('weights')}.")
+        raise InputError(
+            f"optimize keeps what a model has learned, so {name} needs trained weights. Give {option('weights')}."
+        )
     return name, weights, {}
 
 

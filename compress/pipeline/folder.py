@@ -58,7 +58,9 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(f"another process is working in {folder}. Wait for it, or choose another {option('out')}.") from None
+            raise InputError(
+                f"another process is working in {folder}. Wait for it, or choose another {option('out')}."
+            ) from None
     try:
         yield
     except BaseException:

@@ -42,7 +42,9 @@ def resume(folder: Path) -> dict[str, Any]:
     if is_follower():
         return _follow()
     if not (folder / "recipe.yaml").is_file():
-        raise InputError(f"{folder} holds no run: it has no recipe.yaml. Start one with --recipe and {shell_words('--out', folder)}.")
+        raise InputError(
+            f"{folder} holds no run: it has no recipe.yaml. Start one with --recipe and {shell_words('--out', folder)}."
+        )
     if report := finished_report(folder):
         log.info(f"{folder} is finished already.")
         with assembled(None):  # the other workers are waiting to hear that

@@ -65,7 +65,9 @@ class Sweep:
                 require_no_run(sweep.folder / str(each["name"]))
             write_file(sweep.folder / _MANIFEST, json.dumps({"format": SWEEP_FORMAT, "points": described}, indent=1))
         elif cls.open(sweep.folder).points != described:
-            raise InputError(f"{out} holds another sweep. Continue it with {resuming(sweep.folder)}, or choose another --out.")
+            raise InputError(
+                f"{out} holds another sweep. Continue it with {resuming(sweep.folder)}, or choose another --out."
+            )
         return sweep
 
     @classmethod
