@@ -10,9 +10,9 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.common import WORK, from_baseline
-from compress.optimizing import budget
+from compress.optimizing import allocation
+from compress.optimizing.cost_model import Allocation, CostModel
 from compress.optimizing.goal import Goal
-from compress.optimizing.landscape import Allocation, Landscape
 from compress.optimizing.search import search_recipe
 from compress.pipeline.folder import read_report
 from compress.pipeline.recipes import load_recipe
@@ -24,13 +24,13 @@ CASES = {
 }
 
 
-def uniformly(landscape: Landscape, cost: object, limit: float, sparse: bool, start: Allocation) -> Allocation:
+def uniformly(costs: CostModel, cost: object, limit: float, sparse: bool, start: Allocation) -> Allocation:
     """Sparsity at 4 bits for a byte budget, and filters for others."""
     for share in 1 - np.geomspace(1, 0.002, 2000):
         if sparse:
             option = replace(start, sparsity=np.full_like(start.sparsity, share), bits=np.full_like(start.bits, 4))
         else:
-            filters = [curve.removed[np.abs(curve.removed - share).argmin()] for curve in landscape.curves]
+            filters = [curve.removed[np.abs(curve.removed - share).argmin()] for curve in costs.curves]
             option = replace(start, filters=np.array(filters))
         if cost(option) <= limit:
             break
@@ -42,7 +42,7 @@ def run(model: str, key: str, uniform: bool, seed: int) -> dict[str, float]:
     folder = WORK / f"{'uniform' if uniform else 'search'}-{model}-{key}-{seed}"
     if not (folder / "report.json").exists():
         loaded = load_recipe(from_baseline(model, 1), [*overrides.items(), ("seed", seed)])
-        with patch.object(budget, "allot", uniformly) if uniform else nullcontext():
+        with patch.object(allocation, "descend", uniformly) if uniform else nullcontext():
             search_recipe(loaded, folder, Goal(limits={key: limits[key]}), seconds=7200)
     return read_report(folder)["compressed"]
 

@@ -9,14 +9,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.common import WORK
 from benchmarks.pretrained import shared
 from compress.answers.evaluation import Evaluation, Predictor
 from compress.config.schedule import Schedule
 from compress.core.modules import copy_model
 from compress.exporting.exporter import deployable, serialize
 from compress.exporting.runtime import OnnxModel
-from compress.optimizing.goal import Candidate
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.scaffold import suggest_recipe
@@ -67,16 +65,13 @@ def rows_for(kind: str, split: str) -> Iterator[list[object]]:
     for name, policy in DAMAGES.items():
         before, after = labelled.baseline, labelled.run(damaged(experiment, policy))
         true, estimate = labelled.compare(before, after), unlabelled.compare(before, after)
-        adjusted = Candidate(name, "", {}, estimate, [], 0).risk
+        adjusted = estimate.adjusted
         is_right = 0.6 * true.points - 1 <= estimate.points <= 4 * true.points + 2
         if name == "int8" and true.points < 0.3:
             is_right = is_right and adjusted <= 1
         baseline = float(labelled.figures(before)[labelled.metric_name])
         row = [kind, name, baseline, true.metric, true.points, estimate.points, adjusted, "yes" if is_right else "NO"]
         print(*row, file=sys.stderr, flush=True)
-        import torch
-
-        torch.save((before.columns, after.columns), WORK / f"rows-{kind}-{name}.pt")  # SCRATCH
         yield row
 
 

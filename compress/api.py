@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from compress.calibration.spool import Spool
 from compress.config.answer import answer_overrides, parse_answer
-from compress.config.exporting import ExportSettings
+from compress.config.exporting import ExportSettings, timing_overrides
 from compress.config.hub import trusting
 from compress.config.pruning import PruneSettings
 from compress.config.quantization import QuantizeSettings
@@ -64,6 +64,8 @@ def optimize(
     out: str | Path | None = None,
     *,
     answer: str | Mapping[str, Any] | None = None,
+    batch: int | None = None,
+    threads: int | None = None,
     overrides: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
@@ -71,21 +73,22 @@ def optimize(
 
     The model is a module, which is left as it is, or what the command takes. The data is an iterable of batches, a
     torch data set, or what the command takes. `answer` says what the outputs mean, where the model doesn't.
-    Returns what `report.json` holds.
+    Files are timed at `batch` inputs and with `threads`. Returns what `report.json` holds.
     """
     from compress.optimizing.defaults import Request, recipe_for
     from compress.optimizing.goal import Goal
     from compress.optimizing.search import search_recipe
 
     started, own = time.monotonic(), unwrap(model) if isinstance(model, nn.Module) else None
-    for name, value in {"speedup": speedup, "max_bytes": max_bytes, "seconds": seconds}.items():
+    amounts = {"speedup": speedup, "max_bytes": max_bytes, "seconds": seconds, "batch": batch, "threads": threads}
+    for name, value in amounts.items():
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"must be above 0, but is {value}.", (name,))
     if not isinstance(data, str | Path):
         data = {"train": data} | ({} if validation is None else {"validation": validation})
     elif validation is not None:
         raise InputError("data that is named has its own splits. Put the validation data beside it.", ("validation",))
-    settings = [*answer_overrides(answer), *(overrides or {}).items()]
+    settings = [*answer_overrides(answer), *timing_overrides(batch, threads), *(overrides or {}).items()]
     named = str(data) if isinstance(data, Path) else data
     request = Request(str(model) if own is None else own, named, overrides=settings, trust_code=trust_code)
     folder = Path(out).expanduser() if out else new_folder("optimize")

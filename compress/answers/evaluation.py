@@ -1,9 +1,10 @@
 """The one evaluation loop, and the comparison of a model with its original that is built on it."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -17,6 +18,8 @@ from compress.core.statistics import Columns, Statistics
 
 Predictor = Callable[..., Any]
 """A torch model, or an ONNX file."""
+_FEWEST_TO_GIVE_UP = 64
+"""A model is not given up on fewer examples than this."""
 _KEPT_BYTES = 1 << 28
 """The original's answers are kept up to this size. Beyond it, the original runs again beside each model."""
 
@@ -40,6 +43,18 @@ class Drop:
     suspected: float = 0.0
     """The drop that the changed outputs suggest, for where `points` rests on few examples."""
 
+    @property
+    def adjusted(self) -> float:
+        """The drop that a search goes by.
+
+        A few hundred examples measure a drop poorly, and among many candidates one is lucky. So it is drawn up towards
+        the suspected drop, as far as its interval is wide.
+        """
+        if self.high is None or self.high <= self.points or self.suspected <= 0:
+            return self.points
+        variance, prior = ((self.high - self.points) / 2) ** 2, self.suspected
+        return max(self.points, (self.points * prior**2 + prior * variance) / (prior**2 + variance))
+
 
 class Evaluation:
     """Runs models over the same examples, and collects statistics for each example.
@@ -62,10 +77,13 @@ class Evaluation:
         self._kept: dict[int, Reading] = {}
         self._room = _KEPT_BYTES
 
-    @torch.no_grad()
     def collect(self, predict: Predictor) -> Statistics:
         """Return a row for each example, on the device."""
-        batches, seen, measured = [], 0, self.measured_part(predict)
+        return Statistics.joined(self._rows_by_batch(predict))
+
+    @torch.no_grad()
+    def _rows_by_batch(self, predict: Predictor) -> Iterator[Columns]:
+        seen, measured = 0, self.measured_part(predict)
         for number, examples in enumerate(self.batches()):
             outputs, count = _call(measured, examples), batch_size(examples.inputs)
             device = tensors_in(examples.inputs)[0].device
@@ -79,8 +97,7 @@ class Evaluation:
                 reading = self.answer.read(outputs, examples.inputs)
                 original = self._original_answers(number, examples, reading if predict is self.original else None)
                 columns |= self.answer.compare(reading, moved(original, device), examples)
-            batches.append(columns)
-        return Statistics.joined(batches)
+            yield columns
 
     def _original_answers(self, number: int, examples: Examples, known: Reading | None) -> Reading:
         if number in self._kept:
@@ -103,7 +120,10 @@ class Evaluation:
 
     def run(self, predict: Predictor) -> Statistics:
         """Return the rows that metrics are computed from, on the CPU."""
-        rows = self.collect(predict)
+        return self._finished(self._rows_by_batch(predict))
+
+    def _finished(self, batches: Iterable[Columns]) -> Statistics:
+        rows = Statistics.joined(batches)
         return self.collate(Statistics(rows.columns | moved(rows.tensors(), "cpu")))
 
     @property
@@ -119,11 +139,22 @@ class Evaluation:
     @cached_property
     def baseline(self) -> Statistics:
         """The original's own rows."""
-        assert self.original
-        return self.run(self.original)
+        return self._finished(self._baseline_by_batch)
 
-    def drop_of(self, predict: Predictor) -> Drop:
-        return self.compare(self.baseline, self.run(predict))
+    @cached_property
+    def _baseline_by_batch(self) -> list[Columns]:
+        assert self.original
+        return list(self._rows_by_batch(self.original))
+
+    def drop_of(self, predict: Predictor, is_lost: Callable[[Drop], bool] | None = None) -> Drop:
+        """If `is_lost` holds for the drop on the first quarter of the batches, that drop is returned at once."""
+        before, rest = self._baseline_by_batch, self._rows_by_batch(predict)
+        first = list(islice(rest, len(before) // 4))
+        if is_lost and sum(len(columns["position"]) for columns in first) >= _FEWEST_TO_GIVE_UP:
+            early = self.compare(self._finished(before[: len(first)]), self._finished(first))
+            if is_lost(early):
+                return early
+        return self.compare(self.baseline, self._finished([*first, *rest]))
 
     def points_of(self, predict: Predictor) -> float:
         """Return the drop alone, which spares the bootstrap."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from compress.config.spelling import option
 from compress.answers.values import ALLOWED_ERROR, Values
+from compress.config.spelling import option
 from compress.core.answer import Answer, AnswerContext, Examples, Reading
 from compress.core.statistics import Columns, Statistics
 

@@ -1,6 +1,6 @@
 """How much a model's output suffers from noise in what a layer writes."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,11 @@ _MOST_VALUES, _MOST_INPUTS = 1 << 22, 256
 
 @torch.enable_grad()
 def sensitivities(
-    model: nn.Module, graph: fx.Graph, layers: Collection[fx.Node], batches: Iterable[Inputs], answer: Answer
+    model: nn.Module,
+    graph: fx.Graph,
+    layers: Collection[fx.Node],
+    batches: Iterable[Inputs],
+    find_answer: Callable[[], Answer],
 ) -> dict[fx.Node, float]:
     """For each layer, the harm of noise of variance 1 in one of its outputs, by the Fisher information.
 
@@ -32,7 +36,8 @@ def sensitivities(
     totals: dict[fx.Node, Tensor] = {}
     count, generator = 0, seeded("sensitivity")
 
-    is_whole_model = list(parts_of(graph)) == [""]
+    # A graph of parts, such as a detector's, does not end in the model's answer.
+    answer = find_answer() if list(parts_of(graph)) == [""] else None
 
     def by_position(node: fx.Node, values: Tensor) -> Tensor:
         values = values.detach().float().movedim(-1 if operator_of(node, model).kind == "linear" else 1, 1)
@@ -55,7 +60,7 @@ def sensitivities(
                 if node in layers:
                     values[node] = values[node] + anchor
                     values[node].register_hook(partial(see, node, _pattern(by_position(node, values[node]))))
-                elif node.op == "output" and is_whole_model:
+                elif node.op == "output" and answer:
                     noise = noise + answer.fisher_projection(answer.read(values[node], inputs), generator)
                 elif node.op == "output":
                     noise = noise + _relative_projection(values[node], real_tokens(model, inputs), generator)

@@ -9,13 +9,13 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 
-from compress.config.spelling import on_command_line, shell_words
 from compress.cli.codec import decode, encode
 from compress.cli.distiller import classifier, convert
 from compress.cli.models import compare, evaluate, export, sensitivity, summary
 from compress.cli.recipes import init, profile, run
 from compress.cli.searches import optimize, search
 from compress.config.hub import trusting
+from compress.config.spelling import on_command_line, shell_words
 from compress.errors import CompressError, InputError, first_line, suggest
 from compress.training.distributed.environment import is_follower, run_workers, worker_count
 

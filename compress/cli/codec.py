@@ -5,7 +5,6 @@ import logging
 import time
 from argparse import Namespace
 
-from compress.core.ownership import claim_numbered
 from compress.cli.options import (
     count,
     option,
@@ -15,6 +14,7 @@ from compress.cli.options import (
     verb,
 )
 from compress.core.files import replacing, require_destination, write_file
+from compress.core.ownership import claim_numbered
 from compress.errors import InputError, import_extra
 
 log = logging.getLogger(__name__)

@@ -4,7 +4,6 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from compress.core.ownership import claim_numbered
 from compress.cli.options import (
     SET,
     TRUST,
@@ -18,6 +17,7 @@ from compress.cli.options import (
 from compress.config.document import parse_assignment
 from compress.config.pruning import PruneSettings
 from compress.core.files import require_destination
+from compress.core.ownership import claim_numbered
 from compress.errors import InputError
 from compress.pipeline.comparison import compare_runs
 from compress.pipeline.folder import new_folder

@@ -1,11 +1,9 @@
 """The verbs that write or run a recipe."""
 
-import shlex
 from argparse import Namespace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from compress.config.spelling import shell_words
 from compress.cli.options import (
     SET,
     TRUST,
@@ -21,6 +19,7 @@ from compress.cli.options import (
 from compress.cli.searches import resume, show_run
 from compress.config.document import Overrides
 from compress.config.sources import shipped
+from compress.config.spelling import shell_words
 from compress.errors import InputError
 from compress.pipeline import launch
 from compress.pipeline.recipes import load_recipe

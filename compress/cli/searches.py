@@ -1,22 +1,22 @@
 """The verbs that find a schedule themselves. Both are faces of one search."""
 
-import shlex
 import time
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compress.config.spelling import assignment, shell_words
-from compress.cli.options import SET, TRUST, finite, option, out, overrides, path, positive, recipe, verb
+from compress.cli.options import SET, TRUST, count, finite, option, out, overrides, path, positive, recipe, verb
 from compress.config.answer import KINDS, answer_overrides
+from compress.config.exporting import timing_overrides
+from compress.config.spelling import assignment, shell_words
 from compress.errors import InputError
 from compress.pipeline import launch
-from compress.pipeline.folder import is_stopped_search, new_folder
+from compress.pipeline.folder import holds_search, new_folder
 from compress.pipeline.recipes import load_recipe
 from compress.reporting.tables import report_text
 
 if TYPE_CHECKING:
-    from compress.optimizing.search import Outcome
+    from compress.optimizing.conclusion import Outcome
 
 _MAX_BYTES = option("--max-bytes", type=positive, metavar="N", help="the size of model.onnx")
 _OUT = out("DIR", "default: a new folder under runs/")
@@ -35,8 +35,10 @@ _USUAL_SECONDS = 600
         "--answer", metavar="KIND", help=f"what the outputs mean: {', '.join(KINDS)} (default: read from the model)"
     ),
     option("--max-drop", type=finite, metavar="POINTS", help="what the metric may lose (default: 1, without a limit)"),
-    option("--speedup", type=positive, metavar="X", help="over the float file, on one thread"),
+    option("--speedup", type=positive, metavar="X", help="over the float file"),
     _MAX_BYTES,
+    option("--batch", type=count, metavar="N", help="time at this batch size (default: by the inputs' size)"),
+    option("--threads", type=count, metavar="N", help="time with this many threads (default: 1)"),
     option("--seconds", type=positive, help=f"the time limit (default: {_USUAL_SECONDS})"),
     SET,
     _OUT,
@@ -56,7 +58,7 @@ def optimize(args: Namespace) -> int:
         return resume(args.resume, args.seconds)
     if args.data is None:
         raise InputError("name a model and its data, as in: nncompress optimize timm/resnet18.a1_in1k my-photos/")
-    settings = [*answer_overrides(args.answer), *overrides(args)]
+    settings = [*answer_overrides(args.answer), *timing_overrides(args.batch, args.threads), *overrides(args)]
 
     from compress.optimizing.defaults import Request, recipe_for
     from compress.optimizing.goal import Goal
@@ -76,7 +78,7 @@ def optimize(args: Namespace) -> int:
     SET,
     _MAX_BYTES,
     option("--max-macs", type=positive, metavar="N", help="multiply-accumulates for one input"),
-    option("--max-latency-ms", type=positive, metavar="MS", help="on one thread, at export.latency_batch"),
+    option("--max-latency-ms", type=positive, metavar="MS", help="at export.latency_batch and latency_threads"),
     option("--max-drop", type=finite, metavar="POINTS", help="how much of the validation metric may be lost"),
     option("--seconds", type=positive, default=1800, help="the time limit, after any pretraining (default: 1800)"),
     _OUT,
@@ -97,10 +99,10 @@ def search(args: Namespace) -> int:
 
 
 def resume(folder: Path, seconds: float | None = None) -> int:
-    """A search or a run."""
-    if not is_stopped_search(folder):
-        if seconds:
-            raise InputError(f"--seconds extends a search that was stopped or met no goal, and {folder} holds none.")
+    """Continue a search or a run. A finished search is only shown, unless it is given more seconds."""
+    if seconds and not holds_search(folder):
+        raise InputError(f"--seconds extends a search, and {folder} holds none.")
+    if not holds_search(folder) or (not seconds and (folder / "report.json").exists()):
         return show_run(folder, launch.resume(folder))
 
     from compress.optimizing.search import resume_search

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from compress.config.spelling import setting
 from compress.config.schema import Count, Globs, OneOrMany, Positive, PositiveCount, Settings, Share, Sparsity
+from compress.config.spelling import setting
 from compress.config.usercode import names_code
 from compress.errors import InputError, suggest
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any, Self
 
-from compress.config.spelling import option
 from compress.config.reader import Parsed, parse_file
+from compress.config.spelling import option
 from compress.errors import InputError, Key, dotted
 
 log = logging.getLogger(__name__)

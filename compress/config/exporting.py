@@ -20,6 +20,8 @@ class ExportSettings(Settings):
     """Further axes that may have any size, by input, as in `{input: [2, 3]}`. A text's length is free without it."""
     latency_batch: PositiveCount | None = None
     """The batch size that latency is measured at. Default: 64, or 1 for large images and text, or 4,096 coordinates."""
+    latency_threads: PositiveCount = 1
+    """The number of threads that latency is measured with."""
 
     @property
     def packs(self) -> bool:
@@ -36,3 +38,9 @@ class ExportSettings(Settings):
         if self.batch:
             self.refuse("with a fixed batch", "latency_batch")
         return self
+
+
+def timing_overrides(batch: int | None, threads: int | None) -> list[tuple[str, int]]:
+    """Return the recipe's keys for the `batch` and `threads` options of `optimize`."""
+    given = {"export.latency_batch": batch, "export.latency_threads": threads}
+    return [(key, value) for key, value in given.items() if value is not None]

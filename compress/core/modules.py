@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from compress.core.devices import random_state, set_random_state
 from compress.core.inputs import Inputs, arguments_of, call, cloned, shapes_of, tensors_in
+from compress.core.rebinding import rebind_forwards
 from compress.errors import InputError, first_line
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -43,7 +44,7 @@ def broadcast_among_ranks(model: nn.Module) -> Callable[[Tensor], Tensor]:
 def copy_model(model: nn.Module) -> nn.Module:
     """A deep copy, also of a model that keeps results of its last forward pass as attributes."""
     computed = [t for module in model.modules() for t in tensors_in(vars(module)) if t.grad_fn is not None]
-    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
+    return rebind_forwards(model, copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed}))
 
 
 def load_state(model: nn.Module, state: Mapping[str, Any]) -> None:

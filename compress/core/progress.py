@@ -10,11 +10,14 @@ from tqdm import tqdm
 Item = TypeVar("Item")
 
 
+def shows_bars() -> bool:
+    return sys.stderr.isatty() and logging.getLogger("compress").level <= logging.INFO
+
+
 def progress(items: Sequence[Item], action: str, costs: Sequence[float] | None = None) -> Iterator[Item]:
     """`costs` say how long each item takes, relative to the others. Quick work shows no bar."""
     costs, layout = costs or [1.0] * len(items), "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
-    is_shown = sys.stderr.isatty() and logging.getLogger("compress").level <= logging.INFO
-    with tqdm(desc=action, total=sum(costs), disable=not is_shown, leave=False, delay=2, bar_format=layout) as bar:
+    with tqdm(desc=action, total=sum(costs), disable=not shows_bars(), leave=False, delay=2, bar_format=layout) as bar:
         for item, cost in zip(items, costs, strict=True):
             yield item
             bar.update(cost)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from compress.config.answer import AnswerSettings
 from compress.core.answer import Answer
+from compress.core.deadline import Deadline
 from compress.core.inputs import (
     Inputs,
     as_inputs,
@@ -56,6 +57,8 @@ class Samples:
     """What the model's outputs mean. Read it through `answer_of`, which settles it where no task has."""
     declared: AnswerSettings = field(default_factory=AnswerSettings)
     """What the user has said about that."""
+    deadline: Deadline = field(default_factory=Deadline)
+    """Work on this data gives up once it has passed."""
 
     @property
     def has_example(self) -> bool:
@@ -85,6 +88,7 @@ class Samples:
             raise InputError("this needs training data. Pass data=, an iterable of (inputs, targets) batches.")
         device, empty = device_of(self.model), True
         for item in islice(self.data(), limit):
+            self.deadline.check()
             given, targets, *_ = (*item, None) if isinstance(item, list | tuple) else (item, None)
             if batch_size(inputs := self._as_inputs(given)):
                 empty = False

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compress.config.spelling import key_or_option
 from compress.config.data import IMAGE_KEYS, TEXT_KEYS, DataSettings
+from compress.config.spelling import key_or_option
 from compress.data.declared import Declared
 from compress.data.folders import with_images
 from compress.data.forms import TableForm, form_of, input_columns

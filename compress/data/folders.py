@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from compress.data.labels import class_labels, class_numbers
 from compress.config.data import PREPROCESSING, DataSettings
 from compress.config.text import read_text
 from compress.core.files import cache_folder, replacing
@@ -27,6 +26,7 @@ from compress.data.images import (
     white_of_files,
     with_usual_format,
 )
+from compress.data.labels import class_labels, class_numbers
 from compress.data.layout import entries, files_below, images_below, is_image, split_folders, subfolders
 from compress.data.sources import Collection, InMemory, Source, Streamed
 from compress.data.standard import AUGMENTED

@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from compress.config.spelling import setting
 from compress.config.data import CONLL_SUFFIXES, TABLE_SUFFIXES, table_suffix
+from compress.config.spelling import setting
 from compress.config.text import decode_text, file_kind, read_bytes
 from compress.data.cells import Rows, as_collection, as_number
 from compress.data.conll import is_conll, read_conll

@@ -15,7 +15,6 @@ from compress.config.targets import TARGETS
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, as_float32, moved
 from compress.core.modules import copy_model, tensor_at
-from compress.core.rebinding import rebind_forwards
 from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
 from compress.exporting.accounting import large_weight_warnings
@@ -40,7 +39,7 @@ def deployable(model: nn.Module, example: Inputs) -> nn.Module:
     """A float32 copy on the CPU in evaluation mode, without the channels that have been masked."""
     if not state_of(model).masks.awaits_thinning:
         require_writable(model)
-    model = rebind_forwards(model, copy_model(model)).to("cpu", torch.float32).eval().requires_grad_(False)
+    model = copy_model(model).to("cpu", torch.float32).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if state_of(model).masks.awaits_thinning and not is_quantized(model):

@@ -1,6 +1,7 @@
 """Running, timing and inspecting ONNX files in ONNX Runtime."""
 
 import functools
+import importlib.util
 import json
 import platform
 import re
@@ -9,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,13 +20,16 @@ import onnxruntime
 import torch
 from torch import Tensor
 
+from compress.config.exporting import ExportSettings
 from compress.core.inputs import Inputs, batch_size, named_tensors, resize_batch, shapes_of, split_batch, tensors_in
 from compress.errors import InputError, first_line
 
 FULL_RANGE_KEY = "full_range_weights"
 FLOAT_INPUTS_KEY = "float_group_inputs"
 """Marks a file whose layers with grouped weights take their inputs unrounded, which ONNX Runtime must be told."""
-_clock = time.thread_time if sys.platform == "linux" else time.perf_counter  # elsewhere a thread's clock is coarse
+_thread_clock = (
+    time.thread_time if sys.platform == "linux" else time.perf_counter
+)  # elsewhere a thread's clock is coarse
 _INTEGER = re.compile(r"QLinear|QGemm|.*Integer|DynamicQuantizeMatMul|MatMulNBits")
 _NO_ARITHMETIC = {
     *(
@@ -118,21 +122,51 @@ class OnnxModel:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def latencies_ms(sources: Sequence[Path | bytes], inputs: Inputs, seconds: float = 0.5) -> list[float]:
-    """Times on one thread, that hold on a busy machine: the files take turns, the clock stops while the thread waits
-    for a core, and the lower quartile leaves out the runs that found their cache emptied.
+def runs_here(target: str) -> bool:
+    """Return whether this machine can run a file as its target will."""
+    is_arm = platform.machine().lower() in ("arm64", "aarch64")
+    if target == "vnni":
+        return not is_arm and not full_range_overflows()
+    if target == "openvino":
+        return importlib.util.find_spec("openvino") is not None
+    return is_arm if target == "arm" else target == "portable"
+
+
+def timing_runtime(target: str) -> str:
+    return "OpenVINO" if target == "openvino" and runs_here(target) else "ONNX Runtime"
+
+
+def latencies_ms(
+    sources: Sequence[Path | bytes], inputs: Inputs, seconds: float = 0.5, settings: ExportSettings | None = None
+) -> list[float]:
+    """Time files in the runtime and with the threads that the settings name, in a way that holds on a busy machine.
+
+    The files take turns, and the lower quartile leaves out the runs that found their cache emptied. With one thread in
+    ONNX Runtime, the clock also stops while that thread waits for a core.
     """
-    models = [OnnxModel(source, threads=1, as_is=True) for source in sources]
-    feeds = [model.feed(resize_batch(inputs, model.fixed_batch or batch_size(inputs))) for model in models]
-    times: list[list[float]] = [[] for _ in models]
+    settings = settings or ExportSettings()
+    in_openvino, threads = timing_runtime(settings.target) == "OpenVINO", settings.latency_threads
+    runs = [_prepared_run(source, inputs, threads, in_openvino) for source in sources]
+    clock = time.perf_counter if in_openvino or threads > 1 else _thread_clock
+    times: list[list[float]] = [[] for _ in runs]
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 400 * seconds):
-        for model, feed, samples in zip(models, feeds, times, strict=True):
-            model.session.run(None, feed)  # brings this model's weights back into the cache
-            start = _clock()
-            model.session.run(None, feed)
-            samples.append(_clock() - start)
+        for run, samples in zip(runs, times, strict=True):
+            run()  # This brings the model's weights back into the cache.
+            start = clock()
+            run()
+            samples.append(clock() - start)
     return [1000 * statistics.quantiles(samples, method="inclusive")[0] for samples in times]
+
+
+def _prepared_run(source: Path | bytes, inputs: Inputs, threads: int, in_openvino: bool) -> Callable[[], object]:
+    model = OnnxModel(source, threads, as_is=True)
+    feed = model.feed(resize_batch(inputs, model.fixed_batch or batch_size(inputs)))
+    if not in_openvino:
+        return functools.partial(model.session.run, None, feed)
+    core = importlib.import_module("openvino").Core()
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    return functools.partial(core.compile_model(core.read_model(source), "CPU", options), feed)
 
 
 def operator_counts(source: Path | bytes) -> dict[str, dict[str, int]]:

@@ -20,7 +20,6 @@ from compress.core.inputs import Inputs, call, cloned, named_inputs, resize_batc
 from compress.core.modules import copy_model, predict, preserve_state
 from compress.core.padding import sequences_among, with_other_length
 from compress.core.probes import takes_other_lengths
-from compress.core.rebinding import rebind_forwards
 from compress.core.state import is_quantized
 from compress.errors import InputError, first_line
 from compress.exporting.assumptions import Assumptions
@@ -68,7 +67,7 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
         raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
     axes = free_axes(whole, example, settings)
     if is_quantized(whole):
-        model = rebind_forwards(model, copy_model(model))
+        model = copy_model(model)
         use_onnx_operators(whole_model(model), example)
     try:
         with _tracing(model):

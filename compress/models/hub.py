@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from torch import nn
 
-from compress.config.spelling import option
 from compress.answers.heads import kind_of_architecture
 from compress.answers.sentence_modules import SentenceModules
 from compress.config.hub import TRUSTED, from_hub, loading
+from compress.config.spelling import option
 from compress.core.modules import load_state
 from compress.errors import InputError, suggest
 from compress.models.standardize import STANDARDIZE

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from compress.config.spelling import option, setting
 from compress.config.answer import KINDS
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
+from compress.config.spelling import option, setting
 from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import values_per_input
@@ -27,7 +27,7 @@ from compress.data.splits import limit_evaluation
 from compress.errors import InputError
 from compress.optimizing.given import DATA, MODEL
 from compress.optimizing.recovery import typical_weight
-from compress.optimizing.search import require_room
+from compress.optimizing.store import BASELINE, claim_room, require_room
 from compress.pipeline.experiment import Experiment, Given
 from compress.pipeline.folder import locked
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
@@ -99,7 +99,8 @@ def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRe
     if not experiment.recipe.model.weights:  # a factory of the user's has loaded its own
         torch.save(experiment.initial.model.state_dict(), content := io.BytesIO())
         with locked(folder):
-            write_file(path := folder / "baseline" / "weights.pt", content.getbuffer())
+            claim_room(folder)
+            write_file(path := folder / BASELINE / "weights.pt", content.getbuffer())
         given["model"]["weights"] = str(path)
     if isinstance(experiment.task, AnswerTask) and experiment.task.kind in KINDS and given["data"]["name"] == "table":
         given["answer"] = {"kind": experiment.task.kind}  # a recipe that trains might read the table otherwise

@@ -1,47 +1,21 @@
-"""What a search is after, and how its candidates rank."""
+"""What a search is after, and how its files rank."""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
-from compress.answers.evaluation import Drop
+from compress.optimizing.trial import Candidate
 
 FIGURES = ("bytes", "macs", "latency_ms")
 _SAME_SPEED = 1.03
-
-
-@dataclass
-class Candidate:
-    """A real file, as it was measured on the validation split."""
-
-    name: str
-    file: str
-    """Relative to the search's folder."""
-    figures: dict[str, float]
-    drop: Drop
-    checks: list[dict[str, Any]]
-    seconds: float
-    """That it took to make and to judge."""
-    share: float = 1.0
-    """Of the unpruned model's estimated latency or, under a limit, of its MACs."""
-    epochs: float = 0
-
-    @property
-    def risk(self) -> float:
-        """The drop to reckon with. A few hundred answers measure it poorly, and among many candidates one is lucky. So
-        it is drawn up towards what the changed outputs suggest, as far as it is uncertain.
-        """
-        drop = self.drop
-        prior = drop.suspected
-        if drop.high is None or drop.high <= drop.points or prior <= 0:
-            return drop.points
-        variance = ((drop.high - drop.points) / 2) ** 2
-        return max(drop.points, (drop.points * prior**2 + prior * variance) / (prior**2 + variance))
+"""Two timings of one file differ by up to this factor."""
 
 
 @dataclass(frozen=True)
 class Goal:
-    """Without limits, the fastest file within `max_drop`. With any, the most accurate file that meets them."""
+    """Without limits, the goal is the fastest file within `max_drop`. With any, it is the most accurate file that
+    meets them.
+    """
 
     max_drop: float | None = None
     limits: dict[str, float] = field(default_factory=dict)
@@ -51,6 +25,10 @@ class Goal:
     def is_timed(self) -> bool:
         return "latency_ms" in self.limits or not self.limits
 
+    @property
+    def bound(self) -> float:
+        return math.inf if self.max_drop is None else self.max_drop
+
     def given(self, baseline: Candidate, default_bound: float) -> Self:
         """Return the goal with all filled in that was relative to the baseline."""
         if self.speedup:
@@ -59,19 +37,23 @@ class Goal:
             return self
         return replace(self, max_drop=default_bound)
 
-    def exceeded(self, figures: dict[str, float]) -> list[str]:
-        return [key for key, limit in self.limits.items() if figures[key] > limit]
+    def fits(self, candidate: Candidate) -> bool:
+        """Return whether the candidate has a file within the limits."""
+        return bool(candidate.file) and all(candidate.figures[key] <= limit for key, limit in self.limits.items())
 
     def is_accurate(self, candidate: Candidate) -> bool:
-        return candidate.risk <= (math.inf if self.max_drop is None else self.max_drop)
+        return math.isfinite(candidate.adjusted_drop) and candidate.adjusted_drop <= self.bound
 
     def is_met_by(self, candidate: Candidate) -> bool:
-        return self.is_accurate(candidate) and not self.exceeded(candidate.figures)
+        return self.fits(candidate) and self.is_accurate(candidate)
 
     def prefers(self, new: Candidate, held: Candidate | None) -> bool:
         if held is None or not self.is_met_by(new):
             return self.is_met_by(new)
+        assert new.drop and held.drop
+        if held.trial.precision == "quick" and new.trial == replace(held.trial, precision="careful"):
+            return new.drop.divergence < held.drop.divergence  # Both have the same operators, and so the same speed.
         if self.limits:
-            return (new.risk, new.drop.divergence) < (held.risk, held.drop.divergence)
+            return (new.adjusted_drop, new.drop.divergence) < (held.adjusted_drop, held.drop.divergence)
         gain = held.figures["latency_ms"] / new.figures["latency_ms"]
         return gain > _SAME_SPEED or (gain > 1 / _SAME_SPEED and new.figures["bytes"] < held.figures["bytes"])

@@ -1,9 +1,8 @@
-"""Training a pruned candidate back towards the baseline: how, and for how long in the time that there is."""
+"""Training a pruned model back towards the baseline: how, and for how many epochs in a given time."""
 
 import math
 import statistics
 import time
-from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -11,15 +10,17 @@ import numpy as np
 from torch import nn
 
 from compress.config.document import Overrides
+from compress.config.schedule import Schedule
 from compress.config.times import Timeline
 from compress.config.training import TrainSettings
 from compress.core.layers import layer_weights
+from compress.core.modules import copy_model
+from compress.optimizing.tuning import Tuning
 from compress.pipeline.experiment import Experiment
 
-_FEWEST_STEPS, _RETRAINING_STEPS = 20, 400
 _FASTEST_GENTLE_RATE = 0.005
-_FIXED_EFFORT, _TEACHERS_EFFORT = 0.25, 0.35
-"""Of training the dense model: what a student takes however few its MACs, and what it takes to ask the teacher."""
+"""A learning rate is gentle below this share of the weights' typical size."""
+_TIMED_STEPS = 6
 
 
 def typical_weight(model: nn.Module) -> float:
@@ -32,7 +33,10 @@ def is_gentle(settings: TrainSettings, model: nn.Module) -> bool:
 
 
 def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, model: nn.Module) -> Overrides:
-    """In a shorter run, the rate's times keep their shares. Too few steps to recover from a high rate lower it."""
+    """Return the keys that shorten a run. The rate's times keep their shares of it.
+
+    A high rate is lowered if there are too few steps to recover from it.
+    """
     keys: Overrides = [("train.epochs", epochs)]
     if epochs >= settings.epochs:
         return keys
@@ -43,60 +47,47 @@ def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, mo
 
     times = settings.lr_schedule.model_dump(include={"warmup", "step_size", "milestones", "patience"})
     keys += [(f"train.lr_schedule.{key}", as_share(time)) for key, time in times.items() if time]
-    share = epochs * steps_per_epoch / min(whole.total, _RETRAINING_STEPS)
+    share = epochs * steps_per_epoch / min(whole.total, Tuning.retraining_steps)
     if 0 < share < 1 and not is_gentle(settings, model):
         keys.append(("train.optimizer.lr", float(f"{settings.optimizer.lr * share:.1e}")))
     return keys
 
 
-class Recovery:
-    def __init__(self, experiment: Experiment, baseline: nn.Module) -> None:
-        self.experiment, self.baseline, self.settings = experiment, baseline, experiment.recipe.train
-        self.steps_per_epoch, self._is_gentle = experiment.task.steps_per_epoch(), is_gentle(self.settings, baseline)
-        self._kept = 0.0
-        """The share of an epoch for which earlier candidates have left the teacher's answers."""
+def distillation_policies(experiment: Experiment, baseline: nn.Module) -> list[dict[str, Any]]:
+    """Labels help a model that learns anew. One that is only nudged does best to follow the baseline alone."""
+    task = experiment.task
+    if task.imitates:
+        return []  # The task's own loss is the distance to the baseline's answers.
+    if not is_gentle(experiment.recipe.train, baseline) or task.scorer is not task.answer:
+        return [{"distill": {"teacher": "baseline"}}]
+    softening = {"temperature": 4} if task.answer.kind == "class" else {}
+    return [{"distill": {"teacher": "baseline", "weight": 1.0} | softening}]
 
-    def retrains(self, epochs: float) -> bool:
-        """Whether the model learns anew, so that it matters little what it had kept."""
-        return not self._is_gentle and epochs * self.steps_per_epoch >= _RETRAINING_STEPS
 
-    def policies(self) -> list[dict[str, Any]]:
-        """Labels help a model that learns anew. One that is only nudged does best to follow the baseline alone."""
-        task = self.experiment.task
-        if task.imitates:
-            return []  # the task's own loss is the distance to the baseline's answers
-        if not self._is_gentle or task.scorer is not task.answer:
-            return [{"distill": {"teacher": "baseline"}}]
-        softening = {"temperature": 4} if task.answer.kind == "class" else {}
-        return [{"distill": {"teacher": "baseline", "weight": 1.0} | softening}]
+def epoch_seconds(
+    experiment: Experiment, student: nn.Module, baseline: nn.Module, teacher_seconds: float
+) -> tuple[float, float]:
+    """Time a few steps on a copy of the student. Return the seconds of the first epoch, and those of each later one.
 
-    def affordable(self, seconds: float, macs: float, wanted: float | None = None) -> float:
-        """The epochs, up to those wanted, for a model that has this share of the baseline's MACs."""
-        wanted = self.settings.epochs if wanted is None else wanted
-        if not wanted or seconds <= 0:
-            return 0
-        bends = np.unique([0, self._kept, 1, wanted])
-        efforts = [self._effort(epochs, macs, caches=self._kept > 0) for epochs in bends]
-        if (epochs := float(np.interp(seconds / self._seconds_an_epoch, efforts, bends))) >= wanted:
-            return wanted
-        if epochs * self.steps_per_epoch < _FEWEST_STEPS:
-            return 0
-        return math.floor(epochs) if epochs >= 10 else float(f"{epochs:.2g}")
+    `teacher_seconds` is the time of the baseline's pass over the training split. It is spent only once where the
+    baseline's answers are kept.
+    """
+    endless = {"epochs": 1000, "validate_every": "100%", "lr_schedule": TrainSettings().lr_schedule}
+    settings, kept = experiment.recipe.train.model_copy(update=endless), experiment.answers_kept()
+    policies = distillation_policies(experiment, baseline)
+    schedule = Schedule.parse({"policies": policies}) if policies else None
+    scheduler = experiment.scheduler(copy_model(student), settings, schedule, {"baseline": baseline})
+    trainer = experiment.trainer("train", scheduler, settings)
+    stamps = [time.monotonic() for _ in islice(trainer.steps(), _TIMED_STEPS)]
+    trainer.step.release_graphs()
+    timed = float(np.median(np.diff(stamps))) * experiment.task.steps_per_epoch()
+    if kept:  # The timed steps found their answers ready.
+        return timed + (1 - kept) * teacher_seconds, timed
+    return timed, max(timed - teacher_seconds, timed / 3) if experiment.answers_kept() else timed
 
-    def observe(self, seconds: float, epochs: float, macs: float) -> None:
-        kept = self.experiment.answers_kept()
-        self._seconds_an_epoch, self._kept = seconds / self._effort(epochs, macs, caches=kept > 0), kept
 
-    def _effort(self, epochs: float, macs: float, caches: bool) -> float:
-        """In epochs of training the dense model alone."""
-        asked = max(0, min(epochs, 1) - self._kept) if caches else epochs
-        return epochs * (_FIXED_EFFORT + (1 - _FIXED_EFFORT) * macs) + asked * _TEACHERS_EFFORT
-
-    @cached_property
-    def _seconds_an_epoch(self) -> float:
-        """Of the dense model alone, until a candidate has shown better."""
-        endless = {"epochs": 1000, "validate_every": "100%", "lr_schedule": TrainSettings().lr_schedule}
-        experiment, settings = self.experiment, self.settings.model_copy(update=endless)
-        trainer = experiment.trainer("train", experiment.idle_scheduler(self.baseline, settings), settings)
-        stamps = [time.monotonic() for _ in islice(trainer.steps(), 8)]
-        return float(np.median(np.diff(stamps))) * self.steps_per_epoch
+def epochs_in(seconds: float, first: float, later: float, most: float, steps_per_epoch: int) -> float:
+    """Return the round number of epochs that fits in the time, given the seconds of the first and of later ones."""
+    epochs = seconds / first if seconds < first else 1 + (seconds - first) / later
+    epochs = max(epochs, Tuning.fewest_steps / steps_per_epoch)
+    return min(most, math.floor(epochs) if epochs >= 10 else float(f"{epochs:.2g}"))

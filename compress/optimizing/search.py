@@ -1,148 +1,139 @@
 """A search from start to end, within its time. Its folder ends as an ordinary finished run if the goal is met."""
 
-import _thread
 import json
 import logging
-import signal
-import threading
+import math
 import time
-from collections.abc import Callable
-from dataclasses import asdict
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from compress.answers.unknown import Unknown
 from compress.config.recipe import Recipe
+from compress.config.spelling import option, resuming
+from compress.core.deadline import Deadline, OutOfTime
 from compress.core.files import write_file
 from compress.core.state import is_quantized
 from compress.errors import InputError, Interrupted
-from compress.optimizing.budget import Search
-from compress.optimizing.contest import Contest
-from compress.optimizing.goal import FIGURES, Goal
+from compress.exporting.runtime import runs_here
+from compress.optimizing.building import Builder
+from compress.optimizing.conclusion import Outcome, conclude
+from compress.optimizing.goal import Goal
+from compress.optimizing.judging import Judge
+from compress.optimizing.planning import Planner
+from compress.optimizing.record import Record
+from compress.optimizing.recovery import is_gentle
+from compress.optimizing.runner import TrialRunner
+from compress.optimizing.state import SearchState, Situation
+from compress.optimizing.status import Status
+from compress.optimizing.store import BASELINE, CandidateStore, adopt_released_search, claim_room
+from compress.optimizing.strategy import next_trial
+from compress.optimizing.tuning import Tuning
 from compress.pipeline.experiment import Experiment
-from compress.pipeline.folder import SEARCH_FORMAT, SEARCH_RECORD, locked, read_versioned, require_no_run
+from compress.pipeline.folder import locked
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.running import trained_baseline
 from compress.pipeline.sweep import SHARED_BY_STAGES
-from compress.reporting.tables import table
 
 log = logging.getLogger(__name__)
-_SECONDS_TO_REPORT, _PASSES_TO_REPORT = 3, 3
-
-
-class Outcome(NamedTuple):
-    table: str
-    """Of the goal and the candidates."""
-    report: dict[str, Any] | None
-    """None if no candidate meets the goal."""
-    failure: str
+_SECONDS_TO_REPORT, _PASSES_TO_REPORT = 3, 2
+"""The report takes this long, and also as long as this many passes of the float file over the test split."""
+_PASSES_IN_A_STEP = 5
+"""A training step takes about as long as this many passes of the float file over its batch."""
 
 
 def search_recipe(
     loaded: LoadedRecipe, folder: Path, goal: Goal, seconds: float, spent: float = 0, like: Experiment | None = None
 ) -> Outcome:
-    """`like` has the recipe's model and data, if they are loaded already."""
+    """`like` has the recipe's model and data, if they are loaded already. That has `spent` a part of the time."""
     if loaded.recipe.schedule:
         log.info("The search writes its own schedule, in the place of the recipe's.")
     if loaded.recipe.teacher or loaded.recipe.control:
         log.warning("The search distills from the baseline, so the recipe's teacher and control have no effect.")
     with locked(folder):
-        _claim(folder, loaded.recipe)
-        record = {"recipe": loaded.recipe.as_data(), "goal": asdict(goal), "seconds": seconds, "spent": spent}
-        return _search(loaded, folder, record | {"candidates": []}, like)
+        claim_room(folder)
+        _require_own_baseline(folder, loaded.recipe)
+        return _search(loaded, folder, Record(loaded.recipe.as_data(), goal, seconds, spent), like)
 
 
 def resume_search(folder: Path, seconds: float | None = None) -> Outcome:
-    """For so long, or else for the time that it had left. The candidate that was being made is begun again."""
+    """Go on for so many seconds, or else for the time that was left. The trial in progress is begun again."""
     with locked(folder):
-        record = read_versioned(folder / SEARCH_RECORD, SEARCH_FORMAT, "Start the search again, in another folder.")
+        record = Record.read(folder)
+        adopt_released_search(folder)
         if seconds:
-            record["seconds"] = record["spent"] + seconds
-        return _search(load_recipe(record["recipe"]), folder, record)
+            record.seconds = record.spent + seconds
+        return _search(load_recipe(record.recipe), folder, record)
 
 
-def require_room(folder: Path) -> None:
-    require_no_run(folder)
-    names = ["schedule.yaml", "report.html", *["candidates"] * (not (folder / SEARCH_RECORD).exists())]
-    if taken := [folder / name for name in names if (folder / name).exists()]:
-        raise InputError(f"the search would overwrite {taken[0]}. Choose another --out.")
+def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment | None = None) -> Outcome:
+    started, was_trained_here = time.monotonic(), loaded.recipe.pretrain is not None
+    builder = _builder_for(loaded, folder, like)
+    started = time.monotonic() if was_trained_here else started  # Pretraining is outside the time limit.
+    experiment, deadline = builder.experiment, Deadline(started + record.seconds - record.spent)
+    store, judge = CandidateStore(folder, record, experiment), Judge(experiment)
+    try:
+        with Status(deadline, store.describe_best) as status:
+            runner = TrialRunner(builder, judge, store, status)
+            goal = runner.open(was_trained_here)
+            planner = Planner(experiment, builder.baseline, goal, record.seconds / judge.seconds_an_input)
+            situation = _situation(planner, judge)
+            testing = judge.seconds_an_input * experiment.task.size_of("test")
+            reporting = _SECONDS_TO_REPORT + _PASSES_TO_REPORT * testing
+            store.seconds_to_resume += time.monotonic() - started + reporting
+            experiment.deadline.at = deadline.at
+
+            with suppress(OutOfTime):
+                while trial := next_trial(store.history, deadline.seconds_left() - reporting, situation):
+                    experiment.deadline.check()
+                    runner.run(trial, planner, goal)
+
+            status.begin("Judging the chosen file on the test split" if store.best else "Ending")
+            wants_more_time = next_trial(store.history, math.inf, situation) is not None
+            record.spent = record.seconds - deadline.seconds_left()
+            return conclude(builder, store, SearchState(store.history, 0, situation, Tuning()), wants_more_time)
+    except (Interrupted, KeyboardInterrupt):
+        held = f" The best so far, '{store.best.name}', is {folder / 'model.onnx'}." if store.best else ""
+        raise Interrupted(f"Stopped.{held} Continue with {resuming(folder)}") from None
+    finally:
+        experiment.deadline.at = math.inf
+        record.spent = record.seconds - deadline.seconds_left()
+        record.write(folder)
 
 
-def _claim(folder: Path, recipe: Recipe) -> None:
-    """An earlier search that failed or was stopped leaves its baseline to this one."""
-    require_room(folder)
+def _builder_for(loaded: LoadedRecipe, folder: Path, like: Experiment | None) -> Builder:
+    """Load or train the baseline, and tell the user how it will be judged."""
+    run, baseline, weights = trained_baseline(loaded, folder / BASELINE, like)
+    if is_quantized(baseline):
+        raise InputError("the model is quantized already. Give its float version: the model that it was made from.")
+    experiment = run.experiment
+    experiment.share_with_variants()
+    log.info(experiment.describe_answer())
+    if isinstance(answer := experiment.task.answer, Unknown):
+        log.warning(answer.advice())
+    for warning in experiment.data_warnings:
+        log.warning(warning)
+    return Builder(experiment, baseline.eval(), weights)
+
+
+def _situation(planner: Planner, judge: Judge) -> Situation:
+    task, recipe = planner.experiment.task, planner.experiment.recipe
+    return Situation(
+        planner.goal,
+        has_targets=task.has_targets,
+        has_large_embeddings=planner.large_embedding is not None,
+        can_time_target=runs_here(recipe.export.target),
+        most_steps=math.ceil(recipe.train.epochs * task.steps_per_epoch()),
+        seconds_a_step=_PASSES_IN_A_STEP * judge.seconds_an_input * task.size_of("train") / task.steps_per_epoch(),
+        is_gentle=is_gentle(recipe.train, planner.baseline),
+    )
+
+
+def _require_own_baseline(folder: Path, recipe: Recipe) -> None:
+    """An earlier search that failed or was stopped leaves its baseline to this one, if both would train the same."""
     if not recipe.pretrain:
         return
-    record = folder / "baseline" / "trained-from.json"
-    settings = {key: recipe.as_data()[key] for key in (*SHARED_BY_STAGES, "model", "pretrain")}
-    if any(record.parent.glob("*.ckpt")) and not (record.exists() and record.read_text() == json.dumps(settings)):
-        raise InputError(f"{record.parent} holds the baseline of another recipe. Choose another --out.")
-    write_file(record, json.dumps(settings))
-
-
-def _search(loaded: LoadedRecipe, folder: Path, record: dict[str, Any], like: Experiment | None = None) -> Outcome:
-    started = time.monotonic()
-    contest = Contest(*trained_baseline(loaded, folder / "baseline", like), folder, record)
-    if is_quantized(contest.baseline):
-        raise InputError("the model is quantized already. Give its float version: the model that it was made from.")
-    log.info(contest.experiment.describe_answer())
-    if isinstance(answer := contest.experiment.task.answer, Unknown):
-        log.warning(answer.advice())
-    for warning in contest.experiment.data_warnings:
-        log.warning(warning)
-    started = (time.monotonic() if loaded.recipe.pretrain else started) - record["spent"]
-    deadline = started + record["seconds"]
-    try:
-        contest.save()
-        if contest.candidates:
-            contest.open()
-        else:
-            _until(deadline, contest.open, contest)
-        if contest.seconds_an_input:
-            testing = contest.seconds_an_input * contest.experiment.task.size_of("test")
-            deadline -= _SECONDS_TO_REPORT + _PASSES_TO_REPORT * testing
-            _until(deadline, Search(contest, record["seconds"], deadline).run, contest)
-        report = contest.conclude() if contest.best else None
-    except (Interrupted, KeyboardInterrupt):
-        held = f" The best so far, '{contest.best.name}', is {folder / 'model.onnx'}." if contest.best else ""
-        raise Interrupted(f"Stopped.{held} Continue with --resume {folder}") from None
-    finally:
-        record["spent"] = time.monotonic() - started
-        contest.save()
-    return Outcome(_table(contest), report, _failure(contest))
-
-
-def _table(contest: Contest) -> str:
-    goal, keys, rows = contest.goal, (*FIGURES, "drop", "risk"), []
-    for each in contest.described():
-        verdict = "chosen" if each["chosen"] else "yes" if each["meets"] else "no"
-        rows.append([each["name"], *(each[key] + 0 for key in keys), verdict, each["file"]])
-    bounds = ["budget", *map(goal.limits.get, FIGURES), None, goal.max_drop, "", ""]
-    return table(["", *FIGURES, "validation drop", "reckoned with", "meets the budget", "file"], [bounds, *rows])
-
-
-def _failure(contest: Contest) -> str:
-    if not contest.candidates:
-        return "The time ran out before the first file was made. Allow more --seconds, with the same --out."
-    found = f"These are the closest files, in {contest.folder}"
-    return f"The budget was not met. {found}. Loosen it or allow more --seconds, with the same --out."
-
-
-def _until(deadline: float, work: Callable[[], None], contest: Contest) -> None:
-    """Stop the work as SIGTERM would. Outside the main thread, only planning keeps to the time."""
-    if threading.current_thread() is not threading.main_thread():
-        return work()
-    timer = threading.Timer(deadline - time.monotonic(), _thread.interrupt_main, [signal.SIGTERM])
-    earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        try:
-            timer.start()
-            work()
-        finally:
-            timer.cancel()
-    except (Interrupted, KeyboardInterrupt):
-        if time.monotonic() < deadline:
-            raise
-        contest.note("The time limit was reached before the search had ended.")
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
+    path = folder / BASELINE / "trained-from.json"
+    settings = json.dumps({key: recipe.as_data()[key] for key in (*SHARED_BY_STAGES, "model", "pretrain")})
+    if any(path.parent.glob("*.ckpt")) and not (path.exists() and path.read_text() == settings):
+        raise InputError(f"{path.parent} holds the baseline of another recipe. Choose another {option('out')}.")
+    write_file(path, settings)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from compress.core.ownership import claim_numbered
 from compress.core.files import write_csv, write_file
+from compress.core.ownership import claim_numbered
 from compress.optimizing.probing import Prober
 from compress.pipeline.experiment import Experiment
 from compress.reporting import plots

@@ -20,6 +20,8 @@ from compress.pruning.allocation import Vector
 
 KERNEL_WIDTH = 8
 """Kernels work on so many channels at once, so widths in between save nothing."""
+INT8_DEPTHWISE_WIDTH = 16
+"""int8 depthwise convolutions are slow at other widths: 88 channels take 265 µs where 96 take 146."""
 _SHARES = (1 / 8, 1 / 2, 1)
 _TRACED_BATCH = 2
 _MOST_SWEEPS, _SECONDS_TO_SWEEP = 4, 6
@@ -35,9 +37,11 @@ class LatencyTable:
             operation, shape = Operation.of_node(node, model), shape_of(source_of(node)) or ()
             outputs, inputs = operation.outputs_first(tensor_at(model, name)).shape[:2]
             is_depthwise, widths = inputs == 1 < operation.groups, (outputs, inputs * operation.groups)
-            grids = [
-                _narrower(width, math.lcm(KERNEL_WIDTH, 1 if is_depthwise else operation.groups)) for width in widths
-            ]
+            if is_depthwise:
+                multiple = INT8_DEPTHWISE_WIDTH if in_integers else KERNEL_WIDTH
+            else:
+                multiple = math.lcm(KERNEL_WIDTH, operation.groups)
+            grids = [_narrower(width, multiple) for width in widths]
             self._grids[:, layer] = np.array(grids) / np.array(widths)[:, None]
             rows = max(1, math.prod(shape[:1] if operation.kernel else shape[:-1]) * batch // _TRACED_BATCH)
             extent = (rows, *shape[2:]) if operation.kernel else (rows,)
@@ -45,10 +49,11 @@ class LatencyTable:
                 deep, groups = (wide, wide) if is_depthwise else (deep, operation.groups)
                 cases.append((operation, extent, wide, deep, groups, in_integers))
         times = _time_layers(cases).reshape(len(nodes), len(_SHARES), len(_SHARES))
+        # A wider layer that was timed as faster is noise, and would make narrowing look like a loss.
         self._times = np.maximum.accumulate(np.maximum.accumulate(times, 1), 2)
 
     def milliseconds(self, outputs: Vector, inputs: Vector) -> Vector:
-        """Of each layer, with these shares of its widths."""
+        """Return each layer's time, with these shares of its widths."""
         shares, grids = np.array([outputs, inputs])[..., None], self._grids
         ramps = np.clip((shares - grids[..., :-1]) / np.maximum(np.diff(grids), 1e-9), 0, 1)
         hats = -np.diff(ramps, prepend=1, append=0)

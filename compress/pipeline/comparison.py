@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from compress.config.spelling import resuming
-from compress.core.ownership import claim_numbered
 from compress.core.files import write_csv, write_file
+from compress.core.ownership import claim_numbered
 from compress.errors import InputError
 from compress.pipeline.folder import read_report
 from compress.pipeline.sweep import COLUMNS, Sweep, is_sweep

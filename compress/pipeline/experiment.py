@@ -19,6 +19,7 @@ from compress.config.times import Timeline
 from compress.config.training import TrainSettings
 from compress.config.usercode import names_code
 from compress.core.answer_cache import AnswerCache
+from compress.core.deadline import Deadline
 from compress.core.devices import choose_device, keep_freed_memory, seed_everything
 from compress.core.modules import copy_model, preserve_state, remove_dropout
 from compress.core.samples import Samples
@@ -86,6 +87,8 @@ class Experiment:
         self.task.read_model(self.initial.model)
         self.example = self.task.example()
         self.tokenizer_files = self.task.data.text_files() if hasattr(self.task, "data") else {}
+        self.deadline = Deadline()
+        """A search sets this. Calibration, refitting and training give up once it has passed."""
         self._data_warnings: list[str] | None = None
         self._free_axes = self._settle_free_axes(recipe.export)
         self.recipe = self._filled_in(recipe)
@@ -154,9 +157,8 @@ class Experiment:
         return self.task.comparison(original, "validation")
 
     def samples(self, model: nn.Module) -> Samples:
-        return Samples(
-            model, self.example, self.task.samples, self.task.loss, scores=self._scores, answer=self.task.answer
-        )
+        shared: dict[str, Any] = {"scores": self._scores, "answer": self.task.answer, "deadline": self.deadline}
+        return Samples(model, self.example, self.task.samples, self.task.loss, **shared)
 
     def policy_factory(
         self, model: nn.Module, timeline: Timeline, teachers: Mapping[str, nn.Module] | None = None

@@ -10,12 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from compress.config.spelling import option, resuming
-from compress.core.ownership import LEDGER, own_names
 from compress.core.files import unused_paths
+from compress.core.ownership import LEDGER, own_names
 from compress.errors import InputError
 
 REPORT_FORMAT = 1
-SEARCH_RECORD, SEARCH_FORMAT = "search.json", 1
+SEARCH_RECORD, SEARCH_FORMAT = "search.json", 2
 _LOCK = ".lock"
 _PRODUCTS = (
     "recipe.yaml",
@@ -109,8 +109,9 @@ def read_report(run: Path) -> dict[str, Any]:
     return read_versioned(path, REPORT_FORMAT, "Remove it, and --resume writes it again.")
 
 
-def is_stopped_search(folder: Path) -> bool:
-    return (folder / SEARCH_RECORD).is_file() and not (folder / "report.json").exists()
+def holds_search(folder: Path) -> bool:
+    """An ordinary run's folder may hold a file of the user's with the record's name, which is not in its list of own files."""
+    return (folder / SEARCH_RECORD).is_file() and (SEARCH_RECORD in own_names(folder) or not (folder / LEDGER).exists())
 
 
 def finished_report(folder: Path) -> dict[str, Any] | None:

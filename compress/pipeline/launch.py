@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compress.core.ownership import claim
-from compress.config.spelling import resuming, shell_words
 from compress.config.recipe import Recipe
+from compress.config.spelling import resuming, shell_words
 from compress.core.files import write_file
+from compress.core.ownership import claim
 from compress.errors import InputError, Interrupted
 from compress.pipeline.folder import RUN_FILES, discard_claim, finished_report, locked, new_folder, require_no_run
 from compress.pipeline.recipes import LoadedRecipe, load_recipe

@@ -15,7 +15,7 @@ from compress.core.state import is_quantized
 from compress.data.text import write_tokenizer
 from compress.distillation.policy import Distillation
 from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
-from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts
+from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts, timing_runtime
 from compress.exporting.verification import Check
 from compress.graph.costs import layer_costs, model_sparsity, total_costs
 from compress.pipeline.experiment import Experiment
@@ -26,10 +26,7 @@ from compress.reporting.examples import describe_answers, thumbnails
 from compress.reporting.page import write_page
 from compress.reporting.usage import describe_usage
 from compress.reporting.verdict import headline
-from compress.scheduling.scheduler import PolicyScheduler
-from compress.training.loop import Trainer
 from compress.training.metrics_log import read_metrics
-from compress.training.tracker import Entry
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +39,12 @@ def latency_inputs(experiment: Experiment) -> Any:
 
 
 class Results:
-    def __init__(self, experiment: Experiment, folder: Path, trainer: Trainer, scheduler: PolicyScheduler) -> None:
-        self.experiment, self.task, self.folder = experiment, experiment.task, folder
-        self.trainer, self.policies = trainer, scheduler.policies
+    def __init__(self, experiment: Experiment, folder: Path, summary: dict[str, Any]) -> None:
+        """`summary` has the report's keys about training."""
+        self.experiment, self.task, self.folder, self.summary = experiment, experiment.task, folder, summary
         self.settings, self.example = experiment.recipe.export, moved(experiment.task.example(8), "cpu")
-        self.notes: list[str] = []
+        self.notes: list[str] = list(summary["notes"])
+        self.warnings: list[str] = []
         self.exported: dict[str, list[Check]] = {}
         """The checks of files that are in the folder already."""
 
@@ -54,13 +52,14 @@ class Results:
         self,
         baseline: nn.Module,
         compressed: nn.Module,
-        control: nn.Module | None,
+        control: nn.Module | None = None,
+        lesson: Distillation | None = None,
         search: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """`search` has the `candidates`, `decision` and `notes` of a search that chose this model."""
+        """`lesson` is the policy that distilled the model. `search` has the `candidates` and `decision` of a search."""
         log.info("Exporting and checking the ONNX files.")
         baseline, compressed = deployable(baseline, self.example), deployable(compressed, self.example)
-        report = self._about_training()
+        report = self._about_the_run()
         try:
             checks = self._export(compressed, "model.onnx", self.settings)
             checks += self._export(baseline, "baseline.onnx", self.settings.model_copy(update={"pack": False}))
@@ -70,14 +69,17 @@ class Results:
         write_tokenizer(self.experiment.tokenizer_files, self.folder)
         inputs = latency_inputs(self.experiment)
         tokens = {"tokens": inputs["input_ids"].shape[1]} if self.experiment.tokenizer_files else {}
-        times = latencies_ms([self.folder / "baseline.onnx", self.folder / "model.onnx"], inputs)
+        times = latencies_ms(
+            [self.folder / "baseline.onnx", self.folder / "model.onnx"], inputs, settings=self.settings
+        )
+        timing = {"threads": self.settings.latency_threads, "runtime": timing_runtime(self.settings.target)}
         exported = OnnxModel(self.folder / "model.onnx")
         before, after, comparison = self._compare(exported)
         report |= {
             "checks": [asdict(check) for check in checks],
             "baseline": self._figures(baseline, "baseline.onnx", times[0], before),
             "compressed": self._figures(compressed, "model.onnx", times[1], after),
-            "latency": {"batch_size": batch_size(inputs), **tokens, "threads": 1, "cpu": cpu_name()},
+            "latency": {"batch_size": batch_size(inputs), **tokens, **timing, "cpu": cpu_name()},
             "layers": describe_layers(compressed, self.example),
             "usage": self._usage(exported),
             **comparison,
@@ -85,11 +87,15 @@ class Results:
         report["compressed"] |= self.task.conclude(exported, self.folder, report["compressed"]["bytes"])
         if is_quantized(compressed):
             report["quantization"] = self._about_quantization(compressed, report["layers"], times)
-        if lessons := [policy for policy in self.policies if isinstance(policy, Distillation)]:
-            report["distillation"] = self._about_distillation(lessons[0], report["compressed"]["metric"], control)
-        report |= search or {}
-        report["notes"] = [*self.notes, *report.get("notes", ())]
-        warnings = [*warnings_for(report, self.experiment.recipe), *report.pop("hidden_damage", ())]
+        if lesson:
+            report["distillation"] = self._about_distillation(lesson, report["compressed"]["metric"], control)
+        elif any(entry.distill for entry in self.experiment.recipe.policies):  # A search's teacher is the baseline.
+            report["distillation"] = {
+                "teacher": report["baseline"]["metric"],
+                "student": report["compressed"]["metric"],
+            }
+        report |= (search or {}) | {"notes": self.notes}
+        warnings = [*self.warnings, *warnings_for(report, self.experiment.recipe), *report.pop("hidden_damage", ())]
         report = {"headline": headline(report), "warnings": warnings + self.experiment.data_warnings} | report
         self._write_page(report)
         self._write_report(report)
@@ -138,27 +144,7 @@ class Results:
         figures = {"metric": metrics.get(self.task.metric), "bytes": size, "latency_ms": latency}
         return {**figures, **total_costs(model, self.example), "sparsity": model_sparsity(model), **metrics}
 
-    def _about_training(self) -> dict[str, Any]:
-        trainer, tracker = self.trainer, self.trainer.checkpointer.tracker
-
-        def described(entry: Entry) -> dict[str, Any]:
-            return entry._asdict() | {"epoch": trainer.timeline.epoch(entry.step), "sparsity": round(entry.sparsity, 7)}
-
-        epochs, seconds = trainer.timeline.epoch(trainer.scheduler.steps_done), max(trainer.progress["seconds"], 1e-9)
-        if traffic := trainer.traffic():
-            traffic["compute_seconds"] = seconds - traffic["compression_seconds"] - traffic["communication_seconds"]
-        waiting = trainer.progress["data_seconds"] / seconds
-        if waiting > 0.5 and seconds > 2:
-            self.notes.append(
-                f"Training waited for data {waiting:.0%} of the time. "
-                "Raise data.workers or data.memory_mb, or set data.cache."
-            )
-        if not tracker.ranked()[0].meets_targets:
-            self.notes.append(
-                "The exported entry does not meet the schedule's targets: track.order or track.floor ranked it first."
-            )
-        if trainer.scheduler.steps_done < trainer.timeline.total:
-            self.notes.append(f"Stopped early, after {epochs} of {trainer.timeline.epochs} epochs.")
+    def _about_the_run(self) -> dict[str, Any]:
         return {
             "format": REPORT_FORMAT,
             "name": self.folder.resolve().name,
@@ -166,24 +152,7 @@ class Results:
             "answer": self.task.answer.kind,
             "metric": self.task.metric,
             "higher_is_better": self.task.higher_is_better,
-            "best": [described(entry) for entry in tracker.ranked()],
-            "front": [described(entry) for entry in tracker.front],
-            "pinned": [
-                {"layer": name, "policy": p.plan.action, "reason": why}
-                for p in self.policies
-                for name, why in p.plan.pinned.items()
-            ],
-            "training": {
-                "device": str(self.task.device),
-                "epochs": epochs,
-                "seconds": seconds,
-                "images_per_second": epochs * self.task.size_of("train") / seconds,
-                "data_wait_share": waiting,
-                "workers": trainer.group.size,
-                **trainer.replays(),
-                **traffic,
-            },
-        }
+        } | self.summary
 
     def _about_quantization(self, model: nn.Module, layers: list[dict[str, Any]], times: list[float]) -> dict[str, Any]:
         operators = operator_counts(self.folder / "model.onnx")

@@ -16,6 +16,7 @@ from compress.core.devices import derive_seed, seed_everything
 from compress.core.files import write_file
 from compress.core.inputs import moved
 from compress.core.modules import copy_model
+from compress.distillation.policy import Distillation
 from compress.errors import CompressError, InputError, under
 from compress.exporting.exporter import deployable
 from compress.exporting.writer import require_exportable
@@ -24,6 +25,7 @@ from compress.pipeline.loading import Loaded, ModelSource, load_teacher, named_t
 from compress.pipeline.recipes import LoadedRecipe
 from compress.pipeline.results import Results
 from compress.pipeline.resuming import require_unchanged
+from compress.pipeline.training_summary import pinned_layers, summarize_training
 from compress.reporting.tables import plan_text
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training import checkpoint
@@ -119,8 +121,10 @@ class Run:
         control = self._train_control(baseline) if recipe.control else None
         if (result := self.compress(baseline)) is None:
             return {}
-        results = Results(self.experiment, self.folder, result.trainer, result.scheduler)
-        return results.conclude(baseline, result.model, control)
+        policies = result.scheduler.policies
+        summary = summarize_training(result.trainer) | {"pinned": pinned_layers(policies)}
+        lesson = next((policy for policy in policies if isinstance(policy, Distillation)), None)
+        return Results(self.experiment, self.folder, summary).conclude(baseline, result.model, control, lesson)
 
     def compress(self, baseline: nn.Module) -> Compressed | None:
         """The main stage, up to `best.ckpt`. Only the first worker gets its result."""

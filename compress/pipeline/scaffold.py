@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compress.core.ownership import claim, require_unclaimed
 from compress.config.answer import KIND_OF_TASK
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
@@ -14,6 +13,7 @@ from compress.config.models import HUB, LIBRARIES
 from compress.config.reader import Parsed
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
+from compress.core.ownership import claim, require_unclaimed
 from compress.errors import InputError, under
 from compress.pipeline.launch import dry_run
 from compress.pipeline.recipes import load_recipe

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from compress.core.ownership import claim
 from compress.answers.sentence_modules import SentenceModules
 from compress.config.answer import KINDS
 from compress.config.data import PREPROCESSING, TEXT_KEYS
@@ -15,6 +14,7 @@ from compress.config.models import HUB, ModelSettings
 from compress.config.schedule import Schedule
 from compress.core.devices import choose_device
 from compress.core.inputs import moved, tensors_in
+from compress.core.ownership import claim
 from compress.core.state import is_quantized, state_of
 from compress.data.declared import Declared
 from compress.data.text import write_tokenizer
@@ -25,6 +25,7 @@ from compress.exporting.verification import Check
 from compress.graph.costs import model_sparsity
 from compress.models.catalog import build_model, expected_inputs
 from compress.pipeline.experiment import Experiment, task_and_model
+from compress.pipeline.folder import holds_search
 from compress.pipeline.loading import shape_of_one
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.results import describe_layers
@@ -59,6 +60,12 @@ def stored_recipe(stored: Checkpoint, path: Path, overrides: Overrides, trust_co
 
 def ranked_entry(path: Path, rank: int) -> Checkpoint:
     """One of the tracker's entries, as a checkpoint. 1 is the best."""
+    if holds_search(path) and not (path / "last.ckpt").exists():
+        if rank != 1:
+            raise InputError(
+                f"--rank {rank} does not exist: a search keeps one entry. Other files are in its candidates/."
+            )
+        return checkpoint.read(checkpoint_path(path))
     last = checkpoint.read(checkpoint_path(path, "last.ckpt"))
     if "training" not in last:
         raise InputError(f"{path} holds a single model. For --rank, name the run's folder or its last.ckpt.")

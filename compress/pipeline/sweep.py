@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compress.config.spelling import resuming
-from compress.core.ownership import claim
 from compress.config.document import Overrides, parse_assignment
+from compress.config.spelling import resuming
 from compress.core.files import write_csv, write_file
+from compress.core.ownership import claim
 from compress.errors import CompressError, InputError, Interrupted
 from compress.pipeline import launch
 from compress.pipeline.folder import locked, new_folder, read_versioned, require_no_run

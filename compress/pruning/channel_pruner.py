@@ -36,13 +36,21 @@ class ChannelPruner(Pruner):
         self.overridden = self._overrides()
         self.unsafe: dict[str, str] = {}
         self._analyse()
-        self.unsafe = unsafe_layers(model, samples.example(), self.scorer.graphs, self.coupling)
+        self.unsafe = self._unsafe_layers()
         self._apply_pins()
         self.original_widths = {slot.tensor: len(slot.labels) for slot in self.coupling.with_role(self.scorer.role)}
         self.plan = self._plan()
         self._last_quotas: list[int] = []
         if settings.scope == "global":
             self._check_reachable()
+
+    def _unsafe_layers(self) -> dict[str, str]:
+        """The trial depends only on the architecture, so runs that share their samples make it once."""
+        known = {} if self.samples.scores is None else self.samples.scores
+        shapes = tuple((name, each.shape) for name, each in self.model.named_parameters())
+        if (key := ("unsafe layers", shapes, self.coupling.pinned().tobytes())) not in known:
+            known[key] = unsafe_layers(self.model, self.samples.example(), self.scorer.graphs, self.coupling)
+        return dict(known[key])
 
     def _overrides(self) -> dict[str, float]:
         shares: dict[str, float] = {}

@@ -115,12 +115,14 @@ class Reconstruction:
         )
         found = {}
         if weighted and chosen:
-            found = sensitivities(dense or self.model, self.graph, chosen.values(), batches(), answer_of(self.samples))
+            answer = partial(answer_of, self.samples)
+            found = sensitivities(dense or self.model, self.graph, chosen.values(), batches(), answer)
         streams = [
             Calibration(model, self.graph, batches, _CACHE_BYTES) for model in (self.model, dense) if model is not None
         ]
         costs = [tensor_at(self.model, name)[0].numel() ** 0.5 for name in chosen]
         for name, node in progress(list(chosen.items()), "Refitting" if dense else "Measuring", costs):
+            self.samples.deadline.check()
             release_freed_memory()
             for stream in streams:
                 stream.advance(node)

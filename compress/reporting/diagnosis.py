@@ -142,7 +142,7 @@ def _size(report: Report, recipe: Recipe) -> str | None:
     elif report["best"][0]["sparsity"]:
         cause = "Too few weights are pruned to save room. Raise the sparsity, or add quantize."
     elif "decision" in report:
-        cause = "No smaller file met the limits. Allow a larger drop, or more seconds."
+        cause = "The search found no smaller file that met its goal. Its other warnings and notes say why."
     else:
         cause = "Nothing was pruned or quantized. Add prune or quantize to the schedule."
     return f"The file is no smaller than the baseline: {after:,} bytes against {before:,}. {cause}"

@@ -101,6 +101,7 @@ def findings(report: Mapping[str, Any]) -> list[str]:
     """What a reader should know beyond the table, a sentence each."""
     latency, training, best = report["latency"], report["training"], report["best"][0]
     batch = f"{latency['batch_size']} of {latency['tokens']} tokens" if "tokens" in latency else latency["batch_size"]
+    threads = "1 thread" if latency["threads"] == 1 else f"{latency['threads']} threads"
     checks = f"{len(report['checks'])} checks passed"
     only = f"Its {checks}, which shows only that the file matches the model: see the warning."
     exported = f"Exported epoch {best['epoch']}, chosen on the validation split. " * ("decision" not in report)
@@ -108,7 +109,7 @@ def findings(report: Mapping[str, Any]) -> list[str]:
         *decision_lines(report),
         *report.get("findings", ()),
         exported + (only if report.get("warnings") else f"All {checks}."),
-        f"Latency: batch {batch}, {latency['threads']} thread, ONNX Runtime on {latency['cpu']}.",
+        f"Latency: batch {batch}, {threads}, {latency.get('runtime', 'ONNX Runtime')} on {latency['cpu']}.",
     ]
     if training["epochs"]:
         lines.append(f"Trained on {training['device']} at {show(training['images_per_second'])} examples a second.")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from compress.config.spelling import option
 from compress.config.hub import trusting
+from compress.config.spelling import option
 from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, as_inputs, batch_size, moved, named_inputs, with_tensors

@@ -63,17 +63,18 @@ class Trainer:
         self.progress: dict[str, Any] = {"seconds": 0.0, "data_seconds": 0.0, "finished": False, "replayed_steps": 0}
         scheduler.listeners.append(self._restructured)
 
-    def fit(self, save: Callable[[], None]) -> None:
-        """Train to the end, calling `save` whenever a checkpoint is due."""
+    def fit(self, save: Callable[[], None] | None = None) -> None:
+        """Train to the end, calling `save` whenever a checkpoint is due. Without it, signals have nothing to wait for."""
         if self.progress["finished"]:
             return
         stage = self.metrics_log.stage
         self.metrics_log.open(self.scheduler.steps_done, self.progress["seconds"])
         try:
-            with deferred_signals() as signals:
+            with deferred_signals() if save else nullcontext([]) as signals:
                 if self.scheduler.steps_done == 0 and self.timeline.total:
                     self._save(save)  # so that there is a last good checkpoint whatever happens
                 for done in self.steps():
+                    self.scheduler.samples.deadline.check()
                     # Clocks and signals differ between workers, so they have to agree on them.
                     logs, saves, stops = self.group.any(
                         [self.logs.elapsed(), self.checkpoints.elapsed(), bool(signals)]
@@ -221,12 +222,13 @@ class Trainer:
             "The last good checkpoint is kept. Lower the learning rate, or set train.clip_grad_norm."
         )
 
-    def _save(self, save: Callable[[], None]) -> None:
+    def _save(self, save: Callable[[], None] | None) -> None:
         self._require_finite_losses()
         if self.group.all_reduce(torch.tensor(float(any(not p.isfinite().all() for p in self.model.parameters())))):
             raise self._diverged("weights", self.scheduler.steps_done)
         self.progress["seconds"] = self.metrics_log.seconds
-        save()
+        if save:
+            save()
 
     def checkpoint_content(self) -> dict[str, Any]:
         """The model, and under `training` all that is needed to go on. It is whole on the first worker."""

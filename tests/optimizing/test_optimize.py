@@ -9,6 +9,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from compress.optimizing.allotment import allot, as_policies
+from compress.optimizing.budget import Search
+from compress.optimizing.contest import Contest
+from compress.optimizing.frontier import Frontier
+from compress.optimizing.landscape import Landscape
 from PIL import Image
 from torch import nn
 
@@ -20,13 +25,8 @@ from compress.config.training import TrainSettings
 from compress.core.answer import AnswerContext
 from compress.core.samples import Samples
 from compress.graph.costs import total_costs
-from compress.optimizing.allotment import allot, as_policies
-from compress.optimizing.budget import Search
-from compress.optimizing.contest import Contest
 from compress.optimizing.defaults import Request, recipe_for
-from compress.optimizing.frontier import Frontier
 from compress.optimizing.goal import Candidate, Goal
-from compress.optimizing.landscape import Landscape
 from compress.optimizing.probing import Prober
 from compress.optimizing.recovery import Recovery, with_epochs
 from compress.optimizing.timing import LatencyTable

@@ -3,10 +3,10 @@ import shlex
 from pathlib import Path
 
 import pytest
+from compress.optimizing.contest import Contest
 
 from compress.distiller.schedules import load_schedule
 from compress.exporting.runtime import latencies_ms
-from compress.optimizing.contest import Contest
 from compress.tasks.task import Task
 from tests.cli.test_runs import recipe_file, sets
 from tests.helpers import tiny_recipe

@@ -1,8 +1,9 @@
-"""What each choice of width, sparsity and bits costs, and how much it harms the model's output.
+"""What each choice of width, sparsity and bits costs, and the KL divergence that it is estimated to cause.
 
 All of it comes from the statistics of one-shot pruning, so no choice has to be tried to be judged.
 """
 
+import copy
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,11 @@ from torch import Tensor, nn
 
 from compress.core.inputs import batch_size
 from compress.core.layers import layer_weights
+from compress.core.modules import tensor_at
 from compress.errors import InputError
 from compress.graph.costs import weight_macs
 from compress.optimizing.probing import Part, Prober
-from compress.optimizing.timing import KERNEL_WIDTH, LatencyTable
+from compress.optimizing.timing import INT8_DEPTHWISE_WIDTH, KERNEL_WIDTH, LatencyTable
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.results import latency_inputs
 from compress.pruning.allocation import Curve, Vector
@@ -25,9 +27,10 @@ from compress.pruning.reconstruction import Reconstruction
 
 log = logging.getLogger(__name__)
 _NARROW = 0.97
+"""Each width of a group is at most this share of the one before."""
 _FEWEST_FILTERS = 2
 _EVENNESS_AFTER_RETRAINING = 0.75
-"""How far harm is replaced by the MACs that are removed, which takes the same share from all."""
+"""For retraining, the removed MACs take this much of the KL's place, which keeps the widths more even."""
 _BLOCK_PENALTY = 2
 """For its MACs, losing a block counts as much as losing half of its channels."""
 _BYTES_PER_CHANNEL = 12  # a weight scale, a bias and a bias scale
@@ -45,7 +48,7 @@ class Allocation:
     """For each block, 1 if it is removed."""
 
 
-class Landscape:
+class CostModel:
     """`in_integers` says which kernels are timed, and is None where time doesn't count."""
 
     def __init__(
@@ -71,13 +74,18 @@ class Landscape:
         self._members = np.zeros((len(self.layers), 0))
         self.expects_retraining = False
 
-    def expect_retraining(self) -> None:
-        """Long training undoes some harm and not other, so what harms least at first loses to more even widths.
-        It also makes up for a whole block, which refitting alone does not.
+    @cached_property
+    def for_retraining(self) -> "CostModel":
+        """The same costs for a model that will learn anew.
+
+        After long training, even widths beat those that diverge least at first. Training also makes up for a whole
+        block, which refitting alone does not.
         """
-        self.expects_retraining = True
-        self.blocks = residual_blocks(self._model, self._experiment.example)
-        self._members = np.array([[name.startswith(f"{path}.") for path in self.blocks] for name in self.layers], float)
+        other = copy.copy(self)
+        other.expects_retraining, other.blocks = True, residual_blocks(self._model, self._experiment.example)
+        members = [[name.startswith(f"{path}.") for path in other.blocks] for name in self.layers]
+        other._members = np.array(members, float)
+        return other
 
     def _add_channels(self, prober: Prober) -> None:
         assert prober.channels
@@ -94,16 +102,24 @@ class Landscape:
             labels = min((slot.labels for slot in filters if slot.tensor in part.weights), key=len)
             units, sizes = np.unique(bundles[labels[members[labels]]], return_counts=True)
             order = np.argsort(harm[units] / sizes)
-            self.curves.append(self._levels(len(labels), sizes[order].cumsum(), harm[units][order].cumsum()))
+            multiple = self._width_multiple(part, len(labels))
+            self.curves.append(self._levels(len(labels), multiple, sizes[order].cumsum(), harm[units][order].cumsum()))
 
-    def _levels(self, width: int, removed: Vector, harm: Vector) -> Curve:
-        multiple = KERNEL_WIDTH if self._in_integers is not None and width > KERNEL_WIDTH else 1
+    def _width_multiple(self, group: Part, width: int) -> int:
+        """Return the number that the group's width should stay a multiple of, for the runtime's kernels."""
+        if self._in_integers is None or width <= KERNEL_WIDTH:
+            return 1
+        weights = [tensor_at(self._model, name) for name in group.weights]
+        has_depthwise = any(weight.ndim > 2 and weight.shape[1] == 1 for weight in weights)
+        return INT8_DEPTHWISE_WIDTH if has_depthwise and self._in_integers else KERNEL_WIDTH
+
+    def _levels(self, width: int, multiple: int, removed: Vector, harm: Vector) -> Curve:
         levels = [(0, 0.0)]
         for count, total in zip(removed, harm, strict=True):
-            if (
-                _FEWEST_FILTERS <= width - count <= _NARROW * (width - levels[-1][0])
-                and (width - count) % multiple == 0
-            ):
+            kept, is_first = width - count, len(levels) == 1
+            # A width that the kernels dislike is worth leaving, however few channels that removes.
+            widest = width if is_first and width % multiple else _NARROW * (width - levels[-1][0])
+            if _FEWEST_FILTERS <= kept <= widest and kept % multiple == 0:
                 levels.append((count, total))
         counts, totals = np.array(levels, float).T
         return Curve(counts / width, totals)
@@ -116,8 +132,8 @@ class Landscape:
             return None
 
     @cached_property
-    def layer_harm(self) -> Vector:
-        """Of noise that is as strong as the layer's output."""
+    def layer_kl(self) -> Vector:
+        """For each layer, the KL divergence from noise that is as strong as its output."""
         found = {}
         for problem in self._walk.problems(self.layers) if self._walk else ():
             found[problem.name] = problem.sensitivity * sum(
@@ -153,7 +169,7 @@ class Landscape:
         return self.macs(allocation) / max(float(self.macs_of.sum()), 1)
 
     def latency_ms(self, allocation: Allocation) -> float:
-        """Of the layers alone. The little that MACs add keeps a plateau of the timings from stopping a descent."""
+        """Return the time of the layers alone. MACs add a little, so that equal timings don't stop a descent."""
         table, timed = self._table
         times = table.milliseconds(*(1 - self._shares @ allocation.filters)[:, timed])
         return float(times @ self.present(allocation)[timed]) + 1e-9 * self.macs(allocation)
@@ -169,13 +185,13 @@ class Landscape:
         values, channels = (self.sizes * weights) @ per_weight, _BYTES_PER_CHANNEL * self.outputs @ filters
         return float(values + channels) + _BYTES_PER_LAYER * len(self.layers)
 
-    def harm_of_group(self, group: int, share: float) -> float:
+    def kl_of_group(self, group: int, share: float) -> float:
         """The estimate is for small changes, so it is made to rise without bound as the last channels go."""
         curve, macs = self.curves[group], self.macs_of @ self._shares[..., group].sum(0)
         harm = float(np.interp(share, curve.removed, curve.harm))
         return self._lasting(harm, macs * share) / (1 - share)
 
-    def harm_of_block(self, block: int, allocation: Allocation) -> float:
+    def kl_of_block(self, block: int, allocation: Allocation) -> float:
         """As if the groups inside it lost all that they have, less the harm that they have done already."""
         inside = self._members[:, block]
         groups = np.flatnonzero(((1 - inside) @ self._shares.sum(0) == 0) & (inside @ self._shares.sum(0) > 0)).tolist()
@@ -183,15 +199,15 @@ class Landscape:
             return np.inf
         harm, macs = sum(self.curves[group].harm[-1] for group in groups), self.macs_of @ inside
         whole = _BLOCK_PENALTY * self._lasting(harm, macs)
-        return float(max(whole - sum(self.harm_of_group(group, allocation.filters[group]) for group in groups), 0))
+        return float(max(whole - sum(self.kl_of_group(group, allocation.filters[group]) for group in groups), 0))
 
     def _lasting(self, harm: float, macs: float) -> float:
         evenness = _EVENNESS_AFTER_RETRAINING if self.expects_retraining else 0
         return float(harm ** (1 - evenness) * macs**evenness)
 
-    def harm_of_layer(self, layer: int, sparsity: float, bits: float) -> float:
+    def kl_of_layer(self, layer: int, sparsity: float, bits: float) -> float:
         rounding = 3 / 4**bits  # the noise of a uniform quantizer over three deviations each way
-        return float(self.layer_harm[layer] * (_ratio(self._energy[layer], sparsity) + rounding))
+        return float(self.layer_kl[layer] * (_ratio(self._energy[layer], sparsity) + rounding))
 
 
 def _energy_curve(weight: Tensor) -> Vector:

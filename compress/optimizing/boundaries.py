@@ -1,0 +1,238 @@
+"""How far to prune: closing in on the bound on the drop, or on the limits on the file."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from compress.optimizing.state import SearchState
+from compress.optimizing.trial import Candidate, Trial
+
+_LATENCY = "latency_ms"
+_LEAST_USE = 0.02
+"""A smaller use of the bound is noise, and its logarithm would mislead."""
+
+
+class Boundary(Protocol):
+    """Proposes pruned trials. Each method returns None if no such trial is worth making in the time that is left."""
+
+    def untrained_trial(self) -> Trial | None: ...
+
+    def trained_trial(self) -> Trial | None: ...
+
+    def is_ready_for_training(self) -> bool:
+        """Return whether training now promises more than further untrained trials."""
+
+
+@dataclass
+class DropBoundary:
+    """Looks for the smallest share of the latency that stays within the bound.
+
+    Untrained trials are screened in torch, which is quick, and only the best of them is exported.
+    """
+
+    state: SearchState
+    base: Trial
+    """The precision that every exported trial gets."""
+
+    def untrained_trial(self) -> Trial | None:
+        state, winner = self.state, self._screened_winner()
+        share = self._worth_trying(self._reach(self._untrained), self._untrained)
+        has_time = state.has_time_for(state.seconds_to_screen + state.seconds_to_export)
+        is_good_enough = winner and (self._use(winner) >= state.tuning.good_use or self._has_screened_enough())
+        if share and has_time and not is_good_enough:
+            return Trial(self.base.precision, {_LATENCY: share}, exports=False)
+        return winner and replace(self.base, shares=winner.trial.shares)
+
+    def is_ready_for_training(self) -> bool:
+        """Training may gain nothing, so it waits for a file that makes good use of the bound."""
+        if self._screened_winner():
+            return False
+        files = [each for each in self._untrained if self.state.goal.is_met_by(each)]
+        return self._has_screened_enough() or any(self._use(each) >= self.state.tuning.good_use for each in files)
+
+    def trained_trial(self) -> Trial | None:
+        state, tuning = self.state, self.state.tuning
+        if not self._untrained or any(each.failure for each in self._trained):
+            return None
+        if self._trained:
+            retrains, wanted = self._trained[0].trial.retrains, self._reach(self._trained)
+        elif retrains := self._can_retrain():
+            wanted = tuning.gain_of_retraining * self._reach(self._untrained)
+        else:
+            wanted = self._reach(self._untrained, tuning.drop_after_training)
+        if (share := self._worth_trying(wanted, self._trained)) is None:
+            return None
+        # Short of time, one long attempt gains more than several that are too short.
+        for attempts in range(max(1, tuning.trained_attempts - len(self._trained)), 0, -1):
+            seconds = state.training_seconds(attempts, share)
+            if seconds and (attempts == 1 or not retrains or state.retrains_in(seconds / attempts, share)):
+                return replace(self.base, shares={_LATENCY: share}, retrains=retrains, training_seconds=seconds)
+        return None
+
+    @cached_property
+    def _untrained(self) -> list[Candidate]:
+        """The latest result at each share, so that a file takes the place of its screening."""
+        untrained = (each for each in self.state.pruned if not each.trial.training_seconds)
+        return list({each.trial.shares[_LATENCY]: each for each in untrained}.values())
+
+    @cached_property
+    def _trained(self) -> list[Candidate]:
+        return [each for each in self.state.pruned if each.trial.training_seconds]
+
+    def _can_retrain(self) -> bool:
+        share = self.state.tuning.gain_of_retraining * self._reach(self._untrained)
+        return self.state.retrains_in(self.state.training_seconds(1, share), share)
+
+    def _has_screened_enough(self) -> bool:
+        has_started = any(each.trial.retrains for each in self._trained)
+        enough = len(self._untrained) >= self.state.tuning.screens_before_retraining
+        return enough and (has_started or self._can_retrain())
+
+    @cached_property
+    def _quantization_drop(self) -> float:
+        """What quantizing is expected to add to a screened drop. The changed outputs tell it with the least noise."""
+        state, drop = self.state, self.state.unpruned.drop
+        assert drop
+        own = max(drop.suspected or drop.points, 0) * (state.tuning.careful_drop if state.precision == "quick" else 1)
+        return min(own, state.tuning.aimed_use * state.goal.bound)
+
+    def _use(self, candidate: Candidate) -> float:
+        """Return how much a candidate uses of the part of the bound that quantization leaves. Above 1 is too much."""
+        from_pruning = candidate.adjusted_drop - (self._quantization_drop if candidate.file else 0)
+        return from_pruning / max(self.state.goal.bound - self._quantization_drop, 1e-9)
+
+    def _screened_winner(self) -> Candidate | None:
+        """Return the fastest screened model that should give a better file than any so far."""
+        files = [each for each in self.state.pruned if self.state.goal.is_met_by(each)]
+        to_beat = self.state.tuning.least_gain * min(map(_share_of, files), default=1)
+        failed = max((_share_of(each) for each in self._untrained if each.file and self._use(each) > 1), default=0)
+        screened = [each for each in self._untrained if not each.file and self._use(each) <= 1]
+        return min((each for each in screened if failed < _share_of(each) <= to_beat), key=_share_of, default=None)
+
+    def _reach(self, tried: list[Candidate], remains: float = 1) -> float:
+        """Return the share that should just stay within the bound, if this much of each trial's drop remains.
+
+        The drop follows a power of the gain in speed, so this interpolates between the logarithms of the two.
+        """
+        tuning = self.state.tuning
+        if not (tried := sorted((each for each in tried if _share_of(each) < 1), key=_share_of, reverse=True)):
+            has_targets = self.state.situation.has_targets
+            return tuning.first_share_with_targets if has_targets else tuning.first_share_without_targets
+        gains = np.log([1 / _share_of(each) - 1 for each in tried])
+        uses = np.log(np.clip([remains * self._use(each) for each in tried], _LEAST_USE, 1 / _LEAST_USE))
+        uses, aim = np.maximum.accumulate(uses), np.log(tuning.aimed_use)
+        beyond = aim - np.clip(aim, uses[0], uses[-1])
+        gain = np.exp(np.interp(aim, uses, gains) + beyond / tuning.growth)
+        return max(float(1 / (1 + gain)), tuning.longest_stride * _share_of(tried[-1]))
+
+    def _worth_trying(self, share: float, alike: list[Candidate]) -> float | None:
+        """Move a share clear of those that are known to work, and of those that have failed in trials like it."""
+        margin, accurate = self.state.tuning.least_gain, [each for each in self._everything if self._use(each) <= 1]
+        if any(_share_of(each) > each.trial.shares[_LATENCY] for each in alike if self._use(each) <= 1):
+            return None  # Nothing more can be removed.
+        failed = [max(_share_of(each), each.trial.shares[_LATENCY]) for each in alike if self._use(each) > 1]
+        lowest, highest = max(failed, default=0) / margin, min(map(_share_of, accurate), default=1) * margin
+        return float(np.clip(share, lowest, highest)) if lowest < highest else None
+
+    @property
+    def _everything(self) -> list[Candidate]:
+        return self._untrained + self._trained
+
+
+def _share_of(candidate: Candidate) -> float:
+    return (candidate.shares or candidate.trial.shares)[_LATENCY]
+
+
+@dataclass
+class LimitBoundary:
+    """Looks for the largest shares whose file meets the limits, and trains that model.
+
+    Size and speed don't depend on training, so untrained files find the shares before any time is spent on it.
+    """
+
+    state: SearchState
+    base: Trial
+
+    def untrained_trial(self) -> Trial | None:
+        state = self.state
+        if state.goal.fits(self._whole) or not state.has_time_for(state.seconds_to_screen + state.seconds_to_export):
+            return None
+        return self._sizing_trial(retrains=False)
+
+    def is_ready_for_training(self) -> bool:
+        return False  # Untrained trials end by themselves, once a file is close to the limits.
+
+    def trained_trial(self) -> Trial | None:
+        state = self.state
+        if (sized := self._best_sized(retrains=False)) is None:
+            return None
+        share = sized.figures["macs"] / self._whole.figures["macs"]
+        if not (seconds := state.training_seconds(1, share)):
+            return None
+        if trained := [each for each in state.pruned if each.trial.training_seconds]:
+            return self._second_attempt(trained[-1], seconds) if len(trained) < state.tuning.trained_attempts else None
+        # Retraining favours other widths, and can remove whole blocks, so its files are sized anew.
+        if "bytes" not in state.goal.limits and state.retrains_in(seconds, share):
+            if trial := self._sizing_trial(retrains=True):
+                return trial
+            sized = self._best_sized(retrains=True) or sized
+        return replace(sized.trial, training_seconds=seconds)
+
+    def _second_attempt(self, latest: Candidate, seconds: float) -> Trial | None:
+        if latest.failure or self.state.goal.is_met_by(latest):
+            return None
+        if not self.state.goal.fits(latest):
+            tighter = {key: self.state.tuning.least_gain * share for key, share in self._corrected(latest).items()}
+            return replace(latest.trial, shares=tighter, training_seconds=seconds)
+        if seconds > latest.seconds_of("train"):  # The file is small enough but not good enough, so it trains longer.
+            return replace(latest.trial, training_seconds=seconds, most_epochs=3 * latest.epochs)
+        return None
+
+    @cached_property
+    def _whole(self) -> Candidate:
+        found = self.state.result_of(self.base)
+        return found if found and found.file else self.state.unpruned
+
+    @cached_property
+    def _aims(self) -> dict[str, float]:
+        return {key: limit * self.state.tuning.margins[key] for key, limit in self.state.goal.limits.items()}
+
+    def _use(self, candidate: Candidate) -> float:
+        return max(candidate.figures[key] / aim for key, aim in self._aims.items())
+
+    def _sized(self, retrains: bool) -> list[Candidate]:
+        untrained = (each for each in self.state.pruned if not each.trial.training_seconds)
+        return [each for each in untrained if each.trial.retrains == retrains]
+
+    def _best_sized(self, retrains: bool) -> Candidate | None:
+        return max(filter(self.state.goal.fits, self._sized(retrains)), key=self._use, default=None)
+
+    def _sizing_trial(self, retrains: bool) -> Trial | None:
+        tuning, tried = self.state.tuning, self._sized(retrains)
+        if not tried:
+            shares = {key: min(1, aim / self._whole.figures[key]) for key, aim in self._aims.items()}
+            return replace(self.base, shares=shares, retrains=retrains)
+        latest, fits = tried[-1], self.state.goal.fits(tried[-1])
+        if (
+            latest.failure
+            or len(tried) >= tuning.most_corrections
+            or (fits and self._use(latest) > tuning.close_enough)
+        ):
+            return None
+        is_smallest = any(latest.shares[key] > share for key, share in latest.trial.shares.items())
+        is_repeated = any(each.shares == latest.shares for each in tried[:-1])
+        if (is_smallest and not fits) or (is_repeated and self._best_sized(retrains)):
+            return None
+        return replace(latest.trial, shares=self._corrected(latest))
+
+    def _corrected(self, latest: Candidate) -> dict[str, float]:
+        """Return the shares that should hit the aims, on the line from the whole model's file through this one."""
+        shares = {}
+        for key, aim in self._aims.items():
+            share, figure = latest.shares[key], latest.figures[key]
+            saved = self._whole.figures[key] - figure
+            slope = (1 - share) / saved if saved > 0 and share < 1 else share / figure
+            shares[key] = float(np.clip(share + slope * (0.995 * aim - figure), 0, 1))
+        return shares

@@ -1,0 +1,117 @@
+"""The end of a search: its table, what limited it, and the report of its best file."""
+
+import math
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from compress.config.spelling import option, resuming
+from compress.core.modules import copy_model
+from compress.exporting.verification import Check
+from compress.optimizing.building import Builder
+from compress.optimizing.goal import FIGURES, Goal
+from compress.optimizing.state import SearchState
+from compress.optimizing.store import CandidateStore
+from compress.optimizing.trial import Candidate, Trial
+from compress.pipeline.recipes import load_recipe
+from compress.pipeline.results import Results
+from compress.pipeline.training_summary import summarize_one_shot
+from compress.reporting.tables import table
+from compress.training import checkpoint
+
+_INT8_TIME = 2.5
+"""Quantizing, exporting and judging take up to about this many times as long as the float model's export."""
+
+
+class Outcome(NamedTuple):
+    table: str
+    """The goal and the files, as text."""
+    report: dict[str, Any] | None
+    """This is None if no file meets the goal."""
+    failure: str
+
+
+def conclude(builder: Builder, store: CandidateStore, state: SearchState, wants_more_time: bool) -> Outcome:
+    """Make the folder an ordinary finished run, if a file meets the goal. Only now is the test split read."""
+    rows = [_described(each, store, state.goal) for each in store.history if each.file]
+    advice = _advice_on_time(store, state) if wants_more_time else None
+    if (best := store.best) is None:
+        remedy = advice or f"Loosen it, and search again with the same {option('out')}."
+        failure = f"The budget was not met. These are the closest files, in {store.folder}. {remedy}"
+        return Outcome(_table(rows, state.goal), None, " ".join([failure, *_failures(store)]))
+    assert best.drop
+    experiment = builder.experiment.variant(load_recipe(store.path_of(best).parent / "recipe.yaml").recipe)
+    model = checkpoint.rebuild(checkpoint.read(store.folder / "best.ckpt"), copy_model(builder.baseline))
+    seconds = sum(best.seconds.values())
+    summary = best.summary or summarize_one_shot(experiment.task, model, best.drop.metric, best.epochs, seconds)
+    results = Results(experiment, store.folder, summary)
+    for file, candidate in (("model.onnx", best), ("baseline.onnx", store.history[0])):
+        results.exported[file] = [Check(**check) for check in candidate.checks]
+    results.notes += [*_failures(store), *_choices(store, state)]
+    if not state.situation.can_time_target:
+        results.notes.append(
+            f"This machine can't run the {experiment.recipe.export.target} target, so ONNX Runtime's timings on its "
+            "CPU chose the file, and int8 was kept whatever its speed here. Time the file on the target."
+        )
+    if advice:
+        (results.warnings if best is store.history[0] else results.notes).append(advice)
+    search = {"candidates": rows, "decision": asdict(best.drop) | {"max_drop": state.goal.max_drop}}
+    return Outcome(_table(rows, state.goal), results.conclude(builder.baseline, model, search=search), "")
+
+
+def _described(candidate: Candidate, store: CandidateStore, goal: Goal) -> dict[str, Any]:
+    assert candidate.drop
+    return {
+        "name": candidate.name,
+        "file": candidate.file,
+        "metric": candidate.drop.metric,
+        **candidate.figures,
+        "drop": candidate.drop.points,
+        "risk": candidate.adjusted_drop,  # Readers of the released reports know the adjusted drop by this name.
+        "meets": goal.is_met_by(candidate),
+        "chosen": candidate is store.best,
+    }
+
+
+def _table(files: list[dict[str, Any]], goal: Goal) -> str:
+    rows = [["budget", *map(goal.limits.get, FIGURES), None, goal.max_drop, "", ""]]
+    for each in files:
+        verdict = "chosen" if each["chosen"] else "yes" if each["meets"] else "no"
+        rows.append([each["name"], *(each[key] + 0 for key in (*FIGURES, "drop", "risk")), verdict, each["file"]])
+    return table(["", *FIGURES, "validation drop", "adjusted drop", "meets the budget", "file"], rows)
+
+
+def _advice_on_time(store: CandidateStore, state: SearchState) -> str:
+    """Say that the time was too short, and about how much more the next file needs."""
+    if state.result_of(Trial(state.precision)) is None:
+        wanted, seconds = "An int8 file", _INT8_TIME * max(sum(each.seconds.values()) for each in store.history)
+    else:
+        wanted, seconds = "A further pruned file", 2 * state.seconds_to_screen + state.seconds_to_export
+    seconds = 10 * math.ceil((store.seconds_to_resume + seconds / state.tuning.time_margin) / 10)
+    cause = "The time limit ended the search"
+    if store.best is store.history[0]:
+        cause += " before it had a better file than float"
+    if not store.record.can_resume:
+        return f"{cause}. {wanted} needs about {store.record.spent + seconds:.0f} {option('seconds')} in all."
+    return f"{cause}. {wanted} needs about {seconds} s more: {resuming(store.folder, '--seconds', str(seconds))}"
+
+
+def _failures(store: CandidateStore) -> list[str]:
+    return [f"The candidate '{each.name}' could not be made: {each.failure}" for each in store.history if each.failure]
+
+
+def _choices(store: CandidateStore, state: SearchState) -> list[str]:
+    """Return a sentence for each choice that a user may wonder about."""
+    notes, goal = [], state.goal
+    quantized = [each for each in store.history if each.file and each.trial.precision != "float"]
+    if quantized and state.precision == "float":
+        if state.is_slower_than_float(quantized[0]):
+            times = [each.figures["latency_ms"] for each in (quantized[0], store.history[0])]
+            notes.append(f"int8 takes {times[0]:.3g} ms here, and float {times[1]:.3g} ms, so pruning is in float.")
+        else:
+            notes.append("int8 loses more than the bound allows, so pruning is in float.")
+    if state.pruned and not goal.limits and store.best and not store.best.shares:
+        notes.append(
+            "No pruned file was chosen, as none that was tried is both faster and within the bound. More data or a "
+            f"larger {option('max_drop')} leave more room."
+        )
+    return notes

@@ -1,0 +1,71 @@
+"""Measuring models and files against the float file, on the validation split."""
+
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compress.answers.evaluation import Drop
+from compress.core.inputs import moved
+from compress.exporting.exporter import deployable, write_checked
+from compress.exporting.runtime import OnnxModel, latencies_ms
+from compress.graph.costs import total_costs
+from compress.pipeline.baseline_check import check_baseline
+from compress.pipeline.experiment import Experiment
+from compress.pipeline.results import latency_inputs
+
+_SECONDS_TO_TIME = 1.5
+_CLEARLY_LOST = 3
+"""Screening stops once a part of the data shows this many times the bound."""
+
+
+class Judge:
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.example = experiment, moved(experiment.task.example(8), "cpu")
+        self.seconds_an_input = 0.0
+        """The time that the float file takes for one validation example, with all threads."""
+
+    def export(self, model: nn.Module, path: Path, packs: bool = True) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """Write a checked file. Return its figures, apart from the latency, and its checks."""
+        settings = self.experiment.recipe.export.model_copy(update={} if packs else {"pack": False})
+        model = deployable(model, self.example)
+        checks = write_checked(model, self.example, path, settings, self.experiment.task.metadata())
+        return {"bytes": path.stat().st_size, "macs": total_costs(model, self.example)["macs"]}, list(
+            map(asdict, checks)
+        )
+
+    def check_float_file(self, path: Path, baseline: nn.Module, was_trained_here: bool) -> dict[str, Any]:
+        """Raise unless the file gives the answers of the user's own model."""
+        load_original = None if was_trained_here else self.experiment.initial.original
+        return asdict(check_baseline(path, load_original() if load_original else baseline, self.experiment.task))
+
+    def adopt_float_file(self, path: Path, was_trained_here: bool) -> Drop:
+        """Take the file's answers as those that all later drops are measured against, and return its own drop."""
+        experiment, task, file = self.experiment, self.experiment.task, OnnxModel(path)
+        started, self._evaluation = time.monotonic(), task.comparison(file, "validation")
+        rows = self._evaluation.baseline
+        self.seconds_an_input = (time.monotonic() - started) / task.size_of("validation")
+        consequence = " Files are judged against the baseline's answers instead."
+        if not was_trained_here and experiment.warn_of_misfit(self._evaluation, rows, consequence):
+            experiment.leave_targets_aside()
+            return self.adopt_float_file(path, was_trained_here)
+        return self._evaluation.compare(rows, rows)
+
+    def screen(self, model: nn.Module, bound: float) -> Drop:
+        """Return a torch model's drop. For a clear loser, it is that on the first part of the data."""
+
+        def is_lost(drop: Drop) -> bool:
+            return drop.low is not None and (
+                drop.low > bound or min(drop.points, drop.suspected) > _CLEARLY_LOST * bound
+            )
+
+        return self._evaluation.drop_of(model, is_lost)
+
+    def drop_of_file(self, path: Path) -> Drop:
+        return self._evaluation.drop_of(OnnxModel(path))
+
+    def latencies_ms(self, *paths: Path) -> list[float]:
+        settings = self.experiment.recipe.export
+        return latencies_ms(paths, latency_inputs(self.experiment), _SECONDS_TO_TIME, settings)

@@ -1,0 +1,123 @@
+"""From a trial to the ordinary policies that make it."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from compress.core.layers import layer_name, layers_of
+from compress.optimizing.allocation import Policies, allocate, pruning_policies, quantizing_policy, sparsity_policies
+from compress.optimizing.cost_model import CostModel
+from compress.optimizing.goal import Goal
+from compress.optimizing.recovery import distillation_policies
+from compress.optimizing.trial import Trial
+from compress.pipeline.experiment import Experiment
+
+_SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
+"""Refitting takes as long as so many passes over its inputs, and gets this share of the search's time."""
+_QUICK_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 64, 2048
+_LARGE_EMBEDDINGS = 0.25
+"""Embeddings count as large if they hold this share of all weights."""
+_NAMES = {
+    "float": "float",
+    "quick": "quick int8",
+    "careful": "int8",
+    "sensitive in float": "int8, with the most sensitive layers in float",
+}
+
+
+@dataclass
+class Plan:
+    """A trial's policies, in the three stages that make its model."""
+
+    name: str
+    structure: Policies = field(default_factory=list)
+    """These remove blocks and channels before anything else."""
+    training: Policies = field(default_factory=list)
+    """These act while the model trains. Without training they act at once."""
+    quantization: Policies = field(default_factory=list)
+    """These act on the finished model."""
+    shares: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def policies(self) -> Policies:
+        return [*self.structure, *self.training, *self.quantization]
+
+
+class Planner:
+    def __init__(self, experiment: Experiment, baseline: nn.Module, goal: Goal, affordable_inputs: float) -> None:
+        """`affordable_inputs` is how many inputs the baseline could answer in the whole time of the search."""
+        self.experiment, self.baseline, self.goal = experiment, baseline, goal
+        samples = _SHARE_FOR_CALIBRATING * affordable_inputs / _PASSES_TO_CALIBRATE
+        self.samples = int(np.clip(samples, _FEWEST_SAMPLES, _MOST_SAMPLES))
+        self.large_embedding = _large_embedding(baseline)
+        self._cost_model: CostModel | None = None
+
+    def plan(self, trial: Trial) -> Plan:
+        name, keys = _NAMES[trial.precision], self._quantize_keys(trial)
+        if not trial.shares:
+            if trial.small_embeddings:
+                name = f"{name}, with 4-bit embeddings" if trial.exports else "4-bit embeddings"
+            return Plan(name, quantization=[] if keys is None else [{"quantize": {"method": "ptq"} | keys}])
+        costs, trains = self._costs_for(trial), trial.training_seconds > 0
+        allocation, shares = allocate(costs, trial.shares)
+        plan = Plan(self._pruned_name(trial, shares), pruning_policies(costs, allocation), shares=shares)
+        plan.training = sparsity_policies(costs, allocation, trains)
+        if trains:
+            plan.training += distillation_policies(self.experiment, self.baseline)
+        if keys is not None:
+            policy = quantizing_policy(costs, allocation, keys, trains)
+            (plan.training if policy["quantize"]["method"] == "qat" else plan.quantization).append(policy)
+        return plan
+
+    def measures(self, trial: Trial) -> bool:
+        """Return whether planning this trial takes long, because the cost model has yet to be measured."""
+        return bool(trial.shares) and self._cost_model is None
+
+    def _costs_for(self, trial: Trial) -> CostModel:
+        """The precision is settled before anything is pruned, so one cost model serves all trials."""
+        if self._cost_model is None:
+            batches = math.ceil(self.samples / self.experiment.task.batch_size)
+            in_integers = trial.precision != "float" if self.goal.is_timed else None
+            self._cost_model = CostModel(
+                self.experiment, self.baseline, batches, "bytes" in self.goal.limits, in_integers
+            )
+        return self._cost_model.for_retraining if trial.retrains else self._cost_model
+
+    def _quantize_keys(self, trial: Trial) -> dict[str, Any] | None:
+        embeddings: dict[str, Any] = {}
+        if trial.small_embeddings:
+            embeddings = {"embedding_bits": 4, "overrides": [{"targets": [self.large_embedding], "group_size": 64}]}
+        if not trial.exports:  # Screening leaves the layers in float.
+            return embeddings | {"targets": [self.large_embedding], "calibration_samples": 2} if embeddings else None
+        if trial.precision == "float":
+            return None
+        keys: dict[str, Any] = {"calibration_samples": max(_FEWEST_SAMPLES, self.samples // 2)}
+        if trial.precision == "quick":
+            keys = {"calibration_samples": _QUICK_SAMPLES, "rounding": "nearest"}
+        if trial.precision == "sensitive in float":
+            keys["max_drop"] = self.goal.bound / 2
+        # Integer activations save no bytes, and an answer of plain numbers feels their noise.
+        if not (self.goal.is_timed or self.experiment.task.answer.has_temperature):
+            keys["weights_only"] = True
+        return keys | embeddings
+
+    def _pruned_name(self, trial: Trial, shares: dict[str, float]) -> str:
+        if not self.goal.limits:
+            unpruned = "float" if trial.precision == "float" else "int8"
+            return f"pruned for {1 / shares['latency_ms']:.2f}× {unpruned}'s speed"
+        if any(shares[key] > wanted for key, wanted in trial.shares.items()):
+            return "the smallest allocation"
+        nouns = {"bytes": "bytes", "macs": "MACs", "latency_ms": "latency"}
+        return "pruned to " + " and ".join(f"{share:.1%} of the {nouns[key]}" for key, share in shares.items())
+
+
+def _large_embedding(model: nn.Module) -> str | None:
+    """Return the name of the largest embedding, if embeddings are much of the model."""
+    layers = layers_of(model)
+    tables = {name: layer.weight.numel() for name, layer in layers.items() if layer.type.kind == "embedding"}
+    if not tables or sum(tables.values()) < _LARGE_EMBEDDINGS * sum(each.weight.numel() for each in layers.values()):
+        return None
+    return layer_name(max(tables, key=tables.__getitem__))

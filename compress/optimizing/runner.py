@@ -1,0 +1,148 @@
+"""Carrying out one trial: plan it, build it, screen it and, if it may win, export and judge its file."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from torch import nn
+
+from compress.core.devices import release_freed_memory
+from compress.errors import CompressError, Interrupted, first_line
+from compress.optimizing.building import Builder, Built
+from compress.optimizing.goal import Goal
+from compress.optimizing.judging import Judge
+from compress.optimizing.planning import Plan, Planner
+from compress.optimizing.status import Status
+from compress.optimizing.store import CandidateStore
+from compress.optimizing.trial import Candidate, Trial
+from compress.pipeline.training_summary import summarize_one_shot
+
+log = logging.getLogger(__name__)
+
+
+class TrialRunner:
+    """Fills in candidates, and hands them to the store."""
+
+    def __init__(self, builder: Builder, judge: Judge, store: CandidateStore, status: Status) -> None:
+        self.builder, self.judge, self.store, self.status = builder, judge, store, status
+        self.experiment = builder.experiment
+
+    def open(self, was_trained_here: bool) -> Goal:
+        """Make the float file, or take it up again. All else is measured against it, and so is the returned goal."""
+        store, judge, baseline = self.store, self.judge, self.builder.baseline
+        is_new = not store.history
+        first = Candidate("float", Trial()) if is_new else store.history[0]
+        if is_new:
+            with self._stage(first, "export", "Exporting the float model"):
+                first.figures, first.checks = judge.export(baseline, path := self._new_file(first), packs=False)
+                first.checks.append(judge.check_float_file(path, baseline, was_trained_here))
+                first.figures["latency_ms"] = judge.latencies_ms(path)[0]
+        self.status.begin("Judging the float file")
+        first.drop = judge.adopt_float_file(store.path_of(first), was_trained_here)
+        task = self.experiment.task
+        bound = task.scorer.default_bound(first.drop.metric) if task.scorer else task.answer.default_bound(None)
+        goal = store.record.goal.given(first, bound)
+        self._judge_earlier_files(goal)
+        if not store.history:
+            self._admit(first, Plan("float"), Built(baseline, []), goal)
+        return goal
+
+    def _judge_earlier_files(self, goal: Goal) -> None:
+        """Give the files from a record of format 1 their drops. If its best no longer holds, start again from float."""
+        store = self.store
+        for candidate in store.history:
+            if candidate.file and candidate.drop is None:
+                self.status.begin(f"Judging {candidate.name} again")
+                candidate.drop = self.judge.drop_of_file(store.path_of(candidate))
+        if store.best and not goal.is_met_by(store.best):
+            log.warning(f"By the metric of its kind of answer, '{store.best.name}' loses too much, and is given up.")
+            store.withdraw_best()
+            store.history.clear()
+
+    def run(self, trial: Trial, planner: Planner, goal: Goal) -> None:
+        """A trial that fails is recorded too, so that the strategy tries something else."""
+        candidate = Candidate("a pruned model" if trial.shares else trial.precision, trial)
+        try:
+            plan, built = self._make(candidate, planner, goal)
+        except Interrupted:
+            raise
+        except (CompressError, RuntimeError) as error:  # A model may fail only once it is pruned or trained.
+            candidate.file, candidate.drop = "", None
+            candidate.failure = str(error) if isinstance(error, CompressError) else first_line(error)
+            log.info(f"  It could not be made: {candidate.failure}")
+            self.store.add(candidate)
+            return
+        log.info(f"  {self._describe(candidate)}")
+        self._admit(candidate, plan, built, goal)
+
+    def _make(self, candidate: Candidate, planner: Planner, goal: Goal) -> tuple[Plan, Built]:
+        trial, builder, folder = candidate.trial, self.builder, self.store.new_folder()
+        with self._stage(candidate, "plan", "Measuring what each channel costs" if planner.measures(trial) else None):
+            plan = planner.plan(trial)
+        candidate.name, candidate.shares = plan.name, plan.shares
+        with self._stage(candidate, "prune", f"Trying {plan.name}" if trial.exports else f"Screening {plan.name}"):
+            built = builder.pruned(plan)
+            if not trial.training_seconds:
+                built = builder.applied(built, plan.training)
+        if trial.training_seconds:
+            candidate.epochs = builder.affordable_epochs(built.model, trial, self.judge.seconds_an_input)
+            length = f"{candidate.epochs:g} epoch{'' if candidate.epochs == 1 else 's'}"
+            candidate.name += f", {length}"
+            with self._stage(candidate, "train", f"Training for {length}"):
+                built, candidate.summary = builder.trained(built, plan, candidate.epochs, folder)
+        if not trial.exports or (candidate.epochs and not goal.limits):
+            with self._stage(candidate, "screen", None):
+                screened = built if trial.exports else builder.applied(built, plan.quantization)
+                candidate.drop = self.judge.screen(screened.model, goal.bound)
+            if not trial.exports or not goal.is_accurate(candidate):
+                return plan, built
+        with self._stage(candidate, "quantize", "Quantizing" if plan.quantization else None):
+            built = builder.applied(built, plan.quantization)
+        with self._stage(candidate, "export", "Exporting, checking and timing the file"):
+            self._export(candidate, built.model, self._new_file(candidate, folder), goal)
+        return plan, built
+
+    def _export(self, candidate: Candidate, model: nn.Module, path: Path, goal: Goal) -> None:
+        """The file is timed in turns with an earlier one, so that figures from different minutes compare.
+
+        A float file waits for memory, and its time varies more. It is the reference only for a limit that refers to it.
+        """
+        candidate.figures, candidate.checks = self.judge.export(model, path)
+        candidate.drop = self.judge.drop_of_file(path)
+        other = self.store.history[0] if goal.limits else self.store.best or self.store.history[0]
+        reference, own = self.judge.latencies_ms(self.store.path_of(other), path)
+        candidate.figures["latency_ms"] = own / reference * other.figures["latency_ms"]
+
+    def _admit(self, candidate: Candidate, plan: Plan, built: Built, goal: Goal) -> None:
+        if not (candidate.file and candidate.drop):
+            self.store.add(candidate)
+            return
+        experiment = self.experiment.variant(self.builder.recipe(plan.policies, candidate.epochs))
+        summary = candidate.summary or summarize_one_shot(experiment.task, built.model, candidate.drop.metric)
+        candidate.summary = summary | {"pinned": built.pinned}
+        self.store.describe(candidate, plan.policies, experiment)
+        if goal.prefers(candidate, self.store.best):
+            self.store.add_as_best(candidate, built.model, experiment.header())
+        else:
+            self.store.add(candidate)
+
+    def _new_file(self, candidate: Candidate, folder: Path | None = None) -> Path:
+        path = (folder or self.store.new_folder()) / "model.onnx"
+        candidate.file = path.relative_to(self.store.folder).as_posix()
+        return path
+
+    def _describe(self, candidate: Candidate) -> str:
+        assert candidate.drop
+        drops = f"validation drop {candidate.drop.points + 0:.3g}, adjusted drop {candidate.adjusted_drop + 0:.3g}."
+        return f"{self.store.gains_of(candidate)}, {drops}" if candidate.file else f"In torch: {drops}"
+
+    @contextmanager
+    def _stage(self, candidate: Candidate, stage: str, announcement: str | None) -> Iterator[None]:
+        if announcement:
+            self.status.begin(announcement)
+        started = time.monotonic()
+        yield
+        release_freed_memory()
+        candidate.seconds[stage] = time.monotonic() - started

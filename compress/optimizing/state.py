@@ -1,0 +1,120 @@
+"""What the strategy can read from the history: which precision to use, and how long further trials will take."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from compress.optimizing.goal import Goal
+from compress.optimizing.trial import Candidate, Precision, Trial
+from compress.optimizing.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The facts about a search that stay the same from trial to trial."""
+
+    goal: Goal
+    has_targets: bool = True
+    has_large_embeddings: bool = False
+    can_time_target: bool = True
+    """Whether this machine runs the file as its target will. If not, int8 is kept even where it is slower here."""
+    most_steps: int = 0
+    """The training steps of the recipe's epochs. Zero rules training out."""
+    seconds_a_step: float = 1.0
+    """A rough estimate for the unpruned model."""
+    is_gentle: bool = True
+    """Whether the learning rate is too low for the model to learn anew."""
+
+
+@dataclass(frozen=True)
+class SearchState:
+    """A search at one moment. The first candidate of the history is the float file."""
+
+    history: Sequence[Candidate]
+    seconds_left: float
+    situation: Situation
+    tuning: Tuning
+
+    @property
+    def goal(self) -> Goal:
+        return self.situation.goal
+
+    def result_of(self, trial: Trial) -> Candidate | None:
+        return next((each for each in self.history if each.trial == trial), None)
+
+    @cached_property
+    def precision(self) -> Precision:
+        """The precision for pruned trials. While that is still open, it is the one to try next on the whole model."""
+        goal = self.goal
+        if goal.limits.keys() == {"macs"}:
+            return "float"
+        ladder: list[Precision] = ["quick", "careful"]
+        if 0 < goal.bound < float("inf"):
+            ladder.append("sensitive in float")
+        if self.result_of(Trial("careful")):
+            ladder.remove("quick")
+        for precision in ladder:
+            if (found := self.result_of(Trial(precision))) is None:
+                return precision
+            if found.file and self.is_slower_than_float(found):
+                return "float"
+            if goal.is_accurate(found):
+                return precision
+        careful = self.result_of(Trial("careful"))
+        return "careful" if goal.limits and careful and careful.file else "float"
+
+    def is_slower_than_float(self, candidate: Candidate) -> bool:
+        """Under a limit on bytes, int8 is needed whatever its speed."""
+        if "bytes" in self.goal.limits or not self.situation.can_time_target:
+            return False
+        return candidate.figures["latency_ms"] >= self.history[0].figures["latency_ms"]
+
+    @property
+    def final_precision(self) -> Precision:
+        """Quick int8 only gives an early answer. Whatever follows it is careful."""
+        return "careful" if self.precision == "quick" else self.precision
+
+    @property
+    def unpruned(self) -> Candidate:
+        found = self.result_of(Trial(self.precision))
+        assert found
+        return found
+
+    @cached_property
+    def pruned(self) -> list[Candidate]:
+        return [each for each in self.history if each.trial.shares]
+
+    @property
+    def seconds_to_export(self) -> float:
+        """The expected time to quantize, export and judge a model."""
+        exported = [each for each in self.history if each.file and each.trial.precision == self.final_precision]
+        if exported:
+            return exported[-1].seconds_of("quantize", "export")
+        return self.tuning.careful_time * self.unpruned.seconds_of("quantize") + self.unpruned.seconds_of("export")
+
+    @property
+    def seconds_to_screen(self) -> float:
+        """The expected time to prune a model and to judge it in torch."""
+        if times := [each.seconds_of("prune", "screen") for each in self.pruned if each.drop]:
+            return max(times[-2:])  # The latest may have reused a pruned model, or have stopped early.
+        return self.tuning.first_pruning_time * self.unpruned.seconds_of("quantize", "export")
+
+    def has_time_for(self, seconds: float) -> bool:
+        return seconds <= self.tuning.time_margin * self.seconds_left
+
+    def training_seconds(self, attempts: int, share: float) -> float:
+        """Return the time that each of so many trained trials may train for, or 0 if that is too short to pay."""
+        overhead = self.seconds_to_screen + self.seconds_to_export
+        seconds = self.tuning.time_margin * self.seconds_left / attempts - overhead
+        if seconds < overhead / 2 or not self.situation.most_steps:
+            return 0
+        return seconds if self._steps_in(seconds, share) >= self.tuning.fewest_steps else 0
+
+    def retrains_in(self, seconds: float, share: float) -> bool:
+        """Return whether a model with this share of the cost would learn anew in so much training."""
+        steps = min(self._steps_in(seconds, share), self.situation.most_steps)
+        return not self.situation.is_gentle and steps >= self.tuning.retraining_steps
+
+    def _steps_in(self, seconds: float, share: float) -> float:
+        effort = self.tuning.fixed_effort + (1 - self.tuning.fixed_effort) * share
+        return seconds / (effort * self.situation.seconds_a_step)

@@ -1,0 +1,66 @@
+"""Which trial comes next. This is a pure function of the history and the time, so resuming only has to call it.
+
+Both goals take the same steps: settle the precision, find how much to prune, and then train. They differ in the
+boundary that pruning closes in on, which is either the bound on the drop or the limits on the file.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from compress.optimizing.boundaries import Boundary, DropBoundary, LimitBoundary
+from compress.optimizing.state import SearchState, Situation
+from compress.optimizing.trial import Candidate, Trial
+from compress.optimizing.tuning import Tuning
+
+
+def next_trial(
+    history: Sequence[Candidate], seconds_left: float, situation: Situation, tuning: Tuning | None = None
+) -> Trial | None:
+    """Return the most useful trial that fits in the time, or None to end the search."""
+    state, goal = SearchState(history, seconds_left, situation, tuning or Tuning()), situation.goal
+    if goal.limits and goal.is_met_by(history[0]):
+        return None  # Nothing is more accurate than the model itself.
+    if state.result_of(whole_model := Trial(state.precision)) is None:
+        return whole_model  # It is begun however short the time is, as it is the only hope of a smaller file.
+    if goal.limits and goal.fits(state.unpruned):
+        return _polished(state)  # Pruning could only lose more.
+
+    if trial := _embedding_trial(state):
+        return trial
+    base = Trial(state.final_precision, small_embeddings=_shrinks_embeddings(state))
+    boundary: Boundary = LimitBoundary(state, base) if goal.limits else DropBoundary(state, base)
+    if boundary.is_ready_for_training() and (trial := boundary.trained_trial()):
+        return trial
+    return boundary.untrained_trial() or boundary.trained_trial() or _polished(state)
+
+
+def _embedding_trial(state: SearchState) -> Trial | None:
+    """Try large embeddings in 4 bits: as a file under a limit on bytes, and else only to learn what they lose."""
+    needs_file = "bytes" in state.goal.limits
+    if state.precision == "float" or not state.situation.has_large_embeddings:
+        return None
+    if state.goal.limits and not needs_file:
+        return None
+    trial = Trial(state.final_precision, small_embeddings=True, exports=needs_file)
+    return trial if state.result_of(trial) is None and state.has_time_for(state.seconds_to_export) else None
+
+
+def _shrinks_embeddings(state: SearchState) -> bool:
+    tried = next((each for each in state.history if each.trial.small_embeddings), None)
+    if tried is None or tried.drop is None:
+        return False
+    return bool(tried.file) or tried.drop.suspected <= state.tuning.embedding_allowance * state.goal.bound
+
+
+def _polished(state: SearchState) -> Trial | None:
+    """If no pruned file has won, remake the whole model with care, and with small embeddings if they cost little."""
+    if any(state.goal.is_met_by(each) for each in state.pruned) or not state.goal.fits(state.unpruned):
+        return None
+    careful = Trial(state.final_precision)
+    options = [replace(careful, small_embeddings=True), careful] if _shrinks_embeddings(state) else [careful]
+    for trial in options:
+        if (found := state.result_of(trial)) is None:
+            return trial if state.has_time_for(state.seconds_to_export) else None
+        if state.goal.is_met_by(found):
+            break
+    return None

@@ -1,0 +1,61 @@
+"""What a search asks for (a trial), and what came of it (a candidate)."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from compress.answers.evaluation import Drop
+
+Precision = Literal["float", "quick", "careful", "sensitive in float", "unknown"]
+"""How a trial is quantized.
+
+`quick` rounds to the nearest int8 value after a look at a few inputs. `careful` calibrates on many, and compensates
+its rounding errors. `sensitive in float` is careful, and leaves the layers that lose most in float. `unknown` marks a
+file from a record of format 1, which did not say.
+"""
+
+
+@dataclass(frozen=True)
+class Trial:
+    precision: Precision = "float"
+    shares: dict[str, float] = field(default_factory=dict)
+    """For each figure that pruning is to lower, the share of the unpruned model's estimated cost that may remain."""
+    small_embeddings: bool = False
+    """Whether large embeddings get 4 bits."""
+    retrains: bool = False
+    """Whether pruning counts on training that is long and bold enough for the model to learn anew."""
+    training_seconds: float = 0
+    most_epochs: float | None = None
+    """The limit on the epochs, if it is not the recipe's."""
+    exports: bool = True
+    """If false, the trial is only screened: it is judged in torch, with its layers still in float."""
+
+
+@dataclass
+class Candidate:
+    """The result of a trial, as measured on the validation split."""
+
+    name: str
+    trial: Trial
+    drop: Drop | None = None
+    """This is None if the trial failed."""
+    shares: dict[str, float] = field(default_factory=dict)
+    """The shares that pruning has reached. They exceed the trial's where nothing more could be removed."""
+    epochs: float = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The time of each stage: `plan`, `prune`, `train`, `screen`, `quantize` and `export`, which includes judging."""
+    file: str = ""
+    """The ONNX file, relative to the search's folder. It is empty if none was exported."""
+    figures: dict[str, float] = field(default_factory=dict)
+    """The file's `bytes`, `macs` and `latency_ms`."""
+    checks: list[dict[str, Any]] = field(default_factory=list)
+    summary: dict[str, Any] = field(default_factory=dict)
+    """The report's keys about training."""
+    failure: str = ""
+
+    @property
+    def adjusted_drop(self) -> float:
+        return self.drop.adjusted if self.drop else math.inf
+
+    def seconds_of(self, *stages: str) -> float:
+        return sum(self.seconds.get(stage, 0) for stage in stages)
