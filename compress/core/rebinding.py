@@ -59,7 +59,8 @@ def _rebound_function(function: FunctionType, copies: dict[int, Any]) -> Functio
         if not isinstance(value, FunctionType) or value.__globals__ is function.__globals__
     }
     defaults, keywords = dict(enumerate(function.__defaults__ or ())), function.__kwdefaults__ or {}
-    new_held, new_used, new_defaults, new_keywords = map(replacements, (held, used, defaults, keywords))
+    new_held, new_used = replacements(held), replacements(used)
+    new_defaults, new_keywords = replacements(defaults), replacements(keywords)
     if not (new_held or new_used or new_defaults or new_keywords):
         return function
     rebound = FunctionType(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 
 from compress.exporting.interface import FreeAxes

@@ -101,11 +101,13 @@ def test_a_planted_fault_is_caught_and_the_check_says_what_to_do(activations, fa
 
 
 def test_biases_that_are_rounded_to_integers_are_no_mismatch():
-    model, x = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4)), X.clone()
-    x[:, 0] *= 3000  # One wide input and one large weight make the steps of the bias coarse.
-    model[0].weight.data[:, 0] = 0
-    compress.quantize(model, [x], smooth=False, equalize=False)
-    assert compress.export(model, x, "model.onnx").exists()
+    model, x = nn.Sequential(nn.Linear(16, 8)), X.clone()
+    # A bias is rounded to the product of the input's step and the weight's. These outliers make both coarse.
+    x[:, 0], model[0].weight.data[:, 0] = 150 * x[:, 0], 0
+    x[:, 1], model[0].weight.data[:, 1] = 0, 10
+    compress.quantize(model, [x], smooth=False, observer="minmax")
+    *_, strict = verify(serialize(model, x, UNPACKED, {}), model, x, UNPACKED)
+    assert strict.passed and "unrounded" in strict.name
 
 
 def test_a_right_file_passes_where_torchs_own_rounding_happens_to_change_nothing():
