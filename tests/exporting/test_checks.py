@@ -101,12 +101,13 @@ def test_a_planted_fault_is_caught_and_the_check_says_what_to_do(activations, fa
 
 
 def test_biases_that_are_rounded_to_integers_are_no_mismatch():
-    model, x = nn.Sequential(nn.Linear(16, 8)), X.clone()
+    model, ids = Net(lambda m, x: m.fc(m.table[x]), fc=nn.Linear(16, 8)), torch.arange(64)
+    model.register_buffer("table", X.clone())
     # A bias is rounded to the product of the input's step and the weight's. These outliers make both coarse.
-    x[:, 0], model[0].weight.data[:, 0] = 150 * x[:, 0], 0
-    x[:, 1], model[0].weight.data[:, 1] = 0, 10
-    compress.quantize(model, [x], smooth=False, observer="minmax")
-    *_, strict = verify(serialize(model, x, UNPACKED, {}), model, x, UNPACKED)
+    model.table[:, 0], model.fc.weight.data[:, 0] = 100 * X[:, 0], 0
+    model.table[:, 1], model.fc.weight.data[:, 1] = 0, 10
+    compress.quantize(model, [ids], smooth=False, observer="minmax")
+    *_, strict = verify(serialize(model, ids, UNPACKED, {}), model, ids, UNPACKED)
     assert strict.passed and "unrounded" in strict.name
 
 
