@@ -173,10 +173,8 @@ def quantize(
 ) -> nn.Module:
     """Quantize in place, with the keys of the `quantize` policy. `calibration` is an iterable of input batches."""
     settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
-    samples, target = (
-        Samples(unwrap(model), data=_repeatable(calibration), declared=parse_answer(answer)),
-        ExportSettings.parse({"target": target}).target,
-    )
+    samples = Samples(unwrap(model), data=_repeatable(calibration), declared=parse_answer(answer))
+    samples.broadcast, target = broadcast_among_ranks(model), ExportSettings.parse({"target": target}).target
     policy = PolicyFactory(samples, target=target).build(PolicySpec(quantize=settings), Window())
     scheduler = PolicyScheduler([policy], samples, Timeline(0, 1))
     scheduler.begin_step()

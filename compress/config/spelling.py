@@ -57,7 +57,7 @@ def shell_words(*words: str | Path) -> str:
     return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([str(word) for word in words])
 
 
-def resuming(folder: Path, *more: str) -> str:
+def resuming(folder: Path) -> str:
     """Spell what continues the run in a folder. Python has no function for that, so it gets the whole command."""
-    program = [] if _ON_COMMAND_LINE.get() else ["nncompress", *(["optimize"] if more else [])]
-    return shell_words(*program, "--resume", folder, *more)
+    program = [] if _ON_COMMAND_LINE.get() else ["nncompress"]
+    return shell_words(*program, "--resume", folder)

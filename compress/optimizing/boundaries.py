@@ -40,17 +40,16 @@ class DropBoundary:
         state, winner = self.state, self._screened_winner()
         share = self._worth_trying(self._reach(self._untrained), self._untrained)
         has_time = state.has_time_for(state.seconds_to_screen + state.seconds_to_export)
-        is_good_enough = winner and (self._use(winner) >= state.tuning.good_use or self._has_screened_enough())
+        # One good file is exported early, to be safe. Later winners wait until nothing better can be found.
+        is_first_good = winner and self._use(winner) >= state.tuning.good_use and not self._holds_good_file()
+        is_good_enough = is_first_good or (winner and self._has_screened_enough())
         if share and has_time and not is_good_enough:
             return Trial(self.base.precision, {_LATENCY: share}, exports=False)
         return winner and replace(self.base, shares=winner.trial.shares)
 
     def is_ready_for_training(self) -> bool:
         """Training may gain nothing, so it waits for a file that makes good use of the bound."""
-        if self._screened_winner():
-            return False
-        files = [each for each in self._untrained if self.state.goal.is_met_by(each)]
-        return self._has_screened_enough() or any(self._use(each) >= self.state.tuning.good_use for each in files)
+        return not self._screened_winner() and (self._has_screened_enough() or self._holds_good_file())
 
     def trained_trial(self) -> Trial | None:
         state, tuning = self.state, self.state.tuning
@@ -80,6 +79,10 @@ class DropBoundary:
     @cached_property
     def _trained(self) -> list[Candidate]:
         return [each for each in self.state.pruned if each.trial.training_seconds]
+
+    def _holds_good_file(self) -> bool:
+        files = filter(self.state.goal.is_met_by, self._untrained)
+        return any(self._use(each) >= self.state.tuning.good_use for each in files)
 
     def _can_retrain(self) -> bool:
         share = self.state.tuning.gain_of_retraining * self._reach(self._untrained)
@@ -125,7 +128,7 @@ class DropBoundary:
         uses, aim = np.maximum.accumulate(uses), np.log(tuning.aimed_use)
         beyond = aim - np.clip(aim, uses[0], uses[-1])
         gain = np.exp(np.interp(aim, uses, gains) + beyond / tuning.growth)
-        return max(float(1 / (1 + gain)), tuning.longest_stride * _share_of(tried[-1]))
+        return float(1 / (1 + gain))
 
     def _worth_trying(self, share: float, alike: list[Candidate]) -> float | None:
         """Move a share clear of those that are known to work, and of those that have failed in trials like it."""

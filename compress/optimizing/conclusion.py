@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from compress.config.spelling import option, resuming
+from compress.config.spelling import option, shell_words
 from compress.core.modules import copy_model
 from compress.exporting.verification import Check
 from compress.optimizing.building import Builder
@@ -47,7 +47,7 @@ def conclude(builder: Builder, store: CandidateStore, state: SearchState, wants_
     for file, candidate in (("model.onnx", best), ("baseline.onnx", store.history[0])):
         results.exported[file] = [Check(**check) for check in candidate.checks]
     results.notes += [*_failures(store), *_choices(store, state)]
-    if not state.situation.can_time_target:
+    if not state.goal.trusts_timings:
         results.notes.append(
             f"This machine can't run the {experiment.recipe.export.target} target, so ONNX Runtime's timings on its "
             "CPU chose the file, and int8 was kept whatever its speed here. Time the file on the target."
@@ -92,7 +92,8 @@ def _advice_on_time(store: CandidateStore, state: SearchState) -> str:
         cause += " before it had a better file than float"
     if not store.record.can_resume:
         return f"{cause}. {wanted} needs about {store.record.spent + seconds:.0f} {option('seconds')} in all."
-    return f"{cause}. {wanted} needs about {seconds} s more: {resuming(store.folder, '--seconds', str(seconds))}"
+    command = shell_words("nncompress", "optimize", "--resume", store.folder, "--seconds", str(seconds))
+    return f"{cause}. {wanted} needs about {seconds} s more: {command}"
 
 
 def _failures(store: CandidateStore) -> list[str]:

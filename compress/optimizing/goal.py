@@ -20,6 +20,8 @@ class Goal:
     max_drop: float | None = None
     limits: dict[str, float] = field(default_factory=dict)
     speedup: float | None = None
+    trusts_timings: bool = True
+    """Whether this machine runs files as their target will. If not, int8 is kept even where it is slower here."""
 
     @property
     def is_timed(self) -> bool:
@@ -55,5 +57,7 @@ class Goal:
             return new.drop.divergence < held.drop.divergence  # Both have the same operators, and so the same speed.
         if self.limits:
             return (new.adjusted_drop, new.drop.divergence) < (held.adjusted_drop, held.drop.divergence)
+        if not self.trusts_timings and held.trial.precision == "float" and new.trial.precision != "float":
+            return True
         gain = held.figures["latency_ms"] / new.figures["latency_ms"]
         return gain > _SAME_SPEED or (gain > 1 / _SAME_SPEED and new.figures["bytes"] < held.figures["bytes"])

@@ -4,12 +4,14 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
 from compress.core.devices import release_freed_memory
 from compress.errors import CompressError, Interrupted, first_line
+from compress.exporting.runtime import runs_here
 from compress.optimizing.building import Builder, Built
 from compress.optimizing.goal import Goal
 from compress.optimizing.judging import Judge
@@ -43,7 +45,8 @@ class TrialRunner:
         first.drop = judge.adopt_float_file(store.path_of(first), was_trained_here)
         task = self.experiment.task
         bound = task.scorer.default_bound(first.drop.metric) if task.scorer else task.answer.default_bound(None)
-        goal = store.record.goal.given(first, bound)
+        goal = replace(store.record.goal, trusts_timings=runs_here(self.experiment.recipe.export.target))
+        goal = goal.given(first, bound)
         self._judge_earlier_files(goal)
         if not store.history:
             self._admit(first, Plan("float"), Built(baseline, []), goal)

@@ -6,6 +6,7 @@ import math
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from compress.answers.unknown import Unknown
 from compress.config.recipe import Recipe
@@ -14,7 +15,6 @@ from compress.core.deadline import Deadline, OutOfTime
 from compress.core.files import write_file
 from compress.core.state import is_quantized
 from compress.errors import InputError, Interrupted
-from compress.exporting.runtime import runs_here
 from compress.optimizing.building import Builder
 from compress.optimizing.conclusion import Outcome, conclude
 from compress.optimizing.goal import Goal
@@ -121,7 +121,6 @@ def _situation(planner: Planner, judge: Judge) -> Situation:
         planner.goal,
         has_targets=task.has_targets,
         has_large_embeddings=planner.large_embedding is not None,
-        can_time_target=runs_here(recipe.export.target),
         most_steps=math.ceil(recipe.train.epochs * task.steps_per_epoch()),
         seconds_a_step=_PASSES_IN_A_STEP * judge.seconds_an_input * task.size_of("train") / task.steps_per_epoch(),
         is_gentle=is_gentle(recipe.train, planner.baseline),
@@ -133,7 +132,15 @@ def _require_own_baseline(folder: Path, recipe: Recipe) -> None:
     if not recipe.pretrain:
         return
     path = folder / BASELINE / "trained-from.json"
-    settings = json.dumps({key: recipe.as_data()[key] for key in (*SHARED_BY_STAGES, "model", "pretrain")})
-    if any(path.parent.glob("*.ckpt")) and not (path.exists() and path.read_text() == settings):
+    settings = _baseline_settings(recipe.as_data())
+    is_same = path.exists() and _baseline_settings(json.loads(path.read_bytes())) == settings
+    if any(path.parent.glob("*.ckpt")) and not is_same:
         raise InputError(f"{path.parent} holds the baseline of another recipe. Choose another {option('out')}.")
-    write_file(path, settings)
+    write_file(path, json.dumps(settings))
+
+
+def _baseline_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys that decide the baseline, with the defaults of those that an earlier release did not have."""
+    recipe = Recipe.parse(stored).as_data()
+    recipe["pretrain"].pop("cuda_graph", None)  # It changes only the speed, and releases differ in its default.
+    return {key: recipe[key] for key in (*SHARED_BY_STAGES, "model", "pretrain")}

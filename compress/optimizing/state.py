@@ -16,8 +16,6 @@ class Situation:
     goal: Goal
     has_targets: bool = True
     has_large_embeddings: bool = False
-    can_time_target: bool = True
-    """Whether this machine runs the file as its target will. If not, int8 is kept even where it is slower here."""
     most_steps: int = 0
     """The training steps of the recipe's epochs. Zero rules training out."""
     seconds_a_step: float = 1.0
@@ -65,7 +63,7 @@ class SearchState:
 
     def is_slower_than_float(self, candidate: Candidate) -> bool:
         """Under a limit on bytes, int8 is needed whatever its speed."""
-        if "bytes" in self.goal.limits or not self.situation.can_time_target:
+        if "bytes" in self.goal.limits or not self.goal.trusts_timings:
             return False
         return candidate.figures["latency_ms"] >= self.history[0].figures["latency_ms"]
 

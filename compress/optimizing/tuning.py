@@ -15,8 +15,6 @@ class Tuning:
     """A screened model that uses at least this share of the bound is exported at once. A guess."""
     least_gain: float = 0.97
     """A new trial must be predicted to be at least 3% faster. Measured: two timings of one file differ by as much."""
-    longest_stride: float = 0.6
-    """A trial keeps at least this share of the latency of the nearest one that was tried. A guess."""
     growth: float = 2.0
     """Beyond the trials so far, the drop is taken to grow as this power of the gain in speed. A guess."""
     careful_drop: float = 0.5

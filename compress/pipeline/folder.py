@@ -110,7 +110,7 @@ def read_report(run: Path) -> dict[str, Any]:
 
 
 def holds_search(folder: Path) -> bool:
-    """An ordinary run's folder may hold a file of the user's with the record's name, which is not in its list of own files."""
+    """A user's file may have the record's name. It is then missing from the folder's list of own files."""
     return (folder / SEARCH_RECORD).is_file() and (SEARCH_RECORD in own_names(folder) or not (folder / LEDGER).exists())
 
 

@@ -11,6 +11,7 @@ from compress.core.devices import solve_positive_definite
 
 _PENALTY = 1.5
 _GRADIENT_STEPS = 8
+_COMPACTED_SHARE = 0.85
 _LAZY_SHARE = 24
 
 
@@ -107,6 +108,7 @@ def removal_costs(weight: Tensor, inverse: Tensor, groups: Tensor) -> tuple[list
     `groups` has a row of columns for each, filled up with -1. Both matrices are overwritten.
     """
     order, costs, left = list[int](), list[float](), torch.arange(len(groups), device=groups.device)
+    remains = torch.ones(len(inverse), dtype=torch.bool, device=groups.device)
     while len(left):
         # The next few are sought among the cheapest, on their columns alone. The whole is brought up to date once.
         count = max(1, len(left) // _LAZY_SHARE)
@@ -128,6 +130,12 @@ def removal_costs(weight: Tensor, inverse: Tensor, groups: Tensor) -> tuple[list
             candidates, local = candidates[others], local[others]
         _remove(weight, inverse, groups[order[-count:]].flatten())
         left = left[~torch.isin(left, left.new_tensor(order[-count:]))]
+        gone = groups[order[-count:]]
+        remains[gone[gone >= 0]] = False
+        if remains.float().mean() < _COMPACTED_SHARE:  # Later updates then skip the columns that have gone.
+            weight, inverse = weight[:, remains], inverse[remains][:, remains]
+            groups = (remains.cumsum(0) - 1)[groups].where((groups >= 0) & remains[groups], -1)
+            remains = remains[remains]
     return order, costs
 
 

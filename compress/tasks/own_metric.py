@@ -1,12 +1,13 @@
 """The metric of a task that defines `measure` and `summarize`, or `evaluate`, itself."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from compress.answers.evaluation import Evaluation, Predictor
+from compress.answers.evaluation import Drop, Evaluation, Predictor
 from compress.core.answer import Examples, Figures, Metric
 from compress.core.inputs import batch_size
 from compress.core.statistics import Columns, Statistics
@@ -94,6 +95,15 @@ class OwnEvaluation(Evaluation):
         for name, value in self._evaluate(predict).items():
             rows.columns[_OWN + name] = torch.full((len(rows),), float(value))
         return rows
+
+    @cached_property
+    def baseline(self) -> Statistics:
+        assert self.original
+        return self.run(self.original)
+
+    def drop_of(self, predict: Predictor, is_lost: Callable[[Drop], bool] | None = None) -> Drop:
+        """There is no figure for a part of the split, so no model is given up early."""
+        return self.compare(self.baseline, self.run(predict))
 
 
 def _means(rows: Statistics) -> dict[str, Tensor]:

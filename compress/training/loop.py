@@ -64,7 +64,7 @@ class Trainer:
         scheduler.listeners.append(self._restructured)
 
     def fit(self, save: Callable[[], None] | None = None) -> None:
-        """Train to the end, calling `save` whenever a checkpoint is due. Without it, signals have nothing to wait for."""
+        """Train to the end, calling `save` whenever a checkpoint is due. Without it, no signal is deferred."""
         if self.progress["finished"]:
             return
         stage = self.metrics_log.stage

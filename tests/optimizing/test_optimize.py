@@ -1,6 +1,6 @@
 import copy
+import itertools
 import json
-import time
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -9,11 +9,6 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from compress.optimizing.allotment import allot, as_policies
-from compress.optimizing.budget import Search
-from compress.optimizing.contest import Contest
-from compress.optimizing.frontier import Frontier
-from compress.optimizing.landscape import Landscape
 from PIL import Image
 from torch import nn
 
@@ -24,46 +19,31 @@ from compress.config.schedule import Schedule
 from compress.config.training import TrainSettings
 from compress.core.answer import AnswerContext
 from compress.core.samples import Samples
+from compress.exporting.runtime import OnnxModel
 from compress.graph.costs import total_costs
+from compress.optimizing.allocation import allocate, pruning_policies
+from compress.optimizing.cost_model import CostModel
 from compress.optimizing.defaults import Request, recipe_for
-from compress.optimizing.goal import Candidate, Goal
+from compress.optimizing.goal import Goal
 from compress.optimizing.probing import Prober
-from compress.optimizing.recovery import Recovery, with_epochs
+from compress.optimizing.recovery import epoch_seconds, epochs_in, with_epochs
 from compress.optimizing.timing import LatencyTable
+from compress.optimizing.trial import Candidate, Trial
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
 from compress.pruning.channel_refit import reconstruction_costs
 from compress.pruning.reconstruction import Reconstruction
 from compress.tasks.answer_task import AnswerTask
-from tests.helpers import difference, fit, images, small_cnn, tiny_recipe, train_only
+from tests.helpers import difference, fit, tiny_recipe, train_only
+from tests.optimizing.machines import redundant
 from tests.texts import save_bert
-
-
-@pytest.fixture
-def by_size(monkeypatch, no_page):
-    """A machine on which a file takes as long as its weights are large, so that no test depends on a clock."""
-
-    def latency_ms(contest, source):
-        graph = onnx.load_from_string(source if isinstance(source, bytes) else source.read_bytes()).graph
-        return sum(len(tensor.raw_data) for tensor in graph.initializer) / 1e4
-
-    monkeypatch.setattr(Contest, "latency_ms", latency_ms)
-    monkeypatch.setattr("compress.optimizing.timing._time_layer", lambda _, __, wide, deep, *___: wide * deep / 1e4)
-    monkeypatch.setattr("compress.optimizing.frontier._WORTHWHILE", 0.55)
-
-
-def redundant():
-    """Half of its hidden units are twins of the others, so they can go at no cost."""
-    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 4))
-    model[0].weight.data[128:], model[0].bias.data[128:] = model[0].weight.data[:128], model[0].bias.data[:128]
-    return model.eval()
 
 
 def test_a_model_in_python_without_labels_ends_as_a_run_with_the_fastest_file(by_size):
     before = copy.deepcopy(model := redundant())
     report = compress.optimize(model, torch.randn(900, 64).split(100), max_drop=0.05, answer="class", out="fast")
     [chosen] = [each for each in report["candidates"] if each["chosen"]]
-    assert [each["name"] for each in report["candidates"][:2]] == ["float", "int8"] and "pruned" in chosen["name"]
+    assert [each["name"] for each in report["candidates"][:2]] == ["float", "quick int8"] and "pruned" in chosen["name"]
     assert chosen["latency_ms"] == min(each["latency_ms"] for each in report["candidates"] if each["meets"])
     assert Path("fast", chosen["file"]).read_bytes() == Path("fast/model.onnx").read_bytes()
     assert report["decision"]["kind"] == "estimated" and report["decision"]["points"] <= 0.05
@@ -99,17 +79,17 @@ def test_ctrl_c_leaves_the_best_so_far_and_resume_goes_on(by_size, cli, monkeypa
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("compress.optimizing.budget.Landscape", stop)
+        patch.setattr("compress.optimizing.planning.CostModel", stop)
         status, _, errors = cli(
             "optimize", "trained", "fashion-mnist-sample", "--set", "data.limit=128", "--max-drop", 99, "-o", "fast"
         )
-    assert status == 130 and "'int8', is fast/model.onnx" in errors and "--resume fast" in errors
+    assert status == 130 and "'quick int8', is fast/model.onnx" in errors and "--resume fast" in errors
     held = Path("fast/model.onnx").stat().st_size
     assert "--resume fast" in cli("optimize", "trained", "fashion-mnist-sample", "-o", "fast")[2]
     record = json.loads(Path("fast/search.json").read_text())
     Path("fast/search.json").write_text(json.dumps(record | {"spent": record["seconds"]}))
     status, _, errors = cli("optimize", "--resume", "fast", "--seconds", 600)
-    assert status == 0 and "Trying int8" not in errors
+    assert status == 0 and "Trying quick int8" not in errors
     assert json.loads(Path("fast/report.json").read_text())["compressed"]["bytes"] < held
 
 
@@ -131,13 +111,13 @@ def test_what_cannot_be_optimized_is_explained(arguments, message, cli):
 
 def candidate(points=0.0, expected=0.0, half=1.0, latency_ms=1.0, size=100):
     drop = Drop(points, points - half, points + half, 400, "measured", expected, 0.0, 90.0, expected / 2)
-    return Candidate("", "", {"latency_ms": latency_ms, "bytes": size}, drop, [], 0)
+    return Candidate("", Trial(), drop, file="model.onnx", figures={"latency_ms": latency_ms, "bytes": size})
 
 
 def test_a_lucky_measurement_counts_only_as_far_as_it_is_certain():
-    assert candidate(0.5, expected=6, half=6).risk == pytest.approx((0.5 + 3) / 2)
-    assert candidate(0.5, expected=6, half=0.1).risk == pytest.approx(0.5, abs=0.01)
-    assert candidate(2, expected=1, half=6).risk == 2
+    assert candidate(0.5, expected=6, half=6).adjusted_drop == pytest.approx((0.5 + 3) / 2)
+    assert candidate(0.5, expected=6, half=0.1).adjusted_drop == pytest.approx(0.5, abs=0.01)
+    assert candidate(2, expected=1, half=6).adjusted_drop == 2
 
 
 def test_a_few_unchanged_answers_do_not_hide_changed_probabilities():
@@ -146,7 +126,7 @@ def test_a_few_unchanged_answers_do_not_hide_changed_probabilities():
     def without_labels(high):
         return replace(candidate(), drop=Drop(0.0, 0.0, high, 90, "estimated", 0.0, 0.1, 100.0, suspected))
 
-    assert without_labels(high=6).risk == pytest.approx(1.5) and without_labels(high=0.2).risk < 0.01
+    assert without_labels(high=6).adjusted_drop == pytest.approx(1.5) and without_labels(high=0.2).adjusted_drop < 0.01
 
 
 def test_a_candidate_replaces_another_only_if_its_file_is_better():
@@ -158,12 +138,31 @@ def test_a_candidate_replaces_another_only_if_its_file_is_better():
 
 
 @pytest.mark.parametrize("in_integers", [False, True])
-def test_each_kind_of_layer_is_timed_and_narrower_is_never_slower(in_integers):
-    extra = [nn.Conv2d(3, 32, 3, 2), nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 32, 1, groups=2)]
-    model = nn.Sequential(*extra, nn.ConvTranspose2d(32, 3, 3, 2), small_cnn()).eval()
-    nodes = Reconstruction(Samples(model, images(2, 16)), None).layers
+def test_each_kind_of_layer_is_timed_as_a_file_with_its_own_arithmetic(in_integers, monkeypatch):
+    """The clock is replaced by the count of the products in the file that would be timed."""
+
+    def products(files, x, seconds):
+        [weight] = [each for each in onnx.load_from_string(files[0]).graph.initializer if each.name == "w"]
+        outputs = OnnxModel(files[0])(x)
+        return [outputs.numel() * np.prod(weight.dims) / weight.dims[0 if len(weight.dims) > 2 else 1]]
+
+    monkeypatch.setattr("compress.optimizing.timing.latencies_ms", products)
+    convolutions = [nn.Conv2d(16, 32, 3, 2), nn.Conv2d(32, 32, 3, groups=32), nn.Conv2d(32, 32, 1, groups=2)]
+    model = nn.Sequential(*convolutions, nn.ConvTranspose2d(32, 16, 3), nn.Flatten(), nn.Linear(784, 16)).eval()
+    nodes = Reconstruction(Samples(model, torch.randn(2, 16, 16, 16)), None).layers
     table, ones = LatencyTable(model, nodes, 1, in_integers), np.ones(len(nodes))
-    assert len(nodes) == 7 and 0 < sum(table.milliseconds(ones / 3, ones / 3)) <= sum(table.milliseconds(ones, ones))
+    macs = [49 * 32 * 16 * 9, 25 * 32 * 9, 25 * 32 * 16, 49 * 16 * 32 * 9, 784 * 16]
+    assert table.milliseconds(ones, ones) == pytest.approx(macs)
+    assert table.milliseconds(ones / 2, ones) == pytest.approx(np.array(macs) / 2)
+
+
+@pytest.mark.parametrize(("in_integers", "widths"), [(True, {80, 64, 48, 32, 16}), (False, set(range(8, 88, 8)))])
+def test_depthwise_widths_are_multiples_of_16_in_int8(in_integers, widths):
+    layers = [nn.Conv2d(1, 4, 3), nn.Conv2d(4, 88, 1), nn.ReLU(), nn.Conv2d(88, 88, 3, groups=88), nn.Conv2d(88, 10, 1)]
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    costs = CostModel(Experiment(load_recipe(tiny_recipe()).recipe), model, 1, False, in_integers)
+    [curve] = [curve for group, curve in zip(costs.groups, costs.curves, strict=True) if "3.weight" in group.weights]
+    assert {round(88 * (1 - share)) for share in curve.removed[1:]} == widths
 
 
 def test_the_table_interpolates_between_its_widths(monkeypatch):
@@ -184,12 +183,6 @@ def test_a_run_keeps_its_splits_and_the_order_of_its_columns(by_size, cli):
     assert baseline["metric"] == pytest.approx(trained["compressed"]["metric"], abs=1e-3)
 
 
-def test_with_no_time_left_for_more_the_float_file_is_reported(by_size, monkeypatch):
-    monkeypatch.setattr("compress.optimizing.search._SECONDS_TO_REPORT", 1e6)
-    report = compress.optimize(redundant(), (torch.randn(99, 64), torch.randint(4, (99,))), out="fast")
-    assert [each["name"] for each in report["candidates"]] == ["float"] and "time limit" in report["notes"][-1]
-
-
 def test_without_labels_the_baseline_is_asked_once_about_each_example(by_size, monkeypatch):
     asked, answers = [], AnswerTask._soft_targets
     monkeypatch.setattr(AnswerTask, "_soft_targets", lambda task, x: (asked.append(len(x)), answers(task, x))[1])
@@ -201,40 +194,31 @@ def test_without_labels_the_baseline_is_asked_once_about_each_example(by_size, m
 
 
 def test_a_short_time_buys_a_part_of_an_epoch():
-    recipe = tiny_recipe(data={"limit": 2000, "batch_size": 10}, train={"epochs": 30})
-    experiment = Experiment(load_recipe(recipe).recipe)
-    recovery = Recovery(experiment, experiment.initial.model)
-    recovery.observe(seconds=100, epochs=1, macs=0.5)
-    assert [recovery.affordable(seconds, 0.5) for seconds in (5, 25, 1250, 1e6)] == [0, 0.25, 12, 30]
-    assert recovery.retrains(12) and not recovery.retrains(0.25)
+    assert [epochs_in(seconds, 100, 100, 30, 200) for seconds in (5, 25, 1250, 1e6)] == [0.1, 0.25, 12, 30]
     assert fit(tiny_recipe(train={"epochs": 1.4})).scheduler.steps_done == 4
 
 
-def test_answers_that_the_teacher_has_given_leave_time_for_more_epochs():
+def test_answers_that_the_teacher_has_given_leave_time_for_more_epochs(monkeypatch):
     recipe = tiny_recipe(data={"limit": 2000, "batch_size": 10}, train={"epochs": 30})
     experiment = Experiment(load_recipe(recipe).recipe)
     experiment.share_with_variants()
-    recovery = Recovery(experiment, baseline := experiment.initial.model)
-    settings, schedule = TrainSettings(epochs=0.5), Schedule.parse({"policies": recovery.policies()})
-    scheduler = experiment.scheduler(copy.deepcopy(baseline), settings, schedule, {"baseline": baseline})
-    experiment.trainer("train", scheduler, settings).fit(save=lambda: None)
-    assert experiment.answers_kept() == pytest.approx(0.5, abs=0.02)
-    recovery.observe(seconds=0.5 * 135, epochs=0.5, macs=1)  # an epoch takes 100 s, and the teacher 35 more
-    assert [recovery.affordable(seconds, 1) for seconds in (40, 118, 518)] == [0.4, 1, 5]
-    assert recovery.affordable(270, macs=0) == 10
+    monkeypatch.setattr("compress.optimizing.recovery.time", mock.Mock(monotonic=itertools.count().__next__))
+    model, steps = experiment.initial.model, experiment.task.steps_per_epoch()
+    assert epoch_seconds(experiment, model, model, teacher_seconds=50) == (steps, steps - 50)
+    kept = experiment.answers_kept()
+    assert epoch_seconds(experiment, model, model, 50) == (steps + 50 * (1 - kept), steps) and 0 < kept < 0.1
+    assert epochs_in(535, first=135, later=100, most=30, steps_per_epoch=steps) == 5
 
 
 def test_blocks_go_only_where_the_model_learns_anew_and_the_estimate_follows(by_size):
     experiment = Experiment(load_recipe(tiny_recipe(model={"name": "resnet20_cifar", "args": {"width": 4}})).recipe)
-    landscape = Landscape(experiment, model := experiment.initial.model, 1, False, None)
-    whole = landscape.macs(landscape.untouched())
-    assert not allot(landscape, landscape.macs, whole / 8, False, landscape.untouched()).bypassed.any()
-    landscape.expect_retraining()
-    allocation = allot(landscape, landscape.macs, whole / 8, False, landscape.untouched())
-    policies, settings = as_policies(landscape, allocation, None, False), TrainSettings(epochs=0)
-    experiment.scheduler(model, settings, Schedule.parse({"policies": policies})).begin_step()
-    assert "bypass" in policies[0]
-    assert total_costs(model, experiment.example)["macs"] == pytest.approx(landscape.macs(allocation))
+    costs = CostModel(experiment, model := experiment.initial.model, 1, False, None)
+    assert not allocate(costs, {"macs": 1 / 8})[0].bypassed.any()
+    allocation, shares = allocate(costs := costs.for_retraining, {"macs": 1 / 8})
+    policies, whole = pruning_policies(costs, allocation), total_costs(model, experiment.example)["macs"]
+    experiment.scheduler(model, TrainSettings(epochs=0), Schedule.parse({"policies": policies})).begin_step()
+    assert "bypass" in policies[0] and shares["macs"] <= 1 / 8
+    assert total_costs(model, experiment.example)["macs"] == pytest.approx(shares["macs"] * whole)
 
 
 def test_a_folder_around_unlabelled_images_needs_no_classes_and_is_judged_in_the_time(monkeypatch):
@@ -264,7 +248,7 @@ def test_a_frozen_model_that_cannot_train_still_gets_its_report(by_size, monkeyp
 
     monkeypatch.setattr("compress.training.step.Step.apply", fail)
     report = compress.optimize(redundant().requires_grad_(False), [torch.randn(2000, 64)], answer="class", out="fast")
-    assert "no gradient here" in report["notes"][-1] and "quantization" in report
+    assert any("no gradient here" in note for note in report["notes"]) and "quantization" in report
 
 
 def test_a_siren_is_optimized_and_a_quantized_run_is_refused(by_size, cli):
@@ -280,7 +264,7 @@ def test_small_embeddings_are_tried_before_anything_is_pruned(by_size):
     model = save_bert("bert", words=[f"w{number}" for number in range(8000)])
     batch = {"input_ids": torch.randint(5, 8000, (32, 6)), "attention_mask": torch.ones(32, 6, dtype=torch.int64)}
     report = compress.optimize(model, [batch], max_bytes=140_000, out="fast")
-    assert [each["name"] for each in report["candidates"]] == ["float", "int8", "int8, with 4-bit embeddings"]
+    assert [each["name"] for each in report["candidates"]] == ["float", "quick int8", "int8, with 4-bit embeddings"]
 
 
 def test_channels_are_scored_once_for_all_candidates_and_anew_for_other_weights():
@@ -292,37 +276,3 @@ def test_channels_are_scored_once_for_all_candidates_and_anew_for_other_weights(
         model.fc1.weight.data[0] *= 2
         assert np.array_equal(first, second) and not np.array_equal(first, Prober(experiment, model, **keys).scores)
     assert calls.call_count == 2
-
-
-def test_the_next_share_lies_between_those_tried_or_in_proportion_beyond_them():
-    frontier = Frontier.__new__(Frontier)
-    frontier.shares, frontier.harms, frontier.floor, frontier.bound = np.array([1, 0.0]), (0, 1), 0, 1
-
-    def tried(share, points):
-        return replace(candidate(points, expected=points), share=share)
-
-    assert frontier.reach([tried(0.9, 0.425)]) == pytest.approx(0.8)
-    assert frontier.reach([tried(0.6, 3.4)]) == pytest.approx(0.9)
-    assert frontier.reach([tried(0.6, 3.4)], remains=0.5) == pytest.approx(0.8)
-    assert frontier.reach([tried(0.4, 1.6), tried(0.6, 0.1)]) == pytest.approx(0.5)
-    assert frontier.reach([tried(0.5, -1)]) == pytest.approx(0.3)
-
-
-def test_a_slow_machine_makes_one_attempt_that_is_long_enough_to_lose_blocks(by_size, monkeypatch):
-    def affordable(recovery, seconds, macs, wanted):
-        return 2 if seconds > 400 else 1
-
-    monkeypatch.setattr(Recovery, "affordable", affordable)
-    monkeypatch.setattr("compress.optimizing.recovery._RETRAINING_STEPS", 6)
-    entered = []
-    monkeypatch.setattr(
-        Search, "_enter", lambda search, name, allocation, epochs, _: entered.append((allocation, epochs))
-    )
-    recipe = tiny_recipe(model={"name": "resnet20_cifar", "args": {"width": 4}}, data={"size": 8})
-    experiment = Experiment(load_recipe(recipe).recipe)
-    contest = mock.Mock(experiment=experiment, baseline=experiment.initial.model, seconds_an_input=1, candidates=[])
-    search = Search(contest, 600, time.monotonic() + 600)
-    search.landscape, search._overhead = Landscape(experiment, contest.baseline, 1, False, True), 10
-    search._speed_up_with_training(Frontier(search.landscape, 0, 1))
-    [(allocation, epochs)] = entered
-    assert epochs == 2 and allocation.bypassed.any()

@@ -3,7 +3,7 @@ import shlex
 from pathlib import Path
 
 import pytest
-from compress.optimizing.contest import Contest
+from compress.optimizing import search
 
 from compress.distiller.schedules import load_schedule
 from compress.exporting.runtime import latencies_ms
@@ -14,7 +14,7 @@ from tests.helpers import tiny_recipe
 
 @pytest.fixture
 def recipe(no_page, monkeypatch):
-    monkeypatch.setattr("compress.optimizing.contest.latencies_ms", lambda files, x, _: latencies_ms(files, x, 0))
+    monkeypatch.setattr("compress.optimizing.judging.latencies_ms", lambda files, x, *_: latencies_ms(files, x, 0))
     return recipe_file(
         tiny_recipe(
             model={"args": {"widths": [8, 16, 64]}}, data={"limit": 256}, pretrain={"epochs": 3}, train={"epochs": 2}
@@ -24,9 +24,9 @@ def recipe(no_page, monkeypatch):
 
 @pytest.mark.parametrize(("key", "limit"), [("bytes", 9000), ("macs", 100_000)])
 def test_the_exported_file_meets_the_budget_and_only_reports_see_the_test_split(key, limit, recipe, cli, monkeypatch):
-    load, conclude, events = Task.load, Contest.conclude, []
+    load, conclude, events = Task.load, search.conclude, []
     monkeypatch.setattr(Task, "load", lambda task, split, requests: events.append(split) or load(task, split, requests))
-    monkeypatch.setattr(Contest, "conclude", lambda contest: events.append("decided") or conclude(contest))
+    monkeypatch.setattr(search, "conclude", lambda *given: events.append("decided") or conclude(*given))
     assert cli("search", "--recipe", recipe, f"--max-{key}", limit, "--out", "found")[0] == 0
     report = json.loads(Path("found/report.json").read_text())
     assert 0.8 * limit < report["compressed"][key] <= limit and report["name"] == "found"
@@ -40,10 +40,9 @@ def test_an_impossible_budget_exits_with_1_and_shows_the_closest(recipe, cli):
     assert Path("found/candidates/2/model.onnx").exists()
 
 
-def test_too_large_a_drop_exits_with_1(recipe, cli, monkeypatch):
-    monkeypatch.setattr("compress.optimizing.budget._ATTEMPTS", 1)
+def test_too_large_a_drop_exits_with_1(recipe, cli):
     status, output, _ = cli("search", "--recipe", recipe, "--max-macs", 100_000, "--max-drop", -99)
-    assert status == 1 and "attempt 1, 2 epochs" in output
+    assert status == 1 and "MACs, 2 epochs" in output
 
 
 def test_nothing_is_trained_where_nothing_is_pruned(recipe, cli):
@@ -52,8 +51,8 @@ def test_nothing_is_trained_where_nothing_is_pruned(recipe, cli):
 
 
 def test_the_time_limit_ends_the_search(recipe, cli):
-    status, _, errors = cli("search", "--recipe", recipe, "--max-bytes", 9000, "--seconds", 0.001)
-    assert status == 1 and "time limit" in errors
+    status, output, errors = cli("search", "--recipe", recipe, "--max-bytes", 9000, "--seconds", 0.001)
+    assert status == 1 and "time limit" in output and "int8" not in errors
 
 
 def test_it_needs_a_budget_and_a_baseline(recipe, cli):
