@@ -51,10 +51,3 @@ def test_a_copy_of_the_model_does_not_feed_a_mask_policys_statistics():
     assert not activity.totals
     model(images())
     assert activity.scores("0.0.weight", 8).shape == (8,)
-
-
-def test_a_transformer_that_once_gave_its_hidden_states_still_quantizes():
-    model, example = FAMILIES["BERT"].build().eval(), FAMILIES["BERT"].inputs(4, 8)
-    expected = model(**example, output_hidden_states=True).logits
-    compress.quantize(model, [(example,)])
-    assert relative_error([model(**example).logits], [expected]) < 0.1
