@@ -134,7 +134,7 @@ def compare(name: str, rounds: int, with_compile: bool, with_peers: bool = True)
     }
     loops = {label: loop for label, loop in loops.items() if with_peers or not label.startswith("torch.")}
     loops |= {"nncompress, compile": (ours, {"compile": True})} if with_compile else {}
-    loops |= {"nncompress, eager": (ours, {"cuda_graph": False})} if torch.cuda.is_available() else {}
+    loops |= {"nncompress, CUDA graph": (ours, {"cuda_graph": "auto"})} if torch.cuda.is_available() else {}
     context, pipes = multiprocessing.get_context("spawn"), {}
     for label, (build, options) in loops.items():
         pipes[label], far_end = context.Pipe()

@@ -76,6 +76,7 @@ class Builder:
         experiment, recipe = self.experiment, self.recipe(plan.training, epochs)
         teachers = {"baseline": self.baseline}
         scheduler = experiment.scheduler(copy_model(start.model), recipe.train, recipe.schedule, teachers)
+        folder.mkdir(parents=True)
         trainer = experiment.trainer("train", scheduler, recipe.train, folder)
         seed_everything(derive_seed(recipe.seed, "training"))
         trainer.fit()

@@ -101,7 +101,7 @@ class TrialRunner:
                 candidate.drop = self.judge.screen(screened.model, goal.bound)
             if not trial.exports or not goal.is_accurate(candidate):
                 return plan, built
-        with self._stage(candidate, "quantize", "Quantizing" if plan.quantization else None):
+        with self._stage(candidate, "quantize", "Quantizing" if plan.quantization and trial.shares else None):
             built = builder.applied(built, plan.quantization)
         with self._stage(candidate, "export", "Exporting, checking and timing the file"):
             self._export(candidate, built.model, self._new_file(candidate, folder), goal)

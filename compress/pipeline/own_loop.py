@@ -3,7 +3,6 @@
 import gc
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +63,7 @@ class Scheduler:
         samples = Samples(
             self.model, example, None if data is None else lambda: data, loss, declared=parse_answer(answer)
         )
-        if isinstance(model, nn.parallel.DistributedDataParallel):
-            samples.broadcast = partial(_from_first_rank, model)
+        samples.broadcast = broadcast_among_ranks(model)
         teachers, target = _teachers(parsed, self.model, teacher), ExportSettings.parse({"target": target}).target
         self._baseline = teachers.get("baseline") if teacher is None else None
         factory = PolicyFactory(samples, Timeline(epochs, steps_per_epoch), seed, target, Teachers(teachers))
@@ -165,12 +163,6 @@ def _averages(averaged: AveragedModel, cuts: Mapping[str, Cut]) -> bool:
     """Whether it has the shapes from before these cuts. It keeps no reference to the model that it follows."""
     shapes = _shapes(unwrap(averaged.module))
     return all(shapes.get(name) == cut.old.shape for name, cut in cuts.items())
-
-
-def _from_first_rank(model: nn.parallel.DistributedDataParallel, scores: Tensor) -> Tensor:
-    shared = scores.to(model.device, copy=True)
-    torch.distributed.broadcast(shared, group=model.process_group, group_src=0)
-    return shared.to(scores.device)
 
 
 def _teachers(schedule: Schedule, model: nn.Module, teacher: nn.Module | None) -> dict[str, nn.Module]:

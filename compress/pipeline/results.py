@@ -57,7 +57,8 @@ class Results:
         search: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         """`lesson` is the policy that distilled the model. `search` has the `candidates` and `decision` of a search."""
-        log.info("Exporting and checking the ONNX files.")
+        if not self.exported:
+            log.info("Exporting and checking the ONNX files.")
         baseline, compressed = deployable(baseline, self.example), deployable(compressed, self.example)
         report = self._about_the_run()
         try:

@@ -60,7 +60,7 @@ def test_a_run_leaves_what_the_manual_promises(run):
     assert [(line["stage"], line["epoch"]) for line in lines] == [("pretrain", n) for n in (1, 2, 3)] + [
         ("train", n) for n in (1, 2, 3, 4)
     ]
-    assert all(torch.load(run / name, weights_only=True)["version"] == 2 for name in ("best.ckpt", "last.ckpt"))
+    assert all(torch.load(run / name, weights_only=True)["version"] == 3 for name in ("best.ckpt", "last.ckpt"))
     assert (
         OnnxModel(run / "model.onnx").metadata("std")
         == yaml.safe_load((run / "recipe.yaml").read_text())["data"]["std"]

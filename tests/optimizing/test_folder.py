@@ -78,7 +78,10 @@ def test_the_schedule_makes_the_same_file_again(trained, cli):
     assert cli("--recipe", "fast/recipe.yaml", "--set", "schedule=fast/schedule.yaml", "--out", "again")[0] == 0
     images = torch.randn(16, 1, 28, 28)
     found, again = (OnnxModel(Path(folder, "model.onnx"))(images) for folder in ("fast", "again"))
-    assert relative_error([found], [again]) < 0.01 and read("again/report.json")["layers"][0]["shape"] == report["layers"][0]["shape"]
+    assert (
+        relative_error([found], [again]) < 0.01
+        and read("again/report.json")["layers"][0]["shape"] == report["layers"][0]["shape"]
+    )
 
 
 def test_a_search_that_trains_installs_no_signal_handler(by_size, monkeypatch):

@@ -3,11 +3,11 @@ import shlex
 from pathlib import Path
 
 import pytest
-from compress.optimizing import search
 
 from compress.distiller.schedules import load_schedule
 from compress.exporting.runtime import latencies_ms
-from compress.tasks.task import Task
+from compress.optimizing import search
+from compress.data.dataset import Data
 from tests.cli.test_runs import recipe_file, sets
 from tests.helpers import tiny_recipe
 
@@ -24,8 +24,8 @@ def recipe(no_page, monkeypatch):
 
 @pytest.mark.parametrize(("key", "limit"), [("bytes", 9000), ("macs", 100_000)])
 def test_the_exported_file_meets_the_budget_and_only_reports_see_the_test_split(key, limit, recipe, cli, monkeypatch):
-    load, conclude, events = Task.load, search.conclude, []
-    monkeypatch.setattr(Task, "load", lambda task, split, requests: events.append(split) or load(task, split, requests))
+    load, conclude, events = Data.load, search.conclude, []
+    monkeypatch.setattr(Data, "load", lambda data, split, *more: events.append(split) or load(data, split, *more))
     monkeypatch.setattr(search, "conclude", lambda *given: events.append("decided") or conclude(*given))
     assert cli("search", "--recipe", recipe, f"--max-{key}", limit, "--out", "found")[0] == 0
     report = json.loads(Path("found/report.json").read_text())
