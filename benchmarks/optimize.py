@@ -8,6 +8,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+import torchvision
+
 from benchmarks.common import WORK, baseline
 from benchmarks.pretrained import minilm, shared
 from compress.exporting.runtime import OnnxModel
@@ -21,8 +24,22 @@ CASES: dict[str, tuple[Callable[[], list[object]], int]] = {
     ),
     "minilm": (lambda: ["transformers/sentence-transformers/all-MiniLM-L6-v2", shared("stsb")], 600),
     "resnet20": (lambda: [baseline("resnet20_cifar"), "fashion-mnist"], 600),
+    "resnet18": (lambda: ["timm/resnet18.a1_in1k", shared("photos")], 60),
+    "mobilenet": (lambda: ["torchvision/mobilenet_v3_small", shared("photos"), "--weights", mobilenet_weights()], 120),
     "resnet50": (lambda: ["timm/resnet50.a1_in1k", shared("photos")], 900),
 }
+
+
+def mobilenet_weights() -> Path:
+    """Return random weights, with batch norms that have seen inputs. They serve for timing, and need no download."""
+    torch.manual_seed(0)
+    model = torchvision.models.mobilenet_v3_small()
+    for norm in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
+        norm.momentum = 1.0
+    model(torch.randn(8, 3, 224, 224))
+    WORK.mkdir(parents=True, exist_ok=True)
+    torch.save(model.state_dict(), path := WORK / "mobilenet.pt")
+    return path
 
 
 def spearman(folder: Path) -> list[float]:
@@ -41,7 +58,7 @@ def row(name: str, seconds: int | None) -> list[object]:
     gains = [report["baseline"][key] / report["compressed"][key] for key in ("latency_ms", "bytes")]
     times = {"chosen" if each["chosen"] else each["name"]: each["latency_ms"] for each in report["candidates"]}
     scores = spearman(folder) if name == "minilm" else [report[model]["metric"] for model in ("baseline", "compressed")]
-    over_int8 = times.get("int8", times["chosen"]) / times["chosen"]
+    over_int8 = times.get("quick int8", times["chosen"]) / times["chosen"]
     return [name, seconds, took, *gains, over_int8, report["drop"]["points"], *scores]
 
 

@@ -31,6 +31,7 @@ from compress.pipeline.folder import new_folder
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.stored import checkpoint_path
 from compress.pruning.thinning import thin_model
+from compress.quantization.fidelity import warning_of_damage
 from compress.scheduling.policies import PolicyFactory
 from compress.scheduling.scheduler import PolicyScheduler
 from compress.training import checkpoint
@@ -177,8 +178,9 @@ def quantize(
     samples.broadcast, target = broadcast_among_ranks(model), ExportSettings.parse({"target": target}).target
     policy = PolicyFactory(samples, target=target).build(PolicySpec(quantize=settings), Window())
     scheduler = PolicyScheduler([policy], samples, Timeline(0, 1))
-    scheduler.begin_step()
-    scheduler.finish()
+    with warning_of_damage(samples):
+        scheduler.begin_step()
+        scheduler.finish()
     return model
 
 

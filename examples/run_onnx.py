@@ -62,10 +62,12 @@ for _ in range(60):
     output = session.run(None, inputs)[0][0]
     times.append(time.perf_counter() - start)
 
-if about.get("pooling"):
-    output = output[0] if about["pooling"] == "cls" else output.mean(0)
-if about["labels"] and len(output) == len(about["labels"]):  # one class, or those among an image's pixels
+# The report's own code turns the outputs of other kinds of model into an embedding, tags, a span and so on.
+is_class = about.get("answer", "class") in ("class", "mask")
+if is_class and about["labels"] and len(output) == len(about["labels"]):  # one class, or those among an image's pixels
     answer = ", ".join(about["labels"][number] for number in np.unique(output.argmax(0)))
 else:
     answer = np.array2string(output, precision=4, threshold=8)
+    if about.get("answer", "values") not in ("class", "values"):
+        print("This is the file's first output as it is. report.html has the code that reads the answer from it.")
 print(f"{answer}, in {1000 * np.median(times[10:]):.3f} ms")

@@ -74,7 +74,7 @@ class DataSettings(Settings):
     """A table's one or two text columns, numeric columns, or column of image paths. Default: all but the target, if
     that is the only sensible reading."""
     target: str | None = None
-    """The table's column to predict. Without it, the metric is agreement with the baseline."""
+    """The table's column to predict. Without it, models are judged against the baseline's answers."""
     decimal: Annotated[str, Field(pattern=r"^[.,]$")] | None = None
     """The table's decimal mark, `.` or `,`. Default: what its numbers show."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None

@@ -78,6 +78,8 @@ class LayerOverride(Settings):
     """As in the policy."""
     group_size: Annotated[PositiveCount, AfterValidator(_power_of_two)] | None = None
     """As in the policy."""
+    weights_only: bool | None = None
+    """As in the policy."""
 
 
 class QuantizeSettings(Settings):

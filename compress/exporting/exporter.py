@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from compress.exporting.verification import verify
 from compress.exporting.writer import ASSUMPTIONS, exportable, to_onnx, whole_model
 from compress.graph.network import Network
 from compress.pruning.thinning import thin_model
+from compress.quantization.quantized import quantizers_of
 
 __all__ = ["ExportMismatch", "FreeAxisError", "deployable", "require_writable", "serialize", "write_checked"]
 log = logging.getLogger(__name__)
@@ -138,7 +140,8 @@ def write_checked(
     warnings = large_weight_warnings(exported, whole_model(written)) if is_quantized(model) else []
     content, assumptions = _as_bytes(exported), exported.meta[ASSUMPTIONS]
     del exported  # The checks need its memory.
-    checks = verify(content, written, example, settings, assumptions)
+    with quantizers_of(model).frozen() if is_quantized(model) else nullcontext():
+        checks = verify(content, written, example, settings, assumptions)
     if failed := [check for check in checks if not check.passed]:
         problem = f"this check failed: {failed[0].name}: {failed[0].detail}."
         if isinstance(failed[0], AxisCheck):

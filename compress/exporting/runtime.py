@@ -49,12 +49,17 @@ _NO_ARITHMETIC = {
 }
 
 
-def _session(
-    source: Path | bytes, threads: int, optimized: Path | None = None, fused: bool = True, float_inputs: bool = False
-) -> Any:
+def session_options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+def _session(
+    source: Path | bytes, threads: int, optimized: Path | None = None, fused: bool = True, float_inputs: bool = False
+) -> Any:
+    options = session_options(threads)
     if not fused:  # session.x64quantprecision would keep the integers, but fails on shared zero points
         options.add_session_config_entry("session.disable_quant_qdq", "1")
     if float_inputs:  # By default, MatMulNBits rounds its inputs to int8.

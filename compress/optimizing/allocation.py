@@ -73,12 +73,16 @@ def _steps(costs: CostModel, allocation: Allocation, sparse: bool) -> Iterator[t
             yield changed("bits", layer, 4), costs.kl_of_layer(layer, sparsity, 4) - now
 
 
+def bypassed_layers(costs: CostModel, allocation: Allocation) -> set[str]:
+    return {costs.layers[index] for index in np.flatnonzero(costs.present(allocation) == 0)}
+
+
 def pruning_policies(costs: CostModel, allocation: Allocation) -> Policies:
     """Return the policies that remove the allocation's blocks and channels."""
     policies: Policies = []
     if blocks := [costs.blocks[index] for index in np.flatnonzero(allocation.bypassed)]:
         policies.append({"bypass": {"targets": list(map(glob.escape, blocks))}})
-    gone = {costs.layers[index] for index in np.flatnonzero(costs.present(allocation) == 0)}
+    gone = bypassed_layers(costs, allocation)
     groups = ([name for name in part.weights if name not in gone] for part in costs.groups)
     if widths := _by_amount(zip(allocation.filters, groups, strict=True)):
         every = {"sparsity": widths[0]["sparsity"], "targets": [name for each in widths for name in each["targets"]]}
@@ -100,7 +104,7 @@ def quantizing_policy(costs: CostModel, allocation: Allocation, keys: dict[str, 
 
     Only layers with 4 bits are worth QAT. With 8 bits, PTQ is as good and costs no training time.
     """
-    narrow = [_glob(name) for name, bits in zip(costs.layers, allocation.bits, strict=True) if bits < 8]
+    narrow = [layer_glob(name) for name, bits in zip(costs.layers, allocation.bits, strict=True) if bits < 8]
     if narrow:
         keys = keys | {"overrides": [*keys.get("overrides", ()), {"targets": narrow, "weight_bits": 4}]}
     if trains and narrow:
@@ -113,9 +117,9 @@ def _by_amount(amounts: Iterable[tuple[float, list[str]]]) -> list[dict[str, Any
     targets: dict[float, list[str]] = {}
     for amount, weights in amounts:
         if amount > 0 and weights:
-            targets.setdefault(round(float(amount), 5), []).extend(map(_glob, weights))
+            targets.setdefault(round(float(amount), 5), []).extend(map(layer_glob, weights))
     return [{"sparsity": amount, "targets": names} for amount, names in targets.items()]
 
 
-def _glob(weight: str) -> str:
+def layer_glob(weight: str) -> str:
     return glob.escape(layer_name(weight))

@@ -45,7 +45,7 @@ class DropBoundary:
         is_good_enough = is_first_good or (winner and self._has_screened_enough())
         if share and has_time and not is_good_enough:
             return Trial(self.base.precision, {_LATENCY: share}, exports=False)
-        return winner and replace(self.base, shares=winner.trial.shares)
+        return replace(self.base, shares=winner.trial.shares) if winner else None
 
     def is_ready_for_training(self) -> bool:
         """Training may gain nothing, so it waits for a file that makes good use of the bound."""

@@ -1,6 +1,7 @@
 """From a trial to the ordinary policies that make it."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,15 @@ import numpy as np
 from torch import nn
 
 from compress.core.layers import layer_name, layers_of
-from compress.optimizing.allocation import Policies, allocate, pruning_policies, quantizing_policy, sparsity_policies
+from compress.optimizing.allocation import (
+    Policies,
+    allocate,
+    bypassed_layers,
+    layer_glob,
+    pruning_policies,
+    quantizing_policy,
+    sparsity_policies,
+)
 from compress.optimizing.cost_model import CostModel
 from compress.optimizing.goal import Goal
 from compress.optimizing.recovery import distillation_policies
@@ -17,13 +26,14 @@ from compress.pipeline.experiment import Experiment
 
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
 """Refitting takes as long as so many passes over its inputs, and gets this share of the search's time."""
-_QUICK_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES = 32, 64, 2048
+_FEWEST_SAMPLES, _ENOUGH_SAMPLES, _MOST_SAMPLES = 16, 64, 2048
 _LARGE_EMBEDDINGS = 0.25
 """Embeddings count as large if they hold this share of all weights."""
 _NAMES = {
     "float": "float",
     "quick": "quick int8",
     "careful": "int8",
+    "slow in float": "int8, where it is faster",
     "sensitive in float": "int8, with the most sensitive layers in float",
 }
 
@@ -51,13 +61,18 @@ class Planner:
         """`affordable_inputs` is how many inputs the baseline could answer in the whole time of the search."""
         self.experiment, self.baseline, self.goal = experiment, baseline, goal
         samples = _SHARE_FOR_CALIBRATING * affordable_inputs / _PASSES_TO_CALIBRATE
-        self.samples = int(np.clip(samples, _FEWEST_SAMPLES, _MOST_SAMPLES))
+        # Quantizing is quicker than refitting. It gets enough samples unless they are as costly as long passages.
+        self.least_samples = int(np.clip(2 * samples, _FEWEST_SAMPLES, _ENOUGH_SAMPLES))
+        self.samples = int(np.clip(samples, self.least_samples, _MOST_SAMPLES))
         self.large_embedding = _large_embedding(baseline)
+        self.slow_layers: list[str] = []
+        """The weights of the layers that compute in float under the precision `slow in float`."""
         self._cost_model: CostModel | None = None
 
     def plan(self, trial: Trial) -> Plan:
-        name, keys = _NAMES[trial.precision], self._quantize_keys(trial)
+        name = _NAMES[trial.precision]
         if not trial.shares:
+            keys = self._quantize_keys(trial)
             if trial.small_embeddings:
                 name = f"{name}, with 4-bit embeddings" if trial.exports else "4-bit embeddings"
             return Plan(name, quantization=[] if keys is None else [{"quantize": {"method": "ptq"} | keys}])
@@ -67,7 +82,7 @@ class Planner:
         plan.training = sparsity_policies(costs, allocation, trains)
         if trains:
             plan.training += distillation_policies(self.experiment, self.baseline)
-        if keys is not None:
+        if (keys := self._quantize_keys(trial, bypassed_layers(costs, allocation))) is not None:
             policy = quantizing_policy(costs, allocation, keys, trains)
             (plan.training if policy["quantize"]["method"] == "qat" else plan.quantization).append(policy)
         return plan
@@ -86,7 +101,7 @@ class Planner:
             )
         return self._cost_model.for_retraining if trial.retrains else self._cost_model
 
-    def _quantize_keys(self, trial: Trial) -> dict[str, Any] | None:
+    def _quantize_keys(self, trial: Trial, gone: Collection[str] = ()) -> dict[str, Any] | None:
         embeddings: dict[str, Any] = {}
         if trial.small_embeddings:
             embeddings = {"embedding_bits": 4, "overrides": [{"targets": [self.large_embedding], "group_size": 64}]}
@@ -94,15 +109,18 @@ class Planner:
             return embeddings | {"targets": [self.large_embedding], "calibration_samples": 2} if embeddings else None
         if trial.precision == "float":
             return None
-        keys: dict[str, Any] = {"calibration_samples": max(_FEWEST_SAMPLES, self.samples // 2)}
+        keys: dict[str, Any] = {"calibration_samples": max(self.least_samples, self.samples // 2)}
         if trial.precision == "quick":
-            keys = {"calibration_samples": _QUICK_SAMPLES, "rounding": "nearest"}
+            keys = {"calibration_samples": self.least_samples // 2, "rounding": "nearest"}
         if trial.precision == "sensitive in float":
             keys["max_drop"] = self.goal.bound / 2
         # Integer activations save no bytes, and an answer of plain numbers feels their noise.
         if not (self.goal.is_timed or self.experiment.task.answer.has_temperature):
             keys["weights_only"] = True
-        return keys | embeddings
+        overrides = embeddings.get("overrides", [])
+        if trial.precision == "slow in float" and (slow := [name for name in self.slow_layers if name not in gone]):
+            overrides = [*overrides, {"targets": list(map(layer_glob, slow)), "weights_only": True}]
+        return keys | embeddings | ({"overrides": overrides} if overrides else {})
 
     def _pruned_name(self, trial: Trial, shares: dict[str, float]) -> str:
         if not self.goal.limits:

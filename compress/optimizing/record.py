@@ -35,7 +35,7 @@ class Record:
     @property
     def can_resume(self) -> bool:
         """A model or data that was passed in Python is gone with its process."""
-        return self.recipe["model"]["name"] != MODEL and self.recipe["data"]["name"] != DATA
+        return {self.recipe["model"]["name"], self.recipe["data"]["name"]}.isdisjoint({MODEL, DATA})
 
     def write(self, folder: Path) -> None:
         write_file(folder / SEARCH_RECORD, json.dumps({"format": SEARCH_FORMAT} | asdict(self), indent=1))
@@ -55,7 +55,8 @@ class Record:
 
 
 def _candidate(stored: dict[str, Any]) -> Candidate:
-    return Candidate(**stored | {"trial": Trial(**stored["trial"]), "drop": stored["drop"] and Drop(**stored["drop"])})
+    parsed: dict[str, Any] = {"trial": Trial(**stored["trial"]), "drop": stored["drop"] and Drop(**stored["drop"])}
+    return Candidate(**stored | parsed)
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:

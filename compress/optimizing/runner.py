@@ -16,6 +16,7 @@ from compress.optimizing.building import Builder, Built
 from compress.optimizing.goal import Goal
 from compress.optimizing.judging import Judge
 from compress.optimizing.planning import Plan, Planner
+from compress.optimizing.regions import slow_layers
 from compress.optimizing.status import Status
 from compress.optimizing.store import CandidateStore
 from compress.optimizing.trial import Candidate, Trial
@@ -83,6 +84,7 @@ class TrialRunner:
     def _make(self, candidate: Candidate, planner: Planner, goal: Goal) -> tuple[Plan, Built]:
         trial, builder, folder = candidate.trial, self.builder, self.store.new_folder()
         with self._stage(candidate, "plan", "Measuring what each channel costs" if planner.measures(trial) else None):
+            planner.slow_layers = [name for each in self.store.history for name in each.slow_layers]
             plan = planner.plan(trial)
         candidate.name, candidate.shares = plan.name, plan.shares
         with self._stage(candidate, "prune", f"Trying {plan.name}" if trial.exports else f"Screening {plan.name}"):
@@ -105,6 +107,9 @@ class TrialRunner:
             built = builder.applied(built, plan.quantization)
         with self._stage(candidate, "export", "Exporting, checking and timing the file"):
             self._export(candidate, built.model, self._new_file(candidate, folder), goal)
+            if trial.precision == "quick" and goal.is_timed and goal.trusts_timings:
+                files = (self.store.path_of(each) for each in (self.store.history[0], candidate))
+                candidate.slow_layers = slow_layers(self.experiment, built.model, *files)
         return plan, built
 
     def _export(self, candidate: Candidate, model: nn.Module, path: Path, goal: Goal) -> None:

@@ -46,6 +46,8 @@ class SearchState:
         goal = self.goal
         if goal.limits.keys() == {"macs"}:
             return "float"
+        if self._pays_to_mix():
+            return "slow in float"
         ladder: list[Precision] = ["quick", "careful"]
         if 0 < goal.bound < float("inf"):
             ladder.append("sensitive in float")
@@ -60,6 +62,17 @@ class SearchState:
                 return precision
         careful = self.result_of(Trial("careful"))
         return "careful" if goal.limits and careful and careful.file else "float"
+
+    def _pays_to_mix(self) -> bool:
+        """Return whether int8 for only some layers is yet to be tried, or has beaten both int8 and float."""
+        if (quick := self.result_of(Trial("quick"))) is None or not quick.slow_layers:
+            return False
+        if (mixed := self.result_of(Trial("slow in float"))) is None:
+            return True
+        if not self.goal.is_accurate(mixed):
+            return False
+        rivals = (each.figures["latency_ms"] for each in (quick, self.history[0]) if self.goal.is_accurate(each))
+        return self.tuning.least_gain * mixed.figures["latency_ms"] < min(rivals, default=float("inf"))
 
     def is_slower_than_float(self, candidate: Candidate) -> bool:
         """Under a limit on bytes, int8 is needed whatever its speed."""

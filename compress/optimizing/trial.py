@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 from compress.answers.evaluation import Drop
 
-Precision = Literal["float", "quick", "careful", "sensitive in float", "unknown"]
+Precision = Literal["float", "quick", "careful", "slow in float", "sensitive in float", "unknown"]
 """How a trial is quantized.
 
 `quick` rounds to the nearest int8 value after a look at a few inputs. `careful` calibrates on many, and compensates
-its rounding errors. `sensitive in float` is careful, and leaves the layers that lose most in float. `unknown` marks a
+its rounding errors. The next two are careful too. With `slow in float`, the layers that int8 slows down compute in
+float, from int8 weights. `sensitive in float` leaves the layers that lose most in float altogether. `unknown` marks a
 file from a record of format 1, which did not say.
 """
 
@@ -51,6 +52,8 @@ class Candidate:
     checks: list[dict[str, Any]] = field(default_factory=list)
     summary: dict[str, Any] = field(default_factory=dict)
     """The report's keys about training."""
+    slow_layers: list[str] = field(default_factory=list)
+    """For quick int8, the layers that should compute in float for the sake of speed."""
     failure: str = ""
 
     @property

@@ -16,7 +16,7 @@ from compress.config.schedule import Schedule
 from compress.config.sources import RecipeSource
 from compress.config.times import Timeline
 from compress.core.inputs import Inputs
-from compress.core.modules import copy_model, device_of, load_state, stored_tensors, unwrap
+from compress.core.modules import broadcast_among_ranks, copy_model, device_of, load_state, stored_tensors, unwrap
 from compress.core.samples import Batch, Loss, Samples
 from compress.core.state import Cut
 from compress.distillation.policy import Teachers

@@ -96,7 +96,9 @@ class Results:
                 "student": report["compressed"]["metric"],
             }
         report |= (search or {}) | {"notes": self.notes}
-        warnings = [*self.warnings, *warnings_for(report, self.experiment.recipe), *report.pop("hidden_damage", ())]
+        diagnosed = warnings_for(report, self.experiment.recipe)
+        warnings = [*self.warnings, *diagnosed, *report.pop("hidden_damage", ())]
+        report["is_poor"] = bool(diagnosed)
         report = {"headline": headline(report), "warnings": warnings + self.experiment.data_warnings} | report
         self._write_page(report)
         self._write_report(report)

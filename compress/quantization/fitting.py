@@ -92,7 +92,8 @@ def _blocks(
 
 @torch.no_grad()
 def _refine(tied: list[QuantizedLayer], seen: PatchStatistics, settings: QuantizeSettings) -> None:
-    before = {layer: layer.float_form() for layer in tied if layer.operation.kind != "embedding"}
+    forms = {layer: layer.float_form() for layer in tied if layer.operation.kind != "embedding"}
+    before = {layer: (weight.clone(), bias) for layer, (weight, bias) in forms.items()}
     if isinstance(seen, Hessian) and len(before) == len(tied):  # what suits a product would harm a look-up
         round_compensated(tied[0], seen)
     for layer, (weight, bias) in before.items():

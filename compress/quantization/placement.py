@@ -56,7 +56,10 @@ def place(
         "hardswishes": [],
         "recurrent": recurrent,
     }
-    static = _choose_ranges(model, graphs["eval"], layers, settings, target)
+    weights_only = {
+        key for key, entry in layers.items() if options[id(tensor_at(model, entry["weight"]))]["weights_only"]
+    }
+    static = _choose_ranges(model, graphs["eval"], layers, weights_only, settings, target)
     lowest = -128 if rules.signed_activations else 0
     grid = [lowest, lowest + 255, settings.symmetric_activations or rules.symmetric_only]
     _ActivationPlacer(model, graphs["eval"], placement, static, grid, by_rule).run()
@@ -80,7 +83,7 @@ def left_in_float(model: nn.Module, placement: Placement, settings: QuantizeSett
 
 def _options(model: nn.Module, settings: QuantizeSettings, in_float: Collection[str]) -> dict[int, dict[str, Any]]:
     """By the identity of each weight that is to be quantized."""
-    own = settings.model_dump(include={"weight_bits", "per_channel", "symmetric_weights", "group_size"})
+    own = settings.model_dump(include={"weight_bits", "per_channel", "symmetric_weights", "group_size", "weights_only"})
     options = {id(tensor_at(model, name)): dict(own) for name in _targets(model, settings)}
     tables = [
         layer.weight
@@ -156,7 +159,12 @@ def _require_group_kernel(target: str, group_size: int, bits: int) -> None:
 
 
 def _choose_ranges(
-    model: nn.Module, graph: fx.Graph, layers: dict[str, Any], settings: QuantizeSettings, target: str
+    model: nn.Module,
+    graph: fx.Graph,
+    layers: dict[str, Any],
+    weights_only: set[str],
+    settings: QuantizeSettings,
+    target: str,
 ) -> set[str]:
     """Marks the layers that take their inputs' ranges at run time, and returns those that need calibrated ones."""
     rules, static = TARGETS[target], set()
@@ -176,7 +184,7 @@ def _choose_ranges(
             continue
         if entry["group_size"]:  # ONNX Runtime rounds these inputs itself, group by group
             entry["dynamic"] = rules.is_onnx_runtime
-        elif settings.weights_only or (kind == "transposed_conv" and rules.is_onnx_runtime):  # it has no integer kernel
+        elif node.meta["key"] in weights_only or (kind == "transposed_conv" and rules.is_onnx_runtime):
             continue
         elif kind == "linear" and (settings.activations == "dynamic" or (is_auto and node in on_tokens)):
             entry["dynamic"] = True

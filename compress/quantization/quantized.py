@@ -75,6 +75,18 @@ class Quantizers(nn.Module):
                 quantizer.rounds_inputs = True
 
     @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Round each weight once for all passes inside, which must not change it. Rounding costs more than a pass."""
+        layers = [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
+        for layer in layers:
+            layer.rounded_forms = {}
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.rounded_forms = None
+
+    @contextmanager
     def as_original(self) -> Iterator[None]:
         """Computes what the model's own code does with the stored weights: in float, and without corrected biases."""
         shifts = {layer: layer.shift for layer in self.layers if isinstance(layer, QuantizedLayer)}

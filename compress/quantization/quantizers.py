@@ -157,6 +157,8 @@ class QuantizedLayer(Quantizer):
         self.per_channel, self.operation, self.tensors, self.norm = per_channel, operation, tensors, norm
         self._source, self.integer_bias = (source,), integer_bias  # in a tuple, so that it is no submodule
         self.norm_frozen = False
+        self.rounded_forms: dict[bool, tuple[Tensor, Tensor]] | None = None
+        """While the weights are frozen, this keeps them rounded: for a source that is enabled, and one that is not."""
         self.register_buffer("shift", torch.zeros(len(weight)))
         self.register_buffer("error_db", torch.zeros(()))
 
@@ -236,7 +238,7 @@ class QuantizedLayer(Quantizer):
 
     def float_form(self) -> tuple[Tensor, Tensor]:
         factor, bias = self.folding()
-        return self.weight * factor, bias
+        return self.weight * factor if self.norm else self.weight, bias
 
     def integer_form(self) -> IntegerForm:
         factor, bias = self.folding()
@@ -259,14 +261,22 @@ class QuantizedLayer(Quantizer):
         if self.training:
             return self._train(x)
         if self.enabled:
-            with torch.no_grad():
-                weight, bias = self.integer_form().dequantized()
+            weight, bias = self._rounded_form()
             if torch.is_grad_enabled():  # straight through, for criteria that score by gradients
                 weight = weight + (self.weight - self.weight.detach()) * self.folding()[0]
         else:
             weight, bias = self.float_form()
+        weight = weight.view_as(weight)  # The mark below must not land on the stored weight itself.
         weight.stands_for = self.stored_weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
         return self.operation(x, weight, bias)
+
+    @torch.no_grad()
+    def _rounded_form(self) -> tuple[Tensor, Tensor]:
+        if self.rounded_forms is None:
+            return self.integer_form().dequantized()
+        if (key := self.source is not None and self.source.enabled) not in self.rounded_forms:
+            self.rounded_forms[key] = self.integer_form().dequantized()
+        return self.rounded_forms[key]
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         """Only the rows that are looked up are rounded."""

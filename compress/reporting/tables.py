@@ -108,7 +108,7 @@ def findings(report: Mapping[str, Any]) -> list[str]:
     lines = [
         *decision_lines(report),
         *report.get("findings", ()),
-        exported + (only if report.get("warnings") else f"All {checks}."),
+        exported + (only if report.get("is_poor", report.get("warnings")) else f"All {checks}."),
         f"Latency: batch {batch}, {threads}, {latency.get('runtime', 'ONNX Runtime')} on {latency['cpu']}.",
     ]
     if training["epochs"]:

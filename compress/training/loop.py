@@ -69,8 +69,9 @@ class Trainer:
             return
         stage = self.metrics_log.stage
         self.metrics_log.open(self.scheduler.steps_done, self.progress["seconds"])
+        deferring: AbstractContextManager[list[int]] = deferred_signals() if save else nullcontext([])
         try:
-            with deferred_signals() if save else nullcontext([]) as signals:
+            with deferring as signals:
                 if self.scheduler.steps_done == 0 and self.timeline.total:
                     self._save(save)  # so that there is a last good checkpoint whatever happens
                 for done in self.steps():

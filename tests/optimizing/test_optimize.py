@@ -172,9 +172,9 @@ def test_the_table_interpolates_between_its_widths(monkeypatch):
     assert table.milliseconds(np.array([0.25]), np.array([0.75])) == pytest.approx(32 * 48 + 5)
 
 
-def test_a_run_keeps_its_splits_and_the_order_of_its_columns(by_size, cli):
+def test_a_run_keeps_its_splits_and_the_order_of_its_columns_whatever_their_case(by_size, cli):
     a, b = torch.rand(2, 200)
-    for file, header, columns in (("ab.csv", "a,b,y", [a, b, 9 * a]), ("ba.csv", "b,a,y", [b, a, 9 * a])):
+    for file, header, columns in (("ab.csv", "a,b,y", [a, b, 9 * a]), ("ba.csv", "B,A,y", [b, a, 9 * a])):
         np.savetxt(file, torch.stack(columns, 1), delimiter=",", header=header, comments="")
     data = {"name": "table", "path": "ab.csv", "target": "y", "batch_size": 16}
     trained = compress.run({"task": "regression", "data": data, "train": {"epochs": 3}}, out="trained")

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from compress.data.dataset import Data
 from compress.distiller.schedules import load_schedule
 from compress.exporting.runtime import latencies_ms
 from compress.optimizing import search
-from compress.data.dataset import Data
 from tests.cli.test_runs import recipe_file, sets
 from tests.helpers import tiny_recipe
 

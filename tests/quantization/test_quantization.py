@@ -366,3 +366,24 @@ def test_gradients_still_score_the_weights_of_a_quantized_model():
     model = compress.quantize(mlp(), [x])
     compress.prune(model, sparsity=0.5, criterion="taylor", data=[(x, None)], loss=lambda y, _: y.square().mean())
     assert 0 < (model[0].weight[:10] == 0).sum() < 90
+
+
+def test_quantize_warns_when_its_result_is_far_from_the_original(caplog):
+    class Spectrum(nn.Module):
+        """A Fourier front end as a frozen convolution, whose quiet bands drown in the rounding of the loud ones."""
+
+        def __init__(self):
+            super().__init__()
+            self.fourier, self.head = nn.Conv1d(1, 32, 32, 16, bias=False).requires_grad_(False), nn.Conv1d(16, 4, 1)
+            basis = torch.fft.fft(torch.eye(32))[1:17] * torch.hann_window(32)
+            self.fourier.weight.copy_(torch.cat([basis.real, basis.imag])[:, None])
+
+        def forward(self, x):
+            real, imaginary = self.fourier(x).chunk(2, 1)
+            return self.head((real.square() + imaginary.square() + 1e-12).log())
+
+    sounds = torch.sin(torch.arange(256) * 0.4 + torch.rand(32, 1, 1) * 6) + 1e-4 * torch.randn(32, 1, 256)
+    compress.quantize(Spectrum().eval(), [sounds], exclude=["fourier"])
+    assert "off by" not in caplog.text
+    compress.quantize(Spectrum().eval(), [sounds])
+    assert "off by" in caplog.text and "max_drop" in caplog.text
