@@ -83,7 +83,9 @@ def _table(files: list[dict[str, Any]], goal: Goal) -> str:
 def _advice_on_time(store: CandidateStore, state: SearchState) -> str:
     """Say that the time was too short, and about how much more the next file needs."""
     if state.result_of(Trial(state.precision)) is None:
-        wanted, seconds = "An int8 file", _INT8_TIME * max(sum(each.seconds.values()) for each in store.history)
+        wanted = "An int8 file" if len(store.history) == 1 else "A more careful int8 file"
+        factor = _INT8_TIME if len(store.history) == 1 else state.tuning.careful_time
+        seconds = factor * sum(store.history[-1].seconds.values())
     else:
         wanted, seconds = "A further pruned file", 2 * state.seconds_to_screen + state.seconds_to_export
     seconds = 10 * math.ceil((store.seconds_to_resume + seconds / state.tuning.time_margin) / 10)

@@ -21,7 +21,9 @@ def next_trial(
     if goal.limits and goal.is_met_by(history[0]):
         return None  # Nothing is more accurate than the model itself.
     if state.result_of(whole_model := Trial(state.precision)) is None:
-        return whole_model  # It is begun however short the time is, as it is the only hope of a smaller file.
+        # While float is all there is, it is begun however short the time is, as it is the only hope.
+        earlier = [each.seconds_of("quantize", "export") for each in history[1:] if goal.is_met_by(each)]
+        return whole_model if not earlier or state.has_time_for(max(earlier)) else None
     if goal.limits and goal.fits(state.unpruned):
         return _polished(state)  # Pruning could only lose more.
 

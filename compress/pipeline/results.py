@@ -1,5 +1,6 @@
 """Exporting a run's models, measuring the files, and writing the report."""
 
+import filecmp
 import json
 import logging
 from dataclasses import asdict
@@ -70,12 +71,13 @@ class Results:
         write_tokenizer(self.experiment.tokenizer_files, self.folder)
         inputs = latency_inputs(self.experiment)
         tokens = {"tokens": inputs["input_ids"].shape[1]} if self.experiment.tokenizer_files else {}
-        times = latencies_ms(
-            [self.folder / "baseline.onnx", self.folder / "model.onnx"], inputs, settings=self.settings
-        )
+        files = [self.folder / "baseline.onnx", self.folder / "model.onnx"]
+        is_unchanged = filecmp.cmp(*files, shallow=False)  # Then two timings would only show their noise.
+        times = latencies_ms(files[:1] if is_unchanged else files, inputs, settings=self.settings)
+        times = [times[0], times[-1]]
         timing = {"threads": self.settings.latency_threads, "runtime": timing_runtime(self.settings.target)}
         exported = OnnxModel(self.folder / "model.onnx")
-        before, after, comparison = self._compare(exported)
+        before, after, comparison = self._compare(exported, is_unchanged)
         report |= {
             "checks": [asdict(check) for check in checks],
             "baseline": self._figures(baseline, "baseline.onnx", times[0], before),
@@ -118,12 +120,15 @@ class Results:
         checks = self.exported.get(file) or write_checked(model, self.example, path, settings, self.task.metadata())
         return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]
 
-    def _compare(self, exported: OnnxModel) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:
+    def _compare(
+        self, exported: OnnxModel, is_unchanged: bool
+    ) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:
         """The baseline's metrics, the file's, and how the two differ. Each file passes over the test split once."""
         task, has_baseline = self.task, self.experiment.has_baseline
         baseline = OnnxModel(self.folder / "baseline.onnx") if has_baseline or not task.has_targets else None
         evaluation = task.comparison(baseline, "test")
-        before, after = evaluation.baseline if has_baseline else None, evaluation.run(exported)
+        before = evaluation.baseline if has_baseline else None
+        after = before if before is not None and is_unchanged else evaluation.run(exported)
         judge = evaluation.metric or evaluation.answer
         figures = [{} if rows is None else evaluation.figures(rows) for rows in (before, after)]
         was, now = ({name: float(value) for name, value in each.items()} for each in figures)

@@ -49,7 +49,7 @@ def test_errors_in_python_name_arguments_and_not_flags():
     [
         (["--recipe", "agp", "--out", "mine"], "report.html"),
         (["--recipe", "agp", "--out", "mine"], "teacher.ckpt"),
-        (["sweep", "--recipe", "agp", "--vary", "seed=1,2", "--out", "mine"], "sweep.csv"),
+        (["--recipe", "agp", "--sweep", "seed=1,2", "--out", "mine"], "sweep.csv"),
     ],
 )
 def test_no_verb_replaces_a_file_of_the_users(command, name, cli):

@@ -13,7 +13,7 @@ from tests.helpers import images, small_cnn
 
 def test_a_slow_layer_goes_to_float_only_if_that_pays_for_its_conversions():
     in_float, in_int8 = [4, 1, 4, 1, 1], [1, 2, 1, 2, 2]
-    assert fastest_mix(in_float, in_int8, [0.2] * 5) == ([True, False, True, False, False], 5.8)
+    assert fastest_mix(in_float, in_int8, [0.25] * 5) == ([True, False, True, False, False], 6)
     assert fastest_mix(in_float, in_int8, [1.0] * 5) == ([True, True, True, False, False], 8)
     assert fastest_mix(in_float, in_int8, [9.0] * 5) == ([False] * 5, 11)
 
