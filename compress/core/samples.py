@@ -57,6 +57,8 @@ class Samples:
     """What the model's outputs mean. Read it through `answer_of`, which settles it where no task has."""
     declared: AnswerSettings = field(default_factory=AnswerSettings)
     """What the user has said about that."""
+    grouped: Callable[[int | None, int], Iterable[Inputs]] | None = None
+    """Gives the inputs of so many batches of `data`, up to a limit, in pieces that need little padding."""
     deadline: Deadline = field(default_factory=Deadline)
     """Work on this data gives up once it has passed."""
 
@@ -98,6 +100,11 @@ class Samples:
 
     def inputs(self, batches: int | None = None, limit: int = sys.maxsize) -> Iterator[Inputs]:
         """Up to so many batches and inputs, in pieces that bound the memory which large images take."""
+        if self.grouped:
+            for piece in self.grouped(batches, limit):
+                self.deadline.check()
+                yield moved(piece, device_of(self.model))
+            return
         for batch in self.batches(batches):
             inputs = map_tensors(self._in_models_type, take(batch.inputs, 0, limit))
             yield from split_batch(inputs, max(1, _VALUES_PER_PIECE // values_per_input(inputs)))

@@ -158,7 +158,8 @@ class Experiment:
 
     def samples(self, model: nn.Module) -> Samples:
         shared: dict[str, Any] = {"scores": self._scores, "answer": self.task.answer, "deadline": self.deadline}
-        return Samples(model, self.example, self.task.samples, self.task.loss, **shared)
+        grouped = self.task.grouped_samples if self.task.groups_samples else None
+        return Samples(model, self.example, self.task.samples, self.task.loss, grouped=grouped, **shared)
 
     def policy_factory(
         self, model: nn.Module, timeline: Timeline, teachers: Mapping[str, nn.Module] | None = None

@@ -28,6 +28,7 @@ Parts = list[tuple[Batch | PendingBatch, float]]
 """One step's batch in pieces, each with its share of the whole."""
 _DEFAULT_BATCH = 128
 _VALUES_PER_EVALUATION = 1 << 18
+_TOKENS_PER_BATCH, _SAMPLES_SORTED_TOGETHER = 2048, 512
 _BATCHES_SORTED_TOGETHER = 50
 
 
@@ -208,6 +209,21 @@ class Task:
         """Training batches in a fixed random order and without augmentation, for scoring and calibration."""
         return self.load("train", ((piece, None) for piece in self._sample_order().split(self.batch_size)))
 
+    @property
+    def groups_samples(self) -> bool:
+        """Whether `grouped_samples` can stand in for `samples`."""
+        return type(self).samples is Task.samples and self.lengths("train") is not None
+
+    def grouped_samples(self, batches: int | None, limit: int) -> Iterator[Inputs]:
+        """Yield the texts of the first `samples`, regrouped by length so that little time is spent on padding."""
+        lengths, count = self.lengths("train"), limit if batches is None else min(limit, batches * self.batch_size)
+        assert lengths is not None
+        for window in self._sample_order()[:count].split(_SAMPLES_SORTED_TOGETHER):
+            pieces = self._by_length(window, lengths, self.answer.evaluation_batch)
+            # A reader that stops early must not see only the short texts.
+            order = torch.randperm(len(pieces), generator=seeded(self.seed, "pieces")).tolist()
+            yield from (batch.inputs for batch in self.load("train", ((pieces[index], None) for index in order)))
+
     def _sample_order(self) -> Tensor:
         return torch.randperm(self.size_of("train"), generator=seeded(self.seed, "samples"))
 
@@ -226,11 +242,20 @@ class Task:
         """Positions in the split. Texts of similar length share a batch."""
         if (lengths := self.lengths(split)) is None:
             return torch.split(torch.arange(self.size_of(split)), self._evaluation_batch_size)
-        order = lengths.argsort(stable=True)
-        runs: tuple[Tensor, ...] = (order,)
-        if self.data.keeps_padding:  # rows that came padded are judged as they came, so only equal lengths may meet
-            runs = order.split(lengths[order].unique_consecutive(return_counts=True)[1].tolist())
-        return tuple(piece for run in runs for piece in run.split(self.answer.evaluation_batch))
+        return self._by_length(torch.arange(len(lengths)), lengths, self.answer.evaluation_batch)
+
+    def _by_length(self, positions: Tensor, lengths: Tensor, most: int) -> tuple[Tensor, ...]:
+        """Cut positions into batches of at most so many texts of similar length. Long texts get smaller batches."""
+        order, sizes, previous = positions[lengths[positions].argsort(stable=True)], list[int](), None
+        for length in lengths[order].tolist():
+            # Rows that came padded are judged as they came, so only equal lengths may meet.
+            may_join = bool(sizes) and (length == previous or not self.data.keeps_padding)
+            if may_join and sizes[-1] < most and (sizes[-1] + 1) * length <= _TOKENS_PER_BATCH:
+                sizes[-1] += 1
+            else:
+                sizes.append(1)
+            previous = length
+        return order.split(sizes) if sizes else ()
 
     @cached_property
     def scorer(self) -> Metric | None:
