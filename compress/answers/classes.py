@@ -30,7 +30,10 @@ class Class(Logits):
         if len(shape) != 2 or shape[1] < max(len(labels or ()), 2):
             raise self.misfit(shape, f"[batch, {len(labels) if labels else 'classes'}]")
         if examples.targets is not None and (highest := int(_numbers(examples.targets).max())) >= shape[1]:
-            message = f"the data has a class {highest}, but the model {shape[1]} outputs. Give their number."
+            message = (
+                f"the data has a class {highest}, but the model's {shape[1]} outputs are the classes 0 to "
+                f"{shape[1] - 1}. Count the classes from 0, or give their number if the model is to get a new head."
+            )
             raise InputError(message, ("data", "classes"))
         self.context.labels = labels or [str(number) for number in range(shape[1])]
 

@@ -147,7 +147,10 @@ class Evaluation:
         return list(self._rows_by_batch(self.original))
 
     def drop_of(self, predict: Predictor, is_lost: Callable[[Drop], bool] | None = None) -> Drop:
-        """If `is_lost` holds for the drop on the first quarter of the batches, that drop is returned at once."""
+        """If `is_lost` holds for the drop on the first quarter of the batches, that drop is returned at once.
+
+        Texts are sorted by length, so for them that quarter has the shortest.
+        """
         before, rest = self._baseline_by_batch, self._rows_by_batch(predict)
         first = list(islice(rest, len(before) // 4))
         if is_lost and sum(len(columns["position"]) for columns in first) >= _FEWEST_TO_GIVE_UP:

@@ -70,6 +70,8 @@ def answer_for(
         kind = next((kind for name, kind in _KIND_OF_OUTPUT.items() if name in named), None)
     if kind == "embedding":
         _find_embedding(context, model, named, examples.inputs)
+    elif context.output is None and examples.targets is not None:
+        context.output = _output_for_targets(named, examples.targets, build_answer(kind or "class", context))
     name = build_answer(kind or "class", context).output_name(named)
     main = named[name].detach().float()
     if isinstance(model, nn.Module):
@@ -127,6 +129,23 @@ def _find_embedding(context: AnswerContext, model: Any, named: dict[str, Tensor]
     context.output = image_encoder_output(model, list(named))
     if context.output is None and named["last_hidden_state"].ndim == 3:
         context.pooling = Pooling(["cls"])
+
+
+def _output_for_targets(named: dict[str, Tensor], targets: Tensor, answer: Answer) -> str | None:
+    """Return the output whose shape fits the targets best, unless that is the one which would be read anyway.
+
+    For class numbers it is the narrowest output with enough classes, since features are wider than logits.
+    """
+    if len(named) < 2 or named.keys() & {*answer.usual_outputs, "out"} or not isinstance(targets, Tensor):
+        return None
+    outputs = {name: each for name, each in named.items() if each.is_floating_point() and each.ndim}
+    fitting = [name for name, each in outputs.items() if each.numel() == targets.numel()]
+    if targets.numel() == len(targets) and not targets.is_floating_point() and answer.kind == "class":
+        least = max(int(targets.max()) + 1, len(answer.context.labels or ()), 2)
+        wide_enough = [name for name, each in outputs.items() if each.ndim == 2 and each.shape[1] >= least]
+        if wide_enough and next(iter(named)) not in fitting:
+            fitting = sorted(wide_enough, key=lambda name: outputs[name].shape[1])
+    return fitting[0] if fitting and fitting[0] != next(iter(named)) else None
 
 
 def _channel_axis(model: nn.Module, shape: Sequence[int], masks: list[Tensor]) -> int:
@@ -195,7 +214,7 @@ def _possible_kinds(output: Tensor, context: AnswerContext) -> list[str]:
     if output[0].numel() == 1:
         return ["labels"]
     if output.ndim == 2:
-        return ["class", "labels"] if context.gives_probabilities else ["class", "embedding"]
+        return ["class", "labels"] if context.gives_probabilities else ["class", "labels", "embedding"]
     if output.ndim == 3:
         return ["tags"]
     return ["mask", "image"] if output.shape[1] in (1, 3) else ["mask"]

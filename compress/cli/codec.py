@@ -14,7 +14,7 @@ from compress.cli.options import (
     verb,
 )
 from compress.core.files import replacing, require_destination, write_file
-from compress.core.ownership import claim_numbered
+from compress.core.ownership import claim, numbered_paths
 from compress.errors import InputError, import_extra
 
 log = logging.getLogger(__name__)
@@ -49,11 +49,11 @@ def encode(args: Namespace) -> None:
         log.warning("--from trains nothing, so --seconds, --steps and --seed have no effect.")
     source = args.trained or args.image
     beside = source / "best.ckpt" if source.is_dir() else source
+    import_extra("constriction", "codec")
     if not beside.is_file():
         raise InputError(f"{beside} does not exist.")
-    out = args.out or claim_numbered(beside.parent, beside.stem, ".siren")[0]
+    out = args.out or numbered_paths(beside.parent, beside.stem, ".siren")[0]
     require_destination(out, args.image, args.trained)
-    import_extra("constriction", "codec")
 
     from compress.codec.pictures import code_trained, comparison, fit_picture
 
@@ -61,6 +61,8 @@ def encode(args: Namespace) -> None:
         content, picture = code_trained(args.trained, args.image, args.bpp)
     else:
         content, picture = fit_picture(args.image, args.bpp, deadline, args.steps, args.seed or 0)
+    if args.out is None:
+        claim(out.parent, [out.name])
     write_file(out, content)
     print(f"Wrote {out}, {len(content):,} bytes.")
     print(comparison(content, picture))

@@ -111,9 +111,8 @@ def resume(folder: Path, seconds: float | None = None) -> int:
 
 
 def _show(folder: Path, outcome: "Outcome") -> int:
-    print(f"\n{outcome.table}")
     if outcome.report is None:
-        print(outcome.failure)
+        print(f"\n{outcome.table}\n{outcome.failure}")
         return 1
     show_run(folder, outcome.report)
     again = [

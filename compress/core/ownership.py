@@ -56,9 +56,14 @@ def adopt(folder: Path, names: Iterable[str]) -> None:
         write_file(folder / LEDGER, "".join(f"{name}\n" for name in sorted(own | new)))
 
 
-def claim_numbered(folder: Path, stem: str, *suffixes: str) -> list[Path]:
-    """Claim a file for each suffix. Where the user has one of these names, the stem gets a number."""
+def numbered_paths(folder: Path, stem: str, *suffixes: str) -> list[Path]:
+    """Return a path for each suffix. Where the user has one of these names, the stem gets a number."""
     stems = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
     names = next(each for stem in stems if not foreign_files(folder, each := [stem + end for end in suffixes]))
-    claim(folder, names)
     return [folder / name for name in names]
+
+
+def claim_numbered(folder: Path, stem: str, *suffixes: str) -> list[Path]:
+    paths = numbered_paths(folder, stem, *suffixes)
+    claim(folder, [path.name for path in paths])
+    return paths

@@ -118,13 +118,20 @@ def _as_bytes(exported: ir.Model) -> bytes:
 
 
 def write_checked(
-    model: nn.Module, example: Inputs, path: Path, settings: ExportSettings, metadata: Mapping[str, Any]
+    model: nn.Module,
+    example: Inputs,
+    path: Path,
+    settings: ExportSettings,
+    metadata: Mapping[str, Any],
+    is_whole: bool = False,
 ) -> list[Check]:
     """Export a `deployable` model. A file that fails a check is kept under another name.
 
+    `is_whole` says that all of the model's code is known to export, which spares finding that out.
     Raises `FreeAxisError`, and writes nothing, if the file would be wrong at some size of a free axis.
     """
-    written = exportable(model, example := _on_host(example), settings)
+    example = _on_host(example)
+    written = model if is_whole else exportable(model, example, settings)
     if isinstance(written, Network):
         metadata = {**metadata, "ends_after": written.names}
         log.warning(

@@ -18,6 +18,7 @@ Array = NDArray[Any]
 FOUR_BIT_OPSET = 21
 _SMALLEST_BYTES = 128
 _SORTED_FROM = 1 << 22  # weights, at which the blocks add about 1% to the file
+_MOST_MASK_OVERHEAD = 1 << 16  # bytes, for the nodes and indices of 256 blocks
 _BYTES_PER_ITEM = 22  # what a node or an initializer costs once its names are short
 
 
@@ -133,14 +134,26 @@ def _sorted_bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
     unpacker.node("Reshape", unpacker.node("ScatterND", joined, places, joined), unpacker.sizes(*tensor.shape))
 
 
+def _sparse_encodings(tensor: Array, four_bits: bool) -> list[Callable[[_Unpacker, Array], None]]:
+    """Return those that have a chance to be the smallest. Trying the others on a large tensor would take seconds."""
+    values, mask_bytes = np.count_nonzero(tensor), tensor.size / 8
+    saved = (tensor.size - values) * tensor.itemsize
+    encodings: list[Callable[[_Unpacker, Array], None]] = []
+    if mask_bytes < saved:
+        encodings.append(_sorted_bit_mask if tensor.size >= _SORTED_FROM and not tensor.size % 8 else _bit_mask)
+    gaps = [(DataType.UINT8, 8), (DataType.UINT16, 16), *([(DataType.UINT4, 4)] if four_bits else [])]
+    for stored_as, bits in gaps:
+        if values * bits / 8 < min(saved, mask_bytes + _MOST_MASK_OVERHEAD):
+            encodings.append(_gaps(stored_as, 2**bits - 1))
+    return encodings
+
+
 def _smallest(name: str, tensor: Array, four_bits: bool, sparse: bool) -> _Unpacker:
     encodings: list[Callable[[_Unpacker, Array], None]] = [_dense]
     if sparse and not tensor.any():
         encodings = [_blank]
-    elif sparse and np.count_nonzero(tensor) < 0.97 * tensor.size:
-        mask = _sorted_bit_mask if tensor.size >= _SORTED_FROM and not tensor.size % 8 else _bit_mask
-        encodings += [mask, _gaps(DataType.UINT8, 255), _gaps(DataType.UINT16, 65535)]
-        encodings += [_gaps(DataType.UINT4, 15)] * four_bits
+    elif sparse:
+        encodings += _sparse_encodings(tensor, four_bits)
     if (
         tensor.dtype == np.float32
         and tensor.ndim > 1

@@ -16,7 +16,7 @@ from compress.pipeline.baseline_check import check_baseline
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.results import latency_inputs
 
-_SECONDS_TO_TIME = 1.5
+_SECONDS_TO_TIME_A_FILE = 0.75
 _CLEARLY_LOST = 3
 """Screening stops once a part of the data shows this many times the bound."""
 
@@ -26,12 +26,15 @@ class Judge:
         self.experiment, self.example = experiment, moved(experiment.task.example(8), "cpu")
         self.seconds_an_input = 0.0
         """The time that the float file takes for one validation example, with all threads."""
+        self._exports_whole = False
 
     def export(self, model: nn.Module, path: Path, packs: bool = True) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Write a checked file. Return its figures, apart from the latency, and its checks."""
         settings = self.experiment.recipe.export.model_copy(update={} if packs else {"pack": False})
         model = deployable(model, self.example)
-        checks = write_checked(model, self.example, path, settings, self.experiment.task.metadata())
+        checks = write_checked(
+            model, self.example, path, settings, self.experiment.task.metadata(), self._exports_whole
+        )
         return {"bytes": path.stat().st_size, "macs": total_costs(model, self.example)["macs"]}, list(
             map(asdict, checks)
         )
@@ -45,7 +48,7 @@ class Judge:
         """Take the file's answers as those that all later drops are measured against, and return its own drop."""
         experiment, task, file = self.experiment, self.experiment.task, OnnxModel(path)
         started, self._evaluation = time.monotonic(), task.comparison(file, "validation")
-        rows = self._evaluation.baseline
+        rows, self._exports_whole = self._evaluation.baseline, not file.metadata("ends_after")
         self.seconds_an_input = (time.monotonic() - started) / task.size_of("validation")
         consequence = " Files are judged against the baseline's answers instead."
         if not was_trained_here and experiment.warn_of_misfit(self._evaluation, rows, consequence):
@@ -63,9 +66,13 @@ class Judge:
 
         return self._evaluation.drop_of(model, is_lost)
 
+    def glance_at(self, model: nn.Module) -> Drop:
+        """Return the drop on the first part of the data, which is enough to tell how far the outputs have moved."""
+        return self._evaluation.drop_of(model, is_lost=lambda drop: True)
+
     def drop_of_file(self, path: Path) -> Drop:
         return self._evaluation.drop_of(OnnxModel(path))
 
     def latencies_ms(self, *paths: Path) -> list[float]:
         settings = self.experiment.recipe.export
-        return latencies_ms(paths, latency_inputs(self.experiment), _SECONDS_TO_TIME, settings)
+        return latencies_ms(paths, latency_inputs(self.experiment), _SECONDS_TO_TIME_A_FILE * len(paths), settings)

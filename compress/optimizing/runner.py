@@ -97,10 +97,13 @@ class TrialRunner:
             candidate.name += f", {length}"
             with self._stage(candidate, "train", f"Training for {length}"):
                 built, candidate.summary = builder.trained(built, plan, candidate.epochs, folder)
+        if trial.small_embeddings and not trial.exports:
+            with self._stage(candidate, "screen", None):
+                candidate.drop = self.judge.glance_at(builder.applied(built, plan.quantization).model)
+            return plan, built
         if not trial.exports or (candidate.epochs and not goal.limits):
             with self._stage(candidate, "screen", None):
-                screened = built if trial.exports else builder.applied(built, plan.quantization)
-                candidate.drop = self.judge.screen(screened.model, goal.bound)
+                candidate.drop = self.judge.screen(built.model, goal.bound)
             if not trial.exports or not goal.is_accurate(candidate):
                 return plan, built
         with self._stage(candidate, "quantize", "Quantizing" if plan.quantization and trial.shares else None):

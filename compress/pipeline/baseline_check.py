@@ -70,6 +70,9 @@ def _inputs_of_both(task: Task) -> Iterator[tuple[Inputs, list[Inputs]]]:
 def _real_parts(answer: Answer, outputs: object, inputs: Inputs) -> list[Tensor]:
     """Return the answer's values without those of padding, flattened."""
     reading: Reading = answer.read(outputs, moved(inputs, tensors_in(outputs)[0].device))
+    if answer.context.gives_probabilities:  # Their logits would magnify the rounding near 0 and 1.
+        values = answer.select(outputs).float()
+        reading = Reading((values,), answer.mask_for(values, moved(inputs, values.device)))
     parts = []
     for part in reading.parts:
         is_padded = reading.mask is not None and part.shape[:2] == reading.mask.shape

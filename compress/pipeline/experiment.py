@@ -216,7 +216,8 @@ class Experiment:
         if isinstance(answer, Unknown):
             return "Answer: unknown. Models are judged against the baseline's outputs, by the strictest reading."
         how = f"by {answer.metric}" if task.has_targets else f"without targets, by an estimate of {answer.metric}"
-        return f"Answer: {answer.kind} ({answer.summary}). Models are judged {how}."
+        source = f", from the output '{answer.context.output}'" if answer.context.output else ""
+        return f"Answer: {answer.kind} ({answer.summary}){source}. Models are judged {how}."
 
     @property
     def data_warnings(self) -> list[str]:

@@ -78,6 +78,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 def require_no_run(folder: Path) -> None:
     if found := [name for name in _PRODUCTS if (folder / name).exists()]:
+        if not (folder / "recipe.yaml").exists():
+            raise InputError(
+                f"{folder / found[0]} would be overwritten. Move it away, or choose another {option('out')}."
+            )
         raise InputError(
             f"{folder} already holds a run ({found[0]}), which is never overwritten. "
             f"Continue it with {resuming(folder)}, or choose another {option('out')}."

@@ -24,6 +24,7 @@ from compress.pipeline.folder import REPORT_FORMAT
 from compress.quantization.quantized import quantizers_of
 from compress.reporting.diagnosis import SLOWER, warnings_for
 from compress.reporting.examples import describe_answers, thumbnails
+from compress.reporting.other_outputs import describe_other_outputs
 from compress.reporting.page import write_page
 from compress.reporting.usage import describe_usage
 from compress.reporting.verdict import headline
@@ -132,14 +133,18 @@ class Results:
         judge = evaluation.metric or evaluation.answer
         figures = [{} if rows is None else evaluation.figures(rows) for rows in (before, after)]
         was, now = ({name: float(value) for name, value in each.items()} for each in figures)
-        comparison = {
+        comparison: dict[str, Any] = {
             "examples": len(after),
             "counted": evaluation.answer.row_name,
             "unit": judge.unit,
             "usual_bound": judge.default_bound(was.get(task.metric) if task.has_targets else None),
             "drop": None if before is None else asdict(evaluation.compare(before, after)),
         }
-        return was, now, comparison | describe_answers(task, evaluation, before, after)
+        comparison |= describe_answers(task, evaluation, before, after)
+        if baseline and has_baseline and not is_unchanged and evaluation.metric in (None, evaluation.answer):
+            for key, sentence in describe_other_outputs(evaluation, baseline, exported).items():
+                comparison[key] = [*comparison.get(key, ()), sentence]
+        return was, now, comparison
 
     def _usage(self, exported: OnnxModel) -> dict[str, Any]:
         return describe_usage(

@@ -144,7 +144,7 @@ def suggest_recipe(
     from compress.data.forms import table_form
 
     with under("data"):
-        form = table_form(DataSettings.parse(block))
+        form = table_form(DataSettings.parse(block | {"path": str(Path(data).expanduser().resolve())}))
     is_number = form.target in ("whole", "fractions")
     if is_encoder and form.texts == 2 and is_number and (keeps_head or not target or named.answer.kind):
         return given | {"answer": {"kind": "embedding"}}

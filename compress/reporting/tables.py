@@ -149,9 +149,27 @@ def candidate_rows(report: Mapping[str, Any]) -> tuple[list[str], Rows]:
     for each in report["candidates"]:
         drop = each["drop"]["points"] if isinstance(each["drop"], Mapping) else each["drop"]
         outcome = ", ".join(["chosen"] * bool(each["chosen"]) + ["meets" if each["meets"] else "misses"])
-        cells = each["name"], each["metric"], drop, each["bytes"], each["latency_ms"], outcome, each["file"]
+        cells = (
+            each["name"],
+            each["metric"],
+            drop,
+            each.get("risk"),
+            each["bytes"],
+            each["latency_ms"],
+            outcome,
+            each["file"],
+        )
         rows.append([show(cell) for cell in cells])
-    return ["candidate", f"validation {report['metric']}", "drop", "bytes", "latency (ms)", "limits", "file"], rows
+    return [
+        "candidate",
+        f"validation {report['metric']}",
+        "drop",
+        "adjusted drop",
+        "bytes",
+        "latency (ms)",
+        "limits",
+        "file",
+    ], rows
 
 
 def summary_text(layers: Sequence[Mapping[str, Any]], sparsity: float) -> str:

@@ -53,7 +53,7 @@ def test_whole_numbers_for_a_single_output_are_values():
 @pytest.mark.parametrize(
     ("last", "kind", "readings"),
     [
-        (lambda y: y, "unknown", ["class", "embedding"]),
+        (lambda y: y, "unknown", ["class", "labels", "embedding"]),
         (torch.sigmoid, "unknown", ["class", "labels"]),
         (lambda y: y.softmax(1), "class", None),
         (lambda y: y.log_softmax(1), "class", None),

@@ -262,7 +262,9 @@ def test_a_decoders_classifier_is_padded_with_its_own_token(given):
 def test_a_baseline_that_differs_from_the_users_model_stops_the_search():
     class Forgetful(nn.Linear):
         def __deepcopy__(self, memo):
-            return nn.Sequential(nn.Linear(4, 3), nn.Tanh())
+            other = nn.Linear(4, 3)
+            other.bias.data += 1
+            return other
 
     with pytest.raises(compress.CheckError, match="does not give the answers of your model"):
         compress.optimize(Forgetful(4, 3), [torch.randn(50, 4)], out="run")

@@ -183,7 +183,7 @@ def test_overrides_reach_into_the_schedules_file_and_paths_follow_their_source(m
     assert recipe.policies[0].prune.sparsity == 0.8 and recipe.model.weights == str(tmp_path / "w.pt")
     assert (recipe.data.path, recipe.model.name) == (str(tmp_path / "sub/images"), f"{tmp_path}/sub/net.py:Net")
     assert load_recipe(path, [("data.path", "~/x")]).recipe.data.path == str(tmp_path / "home/x")
-    with pytest.raises(InputError, match=r"--set: .*a list of 1"):
+    with pytest.raises(InputError, match=r"overrides: .*a list of 1"):
         load_recipe(path, [("schedule.policies.1.end", 1)])
 
 

@@ -143,7 +143,7 @@ def test_each_kind_of_layer_is_timed_as_a_file_with_its_own_arithmetic(in_intege
 
     def products(files, x, seconds):
         [weight] = [each for each in onnx.load_from_string(files[0]).graph.initializer if each.name == "w"]
-        outputs = OnnxModel(files[0])(x)
+        outputs = OnnxModel(files[0]).outputs(x)[0]
         return [outputs.numel() * np.prod(weight.dims) / weight.dims[0 if len(weight.dims) > 2 else 1]]
 
     monkeypatch.setattr("compress.optimizing.timing.latencies_ms", products)

@@ -142,9 +142,9 @@ def test_a_text_run_shows_its_texts_as_text_and_a_search(monkeypatch, capsys):
     words, draw = ["good", "bad", "film", "the", "plot"], np.random.default_rng(0)
     rows = [f"<script>{' '.join(draw.choice(words, 5))},{['positive', 'negative'][n % 2]}" for n in range(300)]
     Path("rows.csv").write_text("\n".join(["text,label", *rows]))
-    conclude, score, passes = Results.conclude, Evaluation.run, []
+    conclude, score, passes = Results.conclude, Evaluation._rows_by_batch, []
     monkeypatch.setattr(Results, "conclude", lambda *given: conclude(*given[:4], search=SEARCH))
-    monkeypatch.setattr(Evaluation, "run", lambda *given: passes.append(1) or score(*given))
+    monkeypatch.setattr(Evaluation, "_rows_by_batch", lambda *given: passes.append(1) or score(*given))
     recipe = {
         "model": {"name": "transformers/bert", "weights": "pretrained"},
         "data": {"name": "table", "path": "rows.csv", "inputs": ["text"], "target": "label"},
@@ -153,7 +153,7 @@ def test_a_text_run_shows_its_texts_as_text_and_a_search(monkeypatch, capsys):
     }
     report = compress.run(recipe, out="run")
     page, text = Path("run/report.html").read_text(), report["changed"]["examples"][0]["input"]
-    assert len(passes) == 3  # the baseline on the validation split, and each file on the test split
+    assert len(passes) == 4  # each model on the validation split, and each file on the test split
     assert "top5" not in report_text(report)
     assert any(row.startswith(text) for row in rows) and html.escape(text) in page
     assert "<script" not in page and "1. &lt;i&gt;float" in page and 'alt="By latency"' in page
