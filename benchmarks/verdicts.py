@@ -23,7 +23,7 @@ from compress.reporting.tables import table
 CASES = {
     "tags": ("dslim/bert-base-NER", "ner", 600),
     "span": ("distilbert/distilbert-base-cased-distilled-squad", "squad", 200),
-    "score": ("cross-encoder/ms-marco-MiniLM-L6-v2", "squad", 500),
+    "score": ("cross-encoder/ms-marco-MiniLM-L6-v2", "squad", 1000),
     "embedding": ("sentence-transformers/all-MiniLM-L6-v2", "stsb", 3000),
     "next_token": ("distilbert/distilgpt2", "wikitext", 32),
 }

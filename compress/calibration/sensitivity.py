@@ -15,7 +15,7 @@ from compress.core.padding import real_tokens, without_padding
 from compress.graph.operators import operator_of
 from compress.graph.parts import feeds, parts_of, runner_for
 
-_VALUES_PER_PASS = 1 << 19
+_VALUES_PER_PASS, _TOKENS_PER_PASS = 1 << 19, 512
 _MOST_VALUES, _MOST_INPUTS = 1 << 22, 256
 
 
@@ -46,9 +46,7 @@ def sensitivities(
     def see(node: fx.Node, pattern: Tensor, gradient: Tensor) -> None:
         totals[node] = totals.get(node, 0) + (by_position(node, gradient) * pattern).sum(2).square().mean(1).sum() / 2
 
-    for inputs in (
-        piece for batch in batches for piece in split_batch(batch, max(1, _VALUES_PER_PASS // values_per_input(batch)))
-    ):
+    for inputs in (piece for batch in batches for piece in split_batch(batch, _inputs_per_pass(model, batch))):
         values, anchor = (
             dict(feeds(model, graph, inputs)[0]),
             torch.zeros((), device=device_of(model), requires_grad=True),
@@ -68,6 +66,13 @@ def sensitivities(
         if (count := count + batch_size(inputs)) >= min(_MOST_INPUTS, _MOST_VALUES // values_per_input(inputs)):
             break
     return {node: float(total) / count for node, total in totals.items() if 0 < total < torch.inf}
+
+
+def _inputs_per_pass(model: nn.Module, batch: Inputs) -> int:
+    """All activations of a pass are held for its gradients. A token is one value, but becomes thousands."""
+    if masks := real_tokens(model, batch):
+        return max(1, _TOKENS_PER_PASS // masks[0].shape[1])
+    return max(1, _VALUES_PER_PASS // values_per_input(batch))
 
 
 def _pattern(outputs: Tensor) -> Tensor:

@@ -1,6 +1,5 @@
 """Pruning one part of a model at a time, and putting it back."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,7 +38,7 @@ class Prober:
     def __init__(self, experiment: Experiment, model: nn.Module, **keys: Any) -> None:
         self.model = copy_model(model).eval()
         self.samples, self.seed, self.keys = experiment.samples(self.model), experiment.recipe.seed, keys
-        self._intact = copy.deepcopy(self.model.state_dict())
+        self._intact = model.state_dict()
         settings = PruneSettings.parse(keys | {"sparsity": 0.5})
         self.channels: ChannelPruner | None = None
         if settings.removes_channels:
