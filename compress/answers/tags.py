@@ -17,6 +17,10 @@ from compress.core.statistics import Columns, Statistics
 _MOST_CLASSES_LISTED = 500
 """A masked language model has its whole vocabulary as tags, which is too many for a table by class."""
 
+_SHARE_OF_TRUE_ENTITIES = 0.85
+"""A tagger is surer of its entities than it should be, and losing a wrong one costs nothing. On validation sentences,
+bert-base-NER expected an F1 of 89 and reached 75."""
+
 
 class Tags(Logits):
     """Targets have a tag's number at each word's first token, and NO_TARGET elsewhere. Records are the words."""
@@ -143,7 +147,7 @@ class Tags(Logits):
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
         was, now = (rows.f1("expected_hits", "original_predicted", "expected_true") for rows in (before, after))
-        return was - now
+        return (was - now) * (_SHARE_OF_TRUE_ENTITIES if self.has_entities else 1)
 
     def by_class(self, before: Statistics | None, after: Statistics) -> list[dict[str, Any]]:
         prefix = "" if "support" in after else "original_"
