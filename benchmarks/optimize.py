@@ -17,15 +17,20 @@ from compress.exporting.runtime import OnnxModel
 from compress.pipeline.folder import read_report
 from compress.reporting.tables import table
 
+_FASTER = ["--speedup", 1.1]
+"""Random weights have no accuracy to keep, so they get a speed to reach."""
 CASES: dict[str, tuple[Callable[[], list[object]], int]] = {
     "distilbert": (
         lambda: ["transformers/distilbert/distilbert-base-uncased-finetuned-sst-2-english", shared("sst2")],
-        1200,
+        300,
     ),
-    "minilm": (lambda: ["transformers/sentence-transformers/all-MiniLM-L6-v2", shared("stsb")], 600),
+    "minilm": (lambda: ["transformers/sentence-transformers/all-MiniLM-L6-v2", shared("stsb")], 300),
     "resnet20": (lambda: [baseline("resnet20_cifar"), "fashion-mnist"], 600),
     "resnet18": (lambda: ["timm/resnet18.a1_in1k", shared("photos")], 60),
-    "mobilenet": (lambda: ["torchvision/mobilenet_v3_small", shared("photos"), "--weights", mobilenet_weights()], 120),
+    "mobilenet": (
+        lambda: ["torchvision/mobilenet_v3_small", shared("photos"), "--weights", mobilenet_weights(), *_FASTER],
+        100,
+    ),
     "resnet50": (lambda: ["timm/resnet50.a1_in1k", shared("photos")], 900),
 }
 

@@ -153,7 +153,8 @@ class Evaluation:
         """
         before, rest = self._baseline_by_batch, self._rows_by_batch(predict)
         first = list(islice(rest, len(before) // 4))
-        if is_lost and sum(len(columns["position"]) for columns in first) >= _FEWEST_TO_GIVE_UP:
+        has_groups = any("group" in columns for columns in first)  # A part would cut pairs and queries apart.
+        if is_lost and not has_groups and sum(len(columns["position"]) for columns in first) >= _FEWEST_TO_GIVE_UP:
             early = self.compare(self._finished(before[: len(first)]), self._finished(first))
             if is_lost(early):
                 return early

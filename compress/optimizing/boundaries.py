@@ -39,13 +39,19 @@ class DropBoundary:
     def untrained_trial(self) -> Trial | None:
         state, winner = self.state, self._screened_winner()
         share = self._worth_trying(self._reach(self._untrained), self._untrained)
-        has_time = state.has_time_for(state.seconds_to_screen + state.seconds_to_export)
+        # Until a pruned file is held, time is kept for a second export, in case the first loses more than its screening.
+        is_first = not any(map(state.goal.is_met_by, state.pruned))
+        exports = 2 if winner and is_first else 1
+        has_time = state.has_time_for(state.seconds_to_screen + exports * state.seconds_to_export)
         # One good file is exported early, to be safe. Later winners wait until nothing better can be found.
         is_first_good = winner and self._use(winner) >= state.tuning.good_use and not self._holds_good_file()
         is_good_enough = is_first_good or (winner and self._has_screened_enough())
         if share and has_time and not is_good_enough:
             return Trial(self.base.precision, {_LATENCY: share}, exports=False)
-        return replace(self.base, shares=winner.trial.shares) if winner else None
+        # The first pruned file is worth a late end. A slightly faster one is not.
+        if winner and (is_first or state.has_time_for(state.seconds_to_export)):
+            return replace(self.base, shares=winner.trial.shares)
+        return None
 
     def is_ready_for_training(self) -> bool:
         """Training may gain nothing, so it waits for a file that makes good use of the bound."""
@@ -95,10 +101,16 @@ class DropBoundary:
 
     @cached_property
     def _quantization_drop(self) -> float:
-        """What quantizing is expected to add to a screened drop. The changed outputs tell it with the least noise."""
+        """What quantizing is expected to add to a screened drop.
+
+        At first the changed outputs tell it with the least noise. Later, files show what was added to their screening.
+        """
         state, drop = self.state, self.state.unpruned.drop
         assert drop
         own = max(drop.suspected or drop.points, 0) * (state.tuning.careful_drop if state.precision == "quick" else 1)
+        screened = {_share_of(each): each.adjusted_drop for each in state.pruned if each.drop and not each.file}
+        files = (each for each in self._untrained if each.file and _share_of(each) in screened)
+        own = max([own, *(each.adjusted_drop - screened[_share_of(each)] for each in files)])
         return min(own, state.tuning.aimed_use * state.goal.bound)
 
     def _use(self, candidate: Candidate) -> float:

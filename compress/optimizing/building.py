@@ -55,6 +55,9 @@ class Builder:
                 self._students.popitem(last=False)
         return self._students[key]
 
+    def forget(self, plan: Plan) -> None:
+        self._students.pop(repr(plan.structure), None)
+
     def applied(self, start: Built, policies: Policies) -> Built:
         """Return a copy of the model after policies that act at once."""
         if not policies:

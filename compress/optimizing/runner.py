@@ -1,5 +1,6 @@
 """Carrying out one trial: plan it, build it, screen it and, if it may win, export and judge its file."""
 
+import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from compress.optimizing.trial import Candidate, Trial
 from compress.pipeline.training_summary import summarize_one_shot
 
 log = logging.getLogger(__name__)
+_SECONDS_OF_A_LARGE_STAGE = 3
 
 
 class TrialRunner:
@@ -104,6 +106,8 @@ class TrialRunner:
         if not trial.exports or (candidate.epochs and not goal.limits):
             with self._stage(candidate, "screen", None):
                 candidate.drop = self.judge.screen(built.model, goal.bound)
+            if not goal.is_accurate(candidate) and not candidate.epochs:
+                builder.forget(plan)
             if not trial.exports or not goal.is_accurate(candidate):
                 return plan, built
         with self._stage(candidate, "quantize", "Quantizing" if plan.quantization and trial.shares else None):
@@ -155,5 +159,7 @@ class TrialRunner:
             self.status.begin(announcement)
         started = time.monotonic()
         yield
-        release_freed_memory()
+        if time.monotonic() - started > _SECONDS_OF_A_LARGE_STAGE:
+            gc.collect()  # Traced and quantized copies of the model refer to themselves, so only this frees them.
+            release_freed_memory()
         candidate.seconds[stage] = time.monotonic() - started
