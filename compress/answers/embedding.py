@@ -16,8 +16,8 @@ _NEIGHBOURS = 10
 _MOST_SEARCHED = 4000
 """Nearest neighbours are looked for among so many examples at most, which bounds their table at 64 MB."""
 _LINEAR_POINTS, _QUADRATIC_POINTS = 10, 30
-"""With x = 1 - centred cosine, the estimated drop is 10·x + 30·x² points. That is one to three times the drops that were
-measured for pruned versions of MiniLM, on validation pairs of the STS Benchmark."""
+"""With x = 1 - centred cosine, the estimated drop is 10·x + 30·x² points. That is one to three times the drops that
+were measured for pruned versions of MiniLM, on validation pairs of the STS Benchmark."""
 
 
 class Embedding(Answer):

@@ -39,7 +39,7 @@ class DropBoundary:
     def untrained_trial(self) -> Trial | None:
         state, winner = self.state, self._screened_winner()
         share = self._worth_trying(self._reach(self._untrained), self._untrained)
-        # Until a pruned file is held, time is kept for a second export, in case the first loses more than its screening.
+        # Until a pruned file is held, time is kept for a second export, as a file may lose more than its screening.
         is_first = not any(map(state.goal.is_met_by, state.pruned))
         exports = 2 if winner and is_first else 1
         has_time = state.has_time_for(state.seconds_to_screen + exports * state.seconds_to_export)
