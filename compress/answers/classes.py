@@ -17,6 +17,8 @@ from compress.errors import InputError
 _AUXILIARY_WEIGHT = 0.3  # as GoogLeNet's extra heads are trained
 _POINTS_PER_NAT = 30
 """The estimated drop for a KL divergence of 1. It measured 25 to 37 on validation data for most pruned models."""
+_NEARLY_PERFECT = 97
+"""A model with this accuracy may have been trained on the rows. DistilBERT has 98.9 on the SST-2 rows that it saw."""
 
 
 class Class(Logits):
@@ -82,6 +84,9 @@ class Class(Logits):
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
         return before.mean("expected") - after.mean("expected")
+
+    def may_be_memorized(self, rows: Statistics) -> bool:
+        return float(rows.mean("right")) >= _NEARLY_PERFECT
 
     def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:
         """Few answers change on a few hundred examples, while every probability does. So the divergence counts too."""

@@ -42,14 +42,19 @@ class Drop:
     metric: float
     suspected: float = 0.0
     """The drop that the changed outputs suggest, for where `points` rests on few examples."""
+    may_be_memorized: bool = False
+    """Whether the original does so well on these examples that it may have been trained on them."""
 
     @property
     def adjusted(self) -> float:
         """The drop that a search goes by.
 
         A few hundred examples measure a drop poorly, and among many candidates one is lucky. So it is drawn up towards
-        the suspected drop, as far as its interval is wide.
+        the suspected drop, as far as its interval is wide. Examples that the original has learned by heart stay right
+        long after new ones have gone wrong, so on those the suspected drop counts in full.
         """
+        if self.may_be_memorized:
+            return max(self.points, self.suspected)
         if self.high is None or self.high <= self.points or self.suspected <= 0:
             return self.points
         variance, prior = ((self.high - self.points) / 2) ** 2, self.suspected
@@ -178,9 +183,10 @@ class Evaluation:
         points, divergence = _or_worst(self.points(before, after)), max(_or_worst(after.mean("divergence")), 0.0)
         if self.metric is None:
             points = max(points, 0.0)
+        is_memorized = self.metric is self.answer and self.answer.may_be_memorized(before)
         if self.metric in (None, self.answer):
             expected = max(_or_worst(self.answer.estimate_drop(before, after)), 0.0)
-            suspected = self.answer.suspected_drop(expected, divergence, self.metric is not None)
+            suspected = self.answer.suspected_drop(expected, divergence, self.metric is not None and not is_memorized)
         else:  # nothing can estimate a metric of the user's own
             expected, suspected = points, 0.0
         if divergence == math.inf and self.metric in (None, self.answer):  # NaN outputs still have an argmax
@@ -188,7 +194,7 @@ class Evaluation:
         low, high = self._interval(before, after, points)
         kind: Literal["measured", "estimated"] = "measured" if self.metric else "estimated"
         metric = float(self.figures(after)[self.metric_name])
-        return Drop(points, low, high, len(after), kind, expected, divergence, metric, suspected)
+        return Drop(points, low, high, len(after), kind, expected, divergence, metric, suspected, is_memorized)
 
     def _interval(self, before: Statistics, after: Statistics, points: float) -> tuple[float | None, float | None]:
         if not math.isfinite(points) or (self.metric and not self.metric.has_interval(after)):

@@ -235,6 +235,10 @@ class Answer(Metric):
         """Estimate the drop that targets would show, from what `compare` has collected for the original and another."""
         raise NotImplementedError
 
+    def may_be_memorized(self, rows: Statistics) -> bool:
+        """Tell whether the original is so nearly perfect on these targets that it may have been trained on them."""
+        return False
+
     def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:
         """Return the drop that the changed outputs suggest. A search leans on it as far as the measured one is
         uncertain. An estimate without targets errs high, so half of it counts against a measurement."""

@@ -112,6 +112,12 @@ def _choices(store: CandidateStore, state: SearchState) -> list[str]:
             notes.append(f"int8 takes {times[0]:.3g} ms here, and float {times[1]:.3g} ms, so pruning is in float.")
         else:
             notes.append("int8 loses more than the bound allows, so pruning is in float.")
+    if store.best and store.best.drop and store.best.drop.may_be_memorized:
+        notes.append(
+            "The original is nearly perfect on the validation data, so it may have been trained on them. Such data "
+            "hide damage, so files were also held to the drop that their changed outputs suggest. Data that the "
+            "model has never seen may allow a faster file."
+        )
     if state.pruned and not goal.limits and store.best and not store.best.shares:
         notes.append(
             "No pruned file was chosen, as none that was tried is both faster and within the bound. More data or a "

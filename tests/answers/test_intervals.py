@@ -71,3 +71,17 @@ def test_unchanged_answers_do_not_pass_for_certainty():
     rows = Statistics({"right": torch.ones(SIZE)})
     bounds = paired_interval(lambda before, after: before.mean("right") - after.mean("right"), rows, rows, 100)
     assert bounds == pytest.approx((-1.37, 1.37), abs=0.01)
+
+
+@pytest.mark.parametrize(("wrong", "is_memorized"), [(0, True), (40, False)])
+def test_rows_that_the_original_may_have_memorized_do_not_hide_damage(wrong, is_memorized):
+    """The margins shrink from 6 to 2, which flips no answer here, and would flip some on new rows."""
+    answers = torch.arange(400) % 2
+    targets = torch.cat([1 - answers[:wrong], answers[wrong:]])
+    answer, logits = build_answer("class", AnswerContext()), F.one_hot(answers).float()
+    drop = Evaluation(answer, lambda: [Examples(targets, targets)], answer, lambda _: 6 * logits).drop_of(
+        lambda _: 2 * logits
+    )
+    divergence = F.kl_div((2 * logits).log_softmax(1), (6 * logits).softmax(1), reduction="batchmean").item()
+    assert drop.points == 0 and drop.may_be_memorized is is_memorized
+    assert drop.adjusted >= 29.9 * divergence if is_memorized else drop.adjusted < 15 * divergence
