@@ -125,6 +125,9 @@ class DataSettings(Settings):
     0."""
     flip: bool | None = None
     """Augmentation: mirror half of the images. Default: on for CIFAR and Tiny ImageNet."""
+    mix_words: Share | None = None
+    """Augmentation for distillation: the share of training texts that get a span of another text and some masked
+    words. Targets don't fit such texts, so the teacher must give the whole loss. Default: none."""
     holdout: Annotated[Sparsity, Field(gt=0)] = 0.1
     """The share of the training data, up to 5,000 examples, that becomes a missing validation or test split."""
     split_seed: Count = 0
@@ -159,6 +162,7 @@ class DataSettings(Settings):
             raise InputError(f"{self.name} needs the folder of the images here.", ("path",))
         if self.name != "table":
             self.refuse("for data that is not a table", "inputs", "target", "decimal", "encoding", *TEXT_KEYS)
+            self.refuse("for data that is not a table", "mix_words")
         elif self.path is None:
             raise InputError(
                 f"a table needs its file or folder here, as with {setting('data.path', 'reviews.csv')}.", ("path",)

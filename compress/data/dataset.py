@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import cached_property
 from itertools import tee
 from typing import Any
 
@@ -24,6 +25,7 @@ from compress.data.declared import Declared
 from compress.data.sources import Collection, Request
 from compress.data.splits import complete_splits, describe
 from compress.data.text import tokenizer_files
+from compress.data.word_mixing import WordMixer
 from compress.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -88,7 +90,17 @@ class Data:
                     f"data.{', data.'.join(unused)} must describe what it "
                     "has done already. To have that done here, let it give PIL or uint8 images."
                 )
-        self.augments = bool(self.settings.crop or self.settings.flip)
+        if self.tokenizer is None:
+            self.settings.refuse("for inputs that are not text", "mix_words")
+
+    @property
+    def augments(self) -> bool:
+        return bool(self.settings.crop or self.settings.flip or self.settings.mix_words)
+
+    @cached_property
+    def _word_mixer(self) -> WordMixer:
+        assert self.settings.mix_words and self.settings.max_length
+        return WordMixer(self.tokenizer, self.settings.mix_words, self.settings.max_length, self.device)
 
     def answer_context(self) -> AnswerContext:
         """Return what an answer needs to know of this data."""
@@ -155,10 +167,19 @@ class Data:
             if not self.augments or epoch is None:
                 yield batch.then(self._preprocess)
                 continue
+            if self.settings.mix_words:
+                yield batch.then(
+                    self._mix_words, **self._word_mixer.draw(len(positions), seed, epoch, int(positions[0]))
+                )
+                continue
             # Drawn for the example, not the batch, so that workers and accumulation change nothing.
             if epoch != drawn_for:
                 drawn_for, draws = epoch, torch.rand(len(chosen), 3, generator=seeded(seed, "augment", epoch)).numpy()
             yield batch.then(self._preprocess, draws=draws[positions])
+
+    def _mix_words(self, numbers: Numbers, batch: Batch) -> Batch:
+        assert isinstance(batch.inputs, Mapping)
+        return Batch(self._word_mixer.apply(numbers, batch.inputs), batch.targets)
 
     def _preprocess(self, numbers: Numbers, batch: Batch) -> Batch:
         if not self.is_pixels:

@@ -17,6 +17,7 @@ from compress.core.layers import layer_weights
 from compress.core.modules import copy_model
 from compress.optimizing.tuning import Tuning
 from compress.pipeline.experiment import Experiment
+from compress.tasks.task import Task
 
 _FASTEST_GENTLE_RATE = 0.005
 """A learning rate is gentle below this share of the weights' typical size."""
@@ -53,12 +54,16 @@ def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, mo
     return keys
 
 
+def follows_baseline_alone(task: Task, settings: TrainSettings, baseline: nn.Module) -> bool:
+    """Labels help a model that learns anew. One that is only nudged does best without them."""
+    return task.imitates or (is_gentle(settings, baseline) and task.scorer is task.answer)
+
+
 def distillation_policies(experiment: Experiment, baseline: nn.Module) -> list[dict[str, Any]]:
-    """Labels help a model that learns anew. One that is only nudged does best to follow the baseline alone."""
     task = experiment.task
     if task.imitates:
         return []  # The task's own loss is the distance to the baseline's answers.
-    if not is_gentle(experiment.recipe.train, baseline) or task.scorer is not task.answer:
+    if not follows_baseline_alone(task, experiment.recipe.train, baseline):
         return [{"distill": {"teacher": "baseline"}}]
     softening = {"temperature": 4} if task.answer.kind == "class" else {}
     return [{"distill": {"teacher": "baseline", "weight": 1.0} | softening}]

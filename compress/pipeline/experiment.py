@@ -25,7 +25,7 @@ from compress.core.modules import copy_model, preserve_state, remove_dropout
 from compress.core.samples import Samples
 from compress.core.statistics import Statistics
 from compress.data.repeats import repeat_warnings
-from compress.distillation.policy import Teachers
+from compress.distillation.policy import Distillation, Teachers
 from compress.errors import InputError, import_extra, under
 from compress.pipeline.free_size import size_multiple, with_free_size
 from compress.pipeline.loading import Loaded, ModelSource
@@ -194,6 +194,12 @@ class Experiment:
         folder: Path | None = None,
         group: ProcessGroup | None = None,
     ) -> Trainer:
+        will_train = settings.epochs and (folder or group)  # Other trainers only check or time a recipe.
+        if will_train and self.task.settings.mix_words and self._learns_from_targets(scheduler):
+            raise InputError(
+                "makes texts that the targets don't fit. Remove it, or train with a distill policy of weight 1.",
+                ("data", "mix_words"),
+            )
         with under(*_SETTINGS_OF_STAGE.get(stage, ("train",))):
             if (parts := settings.accumulate * worker_count()) > self.task.batch_size:
                 message = f"a batch of {self.task.batch_size} can't be cut into {parts} parts, over all workers."
@@ -207,6 +213,10 @@ class Experiment:
                     import_extra("tensorboard", "tensorboard")
             metrics_log = MetricsLog(folder, stage, scheduler.timeline.total, settings.tensorboard)
             return Trainer(scheduler.model, self.task, scheduler, settings, self.recipe.track, metrics_log, group)
+
+    def _learns_from_targets(self, scheduler: PolicyScheduler) -> bool:
+        lessons = (policy for policy in scheduler.policies if isinstance(policy, Distillation))
+        return not self.task.imitates and not any(lesson.settings.weight == 1 for lesson in lessons)
 
     def describe_answer(self) -> str:
         """Return the line that tells the user what the outputs are taken for, and how they are judged."""
