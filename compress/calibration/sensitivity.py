@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.core.answer import Answer, random_signs
-from compress.core.devices import seeded
+from compress.core.devices import rough_products, seeded
 from compress.core.inputs import Inputs, batch_size, split_batch, tensors_in, values_per_input
 from compress.core.modules import device_of, preserve_state
 from compress.core.padding import real_tokens, without_padding
@@ -20,6 +20,7 @@ _MOST_VALUES, _MOST_INPUTS = 1 << 22, 256
 
 
 @torch.enable_grad()
+@rough_products()
 def sensitivities(
     model: nn.Module,
     graph: fx.Graph,

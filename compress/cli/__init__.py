@@ -1,5 +1,6 @@
 """The command line. A verb checks its arguments, calls the layers below and prints. It imports torch late."""
 
+import gc
 import io
 import logging
 import os
@@ -24,12 +25,13 @@ _NAMED = (
     *(convert, classifier, encode, decode),
 )
 VERBS = {verb.name: verb for verb in _NAMED}
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    with _terminal(), on_command_line():
+    with _terminal(), _rare_collections(), on_command_line():
         try:
             return _dispatch(arguments)
         except CompressError as error:
@@ -108,3 +110,14 @@ def _terminal() -> Iterator[None]:
         logger.setLevel(logging.NOTSET)
         if earlier is not None:
             signal.signal(signal.SIGTERM, earlier)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Importing torch and tracing a model create millions of objects. By default Python scans them every 700."""
+    earlier = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*earlier)

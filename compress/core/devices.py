@@ -1,9 +1,12 @@
 """Choosing a device, and the few things that depend on it."""
 
 import ctypes
+import gc
 import hashlib
 import platform
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -71,6 +74,33 @@ def release_freed_memory() -> None:
     """After blocks of one size have given way to those of another, which can't reuse the gaps."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def quick_collections() -> Iterator[None]:
+    """Keep Python's garbage collector away from the objects that exist already.
+
+    torch and transformers hold over a million of them, and each full collection would spend a second on those.
+    """
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextmanager
+def rough_products() -> Iterator[None]:
+    """Let a CPU that has bfloat16 multiply float32 matrices in it, which is about 2.5 times as fast.
+
+    This suits estimates whose own noise is far above the 0.3% that it adds.
+    """
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = earlier
 
 
 def derive_seed(*parts: object) -> int:

@@ -3,8 +3,9 @@
 import csv
 import io
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, count
 from pathlib import Path
 
@@ -40,6 +41,17 @@ def write_failure(path: Path, error: OSError) -> CompressError:
 def write_file(path: Path, content: bytes | memoryview | str) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def copy_file(source: Path, path: Path, may_link: bool = False) -> None:
+    """A hard link saves the time and the room of a large copy, where the file system has them."""
+    with replacing(path) as scratch:
+        if may_link:
+            with suppress(OSError):
+                scratch.hardlink_to(source)
+                return
+        scratch.unlink(missing_ok=True)  # A crash may have left a link here, and writing through it would do harm.
+        shutil.copyfile(source, scratch)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

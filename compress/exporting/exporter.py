@@ -1,5 +1,6 @@
 """Export from end to end: thin, write, pack, verify, and only then save."""
 
+import gc
 import json
 import logging
 from collections.abc import Mapping
@@ -33,6 +34,7 @@ from compress.quantization.quantized import quantizers_of
 __all__ = ["ExportMismatch", "FreeAxisError", "deployable", "require_writable", "serialize", "write_checked"]
 log = logging.getLogger(__name__)
 _LARGEST_FILE = 2**31 - 2**24
+_LARGE_FILE = 20_000_000
 _ATTENTION_OPSET = 23
 _KEEPS_ITS_NAMES_ABOVE = 200_000
 
@@ -146,7 +148,9 @@ def write_checked(
         raise
     warnings = large_weight_warnings(exported, whole_model(written)) if is_quantized(model) else []
     content, assumptions = _as_bytes(exported), exported.meta[ASSUMPTIONS]
-    del exported  # The checks need its memory.
+    del exported
+    if len(content) > _LARGE_FILE:  # The checks need the memory of the traced copy, which refers to itself.
+        gc.collect()
     with quantizers_of(model).frozen() if is_quantized(model) else nullcontext():
         checks = verify(content, written, example, settings, assumptions)
     if failed := [check for check in checks if not check.passed]:

@@ -12,6 +12,7 @@ from compress.answers.unknown import Unknown
 from compress.config.recipe import Recipe
 from compress.config.spelling import option, resuming
 from compress.core.deadline import Deadline, OutOfTime
+from compress.core.devices import quick_collections
 from compress.core.files import write_file
 from compress.core.state import is_quantized
 from compress.errors import InputError, Interrupted
@@ -72,7 +73,7 @@ def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment
     experiment, deadline = builder.experiment, Deadline(started + record.seconds - record.spent)
     store, judge = CandidateStore(folder, record, experiment), Judge(experiment)
     try:
-        with Status(deadline, store.describe_best) as status:
+        with quick_collections(), Status(deadline, store.describe_best) as status:
             runner = TrialRunner(builder, judge, store, status)
             goal = runner.open(was_trained_here)
             planner = Planner(experiment, builder.baseline, goal, record.seconds / judge.seconds_an_input)

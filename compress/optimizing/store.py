@@ -1,7 +1,6 @@
 """The search's folder: each candidate's files, and the best so far as an ordinary run."""
 
 import filecmp
-import shutil
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -11,7 +10,7 @@ import yaml
 from torch import nn
 
 from compress.config.spelling import option
-from compress.core.files import replacing, write_file
+from compress.core.files import copy_file, write_file
 from compress.core.ownership import LEDGER, adopt, claim, require_unclaimed
 from compress.data.text import write_tokenizer
 from compress.errors import InputError
@@ -71,6 +70,10 @@ class CandidateStore:
     def best(self) -> Candidate | None:
         return next((each for each in self.history if each.file and each.file == self.record.best), None)
 
+    @property
+    def _is_float_best(self) -> bool:
+        return self.best is self.history[0]
+
     def path_of(self, candidate: Candidate) -> Path:
         return self.folder / candidate.file
 
@@ -123,12 +126,10 @@ class CandidateStore:
         """Copy the best candidate's files to the top of the folder, if that has not been finished yet."""
         if self.best is None or not (stored := self.path_of(self.best).parent / "best.ckpt").exists():
             return
-        sources = {name: stored.parent / name for name in _COPIED}
+        for name in _COPIED:
+            copy_file(stored.parent / name, self.folder / name, may_link=name == "model.onnx" and self._is_float_best)
         if not (self.folder / "baseline.onnx").exists():
-            sources["baseline.onnx"] = self.path_of(self.history[0])
-        for name, source in sources.items():
-            with replacing(self.folder / name) as temporary:
-                shutil.copyfile(source, temporary)
+            copy_file(self.path_of(self.history[0]), self.folder / "baseline.onnx", may_link=True)
         if not all((self.folder / name).exists() for name in self.tokenizer_files):
             claim(self.folder, self.tokenizer_files)
             write_tokenizer(self.tokenizer_files, self.folder)

@@ -73,7 +73,7 @@ class Results:
         inputs = latency_inputs(self.experiment)
         tokens = {"tokens": inputs["input_ids"].shape[1]} if self.experiment.tokenizer_files else {}
         files = [self.folder / "baseline.onnx", self.folder / "model.onnx"]
-        is_unchanged = filecmp.cmp(*files, shallow=False)  # Then two timings would only show their noise.
+        is_unchanged = filecmp.cmp(files[0], files[1], shallow=False)  # Then two timings would only show their noise.
         times = latencies_ms(files[:1] if is_unchanged else files, inputs, settings=self.settings)
         times = [times[0], times[-1]]
         timing = {"threads": self.settings.latency_threads, "runtime": timing_runtime(self.settings.target)}

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -12,7 +13,7 @@ from compress.answers.inference import answer_of
 from compress.calibration.engine import Calibration
 from compress.calibration.hessian import Hessian
 from compress.calibration.sensitivity import sensitivities
-from compress.core.devices import release_freed_memory
+from compress.core.devices import release_freed_memory, rough_products
 from compress.core.inputs import batch_size, values_per_input
 from compress.core.layers import layer_name
 from compress.core.modules import tensor_at
@@ -29,6 +30,8 @@ from compress.pruning.surgeon import LeastSquares
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
 _ONE_HELD_OUT_OF = 4
 _CACHE_BYTES = 3 << 27
+_LARGE_MODEL = 10_000_000
+"""With more parameters than this, running the model takes most of the time, and may be a little less exact."""
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
 
 
@@ -121,11 +124,13 @@ class Reconstruction:
             Calibration(model, self.graph, batches, _CACHE_BYTES) for model in (self.model, dense) if model is not None
         ]
         costs = [tensor_at(self.model, name)[0].numel() ** 0.5 for name in chosen]
+        is_large = sum(parameter.numel() for parameter in self.model.parameters()) > _LARGE_MODEL
         for name, node in progress(list(chosen.items()), "Refitting" if dense else "Measuring", costs):
             self.samples.deadline.check()
             release_freed_memory()
-            for stream in streams:
-                stream.advance(node)
+            with rough_products() if is_large else nullcontext():
+                for stream in streams:
+                    stream.advance(node)
             statistics, unseen = self._statistics(name, node, streams, hold_out)
             if statistics.rows:
                 problem = self._problem(name, node, statistics, found.get(node))
