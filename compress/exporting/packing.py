@@ -136,7 +136,7 @@ def _sorted_bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
 
 def _sparse_encodings(tensor: Array, four_bits: bool) -> list[Callable[[_Unpacker, Array], None]]:
     """Return those that have a chance to be the smallest. Trying the others on a large tensor would take seconds."""
-    values, mask_bytes = np.count_nonzero(tensor), tensor.size / 8
+    values, mask_bytes = int(np.count_nonzero(tensor)), tensor.size / 8
     saved = (tensor.size - values) * tensor.itemsize
     encodings: list[Callable[[_Unpacker, Array], None]] = []
     if mask_bytes < saved:
