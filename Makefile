@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOADERS := .venv-loaders
+LOADED_RUNS := $(or $(NNCOMPRESS_BENCHMARKS),runs/benchmarks)/loaders
 
-.PHONY: run test lint gpu-check
+.PHONY: run test lint gpu-check loaders-check
 
 run: .venv/.installed
 	$(BIN)/python apps/compress.py --recipe recipes/agp.yaml
@@ -16,6 +18,19 @@ lint: .venv/.installed-dev
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.gpu_check
+
+loaders-check: .venv/.installed-dev $(LOADERS)/.installed
+	$(BIN)/python -m benchmarks.loaders.make_runs
+	$(LOADERS)/bin/python benchmarks/loaders/in_python.py $(LOADED_RUNS)
+	cp benchmarks/loaders/in_node.mjs $(LOADERS)/
+	node $(LOADERS)/in_node.mjs $(LOADED_RUNS)
+
+# Optimum needs transformers 4, and nncompress 5, so the loaders have an environment of their own.
+$(LOADERS)/.installed: benchmarks/loaders/requirements.txt
+	$(PYTHON) -m venv $(LOADERS)
+	$(LOADERS)/bin/python -m pip install --quiet -r $<
+	npm install --silent --ignore-scripts --prefix $(LOADERS) @huggingface/transformers@4
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

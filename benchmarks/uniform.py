@@ -9,8 +9,8 @@ from compress.core.modules import copy_model
 from compress.exporting.runtime import latencies_ms
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import read_report
+from compress.pipeline.latency import latency_inputs
 from compress.pipeline.recipes import load_recipe
-from compress.pipeline.results import latency_inputs
 from compress.reporting.tables import table
 
 WIDTHS = {"pattern": "filter", "round_to": 8}

@@ -185,13 +185,25 @@ def quantize(
 
 
 def export(
-    model: nn.Module, example: Inputs, path: str | Path, *, metadata: Mapping[str, Any] | None = None, **keys: Any
+    model: nn.Module,
+    example: Inputs,
+    path: str | Path,
+    *,
+    metadata: Mapping[str, Any] | None = None,
+    data: Iterable[Any] | None = None,
+    **keys: Any,
 ) -> Path:
-    """Write an ONNX file, with the keys of the `export` block, once it has been checked against the model."""
+    """Write an ONNX file, with the keys of the `export` block, once it has been checked against the model.
+
+    For `precision="float16"`, the example and the batches of `data` show which operators would overflow.
+    """
     model, example, path = unwrap(model), as_float32(_checked(model, example)), Path(path).expanduser()
     placement = state_of(model).placement
     settings = ExportSettings.parse(({"target": placement["target"]} if placement else {}) | keys)
-    write_checked(deployable(model, example), example, path, settings, metadata or {})
+    if data is not None and settings.precision != "float16":
+        raise InputError('is read only with precision="float16". Remove it.', ("data",))
+    calibration = () if data is None else Samples(model, example, _repeatable(data)).inputs()
+    write_checked(deployable(model, example), example, path, settings, metadata or {}, calibration=calibration)
     return path
 
 

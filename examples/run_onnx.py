@@ -17,12 +17,15 @@ path, given = Path(sys.argv[1]), sys.argv[2:]
 session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
 names, (batch, *shape) = [each.name for each in session.get_inputs()], session.get_inputs()[0].shape
+if len(shape) == 3:
+    from PIL import Image, ImageOps
 
 
 def from_text():
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(path.with_name("tokenizer.json")))
+    folder = path.resolve().parents[1] if path.resolve().parent.name == "onnx" else path.parent  # as in deploy/
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(about["max_length"])
     tokens = tokenizer.encode(*given or ["An example."])
@@ -30,22 +33,43 @@ def from_text():
     return {name: np.array(fields[name], np.int64) for name in names}
 
 
-def from_picture():
-    from PIL import Image, ImageOps
+def in_one_step(picture, size, resampling):
+    if about.get("crop_mode") == "border":
+        padded = (size * (picture.size / size).max()).round().astype(int)
+        picture = ImageOps.pad(picture, tuple(padded), Image.Resampling.NEAREST, fill())
+    kept = np.array(picture.size) if about.get("crop_mode") == "squash" else size * (picture.size / size).min()
+    margin = np.maximum(picture.size - kept * about.get("center_crop", 1), 0) / 2
+    return picture.resize(tuple(size), resampling, (*margin, *(picture.size - margin)))
 
-    height, width = about.get("size", shape[1:])
-    picture = ImageOps.exif_transpose(Image.open(given[0])) if given else Image.new("RGB", (width, height))
-    picture, mode = picture.convert("L" if shape[0] == 1 else "RGB"), about.get("crop_mode")
-    if mode == "border":
-        zoom, fill = max(picture.width / width, picture.height / height), tuple(round(255 * x) for x in about["mean"])
-        picture = ImageOps.pad(picture, (round(width * zoom), round(height * zoom)), Image.Resampling.NEAREST, fill)
-    zoom = min(picture.width / width, picture.height / height)
-    kept = np.array(picture.size if mode == "squash" else (width * zoom, height * zoom)) * about.get("center_crop", 1)
-    margin = np.maximum(picture.size - kept, 0) / 2
+
+def resized_then_cropped(picture, size, resampling):
+    """This is how torchvision, timm and transformers do it."""
+    larger = (size / about["center_crop"] + 1e-6).astype(int)
+    if about["crop_mode"] == "center" and size[0] == size[1]:
+        larger = larger * picture.size // min(picture.size)
+    elif about["crop_mode"] != "squash":
+        zoom = (max if about["crop_mode"] == "border" else min)(picture.size / larger)
+        larger = np.round(picture.size / zoom).astype(int)
+    halves = (larger - size) / 2
+    margins = np.where((halves < 0) | (about["resizing"] == "transformers"), np.trunc(halves), halves.round())
+    canvas = Image.new(picture.mode, tuple(size), fill())
+    canvas.paste(picture.resize(tuple(larger), resampling), tuple(-margins.astype(int)))
+    return canvas
+
+
+def fill():
+    return tuple(round(255 * value) for value in about["mean"])
+
+
+def from_picture():
+    size = np.array(about.get("size", shape[1:])[::-1])
+    picture = ImageOps.exif_transpose(Image.open(given[0])) if given else Image.new("RGB", tuple(size))
     resampling = Image.Resampling[about.get("interpolation", "bilinear").upper()]
-    picture = picture.resize((width, height), resampling, (*margin, *(picture.size - margin)))
-    pixels = (np.atleast_3d(picture) / 255 - about["mean"]) / about["std"]
-    return {names[0]: pixels.transpose(2, 0, 1).astype(np.float32)}
+    resize = in_one_step if about.get("resizing", "direct") == "direct" else resized_then_cropped
+    pixels = np.atleast_3d(resize(picture.convert("L" if shape[0] == 1 else "RGB"), size, resampling))
+    if about.get("channel_order") == "bgr":
+        pixels = pixels[..., ::-1]
+    return {names[0]: ((pixels / 255 - about["mean"]) / about["std"]).transpose(2, 0, 1).astype(np.float32)}
 
 
 def from_numbers():

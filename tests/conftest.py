@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from compress.exporting.runtime import latencies_ms
+from compress.exporting.runtime import latency_table
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -65,5 +65,5 @@ def cli(capsys):
 @pytest.fixture
 def no_page(monkeypatch):
     """Spares a test the time that report.html's plots take, and all but the fewest timings of its files."""
-    monkeypatch.setattr("compress.pipeline.results.latencies_ms", functools.partial(latencies_ms, seconds=0))
+    monkeypatch.setattr("compress.pipeline.latency.latency_table", functools.partial(latency_table, seconds=0))
     monkeypatch.setattr("compress.pipeline.results.write_page", lambda *_: None)

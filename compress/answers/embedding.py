@@ -15,9 +15,9 @@ from compress.core.statistics import Columns, Statistics
 _NEIGHBOURS = 10
 _MOST_SEARCHED = 4000
 """Nearest neighbours are looked for among so many examples at most, which bounds their table at 64 MB."""
-_LINEAR_POINTS, _QUADRATIC_POINTS = 10, 30
-"""With x = 1 - centred cosine, the estimated drop is 10·x + 30·x² points. That is one to three times the drops that
-were measured for pruned versions of MiniLM, on validation pairs of the STS Benchmark."""
+_LINEAR_POINTS, _QUADRATIC_POINTS = 12, 36
+"""With x = 1 - centred cosine, the estimated drop is 12·x + 36·x² points. That is up to four times the drops that
+were measured for pruned versions of MiniLM on the STS Benchmark, and about half of those of the tests' tiny encoder."""
 
 
 class Embedding(Answer):
@@ -133,7 +133,8 @@ class Embedding(Answer):
         if (pooling := self.context.pooling) is None:
             return super().metadata()
         modes = pooling.modes[0] if len(pooling.modes) == 1 else pooling.modes
-        return super().metadata() | {"pooling": modes, "after_pooling": [step.kind for step in pooling.steps]}
+        known = super().metadata() | {"pooling": modes, "after_pooling": [step.kind for step in pooling.steps]}
+        return known | {"pooling_skips": pooling.skipped_tokens} if pooling.skipped_tokens else known
 
 
 def _vectors(reading: Reading) -> Tensor:

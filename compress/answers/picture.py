@@ -142,3 +142,6 @@ class Picture(Answer):
             "result = Image.fromarray((255 * levels.clip(0, 1)).round().astype(np.uint8).squeeze())",
             "result.save('result.png')",
         ]
+
+    def metadata(self) -> dict[str, Any]:
+        return super().metadata() | {"answer_range": [self.black, self.white]}

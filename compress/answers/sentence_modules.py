@@ -17,7 +17,7 @@ MODULE_FILE = re.compile(
     r"modules\.json|sentence_\w+_config\.json|config_sentence_transformers\.json|\w+/(config\.json|model\.safetensors)"
 )
 """The names that these files can have."""
-_MODE_OF_FLAG = {
+MODE_OF_FLAG = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
     "pooling_mode_mean_tokens": "mean",
@@ -41,15 +41,19 @@ class SentenceModules:
         return cls.fetch(files.get)
 
     @classmethod
+    def only_pooling(cls, config: bytes) -> "SentenceModules":
+        listing = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
+        return cls({"modules.json": json.dumps(listing).encode(), "1_Pooling/config.json": config})
+
+    @classmethod
     def fetch(cls, read: Callable[[str], bytes | None]) -> "SentenceModules | None":
         """Gather the files through `read`, which gives None for a missing one. Return None for any other model."""
         if (listing := read("modules.json")) is None:
             if (pooling := read("1_Pooling/config.json")) is None:
                 return None
-            only_pooling = [{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]
-            return cls({"modules.json": json.dumps(only_pooling).encode(), "1_Pooling/config.json": pooling})
+            return cls.only_pooling(pooling)
         modules = cls({"modules.json": listing})
-        kinds = [kind for kind, _ in modules._listed()]
+        kinds = [kind for kind, _ in modules.listed()]
         if kinds == ["Transformer"]:  # a cross-encoder, which transformers runs by itself
             return None
         if "Pooling" not in kinds or not set(kinds) <= set(_SUPPORTED):
@@ -60,33 +64,33 @@ class SentenceModules:
             )
         wanted = [
             "config_sentence_transformers.json",
-            *(f"{path}/config.json" for _, path in modules._listed() if path),
+            *(f"{path}/config.json" for _, path in modules.listed() if path),
         ]
         modules.files |= {name: content for name in wanted if (content := read(name)) is not None}
         for family in _EARLY_FAMILIES:
             if (content := read(f"sentence_{family}_config.json")) is not None:
                 modules.files["sentence_bert_config.json"] = content
                 break
-        for kind, path in modules._listed():
+        for kind, path in modules.listed():
             if kind in _WITH_WEIGHTS:
                 modules.files[f"{path}/model.safetensors"] = _weights_of(path, read)
         return modules
 
-    def _json(self, name: str) -> Any:
+    def json_of(self, name: str) -> Any:
         return json.loads(self.files.get(name, b"{}"))
 
-    def _listed(self) -> list[tuple[str, str]]:
-        return [(module["type"].rpartition(".")[2], module["path"]) for module in self._json("modules.json")]
+    def listed(self) -> list[tuple[str, str]]:
+        return [(module["type"].rpartition(".")[2], module["path"]) for module in self.json_of("modules.json")]
 
     @property
     def _pooling(self) -> dict[str, Any]:
-        path = next(path for kind, path in self._listed() if kind == "Pooling")
-        return dict(self._json(f"{path}/config.json"))
+        path = next(path for kind, path in self.listed() if kind == "Pooling")
+        return dict(self.json_of(f"{path}/config.json"))
 
     @property
     def modes(self) -> list[str]:
         named = self._pooling.get("pooling_mode")
-        flagged = [mode for flag, mode in _MODE_OF_FLAG.items() if self._pooling.get(flag)]
+        flagged = [mode for flag, mode in MODE_OF_FLAG.items() if self._pooling.get(flag)]
         return [named] if isinstance(named, str) else list(named or flagged or ["mean"])
 
     @property
@@ -96,36 +100,36 @@ class SentenceModules:
     @property
     def max_length(self) -> int | None:
         """Newer models keep it in their tokenizer's config instead."""
-        length: int | None = self._json("sentence_bert_config.json").get("max_seq_length")
+        length: int | None = self.json_of("sentence_bert_config.json").get("max_seq_length")
         return length
 
     @property
     def lower_cases(self) -> bool:
-        return bool(self._json("sentence_bert_config.json").get("do_lower_case"))
+        return bool(self.json_of("sentence_bert_config.json").get("do_lower_case"))
 
     @property
     def prompts(self) -> dict[str, str]:
-        return dict(self._json("config_sentence_transformers.json").get("prompts") or {})
+        return dict(self.json_of("config_sentence_transformers.json").get("prompts") or {})
 
     @property
     def default_prompt(self) -> str:
-        return self.prompts.get(self._json("config_sentence_transformers.json").get("default_prompt_name"), "")
+        return self.prompts.get(self.json_of("config_sentence_transformers.json").get("default_prompt_name"), "")
 
     def steps(self) -> list[Step]:
         """Return the modules that follow the pooling."""
         steps = []
-        for kind, path in self._listed():
+        for kind, path in self.listed():
             if kind == "Normalize":
                 steps.append(Step(kind))
             elif kind in _WITH_WEIGHTS:
-                config, file = self._json(f"{path}/config.json"), f"{path}/model.safetensors"
+                config, file = self.json_of(f"{path}/config.json"), f"{path}/model.safetensors"
                 activation = config.get("activation_function", "Tanh").rpartition(".")[2]
                 if activation not in ACTIVATIONS:
                     raise InputError(f"{path} has the activation {activation}. {suggest(activation, ACTIVATIONS)}")
                 steps.append(
                     Step(kind, file, safetensors.torch.load(self.files[file]), config | {"activation": activation})
                 )
-        if size := self._json("config_sentence_transformers.json").get("truncate_dim"):
+        if size := self.json_of("config_sentence_transformers.json").get("truncate_dim"):
             steps.append(Step("Truncate", config={"size": size}))
         return steps
 

@@ -130,7 +130,7 @@ def classifier(args: Namespace) -> int | None:
     model = folder / (args.export_onnx or "model.onnx")
     if model != folder / "model.onnx":
         write_file(model, (folder / "model.onnx").read_bytes())
-    print(f"\n{report_text(report)}\nThe model is {model}, and the recipe {folder / 'recipe.yaml'}")
+    print("\n" + report_text(report, f"The model is {model}, and the recipe {folder / 'recipe.yaml'}"))
     return 0
 
 

@@ -16,11 +16,11 @@ from compress.cli.options import (
 )
 from compress.config.document import parse_assignment
 from compress.config.pruning import PruneSettings
-from compress.core.files import require_destination
+from compress.core.files import require_destination, unused_paths
 from compress.core.ownership import claim_numbered
 from compress.errors import InputError
 from compress.pipeline.comparison import compare_runs
-from compress.pipeline.folder import new_folder
+from compress.pipeline.folder import DEPLOY, new_folder
 from compress.pipeline.recipes import load_recipe, recipe_for_model
 from compress.reporting.tables import table
 
@@ -72,6 +72,9 @@ def evaluate(args: Namespace) -> None:
     option("model", type=path, help="a run's folder or a checkpoint"),
     option("--rank", type=int, metavar="N", help="which of the tracker's entries; 1 is the best"),
     out("FILE", "default: beside the checkpoint"),
+    option(
+        "--deploy", nargs="?", const=True, type=path, metavar="DIR", help="write the folder to ship, and not one file"
+    ),
     SET,
     TRUST,
 )
@@ -86,6 +89,9 @@ def export(args: Namespace) -> None:
     stem = beside.stem if args.rank is None else f"rank{args.rank}"
     if args.out is None and not beside.is_file():
         raise InputError(f"{beside} does not exist. Name a run's folder or a checkpoint.")
+    if args.deploy:
+        _deploy(args, beside, keys)
+        return
     out = args.out or claim_numbered(beside.parent, stem, ".onnx")[0]
     require_destination(out, beside)
 
@@ -94,6 +100,23 @@ def export(args: Namespace) -> None:
     for check in export_stored(args.model, args.rank, out, keys, args.trust_code):
         print(f"passed: {check.name} ({check.detail})")
     print(f"Wrote {out}, {out.stat().st_size:,} bytes.")
+
+
+def _deploy(args: Namespace, stored: Path, keys: dict[str, object]) -> None:
+    """Only a run's own file goes into its deploy/, so that the run's report stays true of that folder."""
+    folder = stored.parent / DEPLOY
+    if keys or args.rank or not args.model.is_dir():
+        folder = next(unused_paths(folder))
+    if args.out and args.deploy is not True:
+        raise InputError("--deploy and --out both name the folder to write. Give one of them.")
+    if (folder := args.out or (folder if args.deploy is True else args.deploy)).is_file():
+        raise InputError(f"{folder} is a file. Name a folder for --deploy.")
+
+    from compress.pipeline.stored import deploy_stored
+
+    for check in deploy_stored(args.model, args.rank, folder, keys, args.trust_code):
+        print(f"passed: {check.name} ({check.detail})")
+    print(f"Wrote {folder}. Its README.md says how to use it.")
 
 
 @verb(

@@ -11,7 +11,7 @@ from compress.config.exporting import timing_overrides
 from compress.config.spelling import assignment, shell_words
 from compress.errors import InputError
 from compress.pipeline import launch
-from compress.pipeline.folder import holds_search, new_folder
+from compress.pipeline.folder import DEPLOY, holds_search, new_folder
 from compress.pipeline.recipes import load_recipe
 from compress.reporting.tables import report_text
 
@@ -26,7 +26,7 @@ _USUAL_SECONDS = 600
 @verb(
     "optimize",
     "from a model and data to the fastest file within a point",
-    option("model", nargs="?", help="transformers/NAME, timm/NAME, torchvision/NAME, file.py:factory or a run"),
+    option("model", nargs="?", help="a hub id, timm/NAME, torchvision/NAME, file.py:factory, a folder or a run"),
     option("data", nargs="?", help="a folder of images, with classes or without, a table or a data set's name"),
     option("--weights", metavar="FILE", help="default: the model's pretrained ones"),
     option("--inputs", nargs="+", metavar="COLUMN", help="a table's input columns (default: inferred)"),
@@ -114,19 +114,15 @@ def _show(folder: Path, outcome: "Outcome") -> int:
     if outcome.report is None:
         print(f"\n{outcome.table}\n{outcome.failure}")
         return 1
-    show_run(folder, outcome.report)
-    again = [
-        "nncompress",
-        "--recipe",
-        str(folder / "recipe.yaml"),
-        "--set",
-        assignment("schedule", folder / "schedule.yaml"),
-    ]
-    print(f"After editing its schedule, run it with: {shell_words(*again)}")
-    return 0
+    schedule = assignment("schedule", folder / "schedule.yaml")
+    again = shell_words("nncompress", "--recipe", folder / "recipe.yaml", "--set", schedule)
+    return show_run(folder, outcome.report, f"After editing its schedule, run it with: {again}")
 
 
-def show_run(folder: Path, report: dict[str, Any]) -> int:
+def show_run(folder: Path, report: dict[str, Any], *remarks: str) -> int:
     if report:  # only the first worker has it
-        print(f"\n{report_text(report)}\nThe model is {folder / 'model.onnx'}, and the report {folder / 'report.html'}")
+        files = [f"The model is {folder / 'model.onnx'}, and the report {folder / 'report.html'}"]
+        if (folder / DEPLOY / "README.md").exists():
+            files.append(f"The folder to ship is {folder / DEPLOY}")
+        print(f"\n{report_text(report, *remarks, *files)}")
     return 0

@@ -12,8 +12,9 @@ from compress.codec.container import boundary, pack
 from compress.codec.network import MAX_MAGNITUDE, Bands, Layout, LimitError, Matrix, Network, byte_budget, rounded
 from compress.codec.rendering import TILE, Features, evaluate, render_tensors, tensors_of
 from compress.core.devices import seeded
+from compress.core.resizing import fit_image
 from compress.core.state import is_quantized
-from compress.data.images import fit_image, open_image, to_pixels
+from compress.data.images import open_image, to_pixels
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
 from compress.pipeline.stored import checkpoint_path

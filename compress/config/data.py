@@ -27,7 +27,10 @@ NAMES = (
 CONLL_SUFFIXES = (".conll", ".iob", ".iob2")
 TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx", ".txt", *CONLL_SUFFIXES)
 TEXT_KEYS = ("tokenizer", "max_length", "pairs", "pooling", "prompt")
-PREPROCESSING = ("channels", "size", "mean", "std", "center_crop", "crop_mode", "interpolation")
+PREPROCESSING = (
+    *("channels", "channel_order", "mean", "std"),
+    *("size", "center_crop", "crop_mode", "interpolation", "resizing"),
+)
 IMAGE_KEYS = (*PREPROCESSING, "white", "memory_mb", "workers", "cache")
 PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _WRITTEN_OUT = {"holdout", "split_seed", "limit", "memory_mb", "workers", "cache"}
@@ -103,6 +106,9 @@ class DataSettings(Settings):
     """The images' side, or [height, width]. Default: the pretrained model's, else the data's own."""
     channels: Annotated[int, Field(ge=1)] | None = None
     """1 for grey, 3 for colour. Default: the model's, else the data's own."""
+    channel_order: Literal["rgb", "bgr"] | None = None
+    """The order in which the model gets the colours, and in which `mean` and `std` are. Default: the pretrained
+    model's, else `rgb`."""
     mean: Annotated[list[float] | None, OneOrMany] = None
     """Subtracted from pixels in 0..1, per channel. Default: the pretrained model's, else measured on training
     images."""
@@ -115,8 +121,11 @@ class DataSettings(Settings):
     crop_mode: Literal["center", "squash", "border"] | None = None
     """An image file of another aspect is cropped, stretched or padded. Default: the pretrained model's, else
     `center`."""
-    interpolation: Literal["bilinear", "bicubic"] | None = None
+    interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None = None
     """How images are resized. Default: the pretrained model's, else `bilinear`."""
+    resizing: Literal["direct", "torchvision", "transformers"] | None = None
+    """`direct` crops and resizes an image file in one step. The others resize and then crop, pixel for pixel as that
+    library does; timm does it as torchvision. Default: the pretrained model's library, else `direct`."""
     white: Positive | None = None
     """The value that is white in 16-bit and float image files. Default: 65535 for PNG and PGM; for TIFF, the lowest
     usual one that holds the whole data set."""
@@ -152,6 +161,13 @@ class DataSettings(Settings):
         """Runs that were stored without `split_by` drew their splits by position."""
         has_files = isinstance(data, dict) and data.get("name") in ("folder", "tiny-imagenet", "table")
         return {"split_by": "position"} | data if has_files and data.keys() >= _WRITTEN_OUT else data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_stored_resizing(cls, data: Any) -> Any:
+        """Runs that were stored without `resizing` resized in one step, also for a pretrained model."""
+        is_stored = isinstance(data, dict) and data.keys() >= _WRITTEN_OUT
+        return {"resizing": "direct"} | data if is_stored and data.get("center_crop") else data
 
     @model_validator(mode="after")
     def _meaningful(self) -> Self:

@@ -1,6 +1,6 @@
 """The keys of a recipe's `export` block."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
@@ -8,10 +8,15 @@ from compress.config.schema import OneOrMany, PositiveCount, Settings
 from compress.config.targets import TARGETS, TargetName
 from compress.errors import InputError
 
+NO_FLOAT16_WITH_INTEGERS = "float16 is for a model that is not quantized. Remove this key, or the quantization."
+
 
 class ExportSettings(Settings):
     target: TargetName = "portable"
     """The runtime to quantize and export for."""
+    precision: Literal["float32", "float16"] = "float32"
+    """`float16` halves a float model for GPUs and browsers. Its inputs and outputs stay float32, and so do the
+    operators whose values leave float16's range on the calibration data."""
     pack: bool | None = None
     """Store sparse and 4-bit weights compactly. Default: as far as the target can unpack them."""
     batch: PositiveCount | None = None
@@ -30,6 +35,10 @@ class ExportSettings(Settings):
     @property
     def packs_four_bits(self) -> bool:
         return self.pack is not False and TARGETS[self.target].four_bits
+
+    def for_baseline(self) -> Self:
+        """Return the settings for the plain float32 file that all others are compared with."""
+        return self.model_copy(update={"pack": False, "precision": "float32"})
 
     @model_validator(mode="after")
     def _supported(self) -> Self:

@@ -36,12 +36,28 @@ def loading(name: str) -> Iterator[Any]:
             trust = option("trust_code")
             message = f"{name} has code of its own, and loading would run it. If you trust it, pass {trust}."
             raise InputError(message) from None
+        if refusal := _refusal(error, name):
+            raise InputError(refusal) from None
         fix = "Check the name and the network, or give a folder that save_pretrained has written."
         raise InputError(f"cannot load {name} ({first_line(error)[:200]}). {fix}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
         if had_bars:
             transformers.logging.enable_progress_bar()
+
+
+def _refusal(error: BaseException | None, name: str) -> str | None:
+    """Return a short message if the hub has said that the model is gated or unknown, which transformers wraps."""
+    while error is not None:
+        if type(error).__name__ == "GatedRepoError":
+            return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and run `hf auth login`."
+        if type(error).__name__ == "RepositoryNotFoundError":
+            return (
+                f"there is no folder {name}, and no such model on Hugging Face. Check the spelling or, for a private "
+                "model, run `hf auth login`."
+            )
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def from_hub(auto_class: str, name: str, **keys: Any) -> Any:

@@ -1,5 +1,7 @@
 """The keys of a recipe's `model` block."""
 
+import re
+from difflib import get_close_matches
 from typing import Annotated, Any
 
 from pydantic import AfterValidator
@@ -36,20 +38,36 @@ ONNX_IS_FINAL = (
 )
 
 
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*|\w+(-[\w.]+){2,}")
+"""An id is OWNER/NAME, or one of the hub's early names, such as distilbert-base-uncased."""
+_WEIGHT_FILES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".py", ".onnx")
+
+
+def is_hub_id(name: str) -> bool:
+    """Tell whether a name without a prefix is meant for Hugging Face's hub, and not a file or a misspelt library."""
+    is_like_library = get_close_matches(name.partition("/")[0] + "/", LIBRARIES, cutoff=0.9)
+    return bool(_HUB_ID.fullmatch(name)) and not is_like_library and not name.lower().endswith(_WEIGHT_FILES)
+
+
 def known_model(name: str) -> str:
     if names_code(name) or name.startswith(HUB) or (name.startswith(LIBRARIES) and ":" not in name):
         return name
     if name.lower().endswith(".onnx"):
         raise ValueError(f"{name} {ONNX_IS_FINAL}")
+    if is_hub_id(name):
+        return HUB + name
     if name.lower() not in BUILT_IN:
-        others = "Others are torchvision/NAME, timm/NAME, transformers/NAME, file.py:factory or package.module:factory."
+        others = (
+            "Others are a hub id, torchvision/NAME, timm/NAME, transformers/NAME, file.py:factory or "
+            "package.module:factory."
+        )
         raise ValueError(f"'{name}' is not a built-in model. {suggest(name, BUILT_IN)} {others}")
     return name.lower()
 
 
 class ModelSettings(Settings):
     name: Annotated[str, AfterValidator(known_model)] | None = None
-    """Built in, `torchvision/NAME`, `timm/NAME`, `transformers/NAME` (a hub id or a saved folder),
+    """Built in, a hub id, `torchvision/NAME`, `timm/NAME`, `transformers/NAME` (a hub id or a saved folder),
     `file.py:factory` or `package.module:factory`. Default: the model of the checkpoint in `weights`, else `lenet5`;
     `mlp` for a table, `unet` for segmentation, or `siren` for that task."""
     args: dict[str, Any] = {}

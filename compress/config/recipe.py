@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, model_validator
 from compress.config.answer import KIND_OF_TASK, AnswerBlock, AnswerSettings
 from compress.config.data import DataSettings
 from compress.config.distributed import DistributedSettings
-from compress.config.exporting import ExportSettings
+from compress.config.exporting import NO_FLOAT16_WITH_INTEGERS, ExportSettings
 from compress.config.models import ModelSettings
 from compress.config.schedule import PolicySpec, Schedule
 from compress.config.schema import AsWritten, Count, Settings
@@ -101,6 +101,8 @@ class Recipe(Settings):
         if any(entry.learning_rate for entry in self.policies) and (shape.name != "constant" or shape.warmup):
             message = "the schedule sets the learning rate too. Make this constant, or remove that policy."
             raise InputError(message, ("train", "lr_schedule"))
+        if self.export.precision == "float16" and any(each.quantize or each.fake_quantize for each in self.policies):
+            raise InputError(NO_FLOAT16_WITH_INTEGERS, ("export", "precision"))
         lessons = [entry.distill for entry in self.policies if entry.distill]
         if self.teacher and not any(lesson.teacher is None or "teacher" in lesson.teacher for lesson in lessons):
             raise InputError("no distill policy learns from this teacher. Add one, or remove the block.", ("teacher",))

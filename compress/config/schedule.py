@@ -62,6 +62,10 @@ class PolicySpec(Settings):
     """Instead of those three: the epochs to act in. For `mask`, `penalize`, `shrink`, `fake_quantize` and
     `learning_rate`, which count in whole epochs and are clipped to the run."""
 
+    @property
+    def removes_weights(self) -> bool:
+        return self.kind in ("prune", "thin", "bypass", "mask", "penalize", "shrink")
+
     @model_validator(mode="before")
     @classmethod
     def _bare_kinds(cls, data: Any) -> Any:

@@ -275,6 +275,7 @@ class Answer(Metric):
         """Return what a reader of the ONNX file needs in order to read its outputs as this does."""
         known: dict[str, Any] = {"output": self.context.output, "probabilities": self.context.gives_probabilities}
         known["axis"] = self.context.axis if self.context.axis != 1 else None
+        known["may_be_empty"] = self.context.allows_no_answer
         return {"answer": self.kind} | {f"answer_{key}": value for key, value in known.items() if value}
 
 

@@ -56,6 +56,16 @@ def adopt(folder: Path, names: Iterable[str]) -> None:
         write_file(folder / LEDGER, "".join(f"{name}\n" for name in sorted(own | new)))
 
 
+def remove_own_files(folder: Path) -> None:
+    """Delete the files in the folder that the toolkit wrote, and its claim to their names."""
+    for name in own_names(folder):
+        # The list may come from a stranger, so a name that leads out of the folder is passed over.
+        if (path := folder / name).is_file() and path.resolve().is_relative_to(folder.resolve()):
+            path.unlink()
+    if (folder / LEDGER).exists():
+        write_file(folder / LEDGER, "")
+
+
 def numbered_paths(folder: Path, stem: str, *suffixes: str) -> list[Path]:
     """Return a path for each suffix. Where the user has one of these names, the stem gets a number."""
     stems = (stem if number == 1 else f"{stem}-{number}" for number in count(1))

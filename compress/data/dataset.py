@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compress.config.data import DataSettings
+from compress.config.data import PREPROCESSING, DataSettings
 from compress.core import devices
 from compress.core.answer import AnswerContext
 from compress.core.devices import derive_seed, seeded
@@ -83,7 +83,7 @@ class Data:
         if self.is_pixels:
             self._settle_preprocessing(first)
         else:
-            self.settings.refuse("for inputs that are not uint8 images", "crop", "flip")
+            self.settings.refuse("for inputs that are not uint8 images", "crop", "flip", "channel_order")
             if unused := [key for key in ("size", "mean", "std") if getattr(settings, key) is not None]:
                 log.warning(
                     "The data's tensors are passed on as they are: "
@@ -124,6 +124,9 @@ class Data:
         settings.channels, settings.size = settings.channels or first.shape[1], settings.size or list(first.shape[2:])
         if settings.channels != first.shape[1] and {settings.channels, first.shape[1]} != {1, 3}:
             raise InputError(f"images of {first.shape[1]} channels can't be given {settings.channels}.", ("channels",))
+        if settings.channels != 3:
+            settings.refuse("for images without colours", "channel_order")
+        self._resizes_tensors = list(first.shape[2:]) != settings.size
         if settings.mean is None or settings.std is None:
             count = max(1, _VALUES_FOR_STATISTICS // (settings.channels * settings.size[0] * settings.size[1]))
             std, mean = torch.std_mean(self._conform(self._raw(min(count, 2048))).float() / 255, (0, 2, 3))
@@ -140,7 +143,16 @@ class Data:
 
     def _conform(self, images: Tensor) -> Tensor:
         assert self.settings.channels and self.settings.size
-        return conform(images, self.settings.channels, self.settings.size, self.settings.interpolation or "bilinear")
+        images = conform(images, self.settings.channels, self.settings.size, self.settings.interpolation or "bilinear")
+        return images.flip(1) if self.settings.channel_order == "bgr" else images
+
+    def picture_metadata(self) -> dict[str, Any]:
+        """Return the settings that give a picture file what these images get. Tensors are stretched, never cropped."""
+        usual = {"center_crop": 1, "crop_mode": "center", "interpolation": "bilinear"}
+        known = usual | self.settings.model_dump(include=set(PREPROCESSING) - {"channels"}, exclude_none=True)
+        return (
+            known | {"center_crop": 1, "crop_mode": "squash", "resizing": "direct"} if self._resizes_tensors else known
+        )
 
     def moments(self, columns_of: Callable[[Inputs, Any], Tensor]) -> Tensor:
         """The mean and the standard deviation of each column, over training examples. A constant one gets 1."""
@@ -181,6 +193,10 @@ class Data:
         assert isinstance(batch.inputs, Mapping)
         return Batch(self._word_mixer.apply(numbers, batch.inputs), batch.targets)
 
+    def normalized(self, images: Tensor) -> Tensor:
+        """Return uint8 images as the model gets them."""
+        return torch.addcmul(self._offset, self._conform(images.to(self.device)).float(), self._gain)
+
     def _preprocess(self, numbers: Numbers, batch: Batch) -> Batch:
         if not self.is_pixels:
             return Batch(as_float32(batch.inputs), batch.targets)
@@ -219,7 +235,10 @@ def _labels(collection: Collection, settings: DataSettings) -> list[str] | None:
 def conform(images: Tensor, channels: int, size: list[int], interpolation: str) -> Tensor:
     """Images with these channels and this size, still in 0..255."""
     if list(images.shape[2:]) != size:
-        images = F.interpolate(images.float(), size, mode=interpolation, antialias=True).clamp_(0, 255)
+        mode = {"nearest": "nearest-exact", "lanczos": "bicubic"}.get(
+            interpolation, interpolation
+        )  # GPUs lack Lanczos.
+        images = F.interpolate(images.float(), size, mode=mode, antialias=interpolation != "nearest").clamp_(0, 255)
     if images.shape[1] == 3 and channels == 1:
         luma = torch.tensor([0.299, 0.587, 0.114], device=images.device).view(3, 1, 1)
         return (images * luma).sum(1, keepdim=True)

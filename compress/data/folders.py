@@ -18,6 +18,7 @@ from torch import Tensor
 from compress.config.data import PREPROCESSING, DataSettings
 from compress.config.text import read_text
 from compress.core.files import cache_folder, replacing
+from compress.core.resizing import draft_side
 from compress.data.images import (
     fitted_pixels,
     is_deep,
@@ -160,8 +161,10 @@ class ImageFiles:
             count = math.prod(self.shape)
             pixels = torch.from_numpy(np.fromfile(self.cache, np.uint8, count, offset=number * count)).view(self.shape)
         else:
-            side = round(max(self.shape[1:]) / (self.settings.center_crop or 1))
-            pixels = fitted_pixels(open_image(Path(self.paths[number]), 2 * side, self.settings.white), self.settings)
+            settings = self.settings
+            is_direct = settings.resizing in (None, "direct")  # The libraries decode all pixels.
+            draft = draft_side(self.shape[1:], settings.center_crop or 1) if is_direct else None
+            pixels = fitted_pixels(open_image(Path(self.paths[number]), draft, settings.white), settings)
         return pixels, self.targets[number]
 
     def _decoded(self) -> Iterator[Tensor]:

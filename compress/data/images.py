@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageCms
 from PIL.ExifTags import Base
 from torch import Tensor
 
 from compress.config.data import DataSettings
 from compress.config.text import file_kind
 from compress.core.files import write_file
+from compress.core.resizing import resize_picture
 from compress.errors import InputError, first_line
 
 GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
@@ -144,26 +144,8 @@ def fitted_pixels(image: Image.Image, settings: DataSettings) -> Tensor:
         image = image.convert("RGB") if settings.channels == 3 else image
         mean = [round(255 * value) for value in settings.mean or [0]]
         fill = tuple(mean) if len(mean) == len(image.getbands()) else (mean[0],) * len(image.getbands())
-        how = settings.interpolation or "bilinear"
-        image = fit_image(image, settings.size, settings.center_crop or 1, how, settings.crop_mode, fill)
+        image = resize_picture(image, settings, settings.interpolation or "bilinear", fill)
     return to_pixels(image, settings.channels)
-
-
-def fit_image(
-    image: Image.Image, size: list[int], center_crop: float, interpolation: str, mode: str | None = None, fill: Any = 0
-) -> Image.Image:
-    """Resize the largest centred part that has the wanted aspect, or `center_crop` of it. The modes are timm's."""
-    height, width = size
-    if image.size == (width, height) and center_crop == 1:
-        return image
-    if mode == "border":
-        zoom = max(image.width / width, image.height / height)
-        image = ImageOps.pad(image, (round(width * zoom), round(height * zoom)), Image.Resampling.NEAREST, fill)
-    zoom = min(image.width / width, image.height / height)
-    kept = image.size if mode == "squash" else (width * zoom, height * zoom)
-    left, top = (max(0, (whole - part * center_crop) / 2) for whole, part in zip(image.size, kept, strict=True))
-    box = (left, top, image.width - left, image.height - top)
-    return image.resize((width, height), Image.Resampling[interpolation.upper()], box)
 
 
 def png_bytes(pixels: Tensor) -> bytes:

@@ -10,8 +10,9 @@ from torch import Tensor
 from compress.answers.mask import UNLABELLED_PIXEL
 from compress.config.data import DataSettings
 from compress.core.devices import seeded
+from compress.core.resizing import resize_picture
 from compress.data.folders import image_folder, passed_over, with_images
-from compress.data.images import fit_image, opened, size_and_mode, upright, with_usual_format
+from compress.data.images import opened, size_and_mode, upright, with_usual_format
 from compress.data.layout import images_below, split_folders, subfolders
 from compress.data.sources import Collection, InMemory
 from compress.errors import InputError
@@ -71,9 +72,7 @@ def mask_pixels(mask: Image.Image, settings: DataSettings, name: str = "a mask")
         raise InputError(f"{name} has colours, not class numbers up to 255. Save it as a grey or palette PNG.")
     mask = Image.fromarray(values[..., 0].astype(np.uint8))
     if settings.size:
-        mask = fit_image(
-            mask, settings.size, settings.center_crop or 1, "nearest", settings.crop_mode, UNLABELLED_PIXEL
-        )
+        mask = resize_picture(mask, settings, "nearest", UNLABELLED_PIXEL)
     return torch.from_numpy(np.array(mask))
 
 

@@ -70,6 +70,7 @@ def picture_folder(settings: DataSettings) -> Collection:
 
 def picture_data(pairs: dict[str, Pairs], settings: DataSettings) -> Collection:
     settings.refuse("for pictures that are only cropped", "center_crop", "crop_mode", "interpolation", "crop", "flip")
+    settings.refuse("for pictures that are only cropped", "resizing", "channel_order")
     if not all(pairs.values()):
         raise InputError(f"{settings.path} has no images.", ("path",))
     every = [pair for each in pairs.values() for pair in each]

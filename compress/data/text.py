@@ -193,12 +193,15 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
+def is_text_file(name: str) -> bool:
+    """Tell whether a tokenizer or a sentence encoder has a file of this name. A stranger's checkpoint may name any."""
+    is_tokenizers = name == Path(name).name and name.startswith(_TOKENIZER_FILES) and not name.endswith(".py")
+    return is_tokenizers or bool(MODULE_FILE.fullmatch(name))
+
+
 def write_tokenizer(files: Mapping[str, bytes], folder: Path) -> None:
-    """The names may come from a stranger's checkpoint."""
-    for name, content in files.items():
-        is_tokenizers = name == Path(name).name and name.startswith(_TOKENIZER_FILES) and not name.endswith(".py")
-        if is_tokenizers or MODULE_FILE.fullmatch(name):
-            write_file(folder / name, content)
+    for name in filter(is_text_file, files):
+        write_file(folder / name, files[name])
 
 
 def cached_tokenizer(files: Mapping[str, bytes]) -> Path:

@@ -20,6 +20,8 @@ from compress.exporting.writer import whole_model
 from compress.quantization.quantized import quantizers_of
 
 FLOAT_TOLERANCE = 1e-3
+FLOAT16_TOLERANCE = 2e-2
+"""float16 rounds by 0.0005, and a deep network adds up many such errors."""
 _LOOSEST = 0.1
 _MASKING = 1e30
 _JITTER = 2**-8
@@ -58,10 +60,10 @@ class Tolerance:
     """Whether the root mean square of the errors counts, in the place of the largest."""
 
     @classmethod
-    def for_floats(cls, trials: Iterable[Trial]) -> Self:
+    def for_floats(cls, trials: Iterable[Trial], limit: float = FLOAT_TOLERANCE) -> Self:
         """A single output may happen to be near zero, so errors count against the largest output of any trial."""
         by_output = zip(*(trial.unpadded(trial.outputs) for trial in trials), strict=True)
-        return cls(FLOAT_TOLERANCE, [max(map(_largest, outputs)) for outputs in by_output])
+        return cls(limit, [max(map(_largest, outputs)) for outputs in by_output])
 
     def check(self, name: str, file: OnnxModel, trial: Trial) -> Check:
         try:

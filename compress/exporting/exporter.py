@@ -3,8 +3,9 @@
 import gc
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from compress.config.exporting import ExportSettings
+from compress.config.exporting import NO_FLOAT16_WITH_INTEGERS, ExportSettings
 from compress.config.targets import TARGETS
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, as_float32, moved
@@ -22,6 +23,7 @@ from compress.errors import InputError
 from compress.exporting.accounting import large_weight_warnings
 from compress.exporting.axis_checks import AxisCheck
 from compress.exporting.errors import Check, ExportMismatch, FreeAxisError, Unexportable
+from compress.exporting.float16 import KEPT_KEY, convert_to_float16
 from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
 from compress.exporting.rewrites import ShortenNames
 from compress.exporting.runtime import FLOAT_INPUTS_KEY, FULL_RANGE_KEY, full_range_overflows
@@ -73,8 +75,16 @@ def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metad
     return _as_bytes(_build(model, example, settings, metadata))
 
 
-def _build(model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any]) -> ir.Model:
+def _build(
+    model: nn.Module,
+    example: Inputs,
+    settings: ExportSettings,
+    metadata: Mapping[str, Any],
+    calibration: Iterable[Inputs] = (),
+) -> ir.Model:
     placement = state_of(whole := whole_model(model)).placement
+    if placement and settings.precision == "float16":
+        raise InputError(NO_FLOAT16_WITH_INTEGERS, ("precision",))
     if parts := [path for path, module in whole.named_modules() if path and is_quantized(module)]:
         raise InputError(
             f"{parts[0]} was quantized by itself, and would be exported in float. "
@@ -97,6 +107,8 @@ def _build(model: nn.Module, example: Inputs, settings: ExportSettings, metadata
         max(*needs, _ATTENTION_OPSET * any(entry.get("dynamic", 0) for entry in entries)),
         settings,
     )
+    if settings.precision == "float16":
+        metadata = {**metadata, KEPT_KEY: convert_to_float16(exported, map(_on_host, chain([example], calibration)))}
     if settings.packs or four_bits:
         PackWeights(sparse=settings.packs)(exported)
         if (
@@ -126,10 +138,12 @@ def write_checked(
     settings: ExportSettings,
     metadata: Mapping[str, Any],
     is_whole: bool = False,
+    calibration: Iterable[Inputs] = (),
 ) -> list[Check]:
     """Export a `deployable` model. A file that fails a check is kept under another name.
 
     `is_whole` says that all of the model's code is known to export, which spares finding that out.
+    `calibration` is read only for float16, to find the operators that would overflow.
     Raises `FreeAxisError`, and writes nothing, if the file would be wrong at some size of a free axis.
     """
     example = _on_host(example)
@@ -141,7 +155,7 @@ def write_checked(
             "detector's decoding and filtering of boxes. Apply that to the file's outputs."
         )
     try:
-        exported = _build(written, example, settings, metadata)
+        exported = _build(written, example, settings, metadata, calibration)
     except Unexportable as error:
         if any(settings.free_axes.values()) and _exports_at_fixed_sizes(written, example, settings):
             raise FreeAxisError(f"{error}\nIt does export at a fixed size. Remove export.free_axes.", []) from error

@@ -178,7 +178,7 @@ class PackWeights(ir.passes.InPlacePass):
         graph, four_bits = model.graph, model.opset_imports[""] >= FOUR_BIT_OPSET
         for name, stored in list(graph.initializers.items()):
             values = constant_of(stored)
-            worthwhile = values.dtype in (np.float32, np.int8) and values.nbytes >= _SMALLEST_BYTES
+            worthwhile = values.dtype in (np.float32, np.float16, np.int8) and values.nbytes >= _SMALLEST_BYTES
             if (
                 worthwhile
                 and not stored.is_graph_output()

@@ -144,15 +144,29 @@ def timing_runtime(target: str) -> str:
 def latencies_ms(
     sources: Sequence[Path | bytes], inputs: Inputs, seconds: float = 0.5, settings: ExportSettings | None = None
 ) -> list[float]:
-    """Time files in the runtime and with the threads that the settings name, in a way that holds on a busy machine.
+    """Return each file's milliseconds for one batch of inputs."""
+    return latency_table(sources, [inputs], seconds, settings)[0]
 
-    The files take turns, and the lower quartile leaves out the runs that found their cache emptied. With one thread in
-    ONNX Runtime, the clock also stops while that thread waits for a core.
+
+def latency_table(
+    sources: Sequence[Path | bytes],
+    batches: Sequence[Inputs],
+    seconds: float = 0.5,
+    settings: ExportSettings | None = None,
+) -> list[list[float]]:
+    """Return a row for each batch, with each file's milliseconds in the runtime and with the threads of the settings.
+
+    The figures hold on a busy machine. The files take turns, and the lower quartile leaves out the runs that found
+    their cache emptied. With one thread in ONNX Runtime, the clock also stops while that thread waits for a core.
     """
     settings = settings or ExportSettings()
     in_openvino, threads = timing_runtime(settings.target) == "OpenVINO", settings.latency_threads
-    runs = [_prepared_run(source, inputs, threads, in_openvino) for source in sources]
+    by_source = [_prepared_runs(source, batches, threads, in_openvino) for source in sources]
     clock = time.perf_counter if in_openvino or threads > 1 else _thread_clock
+    return [_in_turns(runs, clock, seconds) for runs in zip(*by_source, strict=True)]
+
+
+def _in_turns(runs: Sequence[Callable[[], object]], clock: Callable[[], float], seconds: float) -> list[float]:
     times: list[list[float]] = [[] for _ in runs]
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 400 * seconds):
@@ -164,14 +178,17 @@ def latencies_ms(
     return [1000 * statistics.quantiles(samples, method="inclusive")[0] for samples in times]
 
 
-def _prepared_run(source: Path | bytes, inputs: Inputs, threads: int, in_openvino: bool) -> Callable[[], object]:
+def _prepared_runs(
+    source: Path | bytes, batches: Sequence[Inputs], threads: int, in_openvino: bool
+) -> list[Callable[[], object]]:
     model = OnnxModel(source, threads, as_is=True)
-    feed = model.feed(resize_batch(inputs, model.fixed_batch or batch_size(inputs)))
-    if not in_openvino:
-        return functools.partial(model.session.run, None, feed)
-    core = importlib.import_module("openvino").Core()
-    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    return functools.partial(core.compile_model(core.read_model(source), "CPU", options), feed)
+    run = functools.partial(model.session.run, None)
+    if in_openvino:
+        core = importlib.import_module("openvino").Core()
+        options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        run = core.compile_model(core.read_model(source), "CPU", options)
+    feeds = (model.feed(resize_batch(inputs, model.fixed_batch or batch_size(inputs))) for inputs in batches)
+    return [functools.partial(run, feed) for feed in feeds]
 
 
 def operator_counts(source: Path | bytes) -> dict[str, dict[str, int]]:

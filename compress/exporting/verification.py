@@ -11,8 +11,9 @@ from compress.core.state import is_quantized
 from compress.errors import InputError
 from compress.exporting.assumptions import Assumptions
 from compress.exporting.axis_checks import AxisChecker
-from compress.exporting.comparison import Tolerance, Trial
+from compress.exporting.comparison import FLOAT16_TOLERANCE, FLOAT_TOLERANCE, Tolerance, Trial
 from compress.exporting.errors import Check
+from compress.exporting.float16 import KEPT_KEY
 from compress.exporting.interface import with_other_sizes
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.unrounding import without_activation_rounding
@@ -27,6 +28,7 @@ _IF_FLOATS_DIFFER = (
     "Look in the model's code for random numbers in evaluation, for state that one call leaves to the next, and for "
     "values that leave torch, as with .numpy()"
 )
+_IF_FLOAT16_DIFFERS = "Export the model in float32. If that works, it needs more digits than float16 has"
 _IF_GRAPHS_DIFFER = (
     "Export the model without quantizing it. If that fails too, the cause is in its code. If not, quantize it with "
     "`exclude` for its unusual layers, or with `weights_only`"
@@ -99,14 +101,17 @@ class _Comparison:
         self.content, self.file, self.model = content, file, model
         self.trials = {name: Trial.of(model, each) for name, each in inputs.items()}
         self.advice = _IF_GRAPHS_DIFFER if is_quantized(whole_model(model)) else _IF_FLOATS_DIFFER
+        self.limit = FLOAT_TOLERANCE
+        if file.metadata(KEPT_KEY) is not None:
+            self.limit, self.advice = FLOAT16_TOLERANCE, _IF_FLOAT16_DIFFERS
 
     def run(self) -> dict[str, Check]:
-        tolerance = Tolerance.for_floats(self.trials.values())
+        tolerance = Tolerance.for_floats(self.trials.values(), self.limit)
         return {name: tolerance.check(name, self.file, trial) for name, trial in self.trials.items()}
 
     def check_further(self, name: str, inputs: Inputs) -> Check:
         trial = Trial.of(self.model, inputs)
-        return Tolerance.for_floats([trial, *self.trials.values()]).check(name, self.file, trial)
+        return Tolerance.for_floats([trial, *self.trials.values()], self.limit).check(name, self.file, trial)
 
 
 class _QuantizedComparison(_Comparison):

@@ -11,7 +11,6 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
-from onnxscript.optimizer import optimize_ir
 from torch import Tensor, nn
 
 from compress.config.exporting import ExportSettings
@@ -27,6 +26,7 @@ from compress.exporting.errors import Unexportable
 from compress.exporting.interface import FreeAxes, free_axes, output_names
 from compress.exporting.qdq import use_onnx_operators
 from compress.exporting.rewrites import tidy
+from compress.exporting.simplifying import simplify
 from compress.graph.attention import encoders_spelled_out
 from compress.graph.network import Network, network_of
 from compress.graph.rewritten import Rewritten
@@ -78,7 +78,7 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
             )
             assert program is not None
             # torch would go on to fuse rotary embeddings into an operator that fails on a batch.
-            optimize_ir(program.model)
+            simplify(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
         raise Unexportable(f"torch cannot export {type(whole).__name__} to ONNX: {cause}{_advice(whole)}") from error

@@ -110,7 +110,8 @@ def expected_inputs(name: str, pretrained: bool, args: Mapping[str, Any] | None 
         return _preset(inner)
     config = _timm_config(inner)
     channels, *size = config.input_size
-    resizing = {"center_crop": min(config.crop_pct, 1.0), "interpolation": _interpolation(config.interpolation)}
+    resizing = {"center_crop": min(config.crop_pct, 1.0), "interpolation": config.interpolation}
+    resizing["resizing"] = "torchvision"
     resizing |= {} if config.crop_mode == "center" else {"crop_mode": config.crop_mode}
     return {"channels": channels, "size": size, "mean": list(config.mean), "std": list(config.std), **resizing}
 
@@ -123,13 +124,10 @@ def _preset(name: str) -> dict[str, Any]:
         side = 300 if "300" in name else 320 if "320" in name else 800
         return {"channels": 3, "size": [side] * 2, "mean": [0.0] * 3, "std": [1.0] * 3}
     size = getattr(steps, "crop_size", steps.resize_size)
-    kept, interpolation = min(size[0] / steps.resize_size[0], 1.0), _interpolation(steps.interpolation.value)
+    kept, interpolation = min(size[0] / steps.resize_size[0], 1.0), steps.interpolation.value
     resizing = {"size": [size[0], size[-1]], "center_crop": kept, "interpolation": interpolation}
+    resizing["resizing"] = "torchvision"
     return {"channels": 3, "mean": list(steps.mean), "std": list(steps.std), **resizing}
-
-
-def _interpolation(name: str) -> str:
-    return "bicubic" if name == "bicubic" else "bilinear"
 
 
 def pretrained_labels(name: str, args: Mapping[str, Any]) -> list[str] | None:
@@ -138,8 +136,16 @@ def pretrained_labels(name: str, args: Mapping[str, Any]) -> list[str] | None:
     if name.startswith(HUB):
         return hub.labels_of(hub.config_of(inner, args))
     if library == "timm":
-        return [str(number) for number in range(_timm_config(inner).num_classes or 0)] or None
+        return _timm_labels(_timm_config(inner))
     return _zoo(library).get_model_weights(inner).DEFAULT.meta.get("categories") if library == "torchvision" else None
+
+
+def _timm_labels(config: Any) -> list[str] | None:
+    """timm knows the names of ImageNet's classes, and tells its subsets apart by their sizes."""
+    data, count = import_module("timm.data"), config.num_classes or 0
+    if subset := data.infer_imagenet_subset({"num_classes": count}):
+        return list(data.ImageNetInfo(subset).label_descriptions())
+    return [str(number) for number in range(count)] or None
 
 
 def pretrained_state(name: str) -> dict[str, Tensor]:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import nn
 
 from compress.answers.heads import kind_of_architecture
@@ -18,6 +17,7 @@ from compress.config.hub import TRUSTED, from_hub, loading
 from compress.config.spelling import option
 from compress.core.modules import load_state
 from compress.errors import InputError, suggest
+from compress.models.processors import processor_settings
 from compress.models.standardize import STANDARDIZE
 
 log = logging.getLogger(__name__)
@@ -130,7 +130,7 @@ def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dic
     }
     if not pretrained or not (_file(name, "preprocessor_config.json") or _file(name, "processor_config.json")):
         return known
-    return known | _image_settings(from_hub("AutoImageProcessor", name), known["channels"])
+    return known | processor_settings(from_hub("AutoImageProcessor", name), known["channels"])
 
 
 def _positions(model: Any) -> int:
@@ -150,22 +150,14 @@ def sentence_modules(name: str) -> SentenceModules | None:
     return SentenceModules.fetch(partial(_file, name))
 
 
-def _image_settings(processor: Any, channels: int) -> dict[str, Any]:
-    """Processors scale in many ways, so mean and std are read off what becomes of black and white."""
-    if getattr(processor, "do_flip_channel_order", False):
-        raise InputError("this model's processor swaps red and blue. Give its images through a data factory.")
-    pictures = [Image.new("L" if channels == 1 else "RGB", (64, 64), colour) for colour in ("black", "white")]
-    pixels = processor(pictures, return_tensors="pt")["pixel_values"]
-    black, white = pixels[..., 0, 0].double()
-    size, resized = list(pixels.shape[2:]), dict(processor.size or {})
-    kept = size[0] / (resized.get("height") or resized.get("shortest_edge") or size[0])
-    if kept == 1 and size[0] < 384:  # ConvNeXt's rule
-        kept = getattr(processor, "crop_pct", None) or 1
-    return {
-        "size": size,
-        "mean": (black / (black - white)).round(decimals=6).tolist(),
-        "std": (1 / (white - black)).round(decimals=6).tolist(),
-        "center_crop": min(float(kept), 1.0),
-        "crop_mode": "squash" if resized.get("height") else "center",
-        "interpolation": "bicubic" if processor.resample == Image.Resampling.BICUBIC else "bilinear",
-    }
+def processor_file(name: str, settings: Mapping[str, Any]) -> bytes | None:
+    """Return the model's preprocessor_config.json, if it can be loaded and prepares pictures as the settings say."""
+    if settings.get("resizing") != "transformers":
+        return None
+    try:
+        processor = from_hub("AutoImageProcessor", name)
+    except InputError:
+        return None
+    own = processor_settings(processor, len(settings["mean"]))
+    is_same = all(settings.get(key) == value for key, value in own.items())
+    return processor.to_json_string().encode() if is_same else None

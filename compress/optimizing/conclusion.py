@@ -46,8 +46,10 @@ def conclude(builder: Builder, store: CandidateStore, state: SearchState, wants_
     results = Results(experiment, store.folder, summary)
     for file, candidate in (("model.onnx", best), ("baseline.onnx", store.history[0])):
         results.exported[file] = [Check(**check) for check in candidate.checks]
+    if (plain := state.result_of(Trial("quick"))) and plain.file and plain is not best:
+        results.plain_int8 = store.path_of(plain)
     results.notes += [*_failures(store), *_choices(store, state)]
-    if not state.goal.trusts_timings:
+    if not state.goal.trusts_timings and not state.situation.in_float16:
         results.notes.append(
             f"This machine can't run the {experiment.recipe.export.target} target, so ONNX Runtime's timings on its "
             "CPU chose the file, and int8 was kept whatever its speed here. Time the file on the target."
@@ -108,8 +110,7 @@ def _choices(store: CandidateStore, state: SearchState) -> list[str]:
     quantized = [each for each in store.history if each.file and each.trial.precision != "float"]
     if quantized and state.precision == "float":
         if state.is_slower_than_float(quantized[0]):
-            times = [each.figures["latency_ms"] for each in (quantized[0], store.history[0])]
-            notes.append(f"int8 takes {times[0]:.3g} ms here, and float {times[1]:.3g} ms, so pruning is in float.")
+            notes.append("int8 is no faster than float here, so pruning is in float.")
         else:
             notes.append("int8 loses more than the bound allows, so pruning is in float.")
     if store.best and store.best.drop and store.best.drop.may_be_memorized:

@@ -20,7 +20,7 @@ from compress.graph.costs import weight_macs
 from compress.optimizing.probing import Part, Prober
 from compress.optimizing.timing import INT8_DEPTHWISE_WIDTH, KERNEL_WIDTH, LatencyTable
 from compress.pipeline.experiment import Experiment
-from compress.pipeline.results import latency_inputs
+from compress.pipeline.latency import latency_inputs
 from compress.pruning.allocation import Curve, Vector
 from compress.pruning.blocks import residual_blocks
 from compress.pruning.reconstruction import Reconstruction

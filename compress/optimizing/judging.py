@@ -14,7 +14,7 @@ from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.graph.costs import total_costs
 from compress.pipeline.baseline_check import check_baseline
 from compress.pipeline.experiment import Experiment
-from compress.pipeline.results import latency_inputs
+from compress.pipeline.latency import latency_inputs
 
 _SECONDS_TO_TIME_A_FILE = 0.75
 _CLEARLY_LOST = 3
@@ -28,16 +28,17 @@ class Judge:
         """The time that the float file takes for one validation example, with all threads."""
         self._exports_whole = False
 
-    def export(self, model: nn.Module, path: Path, packs: bool = True) -> tuple[dict[str, float], list[dict[str, Any]]]:
+    def export(
+        self, model: nn.Module, path: Path, is_baseline: bool = False
+    ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Write a checked file. Return its figures, apart from the latency, and its checks."""
-        settings = self.experiment.recipe.export.model_copy(update={} if packs else {"pack": False})
-        model = deployable(model, self.example)
+        settings, task = self.experiment.recipe.export, self.experiment.task
+        settings, model = settings.for_baseline() if is_baseline else settings, deployable(model, self.example)
         checks = write_checked(
-            model, self.example, path, settings, self.experiment.task.metadata(), self._exports_whole
+            model, self.example, path, settings, task.metadata(), self._exports_whole, task.calibration_inputs()
         )
-        return {"bytes": path.stat().st_size, "macs": total_costs(model, self.example)["macs"]}, list(
-            map(asdict, checks)
-        )
+        figures = {"bytes": path.stat().st_size, "macs": total_costs(model, self.example)["macs"]}
+        return figures, [asdict(check) for check in checks]
 
     def check_float_file(self, path: Path, baseline: nn.Module, was_trained_here: bool) -> dict[str, Any]:
         """Raise unless the file gives the answers of the user's own model."""

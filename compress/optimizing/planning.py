@@ -21,7 +21,7 @@ from compress.optimizing.allocation import (
 from compress.optimizing.cost_model import CostModel
 from compress.optimizing.goal import Goal
 from compress.optimizing.recovery import distillation_policies
-from compress.optimizing.trial import Trial
+from compress.optimizing.trial import FLOAT_PRECISIONS, Trial
 from compress.pipeline.experiment import Experiment
 
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
@@ -31,6 +31,7 @@ _LARGE_EMBEDDINGS = 0.25
 """Embeddings count as large if they hold this share of all weights."""
 _NAMES = {
     "float": "float",
+    "float16": "float16",
     "quick": "quick int8",
     "careful": "int8",
     "slow in float": "int8, where it is faster",
@@ -95,7 +96,7 @@ class Planner:
         """The precision is settled before anything is pruned, so one cost model serves all trials."""
         if self._cost_model is None:
             batches = math.ceil(self.samples / self.experiment.task.batch_size)
-            in_integers = trial.precision != "float" if self.goal.is_timed else None
+            in_integers = trial.precision not in FLOAT_PRECISIONS if self.goal.is_timed else None
             self._cost_model = CostModel(
                 self.experiment, self.baseline, batches, "bytes" in self.goal.limits, in_integers
             )
@@ -107,7 +108,7 @@ class Planner:
             embeddings = {"embedding_bits": 4, "overrides": [{"targets": [self.large_embedding], "group_size": 64}]}
         if not trial.exports:  # Screening leaves the layers in float.
             return embeddings | {"targets": [self.large_embedding], "calibration_samples": 2} if embeddings else None
-        if trial.precision == "float":
+        if trial.precision in FLOAT_PRECISIONS:
             return None
         keys: dict[str, Any] = {"calibration_samples": max(self.least_samples, self.samples // 2)}
         if trial.precision == "quick":
@@ -124,7 +125,7 @@ class Planner:
 
     def _pruned_name(self, trial: Trial, shares: dict[str, float]) -> str:
         if not self.goal.limits:
-            unpruned = "float" if trial.precision == "float" else "int8"
+            unpruned = trial.precision if trial.precision in FLOAT_PRECISIONS else "int8"
             return f"pruned for {1 / shares['latency_ms']:.2f}× {unpruned}'s speed"
         if any(shares[key] > wanted for key, wanted in trial.shares.items()):
             return "the smallest allocation"

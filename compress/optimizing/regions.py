@@ -15,7 +15,7 @@ from compress.graph.capture import capture
 from compress.graph.folding import by_key
 from compress.graph.operators import shape_of, source_of
 from compress.pipeline.experiment import Experiment
-from compress.pipeline.results import latency_inputs
+from compress.pipeline.latency import latency_inputs
 from compress.quantization.quantized import quantizers_of
 
 _WORTHWHILE = 0.95

@@ -41,14 +41,15 @@ class TrialRunner:
         first = Candidate("float", Trial()) if is_new else store.history[0]
         if is_new:
             with self._stage(first, "export", "Exporting the float model"):
-                first.figures, first.checks = judge.export(baseline, path := self._new_file(first), packs=False)
+                first.figures, first.checks = judge.export(baseline, path := self._new_file(first), is_baseline=True)
                 first.checks.append(judge.check_float_file(path, baseline, was_trained_here))
                 first.figures["latency_ms"] = judge.latencies_ms(path)[0]
         self.status.begin("Judging the float file")
         first.drop = judge.adopt_float_file(store.path_of(first), was_trained_here)
         task = self.experiment.task
         bound = task.scorer.default_bound(first.drop.metric) if task.scorer else task.answer.default_bound(None)
-        goal = replace(store.record.goal, trusts_timings=runs_here(self.experiment.recipe.export.target))
+        settings = self.experiment.recipe.export
+        goal = replace(store.record.goal, trusts_timings=runs_here(settings.target) and settings.precision != "float16")
         goal = goal.given(first, bound)
         self._judge_earlier_files(goal)
         if not store.history:

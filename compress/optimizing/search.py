@@ -125,6 +125,7 @@ def _situation(planner: Planner, judge: Judge) -> Situation:
         most_steps=math.ceil(recipe.train.epochs * task.steps_per_epoch()),
         seconds_a_step=_PASSES_IN_A_STEP * judge.seconds_an_input * task.size_of("train") / task.steps_per_epoch(),
         is_gentle=is_gentle(recipe.train, planner.baseline),
+        in_float16=recipe.export.precision == "float16",
     )
 
 

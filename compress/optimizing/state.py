@@ -22,6 +22,7 @@ class Situation:
     """A rough estimate for the unpruned model."""
     is_gentle: bool = True
     """Whether the learning rate is too low for the model to learn anew."""
+    in_float16: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class SearchState:
     def precision(self) -> Precision:
         """The precision for pruned trials. While that is still open, it is the one to try next on the whole model."""
         goal = self.goal
+        if self.situation.in_float16:
+            return "float16"
         if goal.limits.keys() == {"macs"}:
             return "float"
         if self._pays_to_mix():

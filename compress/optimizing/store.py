@@ -11,14 +11,14 @@ from torch import nn
 
 from compress.config.spelling import option
 from compress.core.files import copy_file, write_file
-from compress.core.ownership import LEDGER, adopt, claim, require_unclaimed
+from compress.core.ownership import LEDGER, adopt, claim, remove_own_files, require_unclaimed
 from compress.data.text import write_tokenizer
 from compress.errors import InputError
 from compress.optimizing.allocation import Policies
 from compress.optimizing.record import Record
 from compress.optimizing.trial import Candidate
 from compress.pipeline.experiment import Experiment
-from compress.pipeline.folder import RUN_FILES, SEARCH_RECORD, require_no_run
+from compress.pipeline.folder import DEPLOY, RUN_FILES, SEARCH_RECORD, require_no_run, require_room_to_deploy
 from compress.pipeline.resuming import require_unchanged
 from compress.training import checkpoint
 
@@ -32,6 +32,7 @@ _OUTDATED_BY_A_NEW_BEST = ("report.json", "report.html", "last.ckpt")
 def require_room(folder: Path) -> None:
     """Raise if a new search would replace a run, or any file that the toolkit did not write."""
     require_no_run(folder)
+    require_room_to_deploy(folder)
     adopt_released_search(folder)
     require_unclaimed(folder, (*_WORKING_FILES, *_RESULTS))
 
@@ -108,8 +109,7 @@ class CandidateStore:
         content = header | checkpoint.snapshot_of(model) | {"entry": entry}
         checkpoint.write(self.path_of(candidate).parent / "best.ckpt", content)
         claim(self.folder, _RESULTS)
-        for outdated in _OUTDATED_BY_A_NEW_BEST:
-            (self.folder / outdated).unlink(missing_ok=True)
+        self._remove_outdated()
         self.record.best = candidate.file
         self.add(candidate)
         self.publish()
@@ -118,9 +118,13 @@ class CandidateStore:
         """Take the best candidate's copies off the top of the folder. Its own folder keeps them."""
         assert self.best
         (self.folder / "best.ckpt").replace(self.path_of(self.best).parent / "best.ckpt")
-        for name in (*_COPIED, *_OUTDATED_BY_A_NEW_BEST):
-            (self.folder / name).unlink(missing_ok=True)
+        self._remove_outdated(*_COPIED)
         self.record.best = ""
+
+    def _remove_outdated(self, *others: str) -> None:
+        for name in (*others, *_OUTDATED_BY_A_NEW_BEST):
+            (self.folder / name).unlink(missing_ok=True)
+        remove_own_files(self.folder / DEPLOY)
 
     def publish(self) -> None:
         """Copy the best candidate's files to the top of the folder, if that has not been finished yet."""

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from compress.optimizing.boundaries import Boundary, DropBoundary, LimitBoundary
 from compress.optimizing.state import SearchState, Situation
-from compress.optimizing.trial import Candidate, Trial
+from compress.optimizing.trial import FLOAT_PRECISIONS, Candidate, Trial
 from compress.optimizing.tuning import Tuning
 
 
@@ -24,6 +24,8 @@ def next_trial(
         # While float is all there is, it is begun however short the time is, as it is the only hope.
         earlier = [each.seconds_of("quantize", "export") for each in history[1:] if goal.is_met_by(each)]
         return whole_model if not earlier or state.has_time_for(max(earlier)) else None
+    if state.unpruned.failure:
+        return None  # Only float16 is kept when it fails, and a pruned model would fail alike.
     if goal.limits and goal.fits(state.unpruned):
         return _polished(state)  # Pruning could only lose more.
 
@@ -39,7 +41,7 @@ def next_trial(
 def _embedding_trial(state: SearchState) -> Trial | None:
     """Try large embeddings in 4 bits: as a file under a limit on bytes, and else only to learn what they lose."""
     needs_file = "bytes" in state.goal.limits
-    if state.precision == "float" or not state.situation.has_large_embeddings:
+    if state.precision in FLOAT_PRECISIONS or not state.situation.has_large_embeddings:
         return None
     if state.goal.limits and not needs_file:
         return None

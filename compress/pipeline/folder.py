@@ -16,6 +16,7 @@ from compress.errors import InputError
 
 REPORT_FORMAT = 1
 SEARCH_RECORD, SEARCH_FORMAT = "search.json", 2
+DEPLOY = "deploy"
 _LOCK = ".lock"
 _PRODUCTS = (
     "recipe.yaml",
@@ -86,6 +87,20 @@ def require_no_run(folder: Path) -> None:
             f"{folder} already holds a run ({found[0]}), which is never overwritten. "
             f"Continue it with {resuming(folder)}, or choose another {option('out')}."
         )
+
+
+def require_room_to_deploy(folder: Path) -> None:
+    """A run writes its deploy/ last, so a folder of that name that is the user's has to show before the work."""
+    deploy = folder / DEPLOY
+    if deploy.exists() and not (deploy / LEDGER).exists() and (not deploy.is_dir() or _has_files(deploy)):
+        raise InputError(
+            f"{deploy} would be written to, and nncompress did not make it. Move it away, or choose another "
+            f"{option('out')}."
+        )
+
+
+def _has_files(folder: Path) -> bool:
+    return any(path.is_file() for path in folder.rglob("*"))
 
 
 def discard_claim(folder: Path) -> None:

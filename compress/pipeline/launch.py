@@ -11,7 +11,15 @@ from compress.config.spelling import resuming, shell_words
 from compress.core.files import write_file
 from compress.core.ownership import claim
 from compress.errors import InputError, Interrupted
-from compress.pipeline.folder import RUN_FILES, discard_claim, finished_report, locked, new_folder, require_no_run
+from compress.pipeline.folder import (
+    RUN_FILES,
+    discard_claim,
+    finished_report,
+    locked,
+    new_folder,
+    require_no_run,
+    require_room_to_deploy,
+)
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.training.distributed.environment import is_follower, worker_count
 
@@ -30,6 +38,7 @@ def start(
     folder = out.expanduser() if out else new_folder(loaded.name)
     with locked(folder):
         require_no_run(folder)
+        require_room_to_deploy(folder)
         claim(folder, RUN_FILES)
         write_file(folder / "recipe.yaml", loaded.recipe.as_yaml())
         with _first_workers_run(loaded, folder, is_new=True) as run:

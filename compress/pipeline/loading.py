@@ -142,7 +142,7 @@ class ModelSource:
                 log.warning(f"The model has {limit} positions, which is what data.max_length becomes.")
             data = data.model_copy(update={"max_length": min(data.max_length or self._usual_length(), limit)})
         if data.channels not in (None, expected.get("channels")):
-            expected = {key: value for key, value in expected.items() if key not in ("mean", "std")}
+            expected = {key: value for key, value in expected.items() if key not in ("mean", "std", "channel_order")}
         return data.with_defaults(expected)
 
     def _usual_length(self) -> int:

@@ -11,33 +11,32 @@ from torch import nn
 
 from compress.config.exporting import ExportSettings
 from compress.core.files import write_file
-from compress.core.inputs import batch_size, moved, values_per_input
+from compress.core.inputs import moved
 from compress.core.state import is_quantized
 from compress.data.text import write_tokenizer
+from compress.deploying.folder import Deployment
 from compress.distillation.policy import Distillation
 from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
-from compress.exporting.runtime import OnnxModel, cpu_name, latencies_ms, operator_counts, timing_runtime
+from compress.exporting.float16 import KEPT_KEY
+from compress.exporting.runtime import OnnxModel, operator_counts
 from compress.exporting.verification import Check
 from compress.graph.costs import layer_costs, model_sparsity, total_costs
 from compress.pipeline.experiment import Experiment
-from compress.pipeline.folder import REPORT_FORMAT
+from compress.pipeline.folder import DEPLOY, REPORT_FORMAT
+from compress.pipeline.latency import measure_latency
+from compress.pipeline.usage_check import check_usage
 from compress.quantization.quantized import quantizers_of
+from compress.reporting.batch_dependence import describe_batch_dependence
 from compress.reporting.diagnosis import SLOWER, warnings_for
 from compress.reporting.examples import describe_answers, thumbnails
 from compress.reporting.other_outputs import describe_other_outputs
 from compress.reporting.page import write_page
-from compress.reporting.usage import describe_usage
+from compress.reporting.titles import data_title, model_title
+from compress.reporting.usage import Layout, describe_usage
 from compress.reporting.verdict import headline
 from compress.training.metrics_log import read_metrics
 
 log = logging.getLogger(__name__)
-
-
-def latency_inputs(experiment: Experiment) -> Any:
-    settings, values = experiment.recipe.export, values_per_input(experiment.example)
-    usual = 4096 if experiment.recipe.task == "siren" else 64 if values <= 3 * 64 * 64 else 1
-    usual = 1 if experiment.tokenizer_files else usual
-    return moved(experiment.task.example(settings.batch or settings.latency_batch or usual), "cpu")
 
 
 class Results:
@@ -49,6 +48,8 @@ class Results:
         self.warnings: list[str] = []
         self.exported: dict[str, list[Check]] = {}
         """The checks of files that are in the folder already."""
+        self.plain_int8: Path | None = None
+        """A search's first int8 file, which is timed beside the result."""
 
     def conclude(
         self,
@@ -62,35 +63,31 @@ class Results:
         if not self.exported:
             log.info("Exporting and checking the ONNX files.")
         baseline, compressed = deployable(baseline, self.example), deployable(compressed, self.example)
-        report = self._about_the_run()
+        report = self._about_the_run(baseline)
         try:
             checks = self._export(compressed, "model.onnx", self.settings)
-            checks += self._export(baseline, "baseline.onnx", self.settings.model_copy(update={"pack": False}))
+            checks += self._export(baseline, "baseline.onnx", self.settings.for_baseline())
         except ExportMismatch as mismatch:
             self._write_report(report | {"checks": [asdict(check) for check in mismatch.checks]})
             raise
         write_tokenizer(self.experiment.tokenizer_files, self.folder)
-        inputs = latency_inputs(self.experiment)
-        tokens = {"tokens": inputs["input_ids"].shape[1]} if self.experiment.tokenizer_files else {}
-        files = [self.folder / "baseline.onnx", self.folder / "model.onnx"]
-        is_unchanged = filecmp.cmp(files[0], files[1], shallow=False)  # Then two timings would only show their noise.
-        times = latencies_ms(files[:1] if is_unchanged else files, inputs, settings=self.settings)
-        times = [times[0], times[-1]]
-        timing = {"threads": self.settings.latency_threads, "runtime": timing_runtime(self.settings.target)}
+        is_unchanged = filecmp.cmp(self.folder / "baseline.onnx", self.folder / "model.onnx", shallow=False)
         exported = OnnxModel(self.folder / "model.onnx")
+        times, latency = self._time(exported, is_unchanged)
         before, after, comparison = self._compare(exported, is_unchanged)
         report |= {
             "checks": [asdict(check) for check in checks],
-            "baseline": self._figures(baseline, "baseline.onnx", times[0], before),
-            "compressed": self._figures(compressed, "model.onnx", times[1], after),
-            "latency": {"batch_size": batch_size(inputs), **tokens, **timing, "cpu": cpu_name()},
+            "baseline": self._figures(baseline, "baseline.onnx", times["baseline"], before),
+            "compressed": self._figures(compressed, "model.onnx", times["compressed"], after),
+            "latency": latency,
             "layers": describe_layers(compressed, self.example),
-            "usage": self._usage(exported),
             **comparison,
         }
         report["compressed"] |= self.task.conclude(exported, self.folder, report["compressed"]["bytes"])
         if is_quantized(compressed):
-            report["quantization"] = self._about_quantization(compressed, report["layers"], times)
+            report["quantization"] = self._about_quantization(compressed, exported, report)
+        if (kept := exported.metadata(KEPT_KEY)) is not None:
+            report["float32_operators"] = kept
         if lesson:
             report["distillation"] = self._about_distillation(lesson, report["compressed"]["metric"], control)
         elif any(entry.distill for entry in self.experiment.recipe.policies):  # A search's teacher is the baseline.
@@ -99,13 +96,51 @@ class Results:
                 "student": report["compressed"]["metric"],
             }
         report |= (search or {}) | {"notes": self.notes}
+        if search:
+            report["candidates"] = self._retimed(search["candidates"], times)
         diagnosed = warnings_for(report, self.experiment.recipe)
-        warnings = [*self.warnings, *diagnosed, *report.pop("hidden_damage", ())]
         report["is_poor"] = bool(diagnosed)
-        report = {"headline": headline(report), "warnings": warnings + self.experiment.data_warnings} | report
+        diagnosed += [*report.pop("hidden_damage", ()), *self.experiment.data_warnings]
+        self._deploy(baseline, exported, report, diagnosed)
+        report = {"headline": headline(report), "warnings": self.warnings + diagnosed} | report
         self._write_page(report)
         self._write_report(report)
         return report
+
+    def _time(self, exported: OnnxModel, is_unchanged: bool) -> tuple[dict[str, float], dict[str, Any]]:
+        """An unchanged file is timed once, as two timings would only show their noise."""
+        files = {"baseline": self.folder / "baseline.onnx"}
+        files["compressed"] = files["baseline"] if is_unchanged else self.folder / "model.onnx"
+        if self.plain_int8:
+            files["plain_int8"] = self.plain_int8
+        return measure_latency(self.experiment, files, any("length" in each.shape for each in exported.inputs))
+
+    def _retimed(self, candidates: list[dict[str, Any]], times: dict[str, float]) -> list[dict[str, Any]]:
+        """Give the files that were timed again their new latencies. The others keep their ratio to the chosen one."""
+        chosen = next(each for each in candidates if each["chosen"])
+        known = {candidates[0]["file"]: times["baseline"], chosen["file"]: times["compressed"]}
+        if self.plain_int8:
+            known[self.plain_int8.relative_to(self.folder).as_posix()] = times["plain_int8"]
+        scale = times["compressed"] / chosen["latency_ms"]
+        return [each | {"latency_ms": known.get(each["file"], scale * each["latency_ms"])} for each in candidates]
+
+    def _deploy(self, baseline: nn.Module, exported: OnnxModel, report: dict[str, Any], warnings: list[str]) -> None:
+        """Write deploy/, add the usage code to the report, and check that code by running it."""
+        task, folder, name = self.task, self.folder / DEPLOY, self.experiment.initial.name
+        about = task.metadata() if task.keeps_inputs else {}
+        deployment = Deployment(baseline, name, self.example, about, task.answer, self.experiment.tokenizer_files)
+        shipped = deployment.write_model(self.folder / "model.onnx", folder)
+        layout = Layout(processor=DEPLOY if deployment.has_processor else None)
+        report["usage"] = describe_usage(exported, self.example, about, task.answer, layout)
+        check = check_usage(self.folder, (report["usage"]["code"], shipped["code"]), baseline, task, self.example)
+        if check.passed:
+            report["checks"].append(asdict(check))
+        else:
+            warnings.append(
+                f"The usage code does not give the original's answer ({check.detail}). The file has passed its own "
+                "checks, so prepare its inputs and read its outputs as you do for the original."
+            )
+        deployment.write_card(folder, shipped, report, warnings)
 
     def _write_page(self, report: dict[str, Any]) -> None:
         metrics, recipe = read_metrics(self.folder / "metrics.jsonl"), self.experiment.recipe.as_yaml()
@@ -118,7 +153,9 @@ class Results:
 
     def _export(self, model: nn.Module, file: str, settings: ExportSettings) -> list[Check]:
         path = self.folder / file
-        checks = self.exported.get(file) or write_checked(model, self.example, path, settings, self.task.metadata())
+        checks = self.exported.get(file) or write_checked(
+            model, self.example, path, settings, self.task.metadata(), calibration=self.task.calibration_inputs()
+        )
         return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]
 
     def _compare(
@@ -146,34 +183,35 @@ class Results:
                 comparison[key] = [*comparison.get(key, ()), sentence]
         return was, now, comparison
 
-    def _usage(self, exported: OnnxModel) -> dict[str, Any]:
-        return describe_usage(
-            exported, self.example, self.task.metadata() if self.task.keeps_inputs else {}, self.task.answer
-        )
-
     def _figures(self, model: nn.Module, file: str, latency: float, metrics: dict[str, float]) -> dict[str, Any]:
         metrics = {name: _rounded(value) for name, value in metrics.items()}
         size = (self.folder / file).stat().st_size
         figures = {"metric": metrics.get(self.task.metric), "bytes": size, "latency_ms": latency}
         return {**figures, **total_costs(model, self.example), "sparsity": model_sparsity(model), **metrics}
 
-    def _about_the_run(self) -> dict[str, Any]:
+    def _about_the_run(self, baseline: nn.Module) -> dict[str, Any]:
         return {
             "format": REPORT_FORMAT,
             "name": self.folder.resolve().name,
             "data": self.task.settings.path or self.task.settings.name,
+            "title": f"{model_title(self.experiment.initial.name, baseline)} on {data_title(self.task.settings)}",
+            "is_pruned": any(entry.removes_weights for entry in self.experiment.recipe.policies),
+            "precision": self.settings.precision,
             "answer": self.task.answer.kind,
             "metric": self.task.metric,
             "higher_is_better": self.task.higher_is_better,
         } | self.summary
 
-    def _about_quantization(self, model: nn.Module, layers: list[dict[str, Any]], times: list[float]) -> dict[str, Any]:
-        operators = operator_counts(self.folder / "model.onnx")
-        if 0.95 < times[1] / times[0] < SLOWER:  # beyond that it is a warning
+    def _about_quantization(self, model: nn.Module, exported: OnnxModel, report: dict[str, Any]) -> dict[str, Any]:
+        operators, layers = operator_counts(self.folder / "model.onnx"), report["layers"]
+        if any(layer.dynamic for layer in quantizers_of(model).layers) and hasattr(self.task, "data"):
+            self.notes += describe_batch_dependence(exported, self.task)
+        if (
+            0.95 < report["compressed"]["latency_ms"] / report["baseline"]["latency_ms"] < SLOWER
+        ):  # beyond that it is a warning
             converts = "converting between types costs what integers save"
             why = converts if operators["integer"] else "no operator runs in integers"
-            timing = f"{times[1]:.3g} ms against {times[0]:.3g} ms"
-            self.notes.append(f"int8 is not faster here: {timing}, as {why}.")
+            self.notes.append(f"int8 is not faster here, as {why}.")
         return {
             "target": quantizers_of(model).placement["target"],
             "integer_operators": operators["integer"],

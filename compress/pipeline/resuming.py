@@ -75,7 +75,8 @@ def _differences(old: Any, new: Any, key: Key = ()) -> Iterator[tuple[Key, Any, 
 
 def _change_of_data(saved: Mapping[str, Any], header: Mapping[str, Any]) -> str | None:
     old, new = (content["metadata"].get("labels") or [] for content in (saved, header))
-    if old and old != new:
+    were_unnamed = old == [str(number) for number in range(len(new))]  # Releases only numbered timm's classes.
+    if old and old != new and not were_unnamed:
         gone, come = ([name for name in these if name not in those][:5] for these, those in ((old, new), (new, old)))
         changes = [f"{verb} {', '.join(names)}" for verb, names in (("lost", gone), ("gained", come)) if names]
         return f"its classes have {' and '.join(changes) or 'another order'}"

@@ -1,23 +1,30 @@
 """Working with what a run has left: its checkpoints and ONNX files."""
 
+import logging
+import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from compress.answers.sentence_modules import SentenceModules
+from compress.answers.stored import stored_answer
 from compress.config.answer import KINDS
 from compress.config.data import PREPROCESSING, TEXT_KEYS
 from compress.config.document import Overrides
 from compress.config.exporting import ExportSettings
 from compress.config.models import HUB, ModelSettings
+from compress.config.recipe import Recipe
 from compress.config.schedule import Schedule
+from compress.config.usercode import names_code
 from compress.core.devices import choose_device
-from compress.core.inputs import moved, tensors_in
+from compress.core.inputs import Inputs, moved, tensors_in
 from compress.core.ownership import claim
 from compress.core.state import is_quantized, state_of
 from compress.data.declared import Declared
 from compress.data.text import write_tokenizer
+from compress.deploying.folder import Deployment
 from compress.errors import InputError
 from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel
@@ -25,10 +32,11 @@ from compress.exporting.verification import Check
 from compress.graph.costs import model_sparsity
 from compress.models.catalog import build_model, expected_inputs
 from compress.pipeline.experiment import Experiment, task_and_model
-from compress.pipeline.folder import holds_search
+from compress.pipeline.folder import finished_report, holds_search
 from compress.pipeline.loading import shape_of_one
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.results import describe_layers
+from compress.reporting.diagnosis import warnings_for
 from compress.reporting.tables import summary_text
 from compress.tasks.answer_task import AnswerTask
 from compress.tasks.catalog import build_task
@@ -36,6 +44,7 @@ from compress.tasks.task import Task
 from compress.training import checkpoint
 from compress.training.checkpoint import Checkpoint
 
+log = logging.getLogger(__name__)
 _ANSWER_KEYS = (
     *("answer", "answer_output", "answer_axis", "answer_probabilities"),
     *("labels", "inputs", "pad_token_id", "pooling"),
@@ -90,9 +99,42 @@ def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, 
         experiment = Experiment(loaded.recipe)
         experiment.scheduler(model.to(experiment.task.device), loaded.recipe.train, Schedule(policies=later)).finish()
         example = experiment.task.example(8)
+    calibration: Iterable[Inputs] = ()
+    if settings.precision == "float16" and recipe:
+        loaded = stored_recipe(stored, checkpoint_path(path, "last.ckpt" if rank else "best.ckpt"), [], trust_code)
+        calibration = Experiment(loaded.recipe).task.calibration_inputs()
+    elif settings.precision == "float16":
+        log.warning(f"{path} names no data, so random inputs decide which operators stay in float32.")
     claim(out.parent, stored.get("tokenizer") or {})
-    checks = write_checked(deployable(model, example), example, out, settings, stored["metadata"])
+    model = deployable(model, example)
+    checks = write_checked(model, example, out, settings, stored["metadata"], calibration=calibration)
     write_tokenizer(stored.get("tokenizer", {}), out.parent)
+    return checks
+
+
+def deploy_stored(
+    path: Path, rank: int | None, folder: Path, overrides: dict[str, Any], trust_code: bool
+) -> list[Check]:
+    """Write the folder to ship. Without a rank or overrides, that is a finished run's own file, with its verdict."""
+    stored = checkpoint.read(checkpoint_path(path)) if rank is None else ranked_entry(path, rank)
+    model, text_files = checkpoint.rebuild(stored, trust_code=trust_code), stored.get("tokenizer") or {}
+    has_own_task = names_code((stored["recipe"] or {}).get("task") or "")
+    deployment = Deployment(
+        model,
+        stored["model"]["name"] if stored["model"] else type(model).__name__,
+        checkpoint.example_for(stored),
+        {} if has_own_task else stored["metadata"],
+        stored_answer(stored["metadata"], text_files),
+        text_files,
+    )
+    if rank is None and not overrides and path.is_dir() and (report := finished_report(path)):
+        usage = deployment.write_model(path / "model.onnx", folder)
+        deployment.write_card(folder, usage, report, warnings_for(report, Recipe.parse(stored["recipe"])))
+        return []
+    with tempfile.TemporaryDirectory() as scratch:
+        checks = export_stored(path, rank, Path(scratch, "model.onnx"), overrides, trust_code)
+        usage = deployment.write_model(Path(scratch, "model.onnx"), folder)
+    deployment.write_card(folder, usage, None)
     return checks
 
 

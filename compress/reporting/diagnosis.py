@@ -3,6 +3,7 @@
 import math
 
 from compress.config.recipe import Recipe
+from compress.reporting.comparison import megabytes
 from compress.reporting.verdict import Report, amount
 
 SLOWER = 1.15  # beyond the timer's noise
@@ -145,12 +146,12 @@ def _size(report: Report, recipe: Recipe) -> str | None:
         cause = "The search found no smaller file that met its goal. Its other warnings and notes say why."
     else:
         cause = "Nothing was pruned or quantized. Add prune or quantize to the schedule."
-    return f"The file is no smaller than the baseline: {after:,} bytes against {before:,}. {cause}"
+    return f"The file is no smaller than the baseline: {megabytes(after)} MB against {megabytes(before)}. {cause}"
 
 
 def _speed(report: Report, recipe: Recipe) -> str | None:
     before, after = report["baseline"]["latency_ms"], report["compressed"]["latency_ms"]
-    if after < SLOWER * before:
+    if after < SLOWER * before or report.get("precision") == "float16":  # A CPU has few float16 kernels.
         return None
     if facts := report.get("quantization"):
         converts = "Converting between types costs more than integers save in layers this small"

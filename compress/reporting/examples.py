@@ -74,6 +74,8 @@ def thumbnails(task: Task, split: str, positions: list[int]) -> list[bytes]:
         return []
     mean, std = torch.tensor([task.settings.mean, task.settings.std])[..., None, None]
     images = torch.cat([_input(task, split, position).cpu() for position in torch.tensor(positions)]) * std + mean
+    if task.settings.channel_order == "bgr":
+        images = images.flip(1)
     if (zoom := _THUMBNAIL / max(images.shape[2:])) < 1:
         size = [max(1, round(side * zoom)) for side in images.shape[2:]]
         images = F.interpolate(images, size, mode="bilinear", antialias=True)

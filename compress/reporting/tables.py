@@ -7,30 +7,12 @@ from typing import TYPE_CHECKING, Any
 from tabulate import tabulate
 
 from compress.config.times import Timeline
+from compress.reporting.comparison import COMPARISON_HEADER, Rows, comparison_rows, latency_method
 from compress.reporting.verdict import decision_lines, headline
 
 if TYPE_CHECKING:
     from compress.core.policy import Policy
     from compress.training.profiling import Profile
-
-Rows = list[list[str]]
-_FIGURES: list[tuple[str, str, Callable[[Any], str]]] = [
-    ("top5", "top5", "{:.2f}".format),
-    ("exact_match", "exact match", "{:.2f}".format),
-    ("kl", "KL divergence", "{:.4f}".format),
-    ("mae", "MAE", "{:.4g}".format),
-    ("cosine", "cosine", "{:.5f}".format),
-    ("neighbours", "of 10 neighbours kept", "{:.2f}".format),
-    ("mse", "MSE", "{:.3g}".format),
-    ("ssim", "SSIM", "{:.4f}".format),
-    ("bpp", "bits a pixel", "{:.3f}".format),
-    ("sparsity", "sparsity", "{:.2%}".format),
-    ("params", "parameters", "{:,}".format),
-    ("nonzeros", "non-zeros", "{:,}".format),
-    ("macs", "MACs", "{:,}".format),
-    ("bytes", "bytes", "{:,}".format),
-    ("latency_ms", "latency (ms)", "{:.3g}".format),
-]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int = 1) -> str:
@@ -75,42 +57,36 @@ def _when(policy: "Policy", timeline: Timeline) -> str:
     return f"{span}, every {window.every:,} steps, last at step {window.last_update:,}"
 
 
-def comparison_rows(report: Mapping[str, Any]) -> Rows:
-    before, after = report["baseline"], report["compressed"]
-    change = "" if before["metric"] is None else f"{after['metric'] - before['metric']:+.3g}"
-    rows = [[f"{report['metric']} (test)", show(before["metric"]), show(after["metric"]), change]]
-    for key, name, shown in _FIGURES:
-        if key in after and key != report["metric"]:
-            is_cost = key in ("params", "nonzeros", "macs", "bytes", "latency_ms") and after[key]
-            gain = f"{before[key] / after[key]:.1f}×" if is_cost else ""
-            rows.append([name, shown(before[key]) if key in before else "-", shown(after[key]), gain])
-    return rows
+def layer_rows(layers: Sequence[Mapping[str, Any]], shows_zeros: bool = True) -> tuple[list[str], Rows]:
+    columns: dict[str, Callable[[Mapping[str, Any]], str]] = {
+        "layer": lambda layer: layer["name"],
+        "shape": lambda layer: "×".join(map(str, layer["shape"])),
+        "parameters": lambda layer: show(layer["params"]),
+    }
+    if shows_zeros:
+        columns["zeros"] = lambda layer: f"{layer['sparsity']:.2%}"
+    columns["MACs"] = lambda layer: f"{layer['macs']:,}"
+    if any(layer["bits"] < 32 for layer in layers):
+        columns["bits"] = lambda layer: show(layer["bits"])
+        columns["signal/noise (dB)"] = lambda layer: show(layer["error_db"])
+    return list(columns), [[cell(layer) for cell in columns.values()] for layer in layers]
 
 
-def layer_rows(layers: Sequence[Mapping[str, Any]]) -> tuple[list[str], Rows]:
-    quantized = any(layer["bits"] < 32 for layer in layers)
-    rows = []
-    for layer in layers:
-        sizes = [show(layer["params"]), f"{layer['sparsity']:.2%}", f"{layer['macs']:,}"]
-        precision = [show(layer["bits"]), show(layer["error_db"])] if quantized else []
-        rows.append([layer["name"], "×".join(map(str, layer["shape"])), *sizes, *precision])
-    return ["layer", "shape", "parameters", "zeros", "MACs", *["bits", "signal/noise (dB)"] * quantized], rows
-
-
-def findings(report: Mapping[str, Any]) -> list[str]:
-    """What a reader should know beyond the table, a sentence each."""
-    latency, training, best = report["latency"], report["training"], report["best"][0]
-    batch = f"{latency['batch_size']} of {latency['tokens']} tokens" if "tokens" in latency else latency["batch_size"]
-    threads = "1 thread" if latency["threads"] == 1 else f"{latency['threads']} threads"
-    checks = f"{len(report['checks'])} checks passed"
-    only = f"Its {checks}, which shows only that the file matches the model: see the warning."
-    exported = f"Exported epoch {best['epoch']}, chosen on the validation split. " * ("decision" not in report)
-    lines = [
-        *decision_lines(report),
-        *report.get("findings", ()),
-        exported + (only if report.get("is_poor", report.get("warnings")) else f"All {checks}."),
-        f"Latency: batch {batch}, {threads}, {latency.get('runtime', 'ONNX Runtime')} on {latency['cpu']}.",
-    ]
+def findings(report: Mapping[str, Any], detailed: bool = True) -> list[str]:
+    """Return what a reader should know beyond the table. With `detailed`, operators and layers are listed."""
+    training, checks = report["training"], f"{len(report['checks'])} checks passed"
+    outcome = f"All {checks}."
+    if report.get("is_poor", report.get("warnings")):
+        outcome = f"Its {checks}, which shows only that the file matches the model: see the warning."
+    if training["epochs"] and "decision" not in report:
+        outcome = f"Exported epoch {report['best'][0]['epoch']}, chosen on the validation split. {outcome}"
+    lines = [*decision_lines(report), *report.get("findings", ()), outcome, latency_method(report)]
+    if "float32_operators" in report:
+        lines.append(
+            f"The file computes in float16. Operators in float32, as their values leave its range: "
+            f"{_tally(report['float32_operators'])}. It was scored and timed on a CPU, which computes most float16 "
+            "operators in float32, so check it on your GPU too."
+        )
     if training["epochs"]:
         lines.append(f"Trained on {training['device']} at {show(training['images_per_second'])} examples a second.")
     if training.get("steps"):
@@ -122,7 +98,7 @@ def findings(report: Mapping[str, Any]) -> list[str]:
         names = {"teacher": "teacher", "student": "distilled student", "control": "student trained alone"}
         scores = ", ".join(f"{names[key]} {show(value)}" for key, value in figures.items())
         lines.append(f"Test {report['metric']}: {scores}.")
-    if facts := report.get("quantization"):
+    if detailed and (facts := report.get("quantization")):
         integer, floating = _tally(facts["integer_operators"]), _tally(facts["float_operators"])
         lines.append(f"Operators that ONNX Runtime runs in integers: {integer}. In float: {floating}.")
         if facts["float_layers"]:
@@ -135,41 +111,15 @@ def _tally(counts: Mapping[str, int]) -> str:
     return f"{sum(counts.values())} ({each})" if counts else "none"
 
 
-def report_text(report: Mapping[str, Any]) -> str:
-    parts = [table(*layer_rows(report["layers"]), left=2)] if "quantization" in report else []
-    if report.get("candidates"):
-        parts.append(table(*candidate_rows(report)))
-    parts += [table(["", "baseline", "compressed", "gain"], comparison_rows(report)), "\n".join(findings(report))]
+def report_text(report: Mapping[str, Any], *remarks: str) -> str:
+    """Return the end of a run in the terminal: the findings and the remarks, one short table, and the verdict."""
     warnings = [f"Warning: {warning}" for warning in report.get("warnings", ())]
-    return "\n\n".join([*parts, "\n".join([headline(report), *warnings])])
-
-
-def candidate_rows(report: Mapping[str, Any]) -> tuple[list[str], Rows]:
-    rows = []
-    for each in report["candidates"]:
-        drop = each["drop"]["points"] if isinstance(each["drop"], Mapping) else each["drop"]
-        outcome = ", ".join(["chosen"] * bool(each["chosen"]) + ["meets" if each["meets"] else "misses"])
-        cells = (
-            each["name"],
-            each["metric"],
-            drop,
-            each.get("risk"),
-            each["bytes"],
-            each["latency_ms"],
-            outcome,
-            each["file"],
-        )
-        rows.append([show(cell) for cell in cells])
-    return [
-        "candidate",
-        f"validation {report['metric']}",
-        "drop",
-        "adjusted drop",
-        "bytes",
-        "latency (ms)",
-        "limits",
-        "file",
-    ], rows
+    parts = [
+        "\n".join([*findings(report, detailed=False), *remarks]),
+        table(COMPARISON_HEADER, comparison_rows(report)),
+        "\n".join([headline(report), *warnings]),
+    ]
+    return "\n\n".join(parts)
 
 
 def summary_text(layers: Sequence[Mapping[str, Any]], sparsity: float) -> str:

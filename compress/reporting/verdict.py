@@ -1,6 +1,7 @@
 """A result in plain words: what was gained, at what cost, and how sure that is."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 Report = Mapping[str, Any]
@@ -13,10 +14,22 @@ _UNITS = {
     "cosine": "points of cosine similarity to the baseline's outputs",
 }
 """For reports of earlier releases, which have no `unit`."""
+_MOST_DECIMALS = 6
 
 
 def amount(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value + 0.0:.{3 if abs(value) >= 1 else 2}g}"
+
+
+def drop_formatter(drop: Report) -> Callable[[float], str]:
+    """Return what writes a figure with the digits that the drop's interval supports.
+
+    The last digit is the first of the interval's half-width, or its second where the first is a 1 or a 2.
+    """
+    if drop["low"] is None or not 0 < (half_width := (drop["high"] - drop["low"]) / 2) < math.inf:
+        return amount
+    decimals = min(max(0, -math.floor(math.log10(half_width / 3))), _MOST_DECIMALS)
+    return lambda value: f"{round(value, decimals) + 0.0:,.{decimals}f}"
 
 
 def headline(report: Report) -> str:
@@ -26,6 +39,8 @@ def headline(report: Report) -> str:
         ("latency_ms", "faster", "slower", "no faster"),
         ("bytes", "smaller", "larger", "no smaller"),
     ):
+        if key == "latency_ms" and report.get("precision") == "float16":
+            continue  # A CPU's timing says nothing about the GPU that the file is for.
         factor = max(before[key], after[key]) / min(before[key], after[key])
         changes.append(f"{factor:.1f}× {better if after[key] < before[key] else worse}" if factor >= 1.05 else same)
     lead = (
@@ -48,14 +63,16 @@ def _examples(report: Report, count: int, split: str) -> str:
 def _cost(report: Report, drop: Report, split: str) -> str:
     kind, points = drop["kind"], drop["points"]
     unit = report.get("unit") or _UNITS.get(report["metric"] if kind == "measured" else kind, f"in {report['metric']}")
-    unit = unit.replace("points", "point") if amount(abs(points)) == "1" else unit
+    shown = drop_formatter(drop)
+    points = points if shown(abs(points)).strip("0.") else 0  # A gain that rounds to nothing is none.
+    unit = unit.replace("points", "point") if shown(abs(points)) == "1" else unit
     sign = -1 if points < 0 else 1  # a gain is told as a gain, and so is its interval
     verbs = ("loses", "gains") if unit.startswith(("point", "dB")) else ("worsens by", "improves by")
-    size = f"{amount(abs(points))}{'' if unit.startswith('%') else ' '}{unit}"
+    size = f"{shown(abs(points))}{'' if unit.startswith('%') else ' '}{unit}"
     cost = f"{verbs[points < 0]} {'an estimated ' if kind == 'estimated' else ''}{size}"
     if drop["low"] is not None:
         low, high = sorted(sign * drop[key] for key in ("low", "high"))
-        cost += f" (95% interval {amount(low)} to {amount(high)})"
+        cost += f" (95% interval {shown(low)} to {shown(high)})"
     how = {"measured": "measured on", "estimated": "judged against the baseline's answers on", "cosine": "on"}[kind]
     return f"{cost}, {how} {_examples(report, drop['examples'], split)}{' without labels' * (kind != 'measured')}"
 
@@ -69,6 +86,7 @@ def decision_lines(report: Report) -> list[str]:
     if bound is not None and high is not None and low <= bound < high:
         lines.append(
             f"{_examples(report, decision['examples'], 'validation')} cannot prove that the bound of {amount(bound)} "
-            f"is kept: the true drop may be as large as {amount(high)}. More validation data narrows the interval."
+            f"is kept: the true drop may be as large as {drop_formatter(decision)(high)}. "
+            "More validation data narrows the interval."
         )
     return lines

@@ -18,8 +18,9 @@ from compress.core.answer import AnswerContext
 from compress.core.devices import seeded
 from compress.core.modules import predict
 from compress.core.plans import Numbers, PendingBatch
+from compress.core.resizing import fit_image
 from compress.core.samples import Batch
-from compress.data.images import fit_image, open_image, png_bytes, save_png, to_pixels
+from compress.data.images import open_image, png_bytes, save_png, to_pixels
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
 from compress.tasks.fidelity import ssim

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
-from itertools import tee
+from itertools import islice, tee
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from compress.answers.inference import settle_answer
 from compress.answers.values import Values
 from compress.core.answer import Answer, AnswerContext, Examples, Metric
 from compress.core.devices import seeded
-from compress.core.inputs import Inputs, tensors_in, values_per_input
+from compress.core.inputs import Inputs, take, tensors_in, values_per_input
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.samples import Batch
 from compress.core.statistics import Statistics
@@ -27,6 +27,7 @@ from compress.tasks.own_metric import OwnEvaluation, OwnMetric
 Parts = list[tuple[Batch | PendingBatch, float]]
 """One step's batch in pieces, each with its share of the whole."""
 _DEFAULT_BATCH = 128
+_INPUTS_FOR_RANGES = 128
 _VALUES_PER_EVALUATION = 1 << 18
 _TOKENS_PER_BATCH, _SAMPLES_SORTED_TOGETHER = 2048, 512
 _BATCHES_SORTED_TOGETHER = 50
@@ -117,11 +118,7 @@ class Task:
         known = settings.model_dump(include={"inputs", "target", "max_length", "pairs"}, exclude_none=True)
         known |= self.data.metadata | (self.answer.metadata() if self.kind else {})
         if self.data.is_pixels:
-            known |= {"size": settings.size, "center_crop": settings.center_crop or 1}
-            known |= {
-                "crop_mode": settings.crop_mode or "center",
-                "interpolation": settings.interpolation or "bilinear",
-            }
+            known |= self.data.picture_metadata()
         return {"mean": settings.mean, "std": settings.std, "labels": self.data.labels} | known
 
     def measured_part(self, predict: Predictor) -> Predictor:
@@ -208,6 +205,11 @@ class Task:
     def samples(self) -> Iterator[Batch]:
         """Training batches in a fixed random order and without augmentation, for scoring and calibration."""
         return self.load("train", ((piece, None) for piece in self._sample_order().split(self.batch_size)))
+
+    def calibration_inputs(self) -> Iterator[Inputs]:
+        """Yield enough of the samples to show how large the model's values get."""
+        batches = islice(self.samples(), -(-_INPUTS_FOR_RANGES // self.batch_size))
+        yield from (take(batch.inputs, 0, _INPUTS_FOR_RANGES) for batch in batches)
 
     @property
     def groups_samples(self) -> bool:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from compress.codec.network import Bands, Layout, Network, Spectrum, rounded
-from compress.data.images import fit_image, open_image, to_pixels
+from compress.core.resizing import fit_image
+from compress.data.images import open_image, to_pixels
 from compress.data.standard import SAMPLES
 
 FIXTURES = Path(__file__).parent / "fixtures"

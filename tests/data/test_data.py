@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 
 from compress.config.data import DataSettings
+from compress.core.resizing import fit_image
 from compress.data.dataset import Data, crop_and_flip
-from compress.data.images import fit_image, open_image, to_pixels
+from compress.data.images import open_image, to_pixels
 from compress.data.standard import SAMPLES
 from compress.errors import InputError
 

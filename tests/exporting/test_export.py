@@ -163,3 +163,15 @@ def test_a_large_bit_mask_folds_with_few_bytes_for_each_weight(dtype, opset, mon
     assert len(onnx.load("folded.onnx").graph.node) <= 1 and packed.ByteSize() < 0.68 * tensor.nbytes
     made = [ir.from_proto(v) for v in onnx.shape_inference.infer_shapes(packed).graph.value_info]
     assert sum(np.prod(v.shape.numpy()) * v.dtype.itemsize for v in made) < 5.2 * tensor.nbytes + 2 * tensor.size
+
+
+@pytest.mark.parametrize("epsilon", [1e-8, 1e-12])
+def test_a_small_epsilon_stays_in_the_file(epsilon):
+    model = Net(lambda _, x: x / (x.abs().sum(1, keepdim=True) + epsilon))
+    file = OnnxModel(compress.export(model, torch.randn(4, 8), "model.onnx"))
+    assert torch.equal(file(torch.zeros(2, 8)), torch.zeros(2, 8))
+
+
+def test_a_factor_near_one_stays_in_the_file():
+    model, x = Net(lambda _, x: x * 1.000005), torch.randn(4, 8)
+    assert torch.equal(OnnxModel(compress.export(model, x, "model.onnx"))(x), model(x))

@@ -94,6 +94,7 @@ def test_the_reference_sizes():
 
 def test_pretrained_models_bring_their_preprocessing():
     imagenet = {"channels": 3, "size": [224, 224], "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+    imagenet["resizing"] = "torchvision"
     assert expected_inputs("timm/resnet18.a1_in1k", True) == imagenet | {
         "center_crop": 0.95,
         "interpolation": "bicubic",

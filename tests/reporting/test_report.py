@@ -47,7 +47,6 @@ SEARCH = {
         CANDIDATE | {"name": "int8", "file": "model.onnx", "chosen": True},
     ],
     "decision": DROP | {"max_drop": 1.0},
-    "notes": ["Time ran out."],
 }
 
 
@@ -88,7 +87,9 @@ def test_the_first_sentence_is_stored_shown_and_printed_last(run, cli):
     ("change", "words"),
     [
         ({}, "loses 0.5 points of top-1 accuracy (95% interval -0.4 to 1.4), measured on 872 test examples."),
-        ({"points": -1, "low": -3, "high": 0.5}, "gains 1 point of top-1 accuracy (95% interval -0.5 to 3)"),
+        ({"points": -1, "low": -3, "high": 0.5}, "gains 1.0 points of top-1 accuracy (95% interval -0.5 to 3.0)"),
+        ({"points": 1.2, "low": -3.3, "high": 5.1}, "loses 1 point of top-1 accuracy (95% interval -3 to 5)"),
+        ({"points": 0.00641, "low": 0.00122, "high": 0.01377}, "0.006 points of top-1 accuracy (95% interval 0.001 to"),
         ({"kind": "estimated"}, "loses an estimated 0.5 points"),
         ({"low": None, "high": None}, "accuracy, measured on"),
     ],
@@ -157,7 +158,7 @@ def test_a_text_run_shows_its_texts_as_text_and_a_search(monkeypatch, capsys):
     assert "top5" not in report_text(report)
     assert any(row.startswith(text) for row in rows) and html.escape(text) in page
     assert "<script" not in page and "1. &lt;i&gt;float" in page and 'alt="By latency"' in page
-    assert all(words in page for words in ("Validation data chose", "cannot prove", "Time ran out."))
+    assert all(words in page for words in ("Validation data chose", "cannot prove"))
     assert page.index("Warning:") < page.index("<table")
     run_its_lines(report, "run", monkeypatch)
     assert capsys.readouterr().out.split()[-1] in ("POSITIVE", "NEGATIVE")

@@ -1,0 +1,75 @@
+"""The model card, deploy/README.md. It names no data and shows none, so that it can be published as it is."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from compress.reporting.comparison import COMPARISON_HEADER, comparison_rows, latency_method
+from compress.reporting.verdict import headline
+
+_PIPELINES = {
+    "class": ("text-classification", "ORTModelForSequenceClassification"),
+    "labels": ("text-classification", "ORTModelForSequenceClassification"),
+    "score": ("text-classification", "ORTModelForSequenceClassification"),
+    "tags": ("token-classification", "ORTModelForTokenClassification"),
+    "span": ("question-answering", "ORTModelForQuestionAnswering"),
+    "embedding": ("feature-extraction", "ORTModelForFeatureExtraction"),
+}
+_IMAGE_PIPELINES = {"class": ("image-classification", "ORTModelForImageClassification")}
+_UNMEASURED = (
+    "This file was checked against the model that it was exported from. Its accuracy and speed have not been measured."
+)
+
+
+def model_card(
+    title: str,
+    kind: str,
+    files: Collection[str],
+    usage: Mapping[str, Any],
+    report: Mapping[str, Any] | None,
+    warnings: Sequence[str],
+) -> str:
+    """`report` is that of this very file, or None. `files` are the names of the files beside it."""
+    parts = [f"# {_as_text(title)}, compressed"]
+    if report is None:
+        parts.append(_UNMEASURED)
+    else:
+        rows = [list(map(_as_text, row)) for row in comparison_rows(report)]
+        parts += [_as_text(headline(report)), *(f"**Warning:** {_as_text(warning)}" for warning in warnings)]
+        parts += [tabulate(rows, COMPARISON_HEADER, "pipe", disable_numparse=True), _as_text(latency_method(report))]
+    ports = [
+        [side, _as_text(port["name"]), port["type"], _as_text(" × ".join(str(size or "?") for size in port["shape"]))]
+        for side in ("input", "output")
+        for port in usage[f"{side}s"]
+    ]
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", usage["code"]))])
+    parts += [
+        "## Using the file",
+        tabulate(ports, ["", "name", "type", "shape"], "pipe", disable_numparse=True),
+        f"{_as_text(usage['preprocessing'])} In this folder, this code runs the file without torch:",
+        f"{fence}python\n{usage['code']}\n{fence}",
+    ]
+    if loaders := _loaders(kind, files):
+        parts += ["## Other loaders", "FOLDER is the path of this folder.", "\n".join(loaders)]
+    return "\n\n".join(parts) + "\n"
+
+
+def _loaders(kind: str, files: Collection[str]) -> list[str]:
+    pipelines = _PIPELINES if "tokenizer.json" in files else _IMAGE_PIPELINES
+    if "config.json" not in files or kind not in pipelines:
+        return []
+    task, loader = pipelines[kind]
+    lines = [
+        f'- Optimum: `{loader}.from_pretrained(FOLDER, subfolder="onnx")`, which fits the `{task}` pipeline.',
+        f'- transformers.js: `await pipeline("{task}", FOLDER)`.',
+    ]
+    if "modules.json" in files:
+        lines.insert(0, '- sentence-transformers: `SentenceTransformer(FOLDER, backend="onnx")`.')
+    return lines
+
+
+def _as_text(text: str) -> str:
+    """Escape what Markdown would take for markup. An underscore inside a word, and a bracket by itself, are none."""
+    return re.sub(r"([\\`*<>|&]|\](?=[(\[])|\b_|_\b)", r"\\\1", " ".join(text.split()))

@@ -1,0 +1,66 @@
+"""Writing deploy/, which has all that is needed to use a model, and none of the user's data."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from compress.core.answer import Answer
+from compress.core.files import write_file
+from compress.core.inputs import Inputs, named_inputs
+from compress.core.ownership import claim, remove_own_files
+from compress.deploying.card import model_card
+from compress.deploying.hub_files import PROCESSOR, is_hub_model, loader_files, own_processor
+from compress.deploying.ports import with_expected_inputs
+from compress.exporting.runtime import OnnxModel
+from compress.reporting.titles import model_title
+from compress.reporting.usage import Layout, describe_usage
+
+MODEL_FILE, CARD = "onnx/model.onnx", "README.md"
+
+
+@dataclass
+class Deployment:
+    """What is known of a model beside its ONNX file."""
+
+    model: nn.Module
+    name: str
+    """The model's name in the recipe."""
+    example: Inputs
+    metadata: Mapping[str, Any]
+    """This is empty where a task of the user's prepares the inputs."""
+    answer: Answer
+    text_files: Mapping[str, bytes]
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """The files that go beside the model and the card."""
+        files = loader_files(self.model, self.metadata, self.text_files)
+        processor = own_processor(self.name, self.metadata)
+        return files | {PROCESSOR: processor} if processor else files
+
+    @property
+    def has_processor(self) -> bool:
+        """Whether the folder has a transformers processor that prepares pictures exactly as the run did."""
+        return PROCESSOR in self.files and self.metadata.get("resizing") == "transformers"
+
+    def write_model(self, source: Path, folder: Path) -> dict[str, Any]:
+        """Write all but the card, in the place of what an earlier deployment wrote. Return the file's usage."""
+        remove_own_files(folder)
+        claim(folder, [MODEL_FILE, CARD, *self.files])
+        main_input = str(self.model.main_input_name) if is_hub_model(self.model) else None
+        content, names = with_expected_inputs(source, main_input)
+        for name, each in {MODEL_FILE: content, **self.files}.items():
+            write_file(folder / name, each)
+        example = {names[name]: each for name, each in named_inputs(self.model, self.example).items() if name in names}
+        layout = Layout(MODEL_FILE, "." if self.has_processor else None, may_show_data=False)
+        return describe_usage(OnnxModel(content), example, self.metadata, self.answer, layout)
+
+    def write_card(
+        self, folder: Path, usage: Mapping[str, Any], report: Mapping[str, Any] | None, warnings: Sequence[str] = ()
+    ) -> None:
+        title = model_title(self.name, self.model)
+        write_file(folder / CARD, model_card(title, self.answer.kind, self.files, usage, report, warnings))

@@ -1,0 +1,36 @@
+"""Simplifying a graph with ONNX Script's optimizer, without changing what it computes."""
+
+import math
+
+import onnx_ir as ir
+from onnxscript.optimizer import optimize_ir
+
+
+def simplify(model: ir.Model) -> None:
+    """The optimizer drops `+ 1e-8` and `* 1.00001` as if they did nothing, so a norm of zeros would give NaN.
+
+    Such constants are hidden from it as inputs of the graph, and put back afterwards.
+    """
+    graph, hidden = model.graph, {}
+    constants = [*graph.initializers.values(), *(node.outputs[0] for node in graph if node.op_type == "Constant")]
+    for value in constants:
+        tensor = ir.convenience.get_const_tensor(value)
+        if tensor is not None and _is_nearly_neutral(tensor) and not value.is_graph_output():
+            stand_in = ir.val(f"exact_{value.name}", tensor.dtype, [])
+            graph.inputs.append(stand_in)
+            value.replace_all_uses_with(stand_in)
+            hidden[stand_in] = tensor.numpy()
+    optimize_ir(model)
+    for stand_in, number in hidden.items():
+        graph.inputs.remove(stand_in)
+        if stand_in.uses():
+            stand_in.const_value = ir.tensor(number, name=stand_in.name)
+            graph.register_initializer(stand_in)
+
+
+def _is_nearly_neutral(tensor: ir.TensorProtocol) -> bool:
+    """The tolerances are twice the optimizer's own."""
+    if len(tensor.shape) or not tensor.dtype.is_floating_point():
+        return False
+    number = float(tensor.numpy())
+    return any(number != each and math.isclose(number, each, rel_tol=2e-5, abs_tol=2e-8) for each in (0, 1))

@@ -1,0 +1,108 @@
+"""Running a run's own usage code, as it is printed, and comparing its result with the original model's."""
+
+import io
+import tempfile
+from collections.abc import Mapping
+from contextlib import chdir, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from compress.config.data import PREPROCESSING, DataSettings
+from compress.core.files import copy_file
+from compress.core.inputs import Inputs, batch_size, call, resize_batch, with_tensors
+from compress.core.modules import relative_error
+from compress.core.ownership import own_names
+from compress.data.images import fitted_pixels, open_image
+from compress.data.standard import SAMPLES
+from compress.errors import first_line
+from compress.exporting.errors import Check
+from compress.pipeline.folder import DEPLOY
+from compress.tasks.task import Task
+
+_NAME = "the usage code gives the original's answer"
+_TOLERANCE = 1e-2
+"""Pillow's filters may differ from the run's by a level. A wrong crop or pooling differs by several times this."""
+_PICTURE_BOX = (0, 0, 101, 75)
+"""The sides are odd and unequal, so that they show a wrong crop."""
+
+
+def check_usage(folder: Path, codes: tuple[str, str], original: nn.Module, task: Task, example: Inputs) -> Check:
+    """`codes` are those of the report and of the model card. They must give the same, and with the float file in the
+    place of model.onnx, the original's answer."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".usage-") as name:
+        scratch = Path(name).absolute()
+        _copy_layout(folder, scratch)
+        try:
+            shipped = _result(_execute(codes[1], scratch / DEPLOY))
+            compressed = _result(_execute(codes[0], scratch))
+            copy_file(folder / "baseline.onnx", scratch / "model.onnx", may_link=True)
+            names = _execute(codes[0], scratch)
+            wanted = _originals_answer(original, task, _own_inputs(names, task, example, scratch), "embedding" in names)
+        except Exception as failure:  # ONNX Runtime's errors have no common base.
+            return Check(_NAME, False, first_line(failure))
+    if not np.array_equal(shipped, compressed, equal_nan=True):
+        return Check(_NAME, False, f"the file in {DEPLOY}/ gives another result than model.onnx")
+    found = _result(names)
+    error = relative_error([found], [wanted]) if found.shape == wanted.shape else float("inf")
+    return Check(
+        _NAME, error <= _TOLERANCE, f"in float, error {error:.1e} of the largest value, limit {_TOLERANCE:.1e}"
+    )
+
+
+def _copy_layout(folder: Path, scratch: Path) -> None:
+    """The code reads and writes files of fixed names, so it runs among links to the run's files."""
+    for name in own_names(folder / DEPLOY):
+        if (folder / DEPLOY / name).exists():
+            copy_file(folder / DEPLOY / name, scratch / DEPLOY / name, may_link=True)
+        if (folder / name).is_file():
+            copy_file(folder / name, scratch / name, may_link=True)
+    copy_file(folder / "model.onnx", scratch / "model.onnx", may_link=True)
+    picture = open_image(SAMPLES / "cat.png").resize((128, 128)).crop(_PICTURE_BOX)
+    for place in (scratch, scratch / DEPLOY):
+        picture.save(place / "picture.png")
+
+
+def _execute(code: str, folder: Path) -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    with chdir(folder), redirect_stdout(io.StringIO()):
+        exec(code, names)
+    del names["session"]
+    return names
+
+
+def _result(names: Mapping[str, Any]) -> Tensor:
+    """Return the embedding where the code pools one, and else the first answer in the output that it reads."""
+    if "embedding" in names:
+        return _as_values(names["embedding"])
+    return _as_values(np.atleast_1d(names["output"] if "output" in names else names["outputs"][0])[0])
+
+
+def _as_values(values: Any) -> Tensor:
+    """Values far below all others only rule a choice out, and would hide every difference."""
+    return torch.as_tensor(values).float().flatten().nan_to_num().where(torch.as_tensor(values).flatten() > -1e20, 0)
+
+
+def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: Path) -> Inputs:
+    """Prepare the code's text or picture as the run does. Other inputs need no preparation, and are the code's own."""
+    given, about = with_tensors(example, map(torch.from_numpy, names["inputs"].values())), task.metadata()
+    if "tokenizer" in names:
+        text = names["prompt"] + names["text"] if "prompt" in names else names["text"]
+        keys = {"truncation": True, "max_length": about["max_length"], "is_split_into_words": isinstance(text, list)}
+        own: Inputs = dict(task.data.tokenizer(text, names.get("second_text"), return_tensors="pt", **keys))
+    elif "picture" in names and task.answer.kind != "image":
+        settings = DataSettings(**{key: about.get(key) for key in PREPROCESSING} | {"channels": task.settings.channels})
+        own = task.data.normalized(fitted_pixels(open_image(scratch / "picture.png"), settings)[None]).cpu()
+    else:
+        return given
+    return resize_batch(own, batch_size(given))
+
+
+@torch.no_grad()
+def _originals_answer(original: nn.Module, task: Task, inputs: Inputs, is_embedding: bool) -> Tensor:
+    outputs = call(task.measured_part(original), inputs)
+    values = task.answer.read(outputs, inputs).values if is_embedding else task.answer.select(outputs)
+    return _as_values(torch.atleast_1d(values)[0])

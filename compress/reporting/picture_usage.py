@@ -1,0 +1,128 @@
+"""The lines of usage code that turn `picture.png` into a file's input, as the run has prepared its own pictures."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from compress.core.resizing import draft_side, size_before_crop
+
+Preparation = tuple[str, list[str]]
+"""The preparation in words, and lines that end with `inputs`, a batch of one."""
+
+
+def whole_picture(name: str, shape: list[Any], about: Mapping[str, Any]) -> Preparation:
+    """An image-to-image model gets the picture at its own size, as far as the file takes that."""
+    lines, multiple = _opening(shape[1]), about.get("size_multiple", 1)
+    if isinstance(shape[2], int):
+        words = f"The file takes tiles that are {shape[3]} pixels wide and {shape[2]} high."
+        lines.append(f"picture = picture.crop((0, 0, {shape[3]}, {shape[2]}))  # one tile")
+    elif multiple > 1:
+        words = f"The picture may have any size whose sides are multiples of {multiple}."
+        lines.append(f"picture = picture.crop((0, 0, *(side - side % {multiple} for side in picture.size)))")
+    else:
+        words = "The picture may have any size."
+    scaling, last_lines = _scaling(name, about)
+    return f"{words} {scaling}", lines + last_lines
+
+
+def resized_picture(name: str, channels: int, about: Mapping[str, Any], processor: str | None) -> Preparation:
+    """`processor` is the folder of the transformers processor that does all of it, if there is one."""
+    if about.get("resizing", "direct") == "direct":
+        words, lines = _in_one_step(about)
+        lines = _opening(channels, draft_side(about["size"], about["center_crop"])) + lines
+    else:
+        words, lines = _resize_then_crop(about)
+        lines = _opening(channels) + lines
+    scaling, last_lines = _scaling(name, about)
+    if processor is not None:
+        lines, last_lines = _opening(channels), _by_processor(name, processor)
+    return f"Open the picture as {'grey' if channels == 1 else 'RGB'}. {words} {scaling}", lines + last_lines
+
+
+def _opening(channels: int, draft: int | None = None) -> list[str]:
+    lines = ["from PIL import Image, ImageOps", "picture = Image.open('picture.png')"]
+    if draft:
+        lines.append(f"picture.draft(None, ({draft}, {draft}))  # decodes a large JPEG at a fraction of its size")
+    return [*lines, f"picture = ImageOps.exif_transpose(picture).convert({'L' if channels == 1 else 'RGB'!r})"]
+
+
+def _by_processor(name: str, folder: str) -> list[str]:
+    return [
+        "from transformers import AutoImageProcessor",
+        f"processor = AutoImageProcessor.from_pretrained({folder!r})",
+        f"inputs = {{{name!r}: np.asarray(processor([picture])['pixel_values'][0])[None]}}",
+    ]
+
+
+def _resampling(about: Mapping[str, Any]) -> str:
+    return f"Image.Resampling.{about['interpolation'].upper()}"
+
+
+def _fill(about: Mapping[str, Any]) -> tuple[int, ...]:
+    return tuple(round(255 * value) for value in about["mean"])
+
+
+def _in_one_step(about: Mapping[str, Any]) -> Preparation:
+    (height, width), mode, share = about["size"], about["crop_mode"], about["center_crop"]
+    size, margin, lines = (width, height), (1 - share) / 2, []
+    if mode == "border":
+        lines += [
+            f"zoom = max(picture.width / {width}, picture.height / {height})",
+            f"picture = ImageOps.pad(picture, (round({width} * zoom), round({height} * zoom)), 0, {_fill(about)})",
+        ]
+    if mode == "squash":
+        lines += [
+            f"box = np.tile(picture.size, 2) * {[margin, margin, 1 - margin, 1 - margin]}",
+            f"picture = picture.resize({size}, {_resampling(about)}, tuple(box))",
+        ]
+    else:
+        bleed = f", bleed={margin:.6g}" if margin > 0 else ""
+        lines.append(f"picture = ImageOps.fit(picture, {size}, {_resampling(about)}{bleed})")
+    verb = {"center": "Crop", "squash": "Stretch", "border": "Pad"}[mode]
+    kept = f"keep the central {share:.1%}, " if share < 1 else ""
+    return (
+        f"{verb} it to the input's aspect, {kept}and resize it to {width}×{height} ({about['interpolation']}).",
+        lines,
+    )
+
+
+def _resize_then_crop(about: Mapping[str, Any]) -> Preparation:
+    """These lines spell out `core.resizing.resize_picture`, and a run checks that the two agree."""
+    (height, width), mode = about["size"], about["crop_mode"]
+    tall, wide = size_before_crop(about["size"], about["center_crop"])
+    if mode == "squash":
+        goal, lines = f"to {wide}×{tall}", [f"size = ({wide}, {tall})"]
+    elif mode == "center" and tall == wide:
+        goal = f"so that its shorter side is {wide}"
+        lines = [f"size = [int({wide} * side / min(picture.size)) for side in picture.size]"]
+    else:
+        goal = f"to {'fit inside' if mode == 'border' else 'cover'} {wide}×{tall}"
+        lines = [
+            f"zoom = {'max' if mode == 'border' else 'min'}(picture.width / {wide}, picture.height / {tall})",
+            "size = [round(side / zoom) for side in picture.size]",
+        ]
+    half = "int(excess / 2)" if about["resizing"] == "transformers" else "round(excess / 2)"
+    if mode == "border":
+        half = f"int(excess / 2) if excess < 0 else {half}"
+    lines += [
+        f"picture = picture.resize(tuple(size), {_resampling(about)})",
+        f"left, top = ({half} for excess in (size[0] - {width}, size[1] - {height}))",
+    ]
+    if mode == "border":
+        lines += [
+            f"picture, resized = Image.new(picture.mode, ({width}, {height}), {_fill(about)}), picture",
+            "picture.paste(resized, (-left, -top))",
+        ]
+    else:
+        lines.append(f"picture = picture.crop((left, top, left + {width}, top + {height}))")
+    verb = "pad it to" if mode == "border" else "keep the central"
+    return f"Resize it {goal} ({about['interpolation']}), and {verb} {width}×{height} pixels.", lines
+
+
+def _scaling(name: str, about: Mapping[str, Any]) -> Preparation:
+    words, channels = f"Scale pixels to 0..1, subtract {about['mean']} and divide by {about['std']}.", ""
+    if about.get("channel_order") == "bgr":
+        words, channels = f"Put its channels in the order blue, green, red. {words}", "[..., ::-1]"
+    return words, [
+        f"pixels = (np.atleast_3d(picture){channels} / 255 - {about['mean']}) / {about['std']}",
+        f"inputs = {{{name!r}: pixels.transpose(2, 0, 1)[None].astype(np.float32)}}",
+    ]
