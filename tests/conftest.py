@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 # The tests run two at a time, and so do the processes that they start.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["CI"] = "true"  # turns off OpenVINO's telemetry
 torch.set_num_threads(1)
 

@@ -133,7 +133,7 @@ def test_the_manuals_commands_run(page, cli, no_page):
     for line in "".join(blocks(DOCS / page, "sh")).splitlines():
         line = re.sub(r"optimize timm/\S+ \S+", "optimize net.py:net photos --speedup 0.5", line)
         line = line.replace("timm/resnet18.a1_in1k", "mobilenet_v3_tiny")
-        line = re.sub(r"transformers/\S+", "transformers/bert", line)
+        line = re.sub(r"distilbert/\S+", "transformers/bert", line)
         line += " --set data.limit=128 --set pretrain.epochs=1 --set train.epochs=2" * (
             "--recipe agp" in line and "profile" not in line
         )

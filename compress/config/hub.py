@@ -47,16 +47,19 @@ def loading(name: str) -> Iterator[Any]:
 
 
 def _refusal(error: BaseException | None, name: str) -> str | None:
-    """Return a short message if the hub has said that the model is gated or unknown, which transformers wraps."""
+    """Return a short message if the hub has not given the model. transformers wraps the hub's errors in long ones."""
+    causes = set()
     while error is not None:
-        if type(error).__name__ == "GatedRepoError":
-            return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and run `hf auth login`."
-        if type(error).__name__ == "RepositoryNotFoundError":
-            return (
-                f"there is no folder {name}, and no such model on Hugging Face. Check the spelling or, for a private "
-                "model, run `hf auth login`."
-            )
+        causes.add(type(error).__name__)
         error = error.__cause__ or error.__context__
+    if "GatedRepoError" in causes:
+        return f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and run `hf auth login`."
+    missing = f"there is no file or folder {name}, and"
+    if "RepositoryNotFoundError" in causes:
+        fix = "Check the spelling or, for a private model, run `hf auth login`."
+        return f"{missing} no such model on Hugging Face. {fix}"
+    if "LocalEntryNotFoundError" in causes:
+        return f"{missing} Hugging Face did not give a model of that name. Check the spelling and the network."
     return None
 
 

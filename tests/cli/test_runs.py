@@ -130,10 +130,13 @@ def test_the_deployment_example_needs_no_torch(run):
 
 
 def test_a_finished_run_is_never_overwritten_and_resumes_to_nothing(run, cli):
-    before = {path: path.read_bytes() for path in run.iterdir()}
+    def contents():
+        return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+    before = contents()
     status, _, errors = cli("--recipe", "agp", "--out", run)
     assert status == 2 and "--resume" in errors and cli("--resume", run)[0] == 0
-    assert {path: path.read_bytes() for path in run.iterdir()} == before
+    assert contents() == before
 
 
 def test_two_runs_cannot_share_a_folder(cli):

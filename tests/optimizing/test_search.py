@@ -70,7 +70,7 @@ def test_a_second_search_reuses_the_baseline_and_overwrites_nothing(recipe, cli)
     Path("found/schedule.yaml").unlink()
     status, output, _ = cli(*again)
     assert status == 0 and Path("found/baseline/baseline.ckpt").stat().st_mtime_ns == trained
-    assert cli(*shlex.split(output.partition("run it with: nncompress")[2]), "--dry-run")[0] == 0
+    assert cli(*shlex.split(output.partition("run it with: nncompress")[2].splitlines()[0]), "--dry-run")[0] == 0
 
 
 def test_a_baseline_within_the_latency_budget_is_left_as_it_is(recipe, cli):

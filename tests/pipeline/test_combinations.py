@@ -91,11 +91,11 @@ def baseline_exported_once(baselines, task, monkeypatch):
     """Every run of a task would write and check the same baseline.onnx."""
     write, kept = results.write_checked, baselines / task / "exported.pickle"
 
-    def write_or_copy(model, example, path, *rest):
+    def write_or_copy(model, example, path, *rest, **keys):
         if path.name != "baseline.onnx":
-            return write(model, example, path, *rest)
+            return write(model, example, path, *rest, **keys)
         if not kept.exists():
-            kept.write_bytes(pickle.dumps((write(model, example, path, *rest), path.read_bytes())))
+            kept.write_bytes(pickle.dumps((write(model, example, path, *rest, **keys), path.read_bytes())))
         checks, content = pickle.loads(kept.read_bytes())
         path.write_bytes(content)
         return checks

@@ -54,8 +54,8 @@ def test_a_transformers_checkpoint_gives_the_releases_logits_and_exports_with_it
 
 def test_a_finished_search_is_shown_and_loaded_and_stays_as_it_is(project, cli):
     stored, file = read_json("finished/report.json"), Path("finished/model.onnx").read_bytes()
-    size = f"{stored['compressed']['bytes']:,}"
-    for command in (["optimize", "--resume"], ["--resume"], ["compare"]):
+    exact, in_megabytes = f"{stored['compressed']['bytes']:,}", f"{stored['compressed']['bytes'] / 1e6:.3g}"
+    for *command, size in (["optimize", "--resume", in_megabytes], ["--resume", in_megabytes], ["compare", exact]):
         status, output, errors = cli(*command, "finished")
         assert status == 0 and size in output, errors
     assert read_json("finished/report.json") == stored and Path("finished/model.onnx").read_bytes() == file

@@ -59,9 +59,11 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def report(run):
-    """With a timing that doesn't depend on the machine."""
+    """With a timing and recalls that don't depend on the machine."""
     report = read_report(run)
     report["compressed"]["latency_ms"] = report["baseline"]["latency_ms"] / 2
+    for each in report["classes"]:
+        each.update(compressed=each["baseline"], lost=0, gained=0)
     return report
 
 
@@ -195,6 +197,7 @@ def test_examples_are_too_few_where_the_interval_spans_the_bound(report, high, t
 
 def test_a_good_run_stays_quiet(report):
     report["warnings"] = warnings_for(report, load_recipe(GOOD).recipe)
+    report["is_poor"] = bool(report["warnings"])
     assert report["warnings"] == [] and "All " in report_text(report) and "Warning" not in report_text(report)
 
 
