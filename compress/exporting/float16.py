@@ -5,7 +5,7 @@ depends on no weight, such as that on positions, stays in float32.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx
@@ -144,7 +144,7 @@ class _Converter:
         self._computed_in_float16.add(restored)
 
 
-def _type_at(parameters: list[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
+def _type_at(parameters: Sequence[onnx.defs.OpSchema.FormalParameter], index: int) -> str:
     """Return the type variable of an input or output. The last parameter stands for all that follow it."""
     return str(parameters[min(index, len(parameters) - 1)].type_str)
 

@@ -40,7 +40,7 @@ def processor_settings(processor: Any, channels: int) -> dict[str, Any]:
         settings["channel_order"], levels = "bgr", levels[..., ::-1]
     for crop in _possible_crops(processor, plain.shape[2]):
         candidate = DataSettings.model_construct(size=settings["size"], resizing="transformers", **crop)
-        ours = np.atleast_3d(resize_picture(probe, candidate, str(settings["interpolation"])))
+        ours = np.atleast_3d(np.asarray(resize_picture(probe, candidate, str(settings["interpolation"]))))
         if ours.shape == levels.shape and np.abs(ours - levels).max() < _MOST_LEVELS_APART:
             return settings | crop | {"resizing": "transformers"}
     log.warning(

@@ -37,8 +37,8 @@ class Judge:
         checks = write_checked(
             model, self.example, path, settings, task.metadata(), self._exports_whole, task.calibration_inputs()
         )
-        figures = {"bytes": path.stat().st_size, "macs": total_costs(model, self.example)["macs"]}
-        return figures, [asdict(check) for check in checks]
+        macs = total_costs(model, self.example)["macs"]
+        return {"bytes": path.stat().st_size, "macs": macs}, [asdict(check) for check in checks]
 
     def check_float_file(self, path: Path, baseline: nn.Module, was_trained_here: bool) -> dict[str, Any]:
         """Raise unless the file gives the answers of the user's own model."""

@@ -94,7 +94,8 @@ def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: 
         keys = {"truncation": True, "max_length": about["max_length"], "is_split_into_words": isinstance(text, list)}
         own: Inputs = dict(task.data.tokenizer(text, names.get("second_text"), return_tensors="pt", **keys))
     elif "picture" in names and task.answer.kind != "image":
-        settings = DataSettings(**{key: about.get(key) for key in PREPROCESSING} | {"channels": task.settings.channels})
+        preprocessing = {key: about.get(key) for key in PREPROCESSING} | {"channels": task.settings.channels}
+        settings = DataSettings.model_validate(preprocessing)
         own = task.data.normalized(fitted_pixels(open_image(scratch / "picture.png"), settings)[None]).cpu()
     else:
         return given
