@@ -1,4 +1,4 @@
-"""Compress the models whose deploy/ folders the loaders are given. All but the encoder lose heads and units."""
+"""Compress the models whose deploy/ folders the loaders are given. All but the encoder are pruned too."""
 
 import json
 import shutil
@@ -16,7 +16,7 @@ MODELS = {
     "classifier": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2"),
     "tagger": ("dslim/bert-base-NER", "ner"),
     "qa": ("distilbert/distilbert-base-cased-distilled-squad", "squad"),
-    "images": ("google/vit-base-patch16-224", "photos"),
+    "images": ("google/vit-base-patch16-224", "photos/images"),
 }
 _POLICIES = [
     {"prune": {"pattern": "filter", "sparsity": 0.1, "scope": "global", "criterion": "taylor"}},
@@ -41,7 +41,7 @@ if __name__ == "__main__":
             optimize_from_texts(model, root / name)
             continue
         recipe = suggest_recipe(str(shared(data)), None, None, model, None, None, [], keeps_head=True)
-        limit = 24 if data in ("photos", "squad") else 200
+        limit = 24 if data in ("photos/images", "squad") else 200
         settings = {"data.limit": limit, "data.batch_size": 8, "train.epochs": 0, "schedule": {"policies": _POLICIES}}
         print(finished(f"loaders/{name}", recipe, settings)["headline"])
     (root / "originals.json").write_text(json.dumps({name: model for name, (model, _) in MODELS.items()}))

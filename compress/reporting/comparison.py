@@ -22,8 +22,11 @@ _MEASURES: list[tuple[str, str, Callable[[Any], str]]] = [
 _COUNTS = {"params": "parameters", "nonzeros": "non-zeros", "macs": "MACs"}
 
 
-def megabytes(size: float) -> str:
-    return f"{size / 1e6:,.0f}" if size >= 1e8 else f"{size / 1e6:.3g}"
+def millions(count: float) -> str:
+    return f"{count / 1e6:,.0f}" if count >= 1e8 else f"{float(f'{count / 1e6:.3g}'):f}".rstrip("0").rstrip(".")
+
+
+megabytes = millions
 
 
 def milliseconds(time: float) -> str:
@@ -73,7 +76,7 @@ def _further_rows(report: Report) -> Rows:
     rows.append(["sparsity", f"{before['sparsity']:.1%}", f"{after['sparsity']:.1%}", ""])
     changed = (key for key in _COUNTS if before[key] != after[key] and after[key])
     return rows + [
-        _cost_row(_COUNTS[key], before[key], after[key], "{:,}".format, ("fewer", "more")) for key in changed
+        _cost_row(f"{_COUNTS[key]} (millions)", before[key], after[key], millions, ("fewer", "more")) for key in changed
     ]
 
 

@@ -24,11 +24,12 @@ def amount(value: float) -> str:
 def drop_formatter(drop: Report) -> Callable[[float], str]:
     """Return what writes a figure with the digits that the drop's interval supports.
 
-    The last digit is the first of the interval's half-width, or its second where the first is a 1 or a 2.
+    The last digit is the first of the interval's half-width, or its second where the first is a 1 or a 2. A half-width
+    under 10 keeps one decimal, since whole points can't be compared with a bound of 1.
     """
     if drop["low"] is None or not 0 < (half_width := (drop["high"] - drop["low"]) / 2) < math.inf:
         return amount
-    decimals = min(max(0, -math.floor(math.log10(half_width / 3))), _MOST_DECIMALS)
+    decimals = min(max(int(half_width < 10), -math.floor(math.log10(half_width / 3))), _MOST_DECIMALS)
     return lambda value: f"{round(value, decimals) + 0.0:,.{decimals}f}"
 
 

@@ -59,11 +59,11 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def report(run):
-    """With a timing and recalls that don't depend on the machine."""
+    """With no warning that depends on the machine: a fixed timing, and no class that clearly loses."""
     report = read_report(run)
     report["compressed"]["latency_ms"] = report["baseline"]["latency_ms"] / 2
     for each in report["classes"]:
-        each.update(compressed=each["baseline"], lost=0, gained=0)
+        each.update(lost=0, gained=0)
     return report
 
 
@@ -90,7 +90,7 @@ def test_the_first_sentence_is_stored_shown_and_printed_last(run, cli):
     [
         ({}, "loses 0.5 points of top-1 accuracy (95% interval -0.4 to 1.4), measured on 872 test examples."),
         ({"points": -1, "low": -3, "high": 0.5}, "gains 1.0 points of top-1 accuracy (95% interval -0.5 to 3.0)"),
-        ({"points": 1.2, "low": -3.3, "high": 5.1}, "loses 1 point of top-1 accuracy (95% interval -3 to 5)"),
+        ({"points": 1.2, "low": -3.3, "high": 5.1}, "loses 1.2 points of top-1 accuracy (95% interval -3.3 to 5.1)"),
         ({"points": 0.00641, "low": 0.00122, "high": 0.01377}, "0.006 points of top-1 accuracy (95% interval 0.001 to"),
         ({"kind": "estimated"}, "loses an estimated 0.5 points"),
         ({"low": None, "high": None}, "accuracy, measured on"),
