@@ -103,10 +103,8 @@ def export(args: Namespace) -> None:
 
 
 def _deploy(args: Namespace, stored: Path, keys: dict[str, object]) -> None:
-    """Only a run's own file goes into its deploy/, so that the run's report stays true of that folder."""
-    folder = stored.parent / DEPLOY
-    if keys or args.rank or not args.model.is_dir():
-        folder = next(unused_paths(folder))
+    """The default folder is a new one, since the user may have edited the model card in a run's own deploy/."""
+    folder = next(unused_paths(stored.parent / DEPLOY))
     if args.out and args.deploy is not True:
         raise InputError("--deploy and --out both name the folder to write. Give one of them.")
     if (folder := args.out or (folder if args.deploy is True else args.deploy)).is_file():

@@ -116,7 +116,7 @@ def _show(folder: Path, outcome: "Outcome") -> int:
         return 1
     schedule = assignment("schedule", folder / "schedule.yaml")
     again = shell_words("nncompress", "--recipe", folder / "recipe.yaml", "--set", schedule)
-    return show_run(folder, outcome.report, f"After editing its schedule, run it with: {again}")
+    return show_run(folder, outcome.report, f"To change the result, edit schedule.yaml and run it with: {again}")
 
 
 def show_run(folder: Path, report: dict[str, Any], *remarks: str) -> int:

@@ -34,11 +34,11 @@ def foreign_files(folder: Path, names: Iterable[str] | Mapping[str, bytes]) -> l
     ]
 
 
-def require_unclaimed(folder: Path, names: Iterable[str] | Mapping[str, bytes]) -> None:
+def require_unclaimed(folder: Path, names: Iterable[str] | Mapping[str, bytes], remedy: str | None = None) -> None:
     if foreign := foreign_files(folder, names):
+        remedy = remedy or f"choose another {option('out')}"
         raise InputError(
-            f"{foreign[0]} would be overwritten, and nncompress did not write it. Move it away, or choose another "
-            f"{option('out')}."
+            f"{foreign[0]} would be overwritten, and nncompress did not write it. Move it away, or {remedy}."
         )
 
 

@@ -1,12 +1,13 @@
 """The model card, deploy/README.md. It names no data and shows none, so that it can be published as it is."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tabulate import tabulate
 
 from compress.reporting.comparison import COMPARISON_HEADER, comparison_rows, latency_method
+from compress.reporting.tables import float16_findings
 from compress.reporting.verdict import headline
 
 _PIPELINES = {
@@ -29,16 +30,19 @@ def model_card(
     files: Collection[str],
     usage: Mapping[str, Any],
     report: Mapping[str, Any] | None,
-    warnings: Sequence[str],
 ) -> str:
     """`report` is that of this very file, or None. `files` are the names of the files beside it."""
-    parts = [f"# {_as_text(title)}, compressed"]
+    parts = [f"# {_as_text(title)}, in ONNX"]
     if report is None:
         parts.append(_UNMEASURED)
     else:
         rows = [list(map(_as_text, row)) for row in comparison_rows(report)]
-        parts += [_as_text(headline(report)), *(f"**Warning:** {_as_text(warning)}" for warning in warnings)]
+        parts += [
+            _as_text(headline(report)),
+            *(f"**Warning:** {_as_text(each)}" for each in report["card"]["warnings"]),
+        ]
         parts += [tabulate(rows, COMPARISON_HEADER, "pipe", disable_numparse=True), _as_text(latency_method(report))]
+        parts += map(_as_text, [*float16_findings(report), *report["card"]["notes"]])
     ports = [
         [side, _as_text(port["name"]), port["type"], _as_text(" × ".join(str(size or "?") for size in port["shape"]))]
         for side in ("input", "output")
@@ -52,7 +56,11 @@ def model_card(
         f"{fence}python\n{usage['code']}\n{fence}",
     ]
     if loaders := _loaders(kind, files):
-        parts += ["## Other loaders", "FOLDER is the path of this folder.", "\n".join(loaders)]
+        parts += [
+            "## Other loaders",
+            "FOLDER is the path of this folder. The library must know the architecture.",
+            "\n".join(loaders),
+        ]
     return "\n\n".join(parts) + "\n"
 
 

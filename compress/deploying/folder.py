@@ -1,6 +1,6 @@
 """Writing deploy/, which has all that is needed to use a model, and none of the user's data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,10 +11,12 @@ from torch import nn
 from compress.core.answer import Answer
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, named_inputs
-from compress.core.ownership import claim, remove_own_files
+from compress.core.ownership import claim, own_names, remove_own_files, require_unclaimed
+from compress.data.text import is_text_file
 from compress.deploying.card import model_card
-from compress.deploying.hub_files import PROCESSOR, is_hub_model, loader_files, own_processor
+from compress.deploying.hub_files import CONFIG, PROCESSOR, is_hub_model, loader_files, own_processor
 from compress.deploying.ports import with_expected_inputs
+from compress.errors import InputError
 from compress.exporting.runtime import OnnxModel
 from compress.reporting.titles import model_title
 from compress.reporting.usage import Layout, describe_usage
@@ -49,18 +51,26 @@ class Deployment:
 
     def write_model(self, source: Path, folder: Path) -> dict[str, Any]:
         """Write all but the card, in the place of what an earlier deployment wrote. Return the file's usage."""
-        remove_own_files(folder)
-        claim(folder, [MODEL_FILE, CARD, *self.files])
+        _require_no_other_results(folder)
+        require_unclaimed(folder, [MODEL_FILE, CARD, *self.files], remedy="name another folder")
         main_input = str(self.model.main_input_name) if is_hub_model(self.model) else None
         content, names = with_expected_inputs(source, main_input)
+        remove_own_files(folder)
+        claim(folder, [MODEL_FILE, CARD, *self.files])
         for name, each in {MODEL_FILE: content, **self.files}.items():
             write_file(folder / name, each)
         example = {names[name]: each for name, each in named_inputs(self.model, self.example).items() if name in names}
         layout = Layout(MODEL_FILE, "." if self.has_processor else None, may_show_data=False)
         return describe_usage(OnnxModel(content), example, self.metadata, self.answer, layout)
 
-    def write_card(
-        self, folder: Path, usage: Mapping[str, Any], report: Mapping[str, Any] | None, warnings: Sequence[str] = ()
-    ) -> None:
+    def write_card(self, folder: Path, usage: Mapping[str, Any], report: Mapping[str, Any] | None) -> None:
         title = model_title(self.name, self.model)
-        write_file(folder / CARD, model_card(title, self.answer.kind, self.files, usage, report, warnings))
+        write_file(folder / CARD, model_card(title, self.answer.kind, self.files, usage, report))
+
+
+def _require_no_other_results(folder: Path) -> None:
+    """A deployment replaces all of the toolkit's files in its folder, so those must be an earlier deployment's."""
+    names = own_names(folder)
+    others = [name for name in names - {MODEL_FILE, CARD, CONFIG, PROCESSOR} if not is_text_file(name)]
+    if others or (names and MODEL_FILE not in names):
+        raise InputError(f"{folder} holds a run or other results. Name a new folder, such as {folder / 'deploy'}.")

@@ -15,7 +15,7 @@ from compress.data.text import is_text_file
 from compress.models import hub
 from compress.models.processors import INTERPOLATIONS
 
-PROCESSOR = "preprocessor_config.json"
+CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
 Metadata = Mapping[str, Any]
 
 
@@ -35,7 +35,7 @@ def loader_files(model: Any, metadata: Metadata, text_files: Mapping[str, bytes]
         files["tokenizer_config.json"] = _as_json(_tokenizer_config(json.loads(files["tokenizer_config.json"])))
     if not is_hub_model(model):
         return files
-    files["config.json"] = _as_json(_model_config(model, metadata))
+    files[CONFIG] = _as_json(_model_config(model, metadata))
     if metadata.get("pooling") and "max_length" in metadata:
         files |= _sentence_files(SentenceModules.among(files), metadata, model.config.get_text_config().hidden_size)
     if metadata.get("crop_mode") in ("center", "squash") and metadata.get("channel_order") != "bgr":

@@ -46,6 +46,8 @@ class Results:
         self.settings, self.example = experiment.recipe.export, moved(experiment.task.example(8), "cpu")
         self.notes: list[str] = list(summary["notes"])
         self.warnings: list[str] = []
+        self._notes_for_users: list[str] = []
+        """The notes that whoever uses the file needs too."""
         self.exported: dict[str, list[Check]] = {}
         """The checks of files that are in the folder already."""
         self.plain_int8: Path | None = None
@@ -79,6 +81,7 @@ class Results:
             "checks": [asdict(check) for check in checks],
             "baseline": self._figures(baseline, "baseline.onnx", times["baseline"], before),
             "compressed": self._figures(compressed, "model.onnx", times["compressed"], after),
+            "is_unchanged": is_unchanged,
             "latency": latency,
             "layers": describe_layers(compressed, self.example),
             **comparison,
@@ -95,7 +98,7 @@ class Results:
                 "teacher": report["baseline"]["metric"],
                 "student": report["compressed"]["metric"],
             }
-        report |= (search or {}) | {"notes": self.notes}
+        report |= (search or {}) | {"notes": self.notes + self._notes_for_users}
         if search:
             report["candidates"] = self._retimed(search["candidates"], times)
         diagnosed = warnings_for(report, self.experiment.recipe)
@@ -140,7 +143,8 @@ class Results:
                 f"The usage code does not give the original's answer ({check.detail}). The file has passed its own "
                 "checks, so prepare its inputs and read its outputs as you do for the original."
             )
-        deployment.write_card(folder, shipped, report, warnings)
+        report["card"] = {"warnings": warnings, "notes": self._notes_for_users}
+        deployment.write_card(folder, shipped, report)
 
     def _write_page(self, report: dict[str, Any]) -> None:
         metrics, recipe = read_metrics(self.folder / "metrics.jsonl"), self.experiment.recipe.as_yaml()
@@ -205,7 +209,7 @@ class Results:
     def _about_quantization(self, model: nn.Module, exported: OnnxModel, report: dict[str, Any]) -> dict[str, Any]:
         operators, layers = operator_counts(self.folder / "model.onnx"), report["layers"]
         if any(layer.dynamic for layer in quantizers_of(model).layers) and hasattr(self.task, "data"):
-            self.notes += describe_batch_dependence(exported, self.task)
+            self._notes_for_users += describe_batch_dependence(exported, self.task)
         if (
             0.95 < report["compressed"]["latency_ms"] / report["baseline"]["latency_ms"] < SLOWER
         ):  # beyond that it is a warning

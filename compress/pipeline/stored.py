@@ -101,6 +101,7 @@ def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, 
         example = experiment.task.example(8)
     calibration: Iterable[Inputs] = ()
     if settings.precision == "float16" and recipe:
+        log.info("Reading the run's data, which shows the operators that would overflow in float16.")
         loaded = stored_recipe(stored, checkpoint_path(path, "last.ckpt" if rank else "best.ckpt"), [], trust_code)
         calibration = Experiment(loaded.recipe).task.calibration_inputs()
     elif settings.precision == "float16":
@@ -129,7 +130,9 @@ def deploy_stored(
     )
     if rank is None and not overrides and path.is_dir() and (report := finished_report(path)):
         usage = deployment.write_model(path / "model.onnx", folder)
-        deployment.write_card(folder, usage, report, warnings_for(report, Recipe.parse(stored["recipe"])))
+        if "card" not in report:  # An earlier release wrote it.
+            report["card"] = {"warnings": warnings_for(report, Recipe.parse(stored["recipe"])), "notes": []}
+        deployment.write_card(folder, usage, report)
         return []
     with tempfile.TemporaryDirectory() as scratch:
         checks = export_stored(path, rank, Path(scratch, "model.onnx"), overrides, trust_code)

@@ -1,6 +1,7 @@
 """Running a run's own usage code, as it is printed, and comparing its result with the original model's."""
 
 import io
+import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import chdir, redirect_stdout
@@ -26,6 +27,7 @@ from compress.tasks.task import Task
 _NAME = "the usage code gives the original's answer"
 _TOLERANCE = 1e-2
 """Pillow's filters may differ from the run's by a level. A wrong crop or pooling differs by several times this."""
+_ROW = re.compile("^row = .*", re.MULTILINE)
 _PICTURE_BOX = (0, 0, 101, 75)
 """The sides are odd and unequal, so that they show a wrong crop."""
 
@@ -37,7 +39,7 @@ def check_usage(folder: Path, codes: tuple[str, str], original: nn.Module, task:
         scratch = Path(name).absolute()
         _copy_layout(folder, scratch)
         try:
-            shipped = _result(_execute(codes[1], scratch / DEPLOY))
+            shipped = _result(_execute(_with_row_of(*codes), scratch / DEPLOY))
             compressed = _result(_execute(codes[0], scratch))
             copy_file(folder / "baseline.onnx", scratch / "model.onnx", may_link=True)
             names = _execute(codes[0], scratch)
@@ -51,6 +53,12 @@ def check_usage(folder: Path, codes: tuple[str, str], original: nn.Module, task:
     return Check(
         _NAME, error <= _TOLERANCE, f"in float, error {error:.1e} of the largest value, limit {_TOLERANCE:.1e}"
     )
+
+
+def _with_row_of(report_code: str, card_code: str) -> str:
+    """The card shows no row of the user's table, so it gets the report's for the comparison."""
+    row = _ROW.search(report_code)
+    return _ROW.sub(lambda _: row[0], card_code) if row else card_code
 
 
 def _copy_layout(folder: Path, scratch: Path) -> None:

@@ -113,7 +113,7 @@ def latency_method(report: Report) -> str:
     runtime = latency.get("runtime", "ONNX Runtime")
     method = f"Latency: batch {latency['batch_size']}, {threads}, {runtime} on {latency['cpu']}."
     if "other_lengths" in latency:
-        method += f" The verdict is for {latency['tokens']} tokens, the data's median."
+        method += f" The data's median length, at which files are compared, is {latency['tokens']} tokens."
     return method
 
 

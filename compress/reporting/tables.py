@@ -81,12 +81,7 @@ def findings(report: Mapping[str, Any], detailed: bool = True) -> list[str]:
     if training["epochs"] and "decision" not in report:
         outcome = f"Exported epoch {report['best'][0]['epoch']}, chosen on the validation split. {outcome}"
     lines = [*decision_lines(report), *report.get("findings", ()), outcome, latency_method(report)]
-    if "float32_operators" in report:
-        lines.append(
-            f"The file computes in float16. Operators in float32, as their values leave its range: "
-            f"{_tally(report['float32_operators'])}. It was scored and timed on a CPU, which computes most float16 "
-            "operators in float32, so check it on your GPU too."
-        )
+    lines += float16_findings(report)
     if training["epochs"]:
         lines.append(f"Trained on {training['device']} at {show(training['images_per_second'])} examples a second.")
     if training.get("steps"):
@@ -106,9 +101,19 @@ def findings(report: Mapping[str, Any], detailed: bool = True) -> list[str]:
     return [*lines, *report["notes"]]
 
 
+def float16_findings(report: Mapping[str, Any]) -> list[str]:
+    if "float32_operators" not in report:
+        return []
+    return [
+        "The file computes in float16. Operators that stay in float32, as their values leave float16's range: "
+        f"{_tally(report['float32_operators'])}. It was scored and timed on a CPU, which computes most float16 "
+        "operators in float32, so check it on your GPU too."
+    ]
+
+
 def _tally(counts: Mapping[str, int]) -> str:
     each = ", ".join(f"{count} {name}" for name, count in counts.items())
-    return f"{sum(counts.values())} ({each})" if counts else "none"
+    return f"{sum(counts.values())} ({each})" if len(counts) > 1 else each or "none"
 
 
 def report_text(report: Mapping[str, Any], *remarks: str) -> str:

@@ -39,9 +39,14 @@ def describe_usage(
         words, lines = resized_picture(name, first.shape[1], about, layout.processor)
     elif len(feed) == 1 and first.shape[1:] == (len(about.get("inputs", ())),):
         words = f"Give the columns {', '.join(about['inputs'])}, in this order and in the table's own units."
+        if target := about.get("target"):
+            words += f" The output is {target if isinstance(target, str) else ', '.join(target)}."
         values = first[0] if layout.may_show_data else np.zeros_like(first[0])
         row = {column: float(f"{value:.6g}") for column, value in zip(about["inputs"], values, strict=True)}
-        lines = [f"row = {row!r}", f"inputs = {{{name!r}: np.array([list(row.values())], np.float32)}}"]
+        lines = [
+            f"row = {row!r}  # put yours here",
+            f"inputs = {{{name!r}: np.array([list(row.values())], np.float32)}}",
+        ]
     elif first.shape[1:] == (2,) and "size" in about:
         words = "Give a pixel's row and column, each from -1 to 1 across the image. Colours come out in -1 to 1."
         lines = [f"inputs = {{{name!r}: np.array([[0, 0]], np.float32)}}  # the image's centre"]

@@ -47,6 +47,8 @@ def headline(report: Report) -> str:
     lead = (
         f"The file is {' and '.join(changes)} than the {'untrained model' if before['metric'] is None else 'baseline'}"
     )
+    if drop and report.get("is_unchanged"):
+        return f"{lead}: it is the same file."
     if drop:
         return f"{lead}, and {_cost(report, drop, 'test')}."
     where = _examples(report, report["examples"], "test") if "examples" in report else "the test split"
@@ -69,6 +71,7 @@ def _cost(report: Report, drop: Report, split: str) -> str:
     unit = unit.replace("points", "point") if shown(abs(points)) == "1" else unit
     sign = -1 if points < 0 else 1  # a gain is told as a gain, and so is its interval
     verbs = ("loses", "gains") if unit.startswith(("point", "dB")) else ("worsens by", "improves by")
+    verbs = ("changes by", "") if points == 0 and verbs[0] == "worsens by" else verbs
     size = f"{shown(abs(points))}{'' if unit.startswith('%') else ' '}{unit}"
     cost = f"{verbs[points < 0]} {'an estimated ' if kind == 'estimated' else ''}{size}"
     if drop["low"] is not None:

@@ -91,10 +91,16 @@ def test_export_writes_the_same_folder_without_the_data_or_the_original(run, cli
     shutil.copytree(run, "run", ignore=shutil.ignore_patterns("deploy"))
     assert cli("export", "run", "--deploy")[0] == 0
     again, first = files_in(Path("run/deploy")), files_in(run / "deploy")
-    assert {name: again[name] == first[name] for name in first if name != "README.md"} == dict.fromkeys(
-        again.keys() - {"README.md"}, True
-    )
-    assert read_report(run)["headline"] in again["README.md"].decode()
+    assert again == first and b"an answer depends on the other inputs" in again["README.md"]
+    Path("run/deploy/README.md").write_text("edited")
+    assert cli("export", "run", "--deploy")[0] == 0 and Path("run/deploy/README.md").read_text() == "edited"
+
+
+def test_a_runs_folder_is_no_place_to_deploy_to(run, cli):
+    before = files_in(Path(shutil.copytree(run, "run")))
+    for source in ("run", run):
+        status, _, errors = cli("export", source, "--deploy", "run")
+        assert status == 2 and "holds a run" in errors and files_in(Path("run")) == before
 
 
 def test_another_export_gets_its_own_folder_and_no_verdict(run, cli):
@@ -161,6 +167,7 @@ def test_a_tables_card_shows_no_row(no_page):
     report = compress.run({"task": "regression", "data": data, "train": {"epochs": 0}}, out="run")
     assert "'salary': 700" in report["usage"]["code"]
     assert run_the_card(Path("run/deploy"))["row"] == {"salary": 0}
+    assert report["checks"][-1]["name"] == "the usage code gives the original's answer"
 
 
 def test_usage_code_that_prepares_wrongly_is_noticed(no_page, monkeypatch):
