@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from compress.exporting.runtime import latency_table
+from compress.pipeline.usage_check import check_usage
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -38,6 +39,18 @@ def _isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NNCOMPRESS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+
+
+@pytest.fixture(autouse=True)
+def _strict_usage_check(monkeypatch):
+    """A run only warns if its usage code gives another answer. In a test, that is a failure."""
+
+    def check_or_raise(*arguments):
+        check = check_usage(*arguments)
+        assert check.passed, check.detail
+        return check
+
+    monkeypatch.setattr("compress.pipeline.results.check_usage", check_or_raise)
 
 
 @pytest.fixture

@@ -100,7 +100,8 @@ def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: 
     if "tokenizer" in names:
         text = names["prompt"] + names["text"] if "prompt" in names else names["text"]
         keys = {"truncation": True, "max_length": about["max_length"], "is_split_into_words": isinstance(text, list)}
-        own: Inputs = dict(task.data.tokenizer(text, names.get("second_text"), return_tensors="pt", **keys))
+        tokens = task.data.tokenizer(text, names.get("second_text"), return_tensors="pt", **keys)
+        own: Inputs = {name: tokens.get(name, each) for name, each in given.items()}
     elif "picture" in names and task.answer.kind != "image":
         preprocessing = {key: about.get(key) for key in PREPROCESSING} | {"channels": task.settings.channels}
         settings = DataSettings.model_validate(preprocessing)

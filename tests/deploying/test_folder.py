@@ -19,6 +19,7 @@ from compress.deploying.card import _as_text
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.folder import read_report
 from compress.pipeline.recipes import load_recipe
+from compress.pipeline.usage_check import check_usage
 from compress.reporting import usage
 from compress.reporting.tables import report_text
 from tests.answers.test_sentence_encoders import RECIPE, TEXTS, dense, save_encoder
@@ -171,6 +172,7 @@ def test_a_tables_card_shows_no_row(no_page):
 
 
 def test_usage_code_that_prepares_wrongly_is_noticed(no_page, monkeypatch):
+    monkeypatch.setattr("compress.pipeline.results.check_usage", check_usage)
     right = usage.resized_picture
     monkeypatch.setattr(usage, "resized_picture", lambda *given: right(*given[:2], given[2] | {"mean": [0.9]}, None))
     report = compress.run(tiny_recipe(), out="run")
