@@ -1,6 +1,7 @@
 """`nncompress optimize` as a user runs it: what it chose, what that loses on the test split, and how long it took."""
 
 import argparse
+import os
 import shutil
 import subprocess
 import sys
@@ -58,13 +59,16 @@ def row(name: str, seconds: int | None) -> list[object]:
     arguments, seconds, folder = CASES[name][0](), seconds or CASES[name][1], WORK / f"optimize-{name}"
     shutil.rmtree(folder, ignore_errors=True)
     command, start = ["optimize", *arguments, "--seconds", seconds, "--out", folder], time.perf_counter()
-    subprocess.run([sys.executable, "-m", "compress", *map(str, command)], check=True)
+    process = subprocess.Popen([sys.executable, "-m", "compress", *map(str, command)])
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"optimize failed on {name}.")
     took, report = time.perf_counter() - start, read_report(folder)
     gains = [report["baseline"][key] / report["compressed"][key] for key in ("latency_ms", "bytes")]
     times = {"chosen" if each["chosen"] else each["name"]: each["latency_ms"] for each in report["candidates"]}
     scores = spearman(folder) if name == "minilm" else [report[model]["metric"] for model in ("baseline", "compressed")]
     over_int8 = times.get("quick int8", times["chosen"]) / times["chosen"]
-    return [name, seconds, took, *gains, over_int8, report["drop"]["points"], *scores]
+    return [name, seconds, took, *gains, over_int8, report["drop"]["points"], *scores, usage.ru_maxrss * 1024 / 1e9]
 
 
 if __name__ == "__main__":
@@ -73,4 +77,5 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=int, help="default: each case's own")
     args = parser.parse_args()
     header = ["", "--seconds", "took", "× as fast", "× smaller", "× plain int8's speed", "drop", "before", "after"]
+    header.append("peak memory (GB)")
     print(table(header, [row(name, args.seconds) for name in args.cases]))

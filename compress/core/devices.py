@@ -76,6 +76,12 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def collect_garbage() -> None:
+    """Free the traced, quantized and trained copies of a model, which refer to themselves and so outlive their use."""
+    gc.collect()
+    release_freed_memory()
+
+
 @contextmanager
 def quick_collections() -> Iterator[None]:
     """Keep Python's garbage collector away from the objects that exist already.

@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -80,6 +80,18 @@ def full_range_overflows() -> bool:
     return bool((_session(graph.SerializeToString(), 1).run(None, feed)[0] != 16 * 255 * 127).any())
 
 
+def _metadata(session: Any, key: str) -> Any:
+    return json.loads(session.get_modelmeta().custom_metadata_map.get(key, "null"))
+
+
+class Port(NamedTuple):
+    """An input of a file. ONNX Runtime's own description of it would keep the whole session alive."""
+
+    name: str
+    type: str
+    shape: list[Any]
+
+
 class OnnxModel:
     """An ONNX file that can be called like a torch model, with a batch of any size.
 
@@ -87,21 +99,31 @@ class OnnxModel:
     """
 
     def __init__(self, source: Path | bytes, threads: int = 0, as_is: bool = False, fused: bool = True) -> None:
-        try:
-            self.session = _session(source, threads or torch.get_num_threads(), fused=fused)
-            if not as_is and self.metadata(FULL_RANGE_KEY) and full_range_overflows():
-                self.session = _session(source, threads or torch.get_num_threads(), fused=False)
-            elif not as_is and fused and self.metadata(FLOAT_INPUTS_KEY):
-                self.session = _session(source, threads or torch.get_num_threads(), float_inputs=True)
-        except Exception as error:  # ONNX Runtime's errors have no common base
-            name = source if isinstance(source, Path) else "the exported model"
-            raise InputError(f"ONNX Runtime cannot load {name}: {first_line(error)}") from None
-        self.inputs, self.output_names = self.session.get_inputs(), [each.name for each in self.session.get_outputs()]
+        self._source, self._threads, self._as_is, self._fused = source, threads or torch.get_num_threads(), as_is, fused
+        self.inputs = [Port(each.name, each.type, each.shape) for each in self.session.get_inputs()]
+        self.output_names = [each.name for each in self.session.get_outputs()]
         first = next(each.shape[0] for each in self.inputs if each.shape)
         self.fixed_batch = first if isinstance(first, int) else None
 
+    @functools.cached_property
+    def session(self) -> Any:
+        try:
+            session = _session(self._source, self._threads, fused=self._fused)
+            if not self._as_is and _metadata(session, FULL_RANGE_KEY) and full_range_overflows():
+                return _session(self._source, self._threads, fused=False)
+            if not self._as_is and self._fused and _metadata(session, FLOAT_INPUTS_KEY):
+                return _session(self._source, self._threads, float_inputs=True)
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            name = self._source if isinstance(self._source, Path) else "the exported model"
+            raise InputError(f"ONNX Runtime cannot load {name}: {first_line(error)}") from None
+        return session
+
+    def unload(self) -> None:
+        """Free the session, which holds about three times the file's size. The next call loads it again."""
+        self.__dict__.pop("session", None)
+
     def metadata(self, key: str) -> Any:
-        return json.loads(self.session.get_modelmeta().custom_metadata_map.get(key, "null"))
+        return _metadata(self.session, key)
 
     def feed(self, inputs: Inputs) -> dict[str, Any]:
         """A mapping goes by its names, and anything else by its order."""

@@ -58,6 +58,9 @@ class Builder:
     def forget(self, plan: Plan) -> None:
         self._students.pop(repr(plan.structure), None)
 
+    def forget_all(self) -> None:
+        self._students.clear()
+
     def applied(self, start: Built, policies: Policies) -> Built:
         """Return a copy of the model after policies that act at once."""
         if not policies:

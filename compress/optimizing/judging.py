@@ -55,6 +55,7 @@ class Judge:
         if not was_trained_here and experiment.warn_of_misfit(self._evaluation, rows, consequence):
             experiment.leave_targets_aside()
             return self.adopt_float_file(path, was_trained_here)
+        file.unload()  # Its answers are kept, so it is needed again only where those are too large.
         return self._evaluation.compare(rows, rows)
 
     def screen(self, model: nn.Module, bound: float) -> Drop:

@@ -1,6 +1,5 @@
 """Carrying out one trial: plan it, build it, screen it and, if it may win, export and judge its file."""
 
-import gc
 import logging
 import time
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from torch import nn
 
-from compress.core.devices import release_freed_memory
+from compress.core.devices import collect_garbage
 from compress.errors import CompressError, Interrupted, first_line
 from compress.exporting.runtime import runs_here
 from compress.optimizing.building import Builder, Built
@@ -83,6 +82,9 @@ class TrialRunner:
             return
         log.info(f"  {self._describe(candidate)}")
         self._admit(candidate, plan, built, goal)
+        del built
+        if sum(candidate.seconds.values()) > _SECONDS_OF_A_LARGE_STAGE:
+            collect_garbage()
 
     def _make(self, candidate: Candidate, planner: Planner, goal: Goal) -> tuple[Plan, Built]:
         trial, builder, folder = candidate.trial, self.builder, self.store.new_folder()
@@ -95,7 +97,8 @@ class TrialRunner:
             if not trial.training_seconds:
                 built = builder.applied(built, plan.training)
         if trial.training_seconds:
-            candidate.epochs = builder.affordable_epochs(built.model, trial, self.judge.seconds_an_input)
+            with self._stage(candidate, "time training", None):
+                candidate.epochs = builder.affordable_epochs(built.model, trial, self.judge.seconds_an_input)
             length = f"{candidate.epochs:g} epoch{'' if candidate.epochs == 1 else 's'}"
             candidate.name += f", {length}"
             with self._stage(candidate, "train", f"Training for {length}"):
@@ -161,6 +164,5 @@ class TrialRunner:
         started = time.monotonic()
         yield
         if time.monotonic() - started > _SECONDS_OF_A_LARGE_STAGE:
-            gc.collect()  # Traced and quantized copies of the model refer to themselves, so only this frees them.
-            release_freed_memory()
+            collect_garbage()
         candidate.seconds[stage] = time.monotonic() - started

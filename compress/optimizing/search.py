@@ -89,6 +89,7 @@ def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment
                     runner.run(trial, planner, goal)
 
             status.begin("Judging the chosen file on the test split" if store.best else "Ending")
+            builder.forget_all()
             wants_more_time = next_trial(store.history, math.inf, situation) is not None
             record.spent = record.seconds - deadline.seconds_left()
             return conclude(builder, store, SearchState(store.history, 0, situation, Tuning()), wants_more_time)

@@ -45,7 +45,8 @@ class Candidate:
     """The shares that pruning has reached. They exceed the trial's where nothing more could be removed."""
     epochs: float = 0
     seconds: dict[str, float] = field(default_factory=dict)
-    """The time of each stage: `plan`, `prune`, `train`, `screen`, `quantize` and `export`, which includes judging."""
+    """The time of each stage: `plan`, `prune`, `time training`, `train`, `screen`, `quantize` and `export`, which
+    includes judging."""
     file: str = ""
     """The ONNX file, relative to the search's folder. It is empty if none was exported."""
     figures: dict[str, float] = field(default_factory=dict)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from compress.config.exporting import ExportSettings
+from compress.core.devices import release_freed_memory
 from compress.core.files import write_file
 from compress.core.inputs import moved
 from compress.core.state import is_quantized
@@ -135,6 +136,8 @@ class Results:
         shipped = deployment.write_model(self.folder / "model.onnx", folder)
         layout = Layout(processor=DEPLOY if deployment.has_processor else None)
         report["usage"] = describe_usage(exported, self.example, about, task.answer, layout)
+        exported.unload()
+        release_freed_memory()  # The usage code loads the float file once more.
         check = check_usage(self.folder, (report["usage"]["code"], shipped["code"]), baseline, task, self.example)
         if check.passed:
             report["checks"].append(asdict(check))

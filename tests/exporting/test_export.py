@@ -1,3 +1,4 @@
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -175,3 +176,11 @@ def test_a_small_epsilon_stays_in_the_file(epsilon):
 def test_a_factor_near_one_stays_in_the_file():
     model, x = Net(lambda _, x: x * 1.000005), torch.randn(4, 8)
     assert torch.equal(OnnxModel(compress.export(model, x, "model.onnx"))(x), model(x))
+
+
+def test_an_unloaded_file_frees_its_session_and_loads_again():
+    model, x = nn.Linear(8, 2), torch.randn(4, 8)
+    file = OnnxModel(compress.export(model, x, "model.onnx"))
+    before, session = file(x), weakref.ref(file.session)
+    file.unload()
+    assert session() is None and torch.equal(file(x), before)
