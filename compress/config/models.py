@@ -49,13 +49,17 @@ def is_hub_id(name: str) -> bool:
     return bool(_HUB_ID.fullmatch(name)) and not is_like_library and not name.lower().endswith(_WEIGHT_FILES)
 
 
+def with_hub_prefix(name: str) -> str:
+    """Return a bare hub id as `transformers/ID`, and any other name as it is."""
+    return HUB + name if is_hub_id(name) else name
+
+
 def known_model(name: str) -> str:
+    name = with_hub_prefix(name)
     if names_code(name) or name.startswith(HUB) or (name.startswith(LIBRARIES) and ":" not in name):
         return name
     if name.lower().endswith(".onnx"):
         raise ValueError(f"{name} {ONNX_IS_FINAL}")
-    if is_hub_id(name):
-        return HUB + name
     if name.lower() not in BUILT_IN:
         others = (
             "Others are a hub id, torchvision/NAME, timm/NAME, transformers/NAME, file.py:factory or "

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compress.config.document import Document
-from compress.config.models import BUILT_IN, HUB, LIBRARIES, is_hub_id
+from compress.config.models import BUILT_IN, HUB, LIBRARIES, with_hub_prefix
 from compress.errors import InputError, suggest
 
 RecipeSource = str | Path | Mapping[str, Any]
@@ -51,8 +51,8 @@ def resolve_paths(document: Document) -> None:
         for key in document.find(pattern):
             if not isinstance(value := document.get(key), str):
                 continue
-            if pattern.endswith("model.name") and is_hub_id(value):
-                value = HUB + value
+            if pattern.endswith("model.name"):
+                value = with_hub_prefix(value)
             folder, (file, colon, attribute) = document.origin(key).folder, value.rpartition(":")
             if pattern == _MAY_BE_ON_HUB or (value.startswith(HUB) and ("name" in pattern or "distill" in pattern)):
                 saved = _absolute(folder, inner := value.removeprefix(HUB))

@@ -58,8 +58,14 @@ def _margin(excess: int, rounds_down: bool) -> int:
 def _resize_in_torch(image: Image.Image, size: tuple[int, int], interpolation: str) -> Image.Image:
     """transformers resizes in torch, whose result differs from Pillow's by a few levels in some of the values."""
     pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None]
-    resized = F.interpolate(pixels, size[::-1], mode=_TORCH_MODES[interpolation], antialias=interpolation != "nearest")
+    resized = resize_tensors(pixels, size[::-1], interpolation)
     return Image.fromarray(resized[0].permute(1, 2, 0).squeeze(2).numpy())
+
+
+def resize_tensors(images: torch.Tensor, size: Sequence[int], interpolation: str) -> torch.Tensor:
+    """Stretch a batch to [height, width]. Bicubic stands in for Lanczos, which GPUs lack."""
+    mode = _TORCH_MODES.get(interpolation, "bicubic")
+    return F.interpolate(images, list(size), mode=mode, antialias=interpolation != "nearest")
 
 
 def fit_image(

@@ -18,6 +18,7 @@ from compress.core.answer import AnswerContext
 from compress.core.devices import derive_seed, seeded
 from compress.core.inputs import Inputs, as_float32
 from compress.core.plans import Numbers, PendingBatch
+from compress.core.resizing import resize_tensors
 from compress.core.samples import Batch
 from compress.data import columns, custom, folders, masks, picture_pairs, standard
 from compress.data.batches import Batches
@@ -195,7 +196,10 @@ class Data:
 
     def normalized(self, images: Tensor) -> Tensor:
         """Return uint8 images as the model gets them."""
-        return torch.addcmul(self._offset, self._conform(images.to(self.device)).float(), self._gain)
+        return self._scaled(self._conform(images.to(self.device)))
+
+    def _scaled(self, pixels: Tensor) -> Tensor:
+        return torch.addcmul(self._offset, pixels.float(), self._gain)
 
     def _preprocess(self, numbers: Numbers, batch: Batch) -> Batch:
         if not self.is_pixels:
@@ -207,8 +211,8 @@ class Data:
             if self.has_masks:  # shifted by one in uint8, so that the padding's zeros become pixels without a label
                 targets = crop_and_flip(targets.to(torch.uint8)[:, None] + 1, *how)[:, 0] - 1
         if self._collection.has_picture_targets:
-            targets = torch.addcmul(self._offset, targets.float(), self._gain)
-        return Batch(torch.addcmul(self._offset, inputs.float(), self._gain), targets)
+            targets = self._scaled(targets)
+        return Batch(self._scaled(inputs), targets)
 
 
 def _collection(settings: DataSettings, kind: str | None, model: Declared) -> Collection:
@@ -235,10 +239,7 @@ def _labels(collection: Collection, settings: DataSettings) -> list[str] | None:
 def conform(images: Tensor, channels: int, size: list[int], interpolation: str) -> Tensor:
     """Images with these channels and this size, still in 0..255."""
     if list(images.shape[2:]) != size:
-        mode = {"nearest": "nearest-exact", "lanczos": "bicubic"}.get(
-            interpolation, interpolation
-        )  # GPUs lack Lanczos.
-        images = F.interpolate(images.float(), size, mode=mode, antialias=interpolation != "nearest").clamp_(0, 255)
+        images = resize_tensors(images.float(), size, interpolation).clamp_(0, 255)
     if images.shape[1] == 3 and channels == 1:
         luma = torch.tensor([0.299, 0.587, 0.114], device=images.device).view(3, 1, 1)
         return (images * luma).sum(1, keepdim=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from compress.deploying.hub_files import CONFIG
 from compress.reporting.comparison import COMPARISON_HEADER, comparison_rows, latency_method
 from compress.reporting.tables import float16_findings
 from compress.reporting.verdict import headline
@@ -66,7 +67,7 @@ def model_card(
 
 def _loaders(kind: str, files: Collection[str]) -> list[str]:
     pipelines = _PIPELINES if "tokenizer.json" in files else _IMAGE_PIPELINES
-    if "config.json" not in files or kind not in pipelines:
+    if CONFIG not in files or kind not in pipelines:
         return []
     task, loader = pipelines[kind]
     lines = [

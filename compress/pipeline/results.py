@@ -213,9 +213,8 @@ class Results:
         operators, layers = operator_counts(self.folder / "model.onnx"), report["layers"]
         if any(layer.dynamic for layer in quantizers_of(model).layers) and hasattr(self.task, "data"):
             self._notes_for_users += describe_batch_dependence(exported, self.task)
-        if (
-            0.95 < report["compressed"]["latency_ms"] / report["baseline"]["latency_ms"] < SLOWER
-        ):  # beyond that it is a warning
+        share_of_time = report["compressed"]["latency_ms"] / report["baseline"]["latency_ms"]
+        if 0.95 < share_of_time < SLOWER:  # Beyond that, it is a warning.
             converts = "converting between types costs what integers save"
             why = converts if operators["integer"] else "no operator runs in integers"
             self.notes.append(f"int8 is not faster here, as {why}.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from compress.config.answer import KIND_OF_TASK
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
-from compress.config.models import HUB, LIBRARIES, is_hub_id
+from compress.config.models import HUB, LIBRARIES, with_hub_prefix
 from compress.config.reader import Parsed
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
@@ -121,7 +121,7 @@ def suggest_recipe(
     """
     from compress.pipeline.loading import ModelSource
 
-    model = HUB + model if model and is_hub_id(model) else model
+    model = model and with_hub_prefix(model)
     weights = weights or ("pretrained" if (model or "").startswith(LIBRARIES) else "none")
     source = {"name": model, "weights": None if weights.lower() in ("none", "null") else weights}
     named = load_recipe(

@@ -70,10 +70,12 @@ def _cost(report: Report, drop: Report, split: str) -> str:
     points = points if shown(abs(points)).strip("0.") else 0  # A gain that rounds to nothing is none.
     unit = unit.replace("points", "point") if shown(abs(points)) == "1" else unit
     sign = -1 if points < 0 else 1  # a gain is told as a gain, and so is its interval
-    verbs = ("loses", "gains") if unit.startswith(("point", "dB")) else ("worsens by", "improves by")
-    verbs = ("changes by", "") if points == 0 and verbs[0] == "worsens by" else verbs
+    if unit.startswith(("point", "dB")):
+        verb = "gains" if points < 0 else "loses"
+    else:
+        verb = "changes by" if points == 0 else "improves by" if points < 0 else "worsens by"
     size = f"{shown(abs(points))}{'' if unit.startswith('%') else ' '}{unit}"
-    cost = f"{verbs[points < 0]} {'an estimated ' if kind == 'estimated' else ''}{size}"
+    cost = f"{verb} {'an estimated ' if kind == 'estimated' else ''}{size}"
     if drop["low"] is not None:
         low, high = sorted(sign * drop[key] for key in ("low", "high"))
         cost += f" (95% interval {shown(low)} to {shown(high)})"
