@@ -12,7 +12,7 @@ from compress.pipeline import launch
 from compress.pipeline.recipes import load_recipe
 
 WORK = Path(os.environ.get("NNCOMPRESS_BENCHMARKS", "runs/benchmarks"))
-BASELINE_EPOCHS = {"lenet5": 6, "resnet20_cifar": 2, "mobilenet_v3_tiny": 4}
+BASELINE_EPOCHS = {"lenet5": 6, "resnet20_cifar": 12, "mobilenet_v3_tiny": 4}
 os.environ["NNCF_CI"] = os.environ["CI"] = "true"  # turns off NNCF's and OpenVINO's telemetry
 
 

@@ -41,10 +41,17 @@ def broadcast_among_ranks(model: nn.Module) -> Callable[[Tensor], Tensor]:
     return from_first_rank
 
 
-def copy_model(model: nn.Module) -> nn.Module:
-    """A deep copy, also of a model that keeps results of its last forward pass as attributes."""
+def copy_model(model: nn.Module, shares_weights: bool = False) -> nn.Module:
+    """Return a deep copy, also of a model that keeps results of its last forward pass as attributes.
+
+    A copy that `shares_weights` takes no memory for them. Its parameters may be replaced, but not written to.
+    """
     computed = [t for module in model.modules() for t in tensors_in(vars(module)) if t.grad_fn is not None]
-    return rebind_forwards(model, copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed}))
+    known: dict[int, Any] = {id(tensor): tensor.detach().clone() for tensor in computed}
+    if shares_weights:
+        plain = (each for each in model.parameters() if type(each) is nn.Parameter)
+        known |= {id(each): nn.Parameter(each.detach(), each.requires_grad) for each in plain}
+    return rebind_forwards(model, copy.deepcopy(model, known))
 
 
 def load_state(model: nn.Module, state: Mapping[str, Any]) -> None:

@@ -102,6 +102,7 @@ class TrialRunner:
             length = f"{candidate.epochs:g} epoch{'' if candidate.epochs == 1 else 's'}"
             candidate.name += f", {length}"
             with self._stage(candidate, "train", f"Training for {length}"):
+                builder.forget_all()  # Training needs the memory.
                 built, candidate.summary = builder.trained(built, plan, candidate.epochs, folder)
         if trial.small_embeddings and not trial.exports:
             with self._stage(candidate, "screen", None):
@@ -115,6 +116,8 @@ class TrialRunner:
             if not trial.exports or not goal.is_accurate(candidate):
                 return plan, built
         with self._stage(candidate, "quantize", "Quantizing" if plan.quantization and trial.shares else None):
+            if not goal.limits:  # Under a limit, the same pruned model is trained next.
+                builder.forget(plan)
             built = builder.applied(built, plan.quantization)
         with self._stage(candidate, "export", "Exporting, checking and timing the file"):
             self._export(candidate, built.model, self._new_file(candidate, folder), goal)

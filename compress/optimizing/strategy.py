@@ -53,7 +53,9 @@ def _shrinks_embeddings(state: SearchState) -> bool:
     tried = next((each for each in state.history if each.trial.small_embeddings), None)
     if tried is None or tried.drop is None:
         return False
-    return bool(tried.file) or tried.drop.suspected <= state.tuning.embedding_allowance * state.goal.bound
+    is_beyond_noise = tried.drop.low is not None and tried.drop.low > 0
+    loss = max(tried.drop.suspected, tried.drop.points if is_beyond_noise else 0)
+    return bool(tried.file) or loss <= state.tuning.embedding_allowance * state.goal.bound
 
 
 def _polished(state: SearchState) -> Trial | None:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from compress.config.exporting import ExportSettings
-from compress.core.devices import release_freed_memory
+from compress.core.devices import collect_garbage, release_freed_memory
 from compress.core.files import write_file
 from compress.core.inputs import moved
 from compress.core.state import is_quantized
@@ -133,6 +133,7 @@ class Results:
         task, folder, name = self.task, self.folder / DEPLOY, self.experiment.initial.name
         about = task.metadata() if task.keeps_inputs else {}
         deployment = Deployment(baseline, name, self.example, about, task.answer, self.experiment.tokenizer_files)
+        collect_garbage()
         shipped = deployment.write_model(self.folder / "model.onnx", folder)
         layout = Layout(processor=DEPLOY if deployment.has_processor else None)
         report["usage"] = describe_usage(exported, self.example, about, task.answer, layout)
