@@ -15,6 +15,7 @@ from compress.calibration.spool import Spool
 from compress.config.answer import answer_overrides, parse_answer
 from compress.config.exporting import ExportSettings, timing_overrides
 from compress.config.hub import trusting
+from compress.config.models import is_onnx_file
 from compress.config.pruning import PruneSettings
 from compress.config.quantization import QuantizeSettings
 from compress.config.schedule import PolicySpec
@@ -26,6 +27,7 @@ from compress.core.samples import Loss, Samples
 from compress.core.state import is_quantized, state_of
 from compress.errors import CompressError, InputError
 from compress.exporting.exporter import deployable, write_checked
+from compress.importing.importer import import_onnx
 from compress.pipeline import launch
 from compress.pipeline.folder import new_folder
 from compress.pipeline.recipes import load_recipe
@@ -86,6 +88,8 @@ def optimize(
         if value is not None and not 0 < value < math.inf:
             raise InputError(f"must be above 0, but is {value}.", (name,))
     if not isinstance(data, str | Path):
+        if own is None and is_onnx_file(str(model)):  # The batches are arranged to fit its inputs.
+            own = import_onnx(Path(str(model)).expanduser())
         data = {"train": data} | ({} if validation is None else {"validation": validation})
     elif validation is not None:
         raise InputError("data that is named has its own splits. Put the validation data beside it.", ("validation",))
@@ -105,7 +109,14 @@ def optimize(
 
 
 def load(path: str | Path, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:
-    """A checkpoint's model, in evaluation mode. If that is user code, pass a new instance or `trust_code`."""
+    """Return the model of a checkpoint, a run or an ONNX file, in evaluation mode.
+
+    If a checkpoint's model is user code, pass a new instance or `trust_code`.
+    """
+    if is_onnx_file(str(path)):
+        if model is not None:
+            raise InputError("an ONNX file holds its whole model. Leave this argument out.", ("model",))
+        return import_onnx(Path(path).expanduser())
     stored = checkpoint.read(checkpoint_path(Path(path).expanduser()))
     return checkpoint.rebuild(stored, None if model is None else unwrap(model), trust_code)
 
@@ -114,7 +125,7 @@ def save(model: nn.Module, example: Inputs, path: str | Path) -> None:
     """Write a pruned, thinned or quantized model of your own, for `load(path, model=a_new_instance)`."""
     model = unwrap(model)
     header = {
-        "model": None,
+        "model": checkpoint.describe_model(model),
         "recipe": None,
         "metadata": {},
         "input": checkpoint.describe_input(model, _checked(model, example)),

@@ -15,7 +15,7 @@ _KIND_OF_HEAD = {
     "ForSemanticSegmentation": "mask",
     "ForImageSuperResolution": "image",
     "ForDepthEstimation": "values",
-    "ForObjectDetection": "values",
+    "ForObjectDetection": "boxes",
     "ForMultipleChoice": "class",
     "WithProjection": "embedding",
     "Model": "embedding",

@@ -19,10 +19,16 @@ from compress.core.layers import layers_of
 from compress.core.modules import preserve_state
 from compress.core.padding import real_tokens
 from compress.core.samples import Samples
+from compress.core.signature import signature_of
 
 # An answer learns the scale of the original's outputs from a sample of this size, in inputs or in their values.
 _MOST_INPUTS, _MOST_VALUES = 256, 1 << 23
-_KIND_OF_OUTPUT = {"start_logits": "span", "sentence_embedding": "embedding", "last_hidden_state": "embedding"}
+_KIND_OF_OUTPUT = {
+    "start_logits": "span",
+    "pred_boxes": "boxes",
+    "sentence_embedding": "embedding",
+    "last_hidden_state": "embedding",
+}
 _LOGITS_BY_RANK = {2: "class", 3: "tags", 4: "mask"}
 
 
@@ -65,6 +71,8 @@ def answer_for(
     last_sigmoid: Tensor | None = None,
 ) -> Answer:
     """As `settle_answer`, from outputs that are at hand, and without the check."""
+    if isinstance(outputs, Tensor) and (signature := signature_of(model)):
+        outputs = {signature.outputs[0].name: outputs}
     named = named_outputs(outputs)
     if kind is None and context.output is None:
         kind = next((kind for name, kind in _KIND_OF_OUTPUT.items() if name in named), None)
@@ -73,7 +81,7 @@ def answer_for(
     elif context.output is None and examples.targets is not None:
         context.output = _output_for_targets(named, examples.targets, build_answer(kind or "class", context))
     name = build_answer(kind or "class", context).output_name(named)
-    main = named[name].detach().float()
+    main = build_answer(kind or "class", context).select(named).detach().float()
     if isinstance(model, nn.Module):
         context.masks_of = partial(real_tokens, model)
         context.axis = _channel_axis(model, main.shape, context.masks_of(examples.inputs))
@@ -236,7 +244,10 @@ def sample_of(
 def answer_of(samples: Samples) -> Answer:
     """Return the answer of a policy's model. Outside a recipe there is no task to know it, so it is settled here."""
     if samples.answer is None:
-        context, inputs = AnswerContext(samples.declared.output), next(samples.inputs(1))
+        context, inputs = (
+            AnswerContext(samples.declared.output, decode=samples.declared.decode),
+            next(samples.inputs(1)),
+        )
         samples.answer = settle_answer(samples.declared.kind, context, samples.model, Examples(inputs))
         samples.answer.fit(sample_of(samples.answer, samples.model, samples.inputs()))
     return samples.answer

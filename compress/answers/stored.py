@@ -19,6 +19,8 @@ def stored_answer(metadata: Mapping[str, Any], text_files: Mapping[str, bytes]) 
         metadata.get("answer_probabilities", False),
         metadata.get("labels"),
         allows_no_answer=metadata.get("answer_may_be_empty", False),
+        decode=metadata.get("answer_decode"),
+        channels_last=metadata.get("layout") == "nhwc",
     )
     if modes := metadata.get("pooling"):
         modules = SentenceModules.among(text_files)

@@ -15,6 +15,7 @@ from compress.cli.options import (
     verb,
 )
 from compress.config.document import parse_assignment
+from compress.config.models import is_onnx_file
 from compress.config.pruning import PruneSettings
 from compress.core.files import require_destination, unused_paths
 from compress.core.ownership import claim_numbered
@@ -28,7 +29,7 @@ from compress.reporting.tables import table
 @verb(
     "summary",
     "show a model's layers: shape, parameters, sparsity, MACs",
-    option("model", nargs="?", help="a run's folder, a checkpoint, or a model's name"),
+    option("model", nargs="?", help="a run's folder, a checkpoint, an ONNX file or a model's name"),
     recipe(),
     SET,
     TRUST,
@@ -37,7 +38,7 @@ def summary(args: Namespace) -> None:
     """Show a model's layers: shape, parameters, sparsity and multiply-accumulates."""
     if bool(args.model) == bool(args.recipe):
         raise InputError("name one model: a run's folder, a checkpoint, a model's name, or --recipe.")
-    is_stored = args.model and path(args.model).exists()
+    is_stored = args.model and (path(args.model).exists() or is_onnx_file(args.model))
     if is_stored and args.set:
         raise InputError("--set changes a recipe, and a checkpoint is shown as it is.")
     loaded = None if is_stored else load_recipe(args.recipe or recipe_for_model(args.model), overrides(args))

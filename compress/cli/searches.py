@@ -26,8 +26,12 @@ _USUAL_SECONDS = 600
 @verb(
     "optimize",
     "from a model and data to the fastest file within a point",
-    option("model", nargs="?", help="a hub id, timm/NAME, torchvision/NAME, file.py:factory, a folder or a run"),
-    option("data", nargs="?", help="a folder of images, with classes or without, a table or a data set's name"),
+    option(
+        "model",
+        nargs="?",
+        help="an ONNX file, a hub id, timm/NAME, torchvision/NAME, file.py:factory, a folder or a run",
+    ),
+    option("data", nargs="?", help="a folder of images, a table, an .npz file, boxes' labels or a data set's name"),
     option("--weights", metavar="FILE", help="default: the model's pretrained ones"),
     option("--inputs", nargs="+", metavar="COLUMN", help="a table's input columns (default: inferred)"),
     option("--target", metavar="COLUMN", help="a table's column to predict (default: inferred)"),

@@ -1,10 +1,11 @@
 """The keys of a recipe's `answer` block, and the table of answer kinds."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from compress.config.schema import Settings
+from compress.config.usercode import names_code
 from compress.errors import suggest, under
 
 KINDS = {
@@ -18,8 +19,10 @@ KINDS = {
     "values": "values:Values",
     "image": "picture:Picture",
     "mask": "mask:Mask",
+    "boxes": "boxes:Boxes",
 }
 """Each kind's class, as module:attribute within compress.answers."""
+DECODERS = ("yolov8", "yolov5", "yolox", "end_to_end", "detr")
 KIND_OF_TASK = {"classification": "class", "regression": "values", "segmentation": "mask", "siren": "image"}
 
 
@@ -30,6 +33,17 @@ def _known_kind(name: str) -> str:
     return kind
 
 
+def _known_decoder(name: str) -> str:
+    if names_code(name):
+        return name
+    spelled = name.strip().lower().replace("-", "_")
+    if (spelled := "yolov8" if spelled in ("yolo11", "yolov11") else spelled) not in DECODERS:
+        raise ValueError(
+            f"'{name}' is not a way to decode boxes. {suggest(name, DECODERS)} Your own is file.py:function."
+        )
+    return spelled
+
+
 class AnswerSettings(Settings):
     """A kind's name alone, as in `answer: tags`, is short for `{kind: tags}`."""
 
@@ -38,8 +52,19 @@ class AnswerSettings(Settings):
     or the targets show."""
     output: str | None = None
     """The output to read, by its name in the ONNX file. Default: the usual one for the kind, or else the first."""
+    decode: Annotated[str, AfterValidator(_known_decoder)] | None = None
+    """How the outputs hold boxes: `yolov8` (also YOLO11), `yolov5`, `yolox`, `end_to_end`, `detr` or `file.py:function`.
+    Default: what the model or its metadata shows."""
     use_targets: bool = True
     """With false, the data's targets are left aside, and models are judged against the baseline's answers."""
+
+    @model_validator(mode="after")
+    def _decodes_boxes(self) -> Self:
+        if self.decode and self.kind is None:
+            self.kind = "boxes"
+        if self.kind != "boxes":
+            self.refuse("for an answer other than boxes", "decode")
+        return self
 
 
 def _bare_name(value: Any) -> Any:

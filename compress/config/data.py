@@ -1,6 +1,8 @@
 """The keys of a recipe's `data` block."""
 
+import re
 from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +22,7 @@ NAMES = (
     "tiny-imagenet",
     "folder",
     "table",
+    "arrays",
     "image",
     "shapes",
     "random",
@@ -29,7 +32,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx", ".txt"
 TEXT_KEYS = ("tokenizer", "max_length", "pairs", "pooling", "prompt")
 PREPROCESSING = (
     *("channels", "channel_order", "mean", "std"),
-    *("size", "center_crop", "crop_mode", "interpolation", "resizing"),
+    *("size", "center_crop", "crop_mode", "fill", "interpolation", "resizing"),
 )
 IMAGE_KEYS = (*PREPROCESSING, "white", "memory_mb", "workers", "cache")
 PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
@@ -64,13 +67,20 @@ def _square(size: Any) -> Any:
     return size if size is None or isinstance(size, list) else [size, size]
 
 
+def _fraction(value: Any) -> Any:
+    return float(Fraction(value)) if isinstance(value, str) and re.fullmatch(r"\d+/[1-9]\d*", value) else value
+
+
+_FRACTION = BeforeValidator(_fraction)
+
+
 class DataSettings(Settings):
     name: Annotated[str, AfterValidator(_known)] | None = None
     """`fashion-mnist-sample`, `fashion-mnist`, `mnist`, `cifar10`, `cifar100`, `tiny-imagenet`, `folder`, `table`,
-    `image`, `shapes`, `random` or `file.py:factory`. Default: the sample, `image` for SIREN, or `shapes` for
+    `arrays` (an `.npz` file), `image`, `shapes`, `random` or `file.py:factory`. Default: the sample, `image` for SIREN, or `shapes` for
     segmentation."""
     path: str | None = None
-    """The data's folder, the table, or the picture. Default: a cache, or the shipped sample."""
+    """The data's folder or file. Default: a cache, or the shipped sample."""
     args: dict[str, Any] = {}
     """Keyword arguments for a data factory."""
     inputs: Annotated[Globs, Field(min_length=1)] | None = None
@@ -109,18 +119,20 @@ class DataSettings(Settings):
     channel_order: Literal["rgb", "bgr"] | None = None
     """The order in which the model gets the colours, and in which `mean` and `std` are. Default: the pretrained
     model's, else `rgb`."""
-    mean: Annotated[list[float] | None, OneOrMany] = None
+    mean: Annotated[list[Annotated[float, _FRACTION]] | None, OneOrMany] = None
     """Subtracted from pixels in 0..1, per channel. Default: the pretrained model's, else measured on training
     images."""
-    std: Annotated[list[Positive] | None, OneOrMany] = None
-    """Divides the pixels after that, with the same default."""
+    std: Annotated[list[Annotated[Positive, _FRACTION]] | None, OneOrMany] = None
+    """Divides the pixels after that, with the same default. `1/255` with a mean of 0 leaves them in 0..255."""
     classes: PositiveCount | Globs | None = None
     """The number of classes, or their names in the order of the model's outputs."""
     center_crop: Annotated[Share, Field(gt=0)] | None = None
     """The share of an image file's shorter side that is kept. Default: the pretrained model's, else all."""
-    crop_mode: Literal["center", "squash", "border"] | None = None
-    """An image file of another aspect is cropped, stretched or padded. Default: the pretrained model's, else
-    `center`."""
+    crop_mode: Literal["center", "squash", "border", "letterbox"] | None = None
+    """An image file of another aspect is cropped, stretched, padded on both sides, or fitted at the top left and padded
+    with `fill`. Default: the pretrained model's, else `letterbox` for boxes and `center` for the rest."""
+    fill: Annotated[Count, Field(le=255)] | None = None
+    """The grey level around a picture in a letterbox. Default: 114."""
     interpolation: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None = None
     """How images are resized. Default: the pretrained model's, else `bilinear`."""
     resizing: Literal["direct", "torchvision", "transformers"] | None = None
@@ -176,6 +188,10 @@ class DataSettings(Settings):
             self.refuse("without a data factory", "args")
         if self.name in ("folder", "tiny-imagenet") and self.path is None:
             raise InputError(f"{self.name} needs the folder of the images here.", ("path",))
+        if self.name == "arrays" and self.path is None:
+            raise InputError("arrays needs the .npz file here.", ("path",))
+        if self.crop_mode not in (None, "letterbox"):
+            self.refuse(f"with crop_mode: {self.crop_mode}", "fill")
         if self.name != "table":
             self.refuse("for data that is not a table", "inputs", "target", "decimal", "encoding", *TEXT_KEYS)
             self.refuse("for data that is not a table", "mix_words")

@@ -2,13 +2,13 @@
 
 import re
 from difflib import get_close_matches
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, model_validator
 
 from compress.config.schema import Settings
 from compress.config.usercode import names_code
-from compress.errors import suggest
+from compress.errors import InputError, suggest
 
 BUILT_IN = {
     "lenet5": "classics:LeNet5",
@@ -32,10 +32,10 @@ BUILT_IN = {
 """Each name's factory, as module:attribute within compress.models."""
 HUB = "transformers/"
 LIBRARIES = ("torchvision/", "timm/", HUB)
-ONNX_IS_FINAL = (
-    "is an ONNX file, which can be measured with `nncompress evaluate` or run by an ONNX runtime, but not changed or "
-    "trained. Give the PyTorch model, or the run or checkpoint that it was exported from."
-)
+ONNX = "model.onnx"
+"""This is the name that a checkpoint gives an imported model whose file is not known."""
+PROGRAM = "program"
+"""A checkpoint stores an imported model's graph as this argument."""
 
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*|\w+(-[\w.]+){2,}")
@@ -54,15 +54,19 @@ def with_hub_prefix(name: str) -> str:
     return HUB + name if is_hub_id(name) else name
 
 
+def is_onnx_file(name: str) -> bool:
+    return name.lower().endswith(".onnx")
+
+
 def known_model(name: str) -> str:
     name = with_hub_prefix(name)
     if names_code(name) or name.startswith(HUB) or (name.startswith(LIBRARIES) and ":" not in name):
         return name
-    if name.lower().endswith(".onnx"):
-        raise ValueError(f"{name} {ONNX_IS_FINAL}")
+    if is_onnx_file(name):
+        return name
     if name.lower() not in BUILT_IN:
         others = (
-            "Others are a hub id, torchvision/NAME, timm/NAME, transformers/NAME, file.py:factory or "
+            "Others are an .onnx file, a hub id, torchvision/NAME, timm/NAME, transformers/NAME, file.py:factory or "
             "package.module:factory."
         )
         raise ValueError(f"'{name}' is not a built-in model. {suggest(name, BUILT_IN)} {others}")
@@ -71,10 +75,18 @@ def known_model(name: str) -> str:
 
 class ModelSettings(Settings):
     name: Annotated[str, AfterValidator(known_model)] | None = None
-    """Built in, a hub id, `torchvision/NAME`, `timm/NAME`, `transformers/NAME` (a hub id or a saved folder),
+    """Built in, an `.onnx` file, a hub id, `torchvision/NAME`, `timm/NAME`, `transformers/NAME` (a hub id or a saved folder),
     `file.py:factory` or `package.module:factory`. Default: the model of the checkpoint in `weights`, else `lenet5`;
     `mlp` for a table, `unet` for segmentation, or `siren` for that task."""
     args: dict[str, Any] = {}
     """Keyword arguments for the model. The class count, channels and image size are filled in from the data."""
     weights: str | None = None
-    """`pretrained`, a state dict (`.pt`, `.safetensors`) or a checkpoint, ours or Distiller's."""
+    """`pretrained`, a state dict (`.pt`, `.safetensors`) or a checkpoint, ours or Distiller's. An ONNX file has its own."""
+
+    @model_validator(mode="after")
+    def _onnx_file_has_weights(self) -> Self:
+        if is_onnx_file(self.name or ""):
+            if unknown := [key for key in self.args if key != PROGRAM]:
+                raise InputError("an ONNX file takes no arguments. Remove this key.", ("args", unknown[0]))
+            self.weights = self.weights or "pretrained"
+        return self

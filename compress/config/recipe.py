@@ -25,6 +25,18 @@ def _known_task(name: str) -> str:
     return name if names_code(name) else name.lower()
 
 
+def _usual_data(task: str, answer: Any, block: dict[str, Any]) -> str:
+    path = str(block.get("path") or "")
+    is_boxes = answer == "boxes" or (
+        isinstance(answer, dict) and (answer.get("kind") == "boxes" or answer.get("decode"))
+    )
+    if path.lower().endswith(".npz"):
+        return "arrays"
+    if path and (task == "segmentation" or is_boxes):
+        return "folder"
+    return {"siren": "image", "segmentation": "shapes"}.get(task, "fashion-mnist-sample")
+
+
 class TeacherSettings(Settings):
     model: ModelSettings
     """The teacher, with the keys of the `model` block."""
@@ -76,8 +88,7 @@ class Recipe(Settings):
             return data
         data = {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}
         if isinstance(block := data.get("data", {}), dict) and block.get("name") is None:
-            usual = {"siren": "image", "segmentation": "folder" if block.get("path") else "shapes"}
-            data["data"] = block | {"name": usual.get(str(data.get("task")).lower(), "fashion-mnist-sample")}
+            data["data"] = block | {"name": _usual_data(str(data.get("task")).lower(), data.get("answer"), block)}
         if "pretrain" in data:
             data["pretrain"] = _inherit(data["pretrain"], data.get("train"))
         if isinstance(teacher := data.get("teacher"), dict) and teacher.get("train") is not None:

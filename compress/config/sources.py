@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compress.config.document import Document
-from compress.config.models import BUILT_IN, HUB, LIBRARIES, with_hub_prefix
+from compress.config.models import BUILT_IN, HUB, LIBRARIES, is_onnx_file, with_hub_prefix
 from compress.errors import InputError, suggest
 
 RecipeSource = str | Path | Mapping[str, Any]
@@ -20,7 +20,7 @@ _MAY_BE_PATHS = {
     "schedule.policies.*.distill.teacher.*": ("baseline", "teacher", *BUILT_IN),
 }
 """Keys that hold a path, each with the words that it may hold instead."""
-_MAY_BE_CODE = ("task", "data.name", "model.name", "teacher.model.name")
+_MAY_BE_CODE = ("task", "data.name", "model.name", "teacher.model.name", "answer.decode")
 _MAY_BE_ON_HUB = "data.tokenizer"
 
 
@@ -57,6 +57,9 @@ def resolve_paths(document: Document) -> None:
             if pattern == _MAY_BE_ON_HUB or (value.startswith(HUB) and ("name" in pattern or "distill" in pattern)):
                 saved = _absolute(folder, inner := value.removeprefix(HUB))
                 value = value.removesuffix(inner) + saved if Path(saved).is_dir() else value
+            elif pattern.endswith("model.name") and is_onnx_file(value):
+                # The file itself may be a link, as in a hub's cache, and its tokenizer lies beside that link.
+                value = str(Path(_absolute(folder, str(Path(value).parent)), Path(value).name))
             elif pattern in _MAY_BE_CODE:
                 value = f"{_absolute(folder, file)}:{attribute}" if colon and file.endswith(".py") else value
             elif value.lower() in _MAY_BE_PATHS[pattern]:

@@ -71,6 +71,12 @@ class AnswerContext:
     """The tags that occur in the data. Data that never marks a type of entity can't judge a model's finds of it."""
     pooling: Any = None
     """The `Pooling` that turns an encoder's token outputs into one embedding."""
+    decode: str | None = None
+    """How the outputs hold boxes, as a recipe's `answer.decode` says it."""
+    finish: Callable[[Sequence[Tensor], Inputs], Any] | None = None
+    """Runs a detector's own post-processing on its network's outputs, where the file ends before that."""
+    channels_last: bool = False
+    """Whether outputs of four axes are (batch, height, width, channels), as those of an NHWC file are."""
     masks_of: Callable[[Inputs], list[Tensor]] = field(default=lambda _: [])
     """Finds the padding masks among a batch's inputs."""
 
@@ -160,10 +166,10 @@ class Answer(Metric):
         return wanted or next((name for name in self.usual_outputs if name in names), names[0])
 
     def select(self, outputs: Any) -> Tensor:
-        if isinstance(outputs, Tensor) and self.context.output is None:
-            return outputs
+        """Return the output that holds the answer. A single tensor does, whatever its file calls it."""
         named = named_outputs(outputs)
-        return named[self.output_name(named)]
+        output = outputs if isinstance(outputs, Tensor) else named[self.output_name(named)]
+        return output.movedim(3, 1) if self.context.channels_last and output.ndim == 4 else output
 
     def read(self, outputs: Any, inputs: Inputs) -> Reading:
         values = self.select(outputs).float()

@@ -125,6 +125,7 @@ def arguments_of(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def by_name(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's arguments in one spelling: by name, in the order of `forward`, without those at their default."""
     positional, defaults = _parameters_of(type(module).forward)
+    positional = positional or vars(module).get("input_names", [])  # An imported ONNX file names its inputs so.
     names = [*positional, *(f"input_{index}" for index in range(len(positional), len(args)))]
     given = dict(zip(names, args, strict=False)) | dict(kwargs)
     ordered = [*(name for name in names if name in given), *sorted(given.keys() - set(names))]

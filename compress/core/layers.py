@@ -59,6 +59,8 @@ LAYER_TYPES = [
         weights="in_proj_weight q_proj_weight k_proj_weight v_proj_weight",
     ),
     LayerType("recurrent", "torch.nn", "RNNBase RNNCellBase", weights="weight_*"),
+    # Like a recurrent layer's, the weights of untranslated ONNX nodes can be stored in int8, but compute in float.
+    LayerType("recurrent", "compress.importing.runtime_nodes", "RuntimeNodes", weights="weight_[0-9]*"),
 ]
 
 

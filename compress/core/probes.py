@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.devices import seeded
-from compress.core.inputs import Inputs, named_inputs, resize_batch, with_tensors
-from compress.core.modules import predict
+from compress.core.inputs import Inputs, call, cloned, named_inputs, resize_batch, tensors_in, with_tensors
+from compress.core.modules import predict, preserve_state
 from compress.core.padding import masks_among, sequences_among, with_other_length, with_padding
 
 
@@ -40,3 +40,10 @@ def runs_on(model: nn.Module, inputs: Inputs, training: bool = False) -> bool:
     except Exception:  # a model refuses inputs in any way that it likes
         return False
     return True
+
+
+@torch.enable_grad()
+def has_gradients(model: nn.Module, inputs: Inputs) -> bool:
+    """Tell whether any output depends on a parameter in a way that training could follow."""
+    with preserve_state(model):
+        return any(output.requires_grad for output in tensors_in(call(model, cloned(inputs))))

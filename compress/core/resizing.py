@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 from compress.config.data import DataSettings
 
+LETTERBOX_FILL = 114
+"""YOLO models are trained with this grey around their pictures."""
 _TORCH_MODES = {"bilinear": "bilinear", "bicubic": "bicubic", "nearest": "nearest-exact"}
 
 
@@ -17,6 +19,10 @@ def resize_picture(image: Image.Image, settings: DataSettings, interpolation: st
     """Return the picture at `settings.size`. `fill` is the colour of any padding."""
     assert settings.size
     share, mode = settings.center_crop or 1, settings.crop_mode
+    if mode == "letterbox":
+        canvas = Image.new(image.mode, (settings.size[1], settings.size[0]), fill)
+        canvas.paste(image.resize(letterbox_size(image.size, settings.size), Image.Resampling[interpolation.upper()]))
+        return canvas
     if settings.resizing in (None, "direct"):
         return fit_image(image, settings.size, share, interpolation, mode, fill)
     size = _resized_size(image.size, size_before_crop(settings.size, share), mode)
@@ -30,6 +36,12 @@ def resize_picture(image: Image.Image, settings: DataSettings, interpolation: st
     canvas = Image.new(image.mode, wanted, fill if mode == "border" else 0)
     canvas.paste(image, (-left, -top))
     return canvas
+
+
+def letterbox_size(size: tuple[int, int], target: Sequence[int]) -> tuple[int, int]:
+    """Return the (width, height) at which a picture of that size just fits into a target of [height, width]."""
+    zoom = min(target[1] / size[0], target[0] / size[1])
+    return max(1, round(size[0] * zoom)), max(1, round(size[1] * zoom))
 
 
 def size_before_crop(size: Sequence[int], center_crop: float) -> list[int]:

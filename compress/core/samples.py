@@ -14,6 +14,7 @@ from compress.core.answer import Answer
 from compress.core.deadline import Deadline
 from compress.core.inputs import (
     Inputs,
+    as_float32,
     as_inputs,
     batch_size,
     map_tensors,
@@ -24,6 +25,7 @@ from compress.core.inputs import (
     values_per_input,
 )
 from compress.core.modules import detection_transform, device_of
+from compress.core.signature import signature_of
 from compress.errors import InputError
 
 _VALUES_PER_PIECE = 1 << 21
@@ -77,6 +79,8 @@ class Samples:
 
     def _as_inputs(self, given: Any) -> Inputs:
         images = tensors_in(inputs := as_inputs(given))
+        if signature := signature_of(self.model):
+            return as_float32(signature.as_examples(inputs))
         if not (detection_transform(self.model) and all(image.ndim == 3 for image in images)):
             return inputs
         if len({image.shape for image in images}) > 1:

@@ -15,6 +15,7 @@ from compress.core.padding import masks_among, sequences_among
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.probes import runs_on
 from compress.core.samples import Batch, Samples
+from compress.core.signature import signature_of
 from compress.data.sources import Request, groups_of
 from compress.errors import InputError
 
@@ -29,6 +30,8 @@ class Batches:
 
     def __init__(self, given: Iterable[Any], model: nn.Module | None) -> None:
         batches = [_with_targets(batch) for batch in Samples(nn.Identity(), data=lambda: given).batches()]
+        if signature := signature_of(model):
+            batches = [Batch(signature.as_examples(batch.inputs), batch.targets) for batch in batches]
         self.is_labelled = batches[0].targets is not None
         if any((batch.targets is not None) != self.is_labelled for batch in batches):
             raise InputError("some batches have targets and others have none. Give them to all, or to none.")

@@ -20,7 +20,7 @@ from compress.core.inputs import Inputs, as_float32
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.resizing import resize_tensors
 from compress.core.samples import Batch
-from compress.data import columns, custom, folders, masks, picture_pairs, standard
+from compress.data import arrays, columns, custom, detection, folders, masks, picture_pairs, ports, standard
 from compress.data.batches import Batches
 from compress.data.declared import Declared
 from compress.data.sources import Collection, Request
@@ -68,7 +68,9 @@ class Data:
         self.has_masks, self.marks_words, self.metadata = kind == "mask", collection.marks_words, collection.metadata
         self.splits = complete_splits(collection, settings)
         if self.labelled or not collection.labelled:
-            is_numbered = not self.labelled or given is not None  # then the model's names are the only ones
+            is_numbered = (
+                not self.labelled or given is not None or settings.name == "arrays"
+            )  # then the model's names are the only ones
             self.labels = _labels(collection, settings) or (model.labels if is_numbered else None)
         else:
             self.labels = model.labels
@@ -81,10 +83,16 @@ class Data:
         """Whether the rows came padded, and must be judged with that very padding."""
         is_image = isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim == 4
         self.is_pixels = is_image and not (isinstance(source, Batches) and source.is_prepared)
+        self.signature = model.signature
+        if self.signature:
+            ports.require_inputs(self.signature, self.is_pixels, self.tokenizer is not None)
+        self.has_channels_last = bool(
+            self.is_pixels and self.signature and ports.picture_layout(self.signature) == "nhwc"
+        )
         if self.is_pixels:
             self._settle_preprocessing(first)
         else:
-            self.settings.refuse("for inputs that are not uint8 images", "crop", "flip", "channel_order")
+            self.settings.refuse("for inputs that are not uint8 images", "crop", "flip", "channel_order", "fill")
             if unused := [key for key in ("size", "mean", "std") if getattr(settings, key) is not None]:
                 log.warning(
                     "The data's tensors are passed on as they are: "
@@ -107,7 +115,8 @@ class Data:
         """Return what an answer needs to know of this data."""
         labels = self.labels and [*self.labels, *self._collection.tags_beyond_labels]
         has_groups = all(split.groups is not None for split in self.splits.values())
-        return replace(self._collection.context, labels=labels, tokenizer=self.tokenizer, has_groups=has_groups)
+        context = replace(self._collection.context, labels=labels, tokenizer=self.tokenizer, has_groups=has_groups)
+        return replace(context, channels_last=self.has_channels_last)
 
     def text_files(self) -> dict[str, bytes]:
         """Return the files that prepare a text: the tokenizer's, and a sentence-transformers model's modules."""
@@ -127,6 +136,8 @@ class Data:
             raise InputError(f"images of {first.shape[1]} channels can't be given {settings.channels}.", ("channels",))
         if settings.channels != 3:
             settings.refuse("for images without colours", "channel_order")
+        if settings.crop_mode != "letterbox":
+            settings.refuse("without crop_mode: letterbox", "fill")
         self._resizes_tensors = list(first.shape[2:]) != settings.size
         if settings.mean is None or settings.std is None:
             count = max(1, _VALUES_FOR_STATISTICS // (settings.channels * settings.size[0] * settings.size[1]))
@@ -151,6 +162,8 @@ class Data:
         """Return the settings that give a picture file what these images get. Tensors are stretched, never cropped."""
         usual = {"center_crop": 1, "crop_mode": "center", "interpolation": "bilinear"}
         known = usual | self.settings.model_dump(include=set(PREPROCESSING) - {"channels"}, exclude_none=True)
+        if self.has_channels_last:
+            known["layout"] = "nhwc"
         return (
             known | {"center_crop": 1, "crop_mode": "squash", "resizing": "direct"} if self._resizes_tensors else known
         )
@@ -192,18 +205,28 @@ class Data:
 
     def _mix_words(self, numbers: Numbers, batch: Batch) -> Batch:
         assert isinstance(batch.inputs, Mapping)
-        return Batch(self._word_mixer.apply(numbers, batch.inputs), batch.targets)
+        return Batch(self.for_model(self._word_mixer.apply(numbers, batch.inputs)), batch.targets)
+
+    def for_model(self, inputs: Inputs) -> Inputs:
+        """Return prepared pictures or tokens in the form that an ONNX file takes them. Other models take any."""
+        if self.signature and self.is_pixels:
+            return ports.as_pictures(inputs, self.signature)
+        if self.signature and self.tokenizer is not None:
+            return ports.as_tokens(inputs, self.signature, self.tokenizer.pad_token_id)
+        return inputs
 
     def normalized(self, images: Tensor) -> Tensor:
         """Return uint8 images as the model gets them."""
-        return self._scaled(self._conform(images.to(self.device)))
+        return self.for_model(self._scaled(self._conform(images.to(self.device))))  # type: ignore[no-any-return]
 
     def _scaled(self, pixels: Tensor) -> Tensor:
         return torch.addcmul(self._offset, pixels.float(), self._gain)
 
     def _preprocess(self, numbers: Numbers, batch: Batch) -> Batch:
         if not self.is_pixels:
-            return Batch(as_float32(batch.inputs), batch.targets)
+            has_token_targets = self.signature and getattr(self.splits["train"].source, "has_token_targets", False)
+            targets = ports.as_token_targets(batch.targets, self.signature) if has_token_targets else batch.targets
+            return Batch(self.for_model(as_float32(batch.inputs)), targets)
         inputs, targets = self._conform(batch.inputs), batch.targets
         if "draws" in numbers:
             how = numbers["draws"], self.settings.crop or 0, bool(self.settings.flip)
@@ -212,12 +235,16 @@ class Data:
                 targets = crop_and_flip(targets.to(torch.uint8)[:, None] + 1, *how)[:, 0] - 1
         if self._collection.has_picture_targets:
             targets = self._scaled(targets)
-        return Batch(self._scaled(inputs), targets)
+        return Batch(self.for_model(self._scaled(inputs)), targets)
 
 
 def _collection(settings: DataSettings, kind: str | None, model: Declared) -> Collection:
     if settings.name == "table":
         return columns.table_data(settings, kind, model)
+    if settings.name == "arrays":
+        return arrays.array_data(settings, model.signature)
+    if settings.name == "folder" and kind == "boxes":
+        return detection.detection_data(settings, model)
     if settings.name == "folder" and kind == "mask":
         return masks.masked_folder(settings, model.labels)
     if settings.name == "folder" and kind == "image":

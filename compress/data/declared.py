@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from compress.answers.sentence_modules import SentenceModules
+from compress.core.signature import Signature
 
 
 @dataclass
@@ -19,5 +20,9 @@ class Declared:
     sentence_modules: SentenceModules | None = None
     assumes_logits: bool = False
     """Whether it is a known architecture of classifier, so that outputs which show nothing else are logits."""
+    has_background_class: bool = False
+    """Whether it is a detector whose class 0 is the background, as torchvision's are."""
+    signature: Signature | None = None
+    """The inputs and outputs of an ONNX file, which data has to fit exactly."""
     metadata: dict[str, Any] = field(default_factory=dict)
     """The metadata of an ONNX file, which can't be looked into as a module can."""

@@ -16,7 +16,7 @@ from torch import Tensor
 from compress.config.data import DataSettings
 from compress.config.text import file_kind
 from compress.core.files import write_file
-from compress.core.resizing import resize_picture
+from compress.core.resizing import LETTERBOX_FILL, resize_picture
 from compress.errors import InputError, first_line
 
 GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
@@ -143,6 +143,8 @@ def fitted_pixels(image: Image.Image, settings: DataSettings) -> Tensor:
     if settings.size:
         image = image.convert("RGB") if settings.channels == 3 else image
         mean = [round(255 * value) for value in settings.mean or [0]]
+        if settings.crop_mode == "letterbox":
+            mean = [LETTERBOX_FILL if settings.fill is None else settings.fill]
         fill = tuple(mean) if len(mean) == len(image.getbands()) else (mean[0],) * len(image.getbands())
         image = resize_picture(image, settings, settings.interpolation or "bilinear", fill)
     return to_pixels(image, settings.channels)

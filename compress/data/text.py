@@ -178,7 +178,9 @@ def _has_text_to_spare(encoding: Any, parts: dict[int, str]) -> bool:
 def load_tokenizer(name: str | None) -> Any:
     with under("tokenizer"):
         if name is None:
-            raise InputError("text needs a tokenizer. Use a transformers/ model for text, or name one here.")
+            raise InputError(
+                "text needs a tokenizer. Use a transformers/ model for text, put a tokenizer.json beside an ONNX file, or name one here."
+            )
         tokenizer = from_hub("AutoTokenizer", name, padding_side="right")
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes one up if the files are missing
             raise InputError(f"{name} has no tokenizer. Save one there with save_pretrained, or name another here.")

@@ -12,6 +12,7 @@ from compress.core.answer import Answer
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, named_inputs
 from compress.core.ownership import claim, own_names, remove_own_files, require_unclaimed
+from compress.core.signature import signature_of
 from compress.data.text import is_text_file
 from compress.deploying.card import model_card
 from compress.deploying.hub_files import CONFIG, PROCESSOR, is_hub_model, loader_files, own_processor
@@ -54,12 +55,16 @@ class Deployment:
         _require_no_other_results(folder)
         require_unclaimed(folder, [MODEL_FILE, CARD, *self.files], remedy="name another folder")
         main_input = str(self.model.main_input_name) if is_hub_model(self.model) else None
-        content, names = with_expected_inputs(source, main_input)
+        if signature_of(self.model):  # The file replaces the user's own, so it keeps all its inputs.
+            content, names = source.read_bytes(), None
+        else:
+            content, names = with_expected_inputs(source, main_input)
         remove_own_files(folder)
         claim(folder, [MODEL_FILE, CARD, *self.files])
         for name, each in {MODEL_FILE: content, **self.files}.items():
             write_file(folder / name, each)
-        example = {names[name]: each for name, each in named_inputs(self.model, self.example).items() if name in names}
+        named = named_inputs(self.model, self.example)
+        example = {names[name]: each for name, each in named.items() if name in names} if names else self.example
         layout = Layout(MODEL_FILE, "." if self.has_processor else None, may_show_data=False)
         return describe_usage(OnnxModel(content), example, self.metadata, self.answer, layout)
 

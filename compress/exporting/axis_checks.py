@@ -15,11 +15,13 @@ from compress.core.inputs import Inputs, named_inputs, shapes_of, tensors_in, wi
 from compress.core.modules import predict, relative_error
 from compress.core.padding import with_all_tokens_real
 from compress.core.probes import probe, runs_on
+from compress.core.signature import Signature
 from compress.core.state import is_quantized
 from compress.exporting.assumptions import Assumptions, Sizes, describe, grown
 from compress.exporting.comparison import FLOAT_TOLERANCE
 from compress.exporting.errors import Check
 from compress.exporting.interface import free_axes
+from compress.exporting.replacing import calls_at_other_sizes
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.writer import whole_model
 from compress.graph.proxy import GuardError, ignoring_guards
@@ -164,6 +166,31 @@ class AxisChecker:
         tried = {each for sizes in outside if self._is_affordable(sizes) for each in self.assumptions.broken_by(sizes)}
         if untried := [each for sizes in outside for each in self.assumptions.broken_by(sizes) if each not in tried]:
             log.warning(f"The file is known to be right only for {describe(untried)}. Larger inputs were not checked.")
+
+
+@dataclass
+class PortChecker:
+    """Takes the place of `AxisChecker` for an imported model, whose file decides which axes are free.
+
+    Such a model has no Python code that could branch on a size, so one other size for each axis is enough.
+    """
+
+    model: nn.Module
+    signature: Signature
+    example: Inputs
+
+    def fixed_axis(self, file: OnnxModel, inputs: Inputs) -> None:
+        return None
+
+    def breaks_assumptions(self, inputs: Inputs) -> bool:
+        return False
+
+    def check(self, compare: Compare) -> list[Check]:
+        calls = calls_at_other_sizes(self.model, self.signature, self.example)
+        return [compare(f"at the sizes {shapes_of(call)}", call) for call in calls]
+
+    def blame(self, check: Check, inputs: Inputs) -> Check:
+        return check
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from compress.config.targets import TARGETS
 from compress.core.files import write_file
 from compress.core.inputs import Inputs, as_float32, moved
 from compress.core.modules import copy_model, tensor_at
+from compress.core.signature import signature_of
 from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
 from compress.exporting.accounting import large_weight_warnings
@@ -42,12 +43,17 @@ _KEEPS_ITS_NAMES_ABOVE = 200_000
 
 
 def deployable(model: nn.Module, example: Inputs) -> nn.Module:
-    """A float32 copy on the CPU in evaluation mode, without the channels that have been masked."""
+    """Return a float32 copy on the CPU in evaluation mode, without the channels that have been masked.
+
+    The copy is for reading only, as it may share the model's weights.
+    """
     if not state_of(model).masks.awaits_thinning:
         require_writable(model)
-    model = copy_model(model).to("cpu", torch.float32).eval().requires_grad_(False)
+    model = copy_model(model, shares_weights=True).to("cpu", torch.float32).eval().requires_grad_(False)
     for parameter in model.parameters():
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+        # A 1×1 kernel in channels-last order counts as contiguous, so only its strides show that order.
+        if parameter.stride() != torch.empty(parameter.shape, device="meta").stride():
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if state_of(model).masks.awaits_thinning and not is_quantized(model):
         thin_model(model, _on_host(example))
         require_writable(model)
@@ -122,6 +128,8 @@ def _build(
     if any(entry.get("group_size") for entry in entries) and not TARGETS[settings.target].is_onnx_runtime:
         metadata = {**metadata, FLOAT_INPUTS_KEY: True}
     exported.metadata_props.update({key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()})
+    if signature := signature_of(whole):
+        exported.metadata_props.update(signature.metadata)
     return exported
 
 

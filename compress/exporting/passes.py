@@ -9,9 +9,11 @@ import onnx_ir as ir
 class Rewrite(ir.passes.InPlacePass):
     """A pass that looks at each node in turn."""
 
+    in_subgraphs = True
+
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         self.opset = model.opset_imports[""]
-        for node in list(model.graph.all_nodes()):
+        for node in list(model.graph.all_nodes() if self.in_subgraphs else model.graph):
             if node.graph is not None and not node.domain:
                 self.rewrite(node)
         return ir.passes.PassResult(model, modified=True)

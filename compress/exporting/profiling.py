@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from compress.core.inputs import Inputs, batch_size, resize_batch
+from compress.core.inputs import Inputs
 from compress.exporting.runtime import OnnxModel, session_options
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "MatMulInteger")
@@ -23,7 +23,7 @@ def layer_times_ms(path: Path, inputs: Inputs, threads: int) -> list[float]:
     """Return a time for each layer, in the file's order. Conversions before the first layer are left out."""
     file, plain = onnx.load(path), OnnxModel(path, threads=1, as_is=True)
     times = [0.0] * _label_by_layer(file.graph)
-    feed = plain.feed(resize_batch(inputs, plain.fixed_batch or batch_size(inputs)))
+    feed = plain.feed(inputs)
     with tempfile.TemporaryDirectory() as folder:
         options = session_options(threads)
         options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))

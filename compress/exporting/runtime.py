@@ -12,7 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,7 +21,8 @@ import torch
 from torch import Tensor
 
 from compress.config.exporting import ExportSettings
-from compress.core.inputs import Inputs, batch_size, named_tensors, resize_batch, shapes_of, split_batch, tensors_in
+from compress.core.inputs import Inputs, named_outputs, named_tensors
+from compress.core.signature import Port, Signature
 from compress.errors import InputError, first_line
 
 FULL_RANGE_KEY = "full_range_weights"
@@ -56,7 +57,7 @@ def session_options(threads: int) -> Any:
     return options
 
 
-def _session(
+def open_session(
     source: Path | bytes, threads: int, optimized: Path | None = None, fused: bool = True, float_inputs: bool = False
 ) -> Any:
     options = session_options(threads)
@@ -77,19 +78,22 @@ def full_range_overflows() -> bool:
         probe (uint8[16, 16] x, int8[16, 16] w) => (int32[16, 16] y) { y = MatMulInteger(x, w) }"""
     )
     feed = {"x": np.full((16, 16), 255, np.uint8), "w": np.full((16, 16), 127, np.int8)}
-    return bool((_session(graph.SerializeToString(), 1).run(None, feed)[0] != 16 * 255 * 127).any())
+    return bool((open_session(graph.SerializeToString(), 1).run(None, feed)[0] != 16 * 255 * 127).any())
 
 
 def _metadata(session: Any, key: str) -> Any:
-    return json.loads(session.get_modelmeta().custom_metadata_map.get(key, "null"))
+    """Our own entries are JSON. Another exporter's may be any text, and count as absent."""
+    try:
+        return json.loads(session.get_modelmeta().custom_metadata_map.get(key, "null"))
+    except ValueError:
+        return None
 
 
-class Port(NamedTuple):
-    """An input of a file. ONNX Runtime's own description of it would keep the whole session alive."""
-
-    name: str
-    type: str
-    shape: list[Any]
+def _ports(described: Sequence[Any]) -> list[Port]:
+    """Copy ONNX Runtime's descriptions, which would keep the whole session alive."""
+    types = (each.type.removeprefix("tensor(").removesuffix(")") for each in described)
+    names = ({"float": "float32", "double": "float64"}.get(name, name) for name in types)
+    return [Port(each.name, name, each.shape) for each, name in zip(described, names, strict=True)]
 
 
 class OnnxModel:
@@ -100,19 +104,18 @@ class OnnxModel:
 
     def __init__(self, source: Path | bytes, threads: int = 0, as_is: bool = False, fused: bool = True) -> None:
         self._source, self._threads, self._as_is, self._fused = source, threads or torch.get_num_threads(), as_is, fused
-        self.inputs = [Port(each.name, each.type, each.shape) for each in self.session.get_inputs()]
-        self.output_names = [each.name for each in self.session.get_outputs()]
-        first = next(each.shape[0] for each in self.inputs if each.shape)
-        self.fixed_batch = first if isinstance(first, int) else None
+        self.ports = Signature(_ports(self.session.get_inputs()), _ports(self.session.get_outputs()))
+        self.inputs, self.fixed_batch = self.ports.inputs, self.ports.fixed_batch
+        self.output_names = [port.name for port in self.ports.outputs]
 
     @functools.cached_property
     def session(self) -> Any:
         try:
-            session = _session(self._source, self._threads, fused=self._fused)
+            session = open_session(self._source, self._threads, fused=self._fused)
             if not self._as_is and _metadata(session, FULL_RANGE_KEY) and full_range_overflows():
-                return _session(self._source, self._threads, fused=False)
+                return open_session(self._source, self._threads, fused=False)
             if not self._as_is and self._fused and _metadata(session, FLOAT_INPUTS_KEY):
-                return _session(self._source, self._threads, float_inputs=True)
+                return open_session(self._source, self._threads, float_inputs=True)
         except Exception as error:  # ONNX Runtime's errors have no common base
             name = self._source if isinstance(self._source, Path) else "the exported model"
             raise InputError(f"ONNX Runtime cannot load {name}: {first_line(error)}") from None
@@ -125,26 +128,30 @@ class OnnxModel:
     def metadata(self, key: str) -> Any:
         return _metadata(self.session, key)
 
+    def _tensors(self, inputs: Inputs) -> list[Tensor]:
+        return self.ports.ordered(named_tensors(inputs) if isinstance(inputs, Mapping) else inputs)
+
+    def _arrays(self, tensors: Sequence[Tensor]) -> dict[str, Any]:
+        pairs = zip(self.inputs, tensors, strict=True)
+        return {port.name: each.detach().to("cpu", port.dtype).contiguous().numpy() for port, each in pairs}
+
     def feed(self, inputs: Inputs) -> dict[str, Any]:
-        """A mapping goes by its names, and anything else by its order."""
-        names, tensors = [each.name for each in self.inputs], tensors_in(inputs)
-        given = named_tensors(inputs) if isinstance(inputs, Mapping) else dict(zip(names, tensors, strict=False))
-        if given.keys() != set(names) or len(tensors) != len(names):
-            raise InputError(f"the file takes {', '.join(names)}, but was given {shapes_of(inputs)}.")
-        return {name: tensor.detach().cpu().contiguous().numpy() for name, tensor in given.items()}
+        """Return the arrays for the first call that these inputs take."""
+        return self._arrays(self.ports.calls(self._tensors(inputs))[0])
 
     def outputs(self, inputs: Inputs) -> list[Tensor]:
-        count, device = batch_size(inputs), tensors_in(inputs)[0].device
-        if self.fixed_batch in (None, count):
-            return [torch.from_numpy(output).to(device) for output in self.session.run(None, self.feed(inputs))]
-        pieces = [
-            self.outputs(resize_batch(piece, self.fixed_batch)) for piece in split_batch(inputs, self.fixed_batch)
-        ]
-        return [torch.cat(parts)[:count] for parts in zip(*pieces, strict=True)]
+        """Return all outputs, with float16 widened to float32."""
+        tensors = self._tensors(inputs)
+
+        def run(*call: Tensor) -> list[Tensor]:
+            results = map(torch.from_numpy, self.session.run(None, self._arrays(call)))
+            return [(each.float() if each.dtype == torch.float16 else each).to(tensors[0].device) for each in results]
+
+        return self.ports.run_in_calls(run, tensors)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outputs = self.outputs(kwargs or args)
-        if self.output_names[0] != "output":
+        if self.output_names != list(named_outputs(outputs)):
             return dict(zip(self.output_names, outputs, strict=True))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -209,14 +216,13 @@ def _prepared_runs(
         core = importlib.import_module("openvino").Core()
         options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         run = core.compile_model(core.read_model(source), "CPU", options)
-    feeds = (model.feed(resize_batch(inputs, model.fixed_batch or batch_size(inputs))) for inputs in batches)
-    return [functools.partial(run, feed) for feed in feeds]
+    return [functools.partial(run, model.feed(inputs)) for inputs in batches]
 
 
 def operator_counts(source: Path | bytes) -> dict[str, dict[str, int]]:
     """The arithmetic operators that ONNX Runtime runs after its own fusions, in integers and in float."""
     with tempfile.TemporaryDirectory() as folder:
-        _session(source, 1, Path(folder) / "optimized.onnx")
+        open_session(source, 1, Path(folder) / "optimized.onnx")
         graph = onnx.load(Path(folder) / "optimized.onnx").graph
     about_shapes = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT64}
     counts: Counter[str] = Counter()

@@ -1,15 +1,17 @@
 """Simplifying a graph with ONNX Script's optimizer, without changing what it computes."""
 
 import math
+from collections.abc import Callable
 
 import onnx_ir as ir
 from onnxscript.optimizer import optimize_ir
 
 
-def simplify(model: ir.Model) -> None:
+def simplify(model: ir.Model, should_fold: Callable[[ir.Node], bool | None] = lambda node: None) -> None:
     """The optimizer drops `+ 1e-8` and `* 1.00001` as if they did nothing, so a norm of zeros would give NaN.
 
-    Such constants are hidden from it as inputs of the graph, and put back afterwards.
+    Such constants are hidden from it as inputs of the graph, and put back afterwards. `should_fold` overrides its
+    own choice of the constant nodes to fold.
     """
     graph, hidden = model.graph, {}
     constants = [*graph.initializers.values(), *(node.outputs[0] for node in graph if node.op_type == "Constant")]
@@ -20,7 +22,7 @@ def simplify(model: ir.Model) -> None:
             graph.inputs.append(stand_in)
             value.replace_all_uses_with(stand_in)
             hidden[stand_in] = tensor.numpy()
-    optimize_ir(model)
+    optimize_ir(model, should_fold=should_fold)
     for stand_in, number in hidden.items():
         graph.inputs.remove(stand_in)
         if stand_in.uses():

@@ -7,10 +7,11 @@ from torch import nn
 from compress.config.exporting import ExportSettings
 from compress.core.inputs import Inputs, batch_size, resize_batch, take
 from compress.core.probes import probe
+from compress.core.signature import signature_of
 from compress.core.state import is_quantized
 from compress.errors import InputError
 from compress.exporting.assumptions import Assumptions
-from compress.exporting.axis_checks import AxisChecker
+from compress.exporting.axis_checks import AxisChecker, PortChecker
 from compress.exporting.comparison import FLOAT16_TOLERANCE, FLOAT_TOLERANCE, Tolerance, Trial
 from compress.exporting.errors import Check
 from compress.exporting.float16 import KEPT_KEY
@@ -50,7 +51,12 @@ def verify(
         file = OnnxModel(content)
     except InputError as refusal:
         return [_advised(Check("ONNX Runtime loads the file", False, str(refusal)), _IF_UNLOADABLE)]
-    axes = AxisChecker(model, example, settings, assumptions or Assumptions())
+    signature = signature_of(model)
+    axes: AxisChecker | PortChecker
+    if signature:
+        axes = PortChecker(model, signature, example)
+    else:
+        axes = AxisChecker(model, example, settings, assumptions or Assumptions())
     batch = resize_batch(example, settings.batch or min(max(batch_size(example), 3), 64))
     if failed := axes.fixed_axis(file, batch):
         return [failed]
@@ -87,6 +93,10 @@ def _inputs_to_try(
     return inputs
 
 
+def _has_float16_ports(file: OnnxModel) -> bool:
+    return any(port.type == "float16" for port in (*file.ports.inputs, *file.ports.outputs))
+
+
 def _rounds_activations(model: nn.Module) -> bool:
     if not is_quantized(model):
         return False
@@ -102,7 +112,7 @@ class _Comparison:
         self.trials = {name: Trial.of(model, each) for name, each in inputs.items()}
         self.advice = _IF_GRAPHS_DIFFER if is_quantized(whole_model(model)) else _IF_FLOATS_DIFFER
         self.limit = FLOAT_TOLERANCE
-        if file.metadata(KEPT_KEY) is not None:
+        if file.metadata(KEPT_KEY) is not None or _has_float16_ports(file):
             self.limit, self.advice = FLOAT16_TOLERANCE, _IF_FLOAT16_DIFFERS
 
     def run(self) -> dict[str, Check]:
@@ -136,7 +146,7 @@ class _QuantizedComparison(_Comparison):
         checks = {name: loose.check(name, self.file, trial) for name, trial in self.trials.items()}
         if self.exact is None:
             return checks
-        strict = Tolerance.for_floats(self.unrounded.values())
+        strict = Tolerance.for_floats(self.unrounded.values(), self.limit)
         exactly = strict.check("with unrounded activations", self.exact, self.unrounded[_OTHERS])
         for name, trial in self.trials.items():
             is_in_doubt = exactly.passed and not checks[name].passed
@@ -148,7 +158,8 @@ class _QuantizedComparison(_Comparison):
     def check_further(self, name: str, inputs: Inputs) -> Check:
         unrounded = self._unrounded(inputs)
         if self.exact:
-            return Tolerance.for_floats([unrounded, *self.unrounded.values()]).check(name, self.exact, unrounded)
+            strict = Tolerance.for_floats([unrounded, *self.unrounded.values()], self.limit)
+            return strict.check(name, self.exact, unrounded)
         trial, earlier = Trial.of(self.model, inputs), zip(self.unrounded.values(), self.trials.values(), strict=True)
         return self._loose([(unrounded, trial), *earlier]).check(name, self.file, trial)
 
@@ -158,4 +169,4 @@ class _QuantizedComparison(_Comparison):
     def _loose(self, pairs: list[tuple[Trial, Trial]]) -> Tolerance:
         # A file that skips unread tokens finds other ranges at run time, so its noise comes on top of torch's.
         sources = 1.5 if any(layer.dynamic for layer in self.quantizers.layers) else 1
-        return Tolerance.for_floats(rounded for _, rounded in pairs).allowing_for_rounding(pairs, sources)
+        return Tolerance.for_floats((rounded for _, rounded in pairs), self.limit).allowing_for_rounding(pairs, sources)

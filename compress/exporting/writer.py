@@ -19,12 +19,15 @@ from compress.core.inputs import Inputs, call, cloned, named_inputs, resize_batc
 from compress.core.modules import copy_model, predict, preserve_state
 from compress.core.padding import sequences_among, with_other_length
 from compress.core.probes import takes_other_lengths
+from compress.core.signature import signature_of
 from compress.core.state import is_quantized
 from compress.errors import InputError, first_line
 from compress.exporting.assumptions import Assumptions
 from compress.exporting.errors import Unexportable
 from compress.exporting.interface import FreeAxes, free_axes, output_names
+from compress.exporting.original_nodes import forget_stand_in_sizes, write_back
 from compress.exporting.qdq import use_onnx_operators
+from compress.exporting.replacing import axes_of, one_call, require_own_axes, restore_signature
 from compress.exporting.rewrites import tidy
 from compress.exporting.simplifying import simplify
 from compress.graph.attention import encoders_spelled_out
@@ -58,17 +61,22 @@ def _plainly_named(module: nn.Module) -> list[nn.Module]:
 
 def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSettings) -> ir.Model:
     """Exports a model as `exportable` gives it. The result's `meta` has torch's assumptions about the free axes."""
-    example, whole = _traced_example(whole_model(model), example, settings), whole_model(model)
+    whole, batch = whole_model(model), example
+    if signature := signature_of(whole):
+        require_own_axes(signature, settings)
+        example = one_call(whole, signature, example)
+    else:
+        batch = example = _traced_example(whole, example, settings)
     try:
         with preserve_state(model), torch.no_grad(), LenWatcher():
             outputs = call(model, cloned(example))
     except RuntimeError as error:
         problem = f"the model can't take a batch of shape {shapes_of(example)} ({first_line(error)})"
         raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
-    axes = free_axes(whole, example, settings)
+    axes = axes_of(signature) if signature else free_axes(whole, example, settings)
     if is_quantized(whole):
-        model = copy_model(model)
-        use_onnx_operators(whole_model(model), example)
+        model = copy_model(model, shares_weights=True)
+        use_onnx_operators(whole_model(model), batch)
     try:
         with _tracing(model):
             flat, tensors, shapes = _arguments(model, example, axes)
@@ -77,6 +85,7 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
                 flat, tensors, dynamic_shapes=shapes, opset_version=opset, optimize=False, verbose=False, **names
             )
             assert program is not None
+            forget_stand_in_sizes(program.model)
             # torch would go on to fuse rotary embeddings into an operator that fails on a batch.
             simplify(program.model)
     except torch.onnx.OnnxExporterError as error:
@@ -84,6 +93,9 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
         raise Unexportable(f"torch cannot export {type(whole).__name__} to ONNX: {cause}{_advice(whole)}") from error
     _label_axes(program.model.graph, axes)
     tidied = tidy(program.model, TARGETS[settings.target], is_quantized(whole))
+    if signature:
+        write_back(tidied)
+        restore_signature(tidied, signature)
     assert program.exported_program is not None
     tidied.meta[ASSUMPTIONS] = Assumptions.of(program.exported_program, axes)
     return tidied
@@ -131,7 +143,7 @@ def whole_model(model: nn.Module) -> nn.Module:
 
 def exportable(model: nn.Module, example: Inputs, settings: ExportSettings) -> nn.Module:
     """The model or, if torch can't write the code that follows its layers, the network before that code."""
-    network = network_of(model, example)
+    network = None if signature_of(model) else network_of(model, example)
     return network if network and _export_failure(model, example, settings) else model
 
 

@@ -1,7 +1,8 @@
 """A detector's network, without the decoding and filtering of boxes that follow it."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +10,21 @@ from torch import Tensor, fx, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from compress.core.inputs import Inputs, arguments_of, batch_size, by_name, named_tensors, resize_batch, tensors_in
-from compress.core.modules import detection_transform, in_mode, predict, preserve_state
+from compress.core.inputs import (
+    Inputs,
+    arguments_of,
+    batch_size,
+    by_name,
+    call,
+    cloned,
+    map_tensors,
+    moved,
+    named_tensors,
+    resize_batch,
+    take,
+    tensors_in,
+)
+from compress.core.modules import detection_transform, device_of, in_mode, predict, preserve_state
 from compress.errors import InputError
 from compress.graph.capture import capture, constants_as_buffers
 from compress.graph.operators import source_of
@@ -49,6 +63,35 @@ class Network(nn.Module):
             }
         )
 
+    def gives_detections(self, example: Inputs) -> bool:
+        """Tell whether the model's own code ends in a dict of boxes, scores and labels for each picture."""
+        found = self._whole_outputs(example)
+        are_mappings = isinstance(found, list | tuple) and all(isinstance(each, Mapping) for each in found)
+        return bool(are_mappings and found and found[0].keys() >= {"boxes", "scores", "labels"})
+
+    def finish(self, outputs: Sequence[Tensor], inputs: Inputs) -> Any:
+        """Return the whole model's result for these inputs, with the given outputs in the place of its network's."""
+        remaining = list(outputs)
+        by_module: dict[str, list[Any]] = {name: [] for name in self.names}
+        with torch.no_grad():
+            own = self._run(self.model, *map(self._prepare, tensors_in(moved(take(inputs, 0, 1), device_of(self)))))
+        for name, result in zip(self.names, own, strict=True):
+            by_module[name].append(map_tensors(lambda each: remaining.pop(0).to(each.device), result))
+        with ExitStack() as hooks:
+            for name, results in by_module.items():
+                module = self.model.get_submodule(name)
+                hooks.enter_context(module.register_forward_hook(partial(_next_of, results)))
+            return self._whole_outputs(inputs)
+
+    @torch.no_grad()
+    def _whole_outputs(self, inputs: Inputs) -> Any:
+        with preserve_state(self.model):
+            return call(self.model, cloned(moved(inputs, device_of(self))))
+
+
+def _next_of(results: list[Any], *hook_arguments: Any) -> Any:
+    return results.pop(0) if results else None
+
 
 class _ValueWatcher(TorchFunctionMode):
     """Notices code that looks at a tensor's values, which takes far less time than to trace it."""
@@ -86,8 +129,8 @@ def network_of(model: nn.Module, example: Inputs) -> Network | None:
         return None
     reached = {node.target for node in calls}
     if any(
-        call.path not in reached and batch_size(call.args or call.kwargs) == 3
-        for call in record_calls(model, resize_batch(example, 3), parts)
+        each.path not in reached and batch_size(each.args or each.kwargs) == 3
+        for each in record_calls(model, resize_batch(example, 3), parts)
     ):
         return None
     inner = ancestors(tracer.graph, [source for node in calls for source in node.all_input_nodes])

@@ -73,7 +73,7 @@ _ROWS: list[tuple[Operator, str]] = [
     (Operator("channel_shuffle"), "channelshuffle"),
     (Operator("pixel_shuffle"), "pixelshuffle"),
     (Operator("glu"), "glu"),
-    (Operator("size"), "size dim numel getattr newzeros newones newempty"),
+    (Operator("size"), "size dim numel getattr newzeros newones newempty newfull"),
 ]
 OPERATORS = {name: operator for operator, names in _ROWS for name in names.split()}
 UNKNOWN = Operator("unknown", keeps_zero=False)

@@ -4,14 +4,17 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from compress.config import usercode
-from compress.config.models import BUILT_IN, HUB, known_model
+from compress.config.models import BUILT_IN, HUB, PROGRAM, is_onnx_file, known_model
 from compress.errors import InputError, first_line, import_extra, suggest
+from compress.importing.importer import import_onnx
+from compress.importing.module import ImportedModel
 from compress.models import hub
 from compress.models.standardize import STANDARDIZE, standardized
 
@@ -37,6 +40,8 @@ def build(name: str, **args: Any) -> nn.Module:
 
 
 def build_model(name: str, args: Mapping[str, Any]) -> nn.Module:
+    if is_onnx_file(name):
+        return ImportedModel.from_program(args[PROGRAM]) if PROGRAM in args else import_onnx(Path(name).expanduser())
     own = {key: value for key, value in args.items() if key != STANDARDIZE}
     model = hub.build(name.removeprefix(HUB), own) if name.startswith(HUB) else _from_factory(name, own)
     return standardized(model, args.get(STANDARDIZE))

@@ -43,6 +43,9 @@ def processor_settings(processor: Any, channels: int) -> dict[str, Any]:
         ours = np.atleast_3d(np.asarray(resize_picture(probe, candidate, str(settings["interpolation"]))))
         if ours.shape == levels.shape and np.abs(ours - levels).max() < _MOST_LEVELS_APART:
             return settings | crop | {"resizing": "transformers"}
+    if hasattr(processor, "post_process_object_detection"):  # A crop would cut objects off.
+        log.info(f"The file takes one size, so pictures are stretched to {plain.shape[3]}×{plain.shape[2]} pixels.")
+        return settings | {"center_crop": 1.0, "crop_mode": "squash"}
     log.warning(
         f"{type(processor).__name__} resizes pictures in a way that can't be reproduced at one input size. They are "
         f"cropped to {plain.shape[3]}×{plain.shape[2]} pixels instead. data.size and data.crop_mode change that."

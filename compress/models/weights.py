@@ -13,7 +13,6 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from compress.config.models import ONNX_IS_FINAL
 from compress.core.inputs import Inputs, call, cloned, moved, tensors_in
 from compress.core.layers import layer_name, layer_weights
 from compress.core.modules import copy_model, device_of, load_state, owner_of
@@ -72,7 +71,9 @@ def read_tensors(path: Path, inert: tuple[str, ...] | None = None) -> Any:
     if not path.is_file():
         raise InputError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}.")
     if path.suffix.lower() == ".onnx":
-        raise InputError(f"{path} {ONNX_IS_FINAL}")
+        raise InputError(
+            f"{path} is an ONNX file, which is a whole model and not weights for one. Name it as the model."
+        )
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)

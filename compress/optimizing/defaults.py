@@ -15,13 +15,15 @@ from torch import nn
 from compress.config.answer import KINDS
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
-from compress.config.models import HUB, LIBRARIES, ONNX_IS_FINAL, known_model
+from compress.config.models import HUB, LIBRARIES, is_onnx_file, known_model
 from compress.config.spelling import option, setting
 from compress.config.training import TrainSettings
 from compress.config.usercode import names_code
 from compress.core.files import write_file
 from compress.core.inputs import values_per_input
 from compress.core.modules import BATCH_NORMS, predict
+from compress.core.signature import signature_of
+from compress.data.box_labels import has_boxes
 from compress.data.custom import as_split
 from compress.data.layout import is_table, only_folder_of_images
 from compress.data.splits import limit_evaluation
@@ -76,7 +78,7 @@ def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRe
         splits, data = None, request.data
         if (
             (path := Path(data).expanduser()).is_dir()
-            and not is_table(path)
+            and not (is_table(path) or has_boxes(path))
             and (images := only_folder_of_images(path))
         ):
             log.info(
@@ -93,7 +95,8 @@ def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRe
     is_picture = experiment.task.answer.kind == "image" and experiment.recipe.data.mean == [0.0] * (
         experiment.recipe.data.channels or 0
     )
-    if not is_siren and experiment.task.data.is_pixels and not (trained_on or is_picture or name.startswith(LIBRARIES)):
+    is_known = trained_on or is_picture or name.startswith(LIBRARIES) or signature_of(experiment.initial.model)
+    if not is_siren and experiment.task.data.is_pixels and not is_known:
         _show_preprocessing(experiment.recipe.data, overrides)
     if experiment.initial.has_new_head:
         raise InputError(
@@ -187,8 +190,10 @@ def _show_preprocessing(data: DataSettings, overrides: Overrides) -> None:
 def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str | None, dict[str, Any]]:
     """The model's name, its weights and, for a run, the `data` block that it was trained on."""
     path = Path(model).expanduser()
-    if path.suffix == ".onnx":
-        raise InputError(f"{model} {ONNX_IS_FINAL}")
+    if is_onnx_file(model):
+        if weights:
+            raise InputError(f"{model} has its own weights. Leave out {option('weights')}.")
+        return model, None, {}
     if (path / "config.json").is_file():
         return HUB + str(path), weights, {}
     if path.exists():

@@ -12,7 +12,7 @@ from compress.core.inputs import moved
 from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel, latencies_ms
 from compress.graph.costs import total_costs
-from compress.pipeline.baseline_check import check_baseline
+from compress.pipeline.baseline_check import check_baseline, copy_original
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.latency import latency_inputs
 
@@ -34,7 +34,7 @@ class Judge:
         """Write a checked file. Return its figures, apart from the latency, and its checks."""
         settings, task = self.experiment.recipe.export, self.experiment.task
         settings, model = settings.for_baseline() if is_baseline else settings, deployable(model, self.example)
-        checks = write_checked(
+        checks = (is_baseline and copy_original(model, path, task)) or write_checked(
             model, self.example, path, settings, task.metadata(), self._exports_whole, task.calibration_inputs()
         )
         macs = total_costs(model, self.example)["macs"]

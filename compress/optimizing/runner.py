@@ -12,6 +12,7 @@ from torch import nn
 from compress.core.devices import collect_garbage
 from compress.errors import CompressError, Interrupted, first_line
 from compress.exporting.runtime import runs_here
+from compress.importing.importer import original_file
 from compress.optimizing.building import Builder, Built
 from compress.optimizing.goal import Goal
 from compress.optimizing.judging import Judge
@@ -41,7 +42,8 @@ class TrialRunner:
         if is_new:
             with self._stage(first, "export", "Exporting the float model"):
                 first.figures, first.checks = judge.export(baseline, path := self._new_file(first), is_baseline=True)
-                first.checks.append(judge.check_float_file(path, baseline, was_trained_here))
+                if not original_file(baseline):  # A user's own file has just been compared with its model.
+                    first.checks.append(judge.check_float_file(path, baseline, was_trained_here))
                 first.figures["latency_ms"] = judge.latencies_ms(path)[0]
         self.status.begin("Judging the float file")
         first.drop = judge.adopt_float_file(store.path_of(first), was_trained_here)

@@ -8,28 +8,42 @@ import torch
 from torch import Tensor, nn
 
 from compress.core.answer import Answer, Reading
+from compress.core.files import write_file
 from compress.core.inputs import Inputs, batch_size, call, cloned, moved, take, tensors_in
 from compress.core.modules import device_of, preserve_state, relative_error, tolerance_for
+from compress.core.signature import signature_of
 from compress.data.batches import Batches
+from compress.data.ports import fixed_length
 from compress.data.sources import Split
 from compress.errors import CheckError
+from compress.exporting.comparison import FLOAT16_TOLERANCE
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
+from compress.importing.importer import original_file
 from compress.tasks.task import Task
 
 _CHECKED_EXAMPLES = 8
 
 
+def copy_original(model: nn.Module, path: Path, task: Task) -> list[Check]:
+    """If the model is a user's ONNX file, make that very file the baseline, and return its check. Else return none."""
+    if (file := original_file(model)) is None:
+        return []
+    write_file(path, file.content())
+    return [check_baseline(path, model, task)]
+
+
 def check_baseline(file: Path, original: nn.Module, task: Task) -> Check:
     """Compare the file on the inputs that the toolkit makes with the original on the inputs that its user makes."""
     exported, worst, limit = OnnxModel(file), 0.0, 0.0
+    has_float16 = (signature := signature_of(original)) is not None and signature.has_float16
     original = task.measured_part(original)  # type: ignore[assignment]
     for ours, theirs in _inputs_of_both(task):
         found, wanted = _real_parts(task.answer, call(exported, ours), ours), []
         for inputs in theirs:
             with preserve_state(original), torch.no_grad():
                 outputs = call(original, cloned(moved(inputs, device_of(original))))
-            limit = max(limit, tolerance_for(tensors_in(outputs)))
+            limit = max(limit, tolerance_for(tensors_in(outputs)), FLOAT16_TOLERANCE if has_float16 else 0)
             wanted.append(_real_parts(task.answer, outputs, inputs))
         joined = [torch.cat(parts) for parts in zip(*wanted, strict=True)]
         worst = max(worst, relative_error(found, joined))
@@ -56,7 +70,7 @@ def _inputs_of_both(task: Task) -> Iterator[tuple[Inputs, list[Inputs]]]:
             first += batch_size(given)
         return
     ours = moved(task.example(min(_CHECKED_EXAMPLES, 2 * task.answer.evaluation_batch)), "cpu")
-    if source is None or task.data.tokenizer is None:
+    if source is None or task.data.tokenizer is None or (task.data.signature and fixed_length(task.data.signature)):
         yield ours, [ours]
         return
     # A text by itself has no padding, so it shows whether the toolkit pads as the model expects.

@@ -23,12 +23,15 @@ from compress.core.deadline import Deadline
 from compress.core.devices import choose_device, keep_freed_memory, seed_everything
 from compress.core.modules import copy_model, preserve_state, remove_dropout
 from compress.core.samples import Samples
+from compress.core.signature import signature_of
 from compress.core.statistics import Statistics
 from compress.data.repeats import repeat_warnings
 from compress.distillation.policy import Distillation, Teachers
 from compress.errors import InputError, import_extra, under
+from compress.exporting.replacing import require_own_axes
 from compress.pipeline.free_size import size_multiple, with_free_size
 from compress.pipeline.loading import Loaded, ModelSource
+from compress.pipeline.onnx_source import describe_preprocessing, unknown_preprocessing
 from compress.pipeline.resuming import fingerprint
 from compress.scheduling.policies import PolicyFactory
 from compress.scheduling.scheduler import PolicyScheduler
@@ -73,7 +76,11 @@ def task_and_model(recipe: Recipe, given: Given | None = None) -> tuple[Task, Lo
         source = ModelSource(recipe.model, default_model(recipe), given.model, given.is_trained or loads_itself)
         data, declared = source.complete(recipe.data), source.declared
     seed_everything(recipe.seed)
-    task = build_task(recipe, data, device, declared, given.splits)
+    task = build_task(recipe, data.model_copy(deep=True), device, declared, given.splits)
+    if declared.signature and hasattr(task, "data") and task.data.is_pixels:
+        if request := unknown_preprocessing(data):
+            raise InputError(request)
+        log.info(describe_preprocessing(task.settings))
     seed_everything(recipe.seed)
     with under("model"):
         return task, source.build(task)
@@ -99,7 +106,10 @@ class Experiment:
     def _settle_free_axes(self, settings: ExportSettings) -> dict[str, list[int]]:
         """Return the axes that the answer wants free, as far as the model allows it and the recipe leaves it open."""
         axes, example = list(self.task.answer.free_axes), self.example
-        if not (axes and isinstance(example, Tensor) and example.ndim == 4):
+        if signature := signature_of(self.initial.model):
+            with under("export"):
+                require_own_axes(signature, settings)
+        if signature or not (axes and isinstance(example, Tensor) and example.ndim == 4):
             return {}
         if (multiple := size_multiple(self.initial.model, example)) is None:
             return {}
@@ -137,7 +147,7 @@ class Experiment:
         """What makes a checkpoint of this experiment self-describing."""
         loaded = loaded or self.initial
         return {
-            "model": {"name": loaded.name, "args": loaded.args},
+            "model": checkpoint.describe_model(loaded.model, loaded.name, loaded.args),
             "input": checkpoint.describe_input(loaded.model, self.example),
             "metadata": self.task.metadata(),
             "recipe": self.recipe.as_data(),
@@ -206,7 +216,10 @@ class Experiment:
                 raise InputError(message, ("accumulate",))
             if not self.task.can_train:
                 if settings.epochs:
-                    raise InputError("a detector has no loss without a task of your own. Set this to 0.", ("epochs",))
+                    raise InputError(
+                        "this model's outputs come from code that gives no gradients, such as a detector's filtering of boxes. Set this to 0, or train with a task of your own.",
+                        ("epochs",),
+                    )
                 settings = settings.model_copy(update={"channels_last": False})  # it is tried in training mode
             if settings.tensorboard:
                 with under("tensorboard"):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from compress.core.inputs import Inputs, batch_size, moved, values_per_input
+from compress.core.signature import signature_of
+from compress.errors import InputError
 from compress.exporting.runtime import cpu_name, latency_table, timing_runtime
 from compress.pipeline.experiment import Experiment
 
@@ -18,7 +20,15 @@ def latency_inputs(experiment: Experiment) -> Any:
     settings, values = experiment.recipe.export, values_per_input(experiment.example)
     usual = 4096 if experiment.recipe.task == "siren" else 64 if values <= 3 * 64 * 64 else 1
     usual = 1 if experiment.tokenizer_files else usual
-    return moved(experiment.task.example(settings.batch or settings.latency_batch or usual), "cpu")
+    size = settings.batch or settings.latency_batch or usual
+    if signature := signature_of(experiment.initial.model):
+        own = 1 if signature.is_stacked(signature.ordered(experiment.example)) else signature.fixed_batch
+        if own and settings.latency_batch not in (None, own):
+            raise InputError(
+                f"the file takes {own} at a time, so it is timed so. Remove this.", ("export", "latency_batch")
+            )
+        size = own or size
+    return moved(experiment.task.example(size), "cpu")
 
 
 def measure_latency(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,20 @@ from torch import Tensor, nn
 
 from compress.answers.heads import kind_of_model
 from compress.answers.sentence_modules import SentenceModules
-from compress.config.answer import KIND_OF_TASK, KINDS
+from compress.config.answer import DECODERS, KIND_OF_TASK, KINDS
 from compress.config.data import PREPROCESSING, DataSettings
-from compress.config.models import BUILT_IN, HUB, LIBRARIES, ModelSettings
+from compress.config.models import BUILT_IN, HUB, LIBRARIES, PROGRAM, ModelSettings, is_onnx_file
 from compress.config.usercode import names_code
 from compress.core.inputs import Inputs, call, cloned, map_tensors, shapes_of, tensors_in
 from compress.core.layers import layer_name
-from compress.core.modules import copy_model, explaining_refusals, preserve_state
+from compress.core.modules import copy_model, detection_transform, explaining_refusals, preserve_state
+from compress.core.signature import Signature
 from compress.data.declared import Declared
 from compress.data.text import cached_tokenizer, load_tokenizer
 from compress.distiller import architectures, checkpoints
 from compress.errors import InputError, first_line, under
+from compress.importing.module import ImportedModel, signature_in
+from compress.importing.reading import OnnxFile
 from compress.models import hub
 from compress.models.catalog import (
     PRETRAINED_ARGUMENTS,
@@ -34,6 +37,7 @@ from compress.models.catalog import (
 )
 from compress.models.standardize import STANDARDIZE, standardized
 from compress.models.weights import head_of, load_weights, read_tensors
+from compress.pipeline.onnx_source import OnnxSource
 from compress.tasks.task import Task
 from compress.training import checkpoint
 
@@ -78,6 +82,18 @@ class ModelSource:
                 self.args = {key: value for key, value in named["args"].items() if key != "num_classes"} | settings.args
 
     @cached_property
+    def onnx(self) -> OnnxSource | None:
+        """This is set if the model is an ONNX file, or was imported from one."""
+        if isinstance(self.module, ImportedModel):
+            return OnnxSource(self.module.signature, self.module.origin and self.module.origin.path)
+        if self.module is not None or not is_onnx_file(self.name):
+            return None
+        if PROGRAM in self.args:
+            return OnnxSource(signature_in(self.args[PROGRAM]))
+        with under("name"):
+            return OnnxSource(OnnxFile(path := Path(self.name).expanduser()).signature, path)
+
+    @cached_property
     def labels(self) -> list[str] | None:
         """What the outputs stand for, if the weights say so."""
         if "num_classes" in self.settings.args:
@@ -85,12 +101,18 @@ class ModelSource:
         if self.stored:
             labels: list[str] | None = self.stored["metadata"].get("labels")
             return labels
+        if self.onnx:
+            return self.onnx.declared.labels
         return pretrained_labels(self.name, self.args) if self.is_pretrained else None
 
     @cached_property
     def declared(self) -> Declared:
         is_classifier = self.name.startswith(LIBRARIES) or (self.name in BUILT_IN and self.name != "mlp")
-        declared = Declared(labels=self.labels, assumes_logits=is_classifier)
+        declared = replace(
+            self.onnx.declared if self.onnx else Declared(assumes_logits=is_classifier), labels=self.labels
+        )
+        is_torchvisions = self.name.startswith("torchvision/") or (self.module and detection_transform(self.module))
+        declared.has_background_class = bool(is_torchvisions)
         if self.name.startswith(HUB):
             config = hub.config_of(inner := self.name.removeprefix(HUB), self.args)
             declared.pad_token_id = config.get("pad_token_id")
@@ -107,6 +129,8 @@ class ModelSource:
         if self.stored:
             metadata, task = self.stored["metadata"], (self.stored["recipe"] or {}).get("task")
             declared.inputs = metadata.get("inputs")
+            if metadata.get("answer_decode") in DECODERS:
+                declared.metadata = declared.metadata | {"answer_decode": metadata["answer_decode"]}
             declared.sentence_modules = SentenceModules.among(self.stored.get("tokenizer") or {})
             if metadata.get("answer") in KINDS:
                 declared.kind = metadata["answer"]
@@ -120,14 +144,16 @@ class ModelSource:
         if self.stored and self.stored["recipe"]:
             trained_on = self.stored["recipe"]["data"]
             if files := self.stored.get("tokenizer"):
-                own = expected_inputs(self.name, False, self.args) or {"max_length": trained_on["max_length"]}
+                own = (not self.onnx and expected_inputs(self.name, False, self.args)) or {
+                    "max_length": trained_on["max_length"]
+                }
                 return own | {"tokenizer": str(cached_tokenizer(files)), "pooling": trained_on["pooling"]}
             if len(self.stored["input"]["shape"]) == 3:
                 return {key: trained_on.get(key) for key in PREPROCESSING}
         if self.from_distiller and (self.content.get("dataset") or "arch" in self.content):
             dataset = self.content.get("dataset") or architectures.dataset_of(str(self.content["arch"]))
             return dict(architectures.PREPROCESSING.get(str(dataset), {}))
-        return expected_inputs(self.name, self.is_pretrained, self.args)
+        return self.onnx.expected_inputs if self.onnx else expected_inputs(self.name, self.is_pretrained, self.args)
 
     def complete(self, data: DataSettings) -> DataSettings:
         expected = self.expected_inputs
@@ -135,7 +161,7 @@ class ModelSource:
         if data.path and data.path == trained_on.get("path") and "split_by" not in data.model_fields_set:
             # Other splits would test the model on what it was trained on.
             data = data.model_copy(update={"split_by": DataSettings.parse(trained_on).split_by})
-        if data.name == "image" or ("tokenizer" in expected and data.name != "table"):
+        if data.name in ("image", "arrays") or ("tokenizer" in expected and data.name != "table"):
             return data
         if limit := expected.get("max_length"):
             if (data.max_length or 0) > limit:
@@ -153,6 +179,8 @@ class ModelSource:
     def build(self, task: Task) -> Loaded:
         if self.module is not None:
             return self._copy_of(self.module, task)
+        if self.onnx:
+            return self._imported(self.onnx.signature, task)
         facts, example = task.model_facts(), task.example()
         moments = facts.pop(STANDARDIZE, None)
         if self.stored and self.stored["model"] and "num_classes" in self.stored["model"]["args"]:
@@ -175,6 +203,20 @@ class ModelSource:
         if self.is_pretrained and self.name.startswith(HUB) and not loaded.has_new_head:
             loaded.original = partial(hub.as_published, loaded.model, self.name.removeprefix(HUB), self.settings.args)
         return loaded
+
+    def _imported(self, signature: Signature, task: Task) -> Loaded:
+        example = task.example()
+        call = signature.calls(signature.ordered(example))[0]
+        for port, tensor in zip(signature.inputs, call, strict=True):
+            if not port.fits(tensor.shape):
+                fix = "Set data.size or data.channels." if task.data.is_pixels else "Give data of that shape."
+                raise InputError(f"the file takes {port.describe()}, but the data gives {list(tensor.shape)}. {fix}")
+        model = build_model(self.name, self.args)
+        if not self.is_pretrained:
+            with under("weights"):
+                self._load_into(model, None, example)
+        _checked_outputs(self.name, model.to(task.device), example)
+        return Loaded(model, self.name, dict(self.args))
 
     def _copy_of(self, module: nn.Module, task: Task) -> Loaded:
         """All of the copy can learn, also where the user's own model was frozen for inference."""
@@ -255,12 +297,12 @@ def load_teacher(source: ModelSource, task: Task, will_train: bool = False) -> L
 
 
 def named_teacher(name: str, task: Task) -> nn.Module:
-    """A checkpoint, or a library's pretrained model."""
+    """Load a checkpoint, an ONNX file or a library's pretrained model."""
     if name in BUILT_IN:
         raise InputError(
             f"{name} has no trained weights. Train it in the recipe's teacher block, or name a checkpoint."
         )
-    if name.startswith(LIBRARIES):
+    if name.startswith(LIBRARIES) or is_onnx_file(name):
         source = ModelSource(ModelSettings(name=name, weights="pretrained"), name)
     else:
         checkpoint.read(Path(name))

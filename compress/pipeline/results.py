@@ -22,6 +22,7 @@ from compress.exporting.float16 import KEPT_KEY
 from compress.exporting.runtime import OnnxModel, operator_counts
 from compress.exporting.verification import Check
 from compress.graph.costs import layer_costs, model_sparsity, total_costs
+from compress.pipeline.baseline_check import copy_original
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import DEPLOY, REPORT_FORMAT
 from compress.pipeline.latency import measure_latency
@@ -152,7 +153,7 @@ class Results:
 
     def _write_page(self, report: dict[str, Any]) -> None:
         metrics, recipe = read_metrics(self.folder / "metrics.jsonl"), self.experiment.recipe.as_yaml()
-        changed = [example["position"] for example in report.get("changed", {}).get("examples", ())]
+        changed = report.get("changed", {}).get("examples", [])
         pictures = self.task.pictures(self.folder), thumbnails(self.task, "test", changed)
         write_page(self.folder / "report.html", report, metrics, recipe, *pictures)
 
@@ -161,7 +162,8 @@ class Results:
 
     def _export(self, model: nn.Module, file: str, settings: ExportSettings) -> list[Check]:
         path = self.folder / file
-        checks = self.exported.get(file) or write_checked(
+        checks = self.exported.get(file) or (file == "baseline.onnx" and copy_original(model, path, self.task))
+        checks = checks or write_checked(
             model, self.example, path, settings, self.task.metadata(), calibration=self.task.calibration_inputs()
         )
         return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]

@@ -86,10 +86,16 @@ def describe_data(
 
     Those of the `overrides` that say how to read a table apply already.
     """
+    from compress.data.box_labels import has_boxes
     from compress.data.described import describe_table, require_image
     from compress.data.layout import is_table
 
     path = Path(data).expanduser()
+    is_arrays = path.suffix.lower() == ".npz"
+    if is_arrays or has_boxes(path):
+        if inputs or target:
+            raise InputError(f"--inputs and --target name a table's columns, but {data} is not a table.")
+        return "", {"name": "arrays" if is_arrays else "folder", "path": data}
     if is_table(path):
         return describe_table(data, inputs, target, overrides or [], model)
     if path.is_file():

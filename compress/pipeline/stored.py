@@ -3,26 +3,25 @@
 import logging
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from compress.answers.sentence_modules import SentenceModules
 from compress.answers.stored import stored_answer
-from compress.config.answer import KINDS
-from compress.config.data import PREPROCESSING, TEXT_KEYS
+from compress.config.data import TEXT_KEYS
 from compress.config.document import Overrides
 from compress.config.exporting import ExportSettings
-from compress.config.models import HUB, ModelSettings
+from compress.config.models import HUB, ModelSettings, is_onnx_file
 from compress.config.recipe import Recipe
 from compress.config.schedule import Schedule
 from compress.config.usercode import names_code
 from compress.core.devices import choose_device
-from compress.core.inputs import Inputs, moved, tensors_in
+from compress.core.inputs import Inputs, moved
 from compress.core.ownership import claim
 from compress.core.state import is_quantized, state_of
-from compress.data.declared import Declared
 from compress.data.text import write_tokenizer
 from compress.deploying.folder import Deployment
 from compress.errors import InputError
@@ -30,10 +29,12 @@ from compress.exporting.exporter import deployable, write_checked
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
 from compress.graph.costs import model_sparsity
+from compress.importing.importer import import_onnx, made_up_inputs
 from compress.models.catalog import build_model, expected_inputs
 from compress.pipeline.experiment import Experiment, task_and_model
 from compress.pipeline.folder import finished_report, holds_search
 from compress.pipeline.loading import shape_of_one
+from compress.pipeline.onnx_source import OnnxSource, unknown_preprocessing
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.results import describe_layers
 from compress.reporting.diagnosis import warnings_for
@@ -45,10 +46,6 @@ from compress.training import checkpoint
 from compress.training.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
-_ANSWER_KEYS = (
-    *("answer", "answer_output", "answer_axis", "answer_probabilities"),
-    *("labels", "inputs", "pad_token_id", "pooling"),
-)
 
 
 def checkpoint_path(path: Path, name: str = "best.ckpt") -> Path:
@@ -60,7 +57,8 @@ def stored_recipe(stored: Checkpoint, path: Path, overrides: Overrides, trust_co
     if stored["recipe"] is None or stored["model"] is None:
         raise InputError(f"{path} was not written by a run, so it names no data. Give a --recipe.")
     recipe = stored["recipe"]
-    checkpoint.require_trust([stored["model"]["name"], recipe["task"], recipe["data"]["name"]], trust_code)
+    decode = recipe.get("answer", {}).get("decode")
+    checkpoint.require_trust([stored["model"]["name"], recipe["task"], recipe["data"]["name"], decode], trust_code)
     kept = {key: recipe[key] for key in ("task", "answer", "seed", "data", "export", "train") if key in recipe}
     if stored.get("tokenizer"):  # its own copy, as the named one may be gone
         kept["data"] = kept["data"] | {"tokenizer": None}
@@ -143,6 +141,8 @@ def deploy_stored(
 
 def experiment_for(path: Path, recipe: str | None, overrides: Overrides, trust_code: bool) -> Experiment:
     """A checkpoint's model, with the data of a recipe or else its own."""
+    if is_onnx_file(path.name):
+        return Experiment(load_recipe(recipe or {}, [("model.name", str(path)), *overrides]).recipe)
     path = checkpoint_path(path)
     stored = checkpoint.read(path)
     if recipe is None:
@@ -185,48 +185,40 @@ def _evaluate_onnx(
         raise InputError(f"no recipe.yaml lies beside {path} to name its data. Give --recipe, or --set data.name=...")
     loaded = load_recipe(recipe or (beside if is_unnamed else {}), overrides)
     settings = loaded.recipe
-    checkpoint.require_trust([settings.task, settings.data.name], trust_code or not is_unnamed)
-    shape, data = model.inputs[0].shape[1:], settings.data
-    known = {
-        key: model.metadata(key)
-        for key in (*PREPROCESSING, *TEXT_KEYS, "inputs")
-        if data.name == "table" or key in PREPROCESSING
-    }
-    if len(shape) == 3 and all(isinstance(size, int) for size in shape):
-        known |= {"channels": shape[0], "size": shape[1:]}
-    if known.get("max_length") and path.with_name("tokenizer_config.json").is_file():
-        data = data.model_copy(update={"tokenizer": str(path.parent.resolve())})
+    code = [settings.task, settings.data.name, settings.answer.decode]
+    checkpoint.require_trust(code, trust_code or not is_unnamed)
+    metadata = dict(model.session.get_modelmeta().custom_metadata_map)
+    source, data = OnnxSource(replace(model.ports, metadata=metadata), path), settings.data
+    known = source.expected_inputs if data.name != "arrays" else {}
+    if data.name == "table":
+        known = known | {key: own for key in (*TEXT_KEYS, "inputs") if (own := model.metadata(key)) is not None}
+        if tokenizer := known.get("tokenizer"):  # The named one may be gone.
+            data = data.model_copy(update={"tokenizer": tokenizer})
+    elif "tokenizer" in known:
+        known = {}
+    data = data.with_defaults(known)
     with loaded.document.locating():
-        task = build_task(settings, data.with_defaults(known), choose_device("cpu"), _declared_by(model, path))
-    own = list(tensors_in(task.example())[0].shape[1:])
-    if len(own) != len(shape) or any(
-        isinstance(size, int) and size != given for size, given in zip(shape, own, strict=True)
-    ):
-        raise InputError(f"{path} takes inputs of shape {shape}, but this data gives {own}.")
+        task = build_task(settings, data.model_copy(deep=True), choose_device("cpu"), source.declared)
+    if hasattr(task, "data") and task.data.is_pixels and (request := unknown_preprocessing(data)):
+        log.warning(f"The mean and std were measured on the data, as {request}")
+    port, own = model.inputs[0], model.feed(task.example())[model.inputs[0].name].shape
+    if not port.fits(own):
+        raise InputError(f"{path} takes inputs of shape {port.shape[1:]}, but this data gives {list(own[1:])}.")
+    if source.declared.kind == "boxes" and not task.context.decode and model.metadata("ends_after"):
+        raise InputError(f"{path} ends before its detector's boxes are decoded. Evaluate the run's folder instead.")
     task.read_model(model)
     _compare_with_baseline(task, path)
     return {name: float(value) for name, value in task.evaluate(model, split).items()}
 
 
-def _declared_by(file: OnnxModel, path: Path) -> Declared:
-    """Files of earlier releases name no kind of answer, but their labels and their pooling show it."""
-    metadata = {key: value for key in _ANSWER_KEYS if (value := file.metadata(key)) is not None}
-    kind = metadata.get("answer") or ("embedding" if "pooling" in metadata else None)
-    modules = SentenceModules.fetch(lambda name: each.read_bytes() if (each := path.parent / name).is_file() else None)
-    return Declared(
-        kind=kind if kind in KINDS else None,
-        labels=metadata.get("labels"),
-        inputs=metadata.get("inputs"),
-        pad_token_id=metadata.get("pad_token_id"),
-        sentence_modules=modules,
-        assumes_logits="labels" in metadata,
-        metadata=metadata,
-    )
-
-
 def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:
     """The layers of a checkpoint's model, or of a recipe's as it starts."""
-    if isinstance(source, Path):
+    if isinstance(source, Path) and is_onnx_file(source.name):
+        model: nn.Module = (imported := import_onnx(source))
+        if (call := made_up_inputs(imported)) is None:
+            raise InputError(f"{source} takes none of the usual input sizes. Give a --recipe with its data.")
+        example: Inputs = imported.signature.as_examples(call if len(call) > 1 else call[0])
+    elif isinstance(source, Path):
         stored = checkpoint.read(checkpoint_path(source))
         model, example = checkpoint.rebuild(stored, trust_code=trust_code), checkpoint.example_for(stored)
     elif (name := str(source.recipe.model.name)).startswith(HUB) and source.recipe.data.name == "random":

@@ -86,7 +86,7 @@ def _result(names: Mapping[str, Any]) -> Tensor:
     """Return the embedding where the code pools one, and else the first answer in the output that it reads."""
     if "embedding" in names:
         return _as_values(names["embedding"])
-    return _as_values(np.atleast_1d(names["output"] if "output" in names else names["outputs"][0])[0])
+    return _as_values(np.atleast_1d(names["output"] if "output" in names else names["outputs"][0])[:1])
 
 
 def _as_values(values: Any) -> Tensor:
@@ -101,7 +101,7 @@ def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: 
         text = names["prompt"] + names["text"] if "prompt" in names else names["text"]
         keys = {"truncation": True, "max_length": about["max_length"], "is_split_into_words": isinstance(text, list)}
         tokens = task.data.tokenizer(text, names.get("second_text"), return_tensors="pt", **keys)
-        own: Inputs = {name: tokens.get(name, each) for name, each in given.items()}
+        own: Inputs = {name: task.data.for_model(tokens).get(name, each) for name, each in given.items()}
     elif "picture" in names and task.answer.kind != "image":
         preprocessing = {key: about.get(key) for key in PREPROCESSING} | {"channels": task.settings.channels}
         settings = DataSettings.model_validate(preprocessing)
@@ -115,4 +115,4 @@ def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: 
 def _originals_answer(original: nn.Module, task: Task, inputs: Inputs, is_embedding: bool) -> Tensor:
     outputs = call(task.measured_part(original), inputs)
     values = task.answer.read(outputs, inputs).values if is_embedding else task.answer.select(outputs)
-    return _as_values(torch.atleast_1d(values)[0])
+    return _as_values(torch.atleast_1d(values)[:1])

@@ -4,17 +4,19 @@ from functools import partial
 from typing import Any
 
 import torch
+from PIL import ImageDraw
 from torch import Tensor
 from torch.nn import functional as F
 
 from compress.answers.evaluation import Evaluation
 from compress.core.statistics import Statistics
-from compress.data.images import png_bytes
+from compress.data.images import png_bytes, to_image, to_pixels
 from compress.tasks.task import Task
 
 _SHOWN = 24
 _LONGEST_TEXT = 400
-_THUMBNAIL = 96
+_THUMBNAIL, _WITH_BOXES = 96, 256
+_SHOWN_WITH_BOXES = 8
 
 
 def describe_answers(
@@ -41,7 +43,7 @@ def _changed(task: Task, before: Statistics, after: Statistics) -> dict[str, Any
     name_of = partial(_input_text, task, "test")
     order = after["change"].argsort(descending=True, stable=True)
     changed, examples = order[after["change"][order] > 0], []
-    for row in changed[:_SHOWN].tolist():
+    for row in changed[: _SHOWN_WITH_BOXES if task.answer.kind == "boxes" else _SHOWN].tolist():
         position = int(after["position"][row])
         shown = {"input": name_of(position)} | task.answer.show_change(before, after, row, name_of)
         examples.append({"position": position} | {key: _shortened(value) for key, value in shown.items()})
@@ -68,15 +70,32 @@ def _input_text(task: Task, split: str, position: int) -> str:
     return text or f"{split} example {position}"
 
 
-def thumbnails(task: Task, split: str, positions: list[int]) -> list[bytes]:
-    """PNG files of these examples as the model sees them, if they are pictures."""
-    if not positions or not task.data.is_pixels or task.settings.channels not in (1, 3):
+def thumbnails(task: Task, split: str, examples: list[dict[str, Any]]) -> list[bytes]:
+    """Return PNG files of the changed examples as the model sees them, if they are pictures."""
+    if not examples or not task.data.is_pixels or task.settings.channels not in (1, 3):
         return []
     mean, std = torch.tensor([task.settings.mean, task.settings.std])[..., None, None]
-    images = torch.cat([_input(task, split, position).cpu() for position in torch.tensor(positions)]) * std + mean
+    images = torch.cat([_input(task, split, torch.tensor(each["position"])).cpu() for each in examples])
+    images = (images.movedim(3, 1) if task.data.has_channels_last else images) * std + mean
     if task.settings.channel_order == "bgr":
         images = images.flip(1)
-    if (zoom := _THUMBNAIL / max(images.shape[2:])) < 1:
+    has_boxes = "boxes" in examples[0]
+    if (zoom := min(1, (_WITH_BOXES if has_boxes else _THUMBNAIL) / max(images.shape[2:]))) < 1:
         size = [max(1, round(side * zoom)) for side in images.shape[2:]]
         images = F.interpolate(images, size, mode="bilinear", antialias=True)
-    return [png_bytes(image) for image in images.mul(255).round().clamp(0, 255).to(torch.uint8)]
+    pictures = list(images.mul(255).round().clamp(0, 255).to(torch.uint8))
+    if has_boxes:
+        pictures = [_with_boxes(each, example["boxes"], zoom) for each, example in zip(pictures, examples, strict=True)]
+    return list(map(png_bytes, pictures))
+
+
+def _with_boxes(pixels: Tensor, boxes: dict[str, list[list[float]]], zoom: float) -> Tensor:
+    """The baseline's lines are wider, so that both show where a box has not moved."""
+    picture = to_image(pixels).convert("RGB")
+    pen = ImageDraw.Draw(picture)
+    for side, colour, width in (("baseline", "#0072b2", 3), ("compressed", "#ffb000", 1)):
+        for x1, y1, x2, y2, *_ in boxes[side]:
+            pen.rectangle(
+                [zoom * each for each in (min(x1, x2), min(y1, y2), max(x1, x2), max(y1, y2))], None, colour, width
+            )
+    return to_pixels(picture)

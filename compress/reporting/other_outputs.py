@@ -14,8 +14,8 @@ from compress.core.padding import masks_among, without_padding
 from compress.exporting.runtime import OnnxModel
 
 _BATCHES = 4
-_KINDS_THAT_KNOW_THEIR_OUTPUTS = ("span", "embedding")
-"""A span reads two outputs, and an encoder's other outputs are other views of its embedding."""
+_KINDS_THAT_KNOW_THEIR_OUTPUTS = ("span", "boxes", "embedding")
+"""Spans and boxes are read from several outputs, and an encoder's other outputs are other views of its embedding."""
 
 
 def describe_other_outputs(evaluation: Evaluation, baseline: OnnxModel, file: OnnxModel) -> dict[str, str]:

@@ -3,15 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from compress.core.resizing import draft_side, size_before_crop
+from compress.core.resizing import LETTERBOX_FILL, draft_side, size_before_crop
+from compress.core.signature import Port
 
 Preparation = tuple[str, list[str]]
 """The preparation in words, and lines that end with `inputs`, a batch of one."""
 
 
-def whole_picture(name: str, shape: list[Any], about: Mapping[str, Any]) -> Preparation:
+def whole_picture(port: Port, about: Mapping[str, Any]) -> Preparation:
     """An image-to-image model gets the picture at its own size, as far as the file takes that."""
-    lines, multiple = _opening(shape[1]), about.get("size_multiple", 1)
+    shape = [port.shape[axis] for axis in ((0, 3, 1, 2) if about.get("layout") == "nhwc" else range(4))]
+    lines, multiple = _opening(len(about["mean"])), about.get("size_multiple", 1)
     if isinstance(shape[2], int):
         words = f"The file takes tiles that are {shape[3]} pixels wide and {shape[2]} high."
         lines.append(f"picture = picture.crop((0, 0, {shape[3]}, {shape[2]}))  # one tile")
@@ -20,22 +22,38 @@ def whole_picture(name: str, shape: list[Any], about: Mapping[str, Any]) -> Prep
         lines.append(f"picture = picture.crop((0, 0, *(side - side % {multiple} for side in picture.size)))")
     else:
         words = "The picture may have any size."
-    scaling, last_lines = _scaling(name, about)
+    scaling, last_lines = _scaling(port, about)
     return f"{words} {scaling}", lines + last_lines
 
 
-def resized_picture(name: str, channels: int, about: Mapping[str, Any], processor: str | None) -> Preparation:
-    """`processor` is the folder of the transformers processor that does all of it, if there is one."""
-    if about.get("resizing", "direct") == "direct":
+def resized_picture(port: Port, about: Mapping[str, Any], processor: str | None, notes_size: bool) -> Preparation:
+    """`processor` is the folder of the transformers processor that does all of it, if there is one.
+
+    With `notes_size`, the picture's own size is kept as `picture_size`, for scaling boxes back to it.
+    """
+    channels, draft = len(about["mean"]), None
+    if about["crop_mode"] == "letterbox":
+        words, lines = _letterbox(about)
+    elif about.get("resizing", "direct") == "direct":
         words, lines = _in_one_step(about)
-        lines = _opening(channels, draft_side(about["size"], about["center_crop"])) + lines
+        draft = None if notes_size else draft_side(about["size"], about["center_crop"])
     else:
         words, lines = _resize_then_crop(about)
-        lines = _opening(channels) + lines
-    scaling, last_lines = _scaling(name, about)
+    scaling, last_lines = _scaling(port, about)
     if processor is not None:
-        lines, last_lines = _opening(channels), _by_processor(name, processor)
-    return f"Open the picture as {'grey' if channels == 1 else 'RGB'}. {words} {scaling}", lines + last_lines
+        lines, last_lines, draft = [], _by_processor(port.name, processor), None
+    opening = _opening(channels, draft) + (["picture_size = picture.size"] if notes_size else [])
+    return f"Open the picture as {'grey' if channels == 1 else 'RGB'}. {words} {scaling}", opening + lines + last_lines
+
+
+def _letterbox(about: Mapping[str, Any]) -> Preparation:
+    (height, width), fill = about["size"], about.get("fill", LETTERBOX_FILL)
+    return f"Fit it into the top left of {width}×{height} pixels, and fill the rest with {fill}.", [
+        f"zoom = min({width} / picture.width, {height} / picture.height)",
+        f"resized = picture.resize([round(side * zoom) for side in picture.size], {_resampling(about)})",
+        f"picture = Image.new(picture.mode, ({width}, {height}), {(fill,) * len(about['mean'])})",
+        "picture.paste(resized)",
+    ]
 
 
 def _opening(channels: int, draft: int | None = None) -> list[str]:
@@ -118,11 +136,13 @@ def _resize_then_crop(about: Mapping[str, Any]) -> Preparation:
     return f"Resize it {goal} ({about['interpolation']}), and {verb} {width}×{height} pixels.", lines
 
 
-def _scaling(name: str, about: Mapping[str, Any]) -> Preparation:
+def _scaling(port: Port, about: Mapping[str, Any]) -> Preparation:
     words, channels = f"Scale pixels to 0..1, subtract {about['mean']} and divide by {about['std']}.", ""
     if about.get("channel_order") == "bgr":
         words, channels = f"Put its channels in the order blue, green, red. {words}", "[..., ::-1]"
+    pixels = "pixels" if about.get("layout") == "nhwc" else "pixels.transpose(2, 0, 1)"
+    rounded = "" if port.dtype.is_floating_point else ".round()"
     return words, [
         f"pixels = (np.atleast_3d(picture){channels} / 255 - {about['mean']}) / {about['std']}",
-        f"inputs = {{{name!r}: pixels.transpose(2, 0, 1)[None].astype(np.float32)}}",
+        f"inputs = {{{port.name!r}: {pixels}[None]{rounded}.astype(np.{port.type})}}",
     ]

@@ -11,6 +11,7 @@ import numpy as np
 
 from compress.core.answer import Answer
 from compress.core.inputs import Inputs
+from compress.core.signature import Port
 from compress.exporting.runtime import OnnxModel
 from compress.reporting.picture_usage import Preparation, resized_picture, whole_picture
 
@@ -32,11 +33,11 @@ def describe_usage(
     feed, layout = model.feed(example), layout or Layout()
     name, first = next(iter(feed.items()))
     if "input_ids" in feed and "max_length" in about:
-        words, lines = _text(list(feed), about)
+        words, lines = _text(model.inputs, about)
     elif len(feed) == 1 and first.ndim == 4 and "crop_mode" in about and answer.kind == "image":
-        words, lines = whole_picture(name, model.inputs[0].shape, about)
+        words, lines = whole_picture(model.inputs[0], about)
     elif len(feed) == 1 and first.ndim == 4 and "crop_mode" in about:
-        words, lines = resized_picture(name, first.shape[1], about, layout.processor)
+        words, lines = resized_picture(model.inputs[0], about, layout.processor, answer.kind == "boxes")
     elif len(feed) == 1 and first.shape[1:] == (len(about.get("inputs", ())),):
         words = f"Give the columns {', '.join(about['inputs'])}, in this order and in the table's own units."
         if target := about.get("target"):
@@ -45,15 +46,16 @@ def describe_usage(
         row = {column: float(f"{value:.6g}") for column, value in zip(about["inputs"], values, strict=True)}
         lines = [
             f"row = {row!r}  # put yours here",
-            f"inputs = {{{name!r}: np.array([list(row.values())], np.float32)}}",
+            f"inputs = {{{name!r}: np.array([list(row.values())], np.{first.dtype.name})}}",
         ]
     elif first.shape[1:] == (2,) and "size" in about:
         words = "Give a pixel's row and column, each from -1 to 1 across the image. Colours come out in -1 to 1."
         lines = [f"inputs = {{{name!r}: np.array([[0, 0]], np.float32)}}  # the image's centre"]
     else:
-        words, lines = _tensors(feed)
+        words, lines = _tensors(feed, model.ports.is_batch_first)
     if (batch := model.fixed_batch or 1) > 1:
-        lines.append(f"inputs = {{name: np.resize(x, ({batch}, *x.shape[1:])) for name, x in inputs.items()}}")
+        repeated = f"np.resize(x, ({batch}, *x.shape[1:])[: x.ndim])"
+        lines.append(f"inputs = {{name: {repeated} for name, x in inputs.items()}}")
     if ends := model.metadata("ends_after"):
         words += f" The file ends after {', '.join(ends)}: apply the model's own post-processing to its outputs."
     index = model.output_names.index(answer.output_name(model.output_names))
@@ -61,8 +63,12 @@ def describe_usage(
         lines.append(
             f"outputs = session.run(None, inputs)[{index}:]" if index else "outputs = session.run(None, inputs)"
         )
+    elif answer.kind == "boxes":
+        lines += ["outputs = session.run(None, inputs)", f"output = outputs[{index}]"]
     else:
         lines.append(f"output = session.run(None, inputs)[{index}]")
+    if answer.context.channels_last and len(model.ports.outputs[index].shape) == 4:
+        lines.append("output = output.transpose(0, 3, 1, 2)  # channels first")
     lines += answer.usage_lines(about)
     own = [line for line in lines if not line.startswith("from ")]
     code = [
@@ -75,8 +81,8 @@ def describe_usage(
         *own,
     ]
     return {
-        "inputs": [_port(each) for each in model.inputs],
-        "outputs": [_port(each) for each in model.session.get_outputs()],
+        "inputs": [port._asdict() for port in model.ports.inputs],
+        "outputs": [port._asdict() for port in model.ports.outputs],
         "preprocessing": words,
         "code": "\n".join(code),
     }
@@ -86,15 +92,17 @@ def _uses(line: str, module: str) -> bool:
     return f" {module}." in line or f"({module}." in line
 
 
-def _port(port: Any) -> dict[str, Any]:
-    kind = port.type.removeprefix("tensor(").removesuffix(")")
-    return {"name": port.name, "type": {"float": "float32", "double": "float64"}.get(kind, kind), "shape": port.shape}
-
-
-def _text(names: list[str], about: Mapping[str, Any]) -> Preparation:
+def _text(ports: list[Port], about: Mapping[str, Any]) -> Preparation:
     is_pair = len(about.get("inputs", ())) == 2 and about.get("pairs") is not False
-    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-    entries = [f"    {name!r}: np.array([tokens.{fields.get(name, 'type_ids')}], np.int64)," for name in names]
+    fields = {
+        "input_ids": "tokens.ids",
+        "attention_mask": "tokens.attention_mask",
+        "position_ids": "range(len(tokens))",
+    }
+    entries = [
+        f"    {name!r}: np.array([{fields.get(name, 'tokens.type_ids')}], np.{kind})," for name, kind, _ in ports
+    ]
+    fixed = f"length={ports[0].shape[1]}, pad_id={about.get('pad_token_id', 0)}" if 1 not in ports[0].free_axes else ""
     padding = f" with the token {about['pad_token_id']}" if "pad_token_id" in about else ""
     words = (
         f"Tokenize {'each pair of texts' if is_pair else 'the text'} with tokenizer.json. "
@@ -112,7 +120,7 @@ def _text(names: list[str], about: Mapping[str, Any]) -> Preparation:
     return words, [
         "from tokenizers import Tokenizer",
         "tokenizer = Tokenizer.from_file('tokenizer.json')",
-        "tokenizer.no_padding()",
+        f"tokenizer.enable_padding({fixed})" if fixed else "tokenizer.no_padding()",
         f"tokenizer.enable_truncation({about['max_length']})",
         *texts,
         f"tokens = tokenizer.encode({arguments})",
@@ -120,6 +128,12 @@ def _text(names: list[str], about: Mapping[str, Any]) -> Preparation:
     ]
 
 
-def _tensors(feed: Mapping[str, np.ndarray]) -> Preparation:
-    entries = [f"    {name!r}: np.ones({(1, *x.shape[1:])[: x.ndim]}, {x.dtype.name!r})," for name, x in feed.items()]
-    return "Prepare the inputs as your data does for the torch model.", ["inputs = {  # put yours here", *entries, "}"]
+def _tensors(feed: Mapping[str, np.ndarray], is_batch_first: bool) -> Preparation:
+    """An input without axes is a setting, such as a sample rate, and keeps its value."""
+
+    def made_up(x: np.ndarray) -> str:
+        shape = (1, *x.shape[1:]) if is_batch_first else x.shape
+        return f"np.ones({shape}, {x.dtype.name!r})" if x.ndim else f"np.array({x.item()!r}, {x.dtype.name!r})"
+
+    entries = [f"    {name!r}: {made_up(x)}," for name, x in feed.items()]
+    return "Prepare the inputs as you do for the original model.", ["inputs = {  # put yours here", *entries, "}"]

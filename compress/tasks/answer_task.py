@@ -17,10 +17,12 @@ from compress.core.answer_cache import AnswerCache
 from compress.core.inputs import Inputs, batch_size, call, cloned, values_per_input
 from compress.core.modules import copy_model
 from compress.core.plans import Numbers, PendingBatch
+from compress.core.probes import has_gradients
 from compress.core.samples import Batch
+from compress.core.signature import signature_of
 from compress.data.dataset import Data
 from compress.exporting.writer import exportable
-from compress.graph.network import network_of
+from compress.graph.network import Network, network_of
 from compress.models.standardize import STANDARDIZE
 from compress.tasks.task import Task
 
@@ -28,6 +30,8 @@ log = logging.getLogger(__name__)
 _TEMPERATURE = 2.0
 """Softens the original's probabilities where a model learns from them for lack of targets."""
 _KINDS_WITH_CLASSES = (None, "class", "labels", "tags", "mask")
+_KINDS_WITH_LABELS = (*_KINDS_WITH_CLASSES, "boxes")
+"""A detector's head is never rebuilt for the data's classes, but its file has their names."""
 # The scale of the targets is taken from a sample of this size, in examples or in their inputs' values.
 _MOST_TARGETS, _MOST_TARGET_VALUES = 8192, 1 << 23
 
@@ -62,9 +66,17 @@ class AnswerTask(Task):
     def read_model(self, model: Predictor) -> None:
         """Settle the answer. `model` is the torch model as it was loaded, or an ONNX file."""
         original = model
-        if isinstance(model, nn.Module) and not self.has_targets and self.data.tokenizer is None:
+        if isinstance(model, nn.Module) and signature_of(model):
+            self.can_train = has_gradients(model, self.example())
+        elif (
+            isinstance(model, nn.Module)
+            and (self.kind == "boxes" or not self.has_targets)
+            and self.data.tokenizer is None
+        ):
             original = exportable(model, self.example(), self.export)
             self.can_train = original is model
+        if isinstance(original, Network) and self.kind in (None, "boxes") and original.gives_detections(self.example()):
+            self.kind, self.context.finish = "boxes", original.finish
         inputs, targets = next(self._raw_samples(32))
         examples = Examples(inputs, targets if self.has_targets else None)
         self.answer = settle_answer(self.kind, self.context, original, examples, self.assumes_logits)
@@ -72,7 +84,7 @@ class AnswerTask(Task):
             log.warning(f"The data's targets can't judge the answer '{self.answer.kind}', and are left aside.")
         self.kind = self.answer.kind
         self.has_targets = (self.has_targets and self.answer.accepts_targets) or self.answer.is_own_target
-        if self.data.labels is None and self.kind in _KINDS_WITH_CLASSES:
+        if self.data.labels is None and self.kind in _KINDS_WITH_LABELS:
             self.data.labels = self.context.labels
         if not (self.has_targets and self.answer.fit_targets(self._target_sample())):
             self._fit_to(original)
@@ -81,8 +93,8 @@ class AnswerTask(Task):
     def _raw_samples(self, size: int) -> Iterator[tuple[Inputs, Any]]:
         """Yield training examples in a fixed random order, with the data's own targets."""
         size = max(2, min(size, self.batch_size, (1 << 21) // values_per_input(self.example())))
-        if self.kind == "next_token":
-            size = 2  # its outputs are far larger than its inputs
+        if self.kind in ("next_token", "boxes"):
+            size = 2  # Their outputs or activations are far larger than their inputs.
         return self.data.load("train", ((piece, None) for piece in self._sample_order().split(size)), self.seed)
 
     def _target_sample(self) -> Iterator[Tensor]:
@@ -113,7 +125,7 @@ class AnswerTask(Task):
         self._choose_metric(original)
 
     def metadata(self) -> dict[str, Any]:
-        return super().metadata() | ({} if self.kind in _KINDS_WITH_CLASSES else {"labels": None})
+        return super().metadata() | ({} if self.kind in _KINDS_WITH_LABELS else {"labels": None})
 
     # Training
 
@@ -176,7 +188,7 @@ class AnswerTask(Task):
         return self.answer if self.has_targets else None
 
     def measured_part(self, predict: Predictor) -> Predictor:
-        if self.can_train or not isinstance(predict, nn.Module):
+        if self.can_train or not isinstance(predict, nn.Module) or signature_of(predict):
             return predict
         return network_of(predict, self.example()) or predict
 

@@ -10,6 +10,7 @@ from compress.config import usercode
 from compress.config.answer import KIND_OF_TASK
 from compress.config.data import DataSettings
 from compress.config.recipe import Recipe
+from compress.data.box_labels import has_boxes
 from compress.data.dataset import Data
 from compress.data.declared import Declared
 from compress.data.forms import TableForm, table_form
@@ -44,6 +45,7 @@ def build_task(
         task.kind = recipe.answer.kind or _kind_for_loaded(recipe, data, kind, model.kind)
         task.assumes_logits = model.assumes_logits or name == "classification"
     task.context.output = recipe.answer.output or model.metadata.get("answer_output")
+    task.context.decode = recipe.answer.decode or model.metadata.get("answer_decode")
     task.context.axis = model.metadata.get("answer_axis", 1)
     task.context.gives_probabilities = model.metadata.get("answer_probabilities", False)
     return task
@@ -56,8 +58,10 @@ def _kind_for_reading(recipe: Recipe, settings: DataSettings, declared: str | No
         return _kind_for_table(
             recipe, table_form(settings), implied, declared or (settings.pooling and "embedding") or None
         )
-    if implied is None and declared in ("mask", "image"):
+    if implied is None and declared in ("mask", "image", "boxes"):
         return declared
+    if implied is None and settings.name == "folder" and has_boxes(Path(str(settings.path))):
+        return "boxes"
     if implied in (None, "class") and settings.name == "folder":
         return "image" if implied is None and has_pairs(Path(str(settings.path))) else "class"
     return None if implied == "class" else implied
@@ -93,6 +97,7 @@ def _kind_for_loaded(recipe: Recipe, data: Data, read_for: str | None, declared:
         declared = None  # only the inputs show whether they are pairs
     if not data.labelled:
         return declared
-    if recipe.task == "classification" or not usercode.names_code(str(data.settings.name)):
+    has_any_targets = data.settings.name == "arrays" or usercode.names_code(str(data.settings.name))
+    if recipe.task == "classification" or not has_any_targets:
         return "class"
     return None if declared in ("class", "embedding") else declared

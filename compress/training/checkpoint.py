@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from compress.config.hub import trusting
+from compress.config.models import ONNX, PROGRAM, is_onnx_file
 from compress.config.spelling import option
 from compress.config.usercode import names_code
 from compress.core.files import write_file
@@ -19,6 +20,7 @@ from compress.core.modules import device_of, load_state, owner_of, predict
 from compress.core.padding import masks_among
 from compress.core.state import state_of
 from compress.errors import InputError, first_line
+from compress.importing.module import ImportedModel
 from compress.models.catalog import build_model
 from compress.models.standardize import STANDARDIZE, standardized
 from compress.models.weights import head_of, load_weights, read_tensors
@@ -29,6 +31,13 @@ VERSION = 3
 _TENSOR = torch.zeros(0)
 """Stands for each tensor in a stored tree of arguments."""
 Checkpoint = dict[str, Any]
+
+
+def describe_model(model: nn.Module, name: str | None = None, args: Mapping[str, Any] | None = None) -> Any:
+    """Return what builds the model again. For an imported one that is its whole graph, and not its file."""
+    if isinstance(model, ImportedModel):
+        return {"name": name if name and is_onnx_file(name) else ONNX, "args": {PROGRAM: model.program}}
+    return name and {"name": name, "args": args}
 
 
 def describe_input(model: nn.Module, example: Inputs) -> dict[str, Any]:
