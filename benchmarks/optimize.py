@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torchvision
@@ -55,20 +56,25 @@ def spearman(folder: Path) -> list[float]:
     return [subject.score(subject.answers(file, inputs)) for file in files]
 
 
-def row(name: str, seconds: int | None) -> list[object]:
-    arguments, seconds, folder = CASES[name][0](), seconds or CASES[name][1], WORK / f"optimize-{name}"
+def optimized(arguments: list[object], seconds: int, folder: Path) -> tuple[dict[str, Any], float, float]:
+    """Run the command in a fresh folder. Return its report, its seconds and its peak memory in GB."""
     shutil.rmtree(folder, ignore_errors=True)
     command, start = ["optimize", *arguments, "--seconds", seconds, "--out", folder], time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "compress", *map(str, command)])
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"optimize failed on {name}.")
-    took, report = time.perf_counter() - start, read_report(folder)
+        sys.exit(f"optimize failed in {folder}.")
+    return read_report(folder), time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+
+
+def row(name: str, seconds: int | None) -> list[object]:
+    seconds, folder = seconds or CASES[name][1], WORK / f"optimize-{name}"
+    report, took, memory = optimized(CASES[name][0](), seconds, folder)
     gains = [report["baseline"][key] / report["compressed"][key] for key in ("latency_ms", "bytes")]
     times = {"chosen" if each["chosen"] else each["name"]: each["latency_ms"] for each in report["candidates"]}
     scores = spearman(folder) if name == "minilm" else [report[model]["metric"] for model in ("baseline", "compressed")]
     over_int8 = times.get("quick int8", times["chosen"]) / times["chosen"]
-    return [name, seconds, took, *gains, over_int8, report["drop"]["points"], *scores, usage.ru_maxrss * 1024 / 1e9]
+    return [name, seconds, took, *gains, over_int8, report["drop"]["points"], *scores, memory]
 
 
 if __name__ == "__main__":

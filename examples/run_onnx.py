@@ -5,6 +5,7 @@ python run_onnx.py model.onnx "a sentence" ["the second of a pair"]
 python run_onnx.py model.onnx 12.5 40 ...      (a table's numeric columns)
 """
 
+import contextlib
 import json
 import sys
 import time
@@ -15,8 +16,13 @@ import onnxruntime
 
 path, given = Path(sys.argv[1]), sys.argv[2:]
 session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+about = {}
+for key, value in session.get_modelmeta().custom_metadata_map.items():
+    with contextlib.suppress(ValueError):  # Entries from another exporter need not be JSON.
+        about[key] = json.loads(value)
 names, (batch, *shape) = [each.name for each in session.get_inputs()], session.get_inputs()[0].shape
+if about.get("layout") == "nhwc":
+    shape = [shape[2], *shape[:2]]
 if len(shape) == 3:
     from PIL import Image, ImageOps
 
@@ -57,6 +63,13 @@ def resized_then_cropped(picture, size, resampling):
     return canvas
 
 
+def in_letterbox(picture, size, resampling):
+    canvas = Image.new(picture.mode, tuple(size), (about.get("fill", 114),) * shape[0])
+    fitted = np.round(picture.size * (size / picture.size).min()).astype(int)
+    canvas.paste(picture.resize(tuple(fitted), resampling))
+    return canvas
+
+
 def fill():
     return tuple(round(255 * value) for value in about["mean"])
 
@@ -66,10 +79,12 @@ def from_picture():
     picture = ImageOps.exif_transpose(Image.open(given[0])) if given else Image.new("RGB", tuple(size))
     resampling = Image.Resampling[about.get("interpolation", "bilinear").upper()]
     resize = in_one_step if about.get("resizing", "direct") == "direct" else resized_then_cropped
+    resize = in_letterbox if about.get("crop_mode") == "letterbox" else resize
     pixels = np.atleast_3d(resize(picture.convert("L" if shape[0] == 1 else "RGB"), size, resampling))
     if about.get("channel_order") == "bgr":
         pixels = pixels[..., ::-1]
-    return {names[0]: ((pixels / 255 - about["mean"]) / about["std"]).transpose(2, 0, 1).astype(np.float32)}
+    pixels = ((pixels / 255 - about["mean"]) / about["std"]).astype(np.float32)
+    return {names[0]: pixels if about.get("layout") == "nhwc" else pixels.transpose(2, 0, 1)}
 
 
 def from_numbers():
@@ -80,6 +95,10 @@ def from_numbers():
 
 one = from_text() if "input_ids" in names else from_picture() if len(shape) == 3 else from_numbers()
 inputs = {name: value[None].repeat(batch if isinstance(batch, int) else 1, axis=0) for name, value in one.items()}
+for port in session.get_inputs():
+    if port.type != "tensor(float)":
+        kind = port.type.removeprefix("tensor(").removesuffix(")")
+        inputs[port.name] = (inputs[port.name] if "float" in kind else inputs[port.name].round()).astype(kind)
 times = []
 for _ in range(60):
     start = time.perf_counter()

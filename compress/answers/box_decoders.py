@@ -14,7 +14,8 @@ from compress.core.inputs import Inputs, batch_size, named_outputs, tensors_in
 from compress.errors import InputError
 
 LOWEST_SCORE, NMS_IOU = 0.01, 0.65
-"""These are YOLOX's settings for COCO. Candidates below the score are dropped, and overlaps above the IoU suppressed."""
+"""These are YOLOX's settings for COCO. Candidates below the score are dropped, and overlaps above the IoU
+suppressed."""
 MOST_DETECTIONS, _MOST_OF_A_CLASS = 300, 100
 """COCO counts at most 100 detections of a class in a picture."""
 _YOLOX_STRIDES = (8, 16, 32, 64)

@@ -26,7 +26,7 @@ from compress.answers.box_decoders import (
     OwnPostProcessing,
     picture_size,
 )
-from compress.answers.logits import LABELS_LINE
+from compress.answers.logits import labels_line
 from compress.config.spelling import setting
 from compress.core.answer import Answer, Examples, Figures, NameOf, Reading, mean_of_each, random_signs
 from compress.core.inputs import Inputs, named_outputs
@@ -36,7 +36,8 @@ from compress.errors import InputError
 CONFIDENT = 0.25
 """A detection with this score is shown, and counts as true where there are no labels. It is Ultralytics' default."""
 _BOX_ERROR = 0.17
-"""The scale of a detector's own error, as 1 - IoU with the true box. With it, about 66% of the hits hold at IoU 0.75."""
+"""The scale of a detector's own error, as 1 - IoU with the true box. With it, about 66% of the hits hold at IoU
+0.75."""
 _BOX_WEIGHT = 5.0
 """Moving a side by a tenth of the box costs as much as a KL divergence of 0.05 in its score. It is a guess."""
 _NEGLIGIBLE = 1e-4
@@ -69,7 +70,8 @@ class Boxes(Answer):
             self.context.decode = "detr"
         if not (self.context.decode or self.context.finish):
             raise InputError(
-                f"the model does not say how its outputs hold boxes. Name the way, as in {setting('answer.decode', 'yolov8')}. "
+                "the model does not say how its outputs hold boxes. Name the way, as in "
+                f"{setting('answer.decode', 'yolov8')}. "
                 f"The choices are {', '.join(DECODERS)} and file.py:function.",
                 ("answer", "decode"),
             )
@@ -176,7 +178,7 @@ class Boxes(Answer):
         """The agreement falls far faster than the mAP, since it takes the original for perfect. So here each of the
         original's detections is real only as likely as its score says, and lies only about where the object does."""
         was, now = (self._precisions(rows, "likely") for rows in (before, after))
-        mass = {label: before["original"][..., 4][before["original"][..., 5] == label].sum() for label in was}
+        mass = {label: float(before["original"][..., 4][before["original"][..., 5] == label].sum()) for label in was}
         if not (labels := [label for label in was if mass[label] >= min(0.5, max(mass.values()))]):
             return torch.zeros(() if before.weights is None else len(before.weights))
         drops = torch.stack([(was[label] - now[label]).mean(1) for label in labels]).nanmean(0).nan_to_num(0)
@@ -249,7 +251,7 @@ class Boxes(Answer):
             lines.append(f"boxes = boxes * {f'max({zooms})' if is_letterbox else f'np.tile({zooms}, 2)'}")
         name = "labels[int(classes[n])]" if about.get("labels") else "int(classes[n])"
         return [
-            *([LABELS_LINE] if about.get("labels") else []),
+            *([labels_line(about)] if about.get("labels") else []),
             *lines,
             "for n in kept:",
             f"    print({name}, f'{{scores[n]:.2f}}', boxes[n].round(1))  # x1, y1, x2, y2 in {unit}",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compress.answers.logits import LABELS_LINE, Logits, kl_divergence
+from compress.answers.logits import Logits, kl_divergence, labels_line
 from compress.answers.recall import recall_rows
 from compress.core.answer import Examples, Figures, NameOf, Reading, is_near_chance
 from compress.core.inputs import tensors_in
@@ -110,7 +110,7 @@ class Class(Logits):
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         if not about.get("labels"):
             return ["print(output[0].argmax())"]
-        return [LABELS_LINE, "print(labels[output[0].argmax()])"]
+        return [labels_line(about), "print(labels[output[0].argmax()])"]
 
 
 def _numbers(targets: Tensor) -> Tensor:

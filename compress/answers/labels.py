@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compress.answers.logits import LABELS_LINE, SENSITIVITY_TEMPERATURE
+from compress.answers.logits import SENSITIVITY_TEMPERATURE, labels_line
 from compress.answers.recall import recall_rows
 from compress.core.answer import Answer, Examples, Figures, NameOf, Reading, random_signs
 from compress.core.inputs import Inputs
@@ -110,7 +110,7 @@ class Labels(Answer):
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         threshold = 0.5 if self.context.gives_probabilities else 0
-        return [LABELS_LINE, f"print([labels[number] for number in np.flatnonzero(output[0] > {threshold})])"]
+        return [labels_line(about), f"print([labels[number] for number in np.flatnonzero(output[0] > {threshold})])"]
 
 
 def _kl_divergence(logits: Tensor, chances: Tensor) -> Tensor:

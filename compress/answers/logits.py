@@ -1,6 +1,6 @@
 """What the kinds share whose outputs are logits for a softmax: classes, tags, spans, next tokens and masks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,17 @@ LOWEST_LOGIT = -1e30
 """Stands in for a logit of -inf, with which a class that both models rule out would give NaN."""
 SENSITIVITY_TEMPERATURE = 2.0
 """Softens the probabilities that weigh a layer's errors. At 1, a few doubtful inputs would decide alone."""
-LABELS_LINE = "labels = json.loads(session.get_modelmeta().custom_metadata_map['labels'])"
+
+
+def labels_line(about: Mapping[str, Any]) -> str:
+    """Return the line of usage code that defines `labels`. A user's own ONNX file lacks them, so its code has them."""
+    if not about.get("imported"):
+        return "labels = json.loads(session.get_modelmeta().custom_metadata_map['labels'])"
+    labels = about.get("labels") or []
+    are_numbers = labels == [str(number) for number in range(len(labels))]
+    return f"labels = list(range({len(labels)}))" if are_numbers else f"labels = {labels!r}"
+
+
 """The line of usage code that reads the class names from the file."""
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compress.answers.logits import LABELS_LINE, Logits, kl_divergence
+from compress.answers.logits import Logits, kl_divergence, labels_line
 from compress.core.answer import Examples, Figures, NameOf, Reading, mean_of_each
 from compress.core.statistics import Columns, Statistics
 from compress.errors import InputError
@@ -109,7 +109,7 @@ class Mask(Logits):
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         threshold = 0.5 if self.context.gives_probabilities else 0
         classes = f"classes = output[0].argmax(0) if len(output[0]) > 1 else (output[0, 0] > {threshold}).astype(int)"
-        return [LABELS_LINE, classes, "print(np.array(labels)[classes])  # for each pixel"]
+        return [labels_line(about), classes, "print(np.array(labels)[classes])  # for each pixel"]
 
 
 def _as_masks(targets: Tensor) -> Tensor:

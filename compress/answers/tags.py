@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from compress.answers.entities import Entity, TagScheme
-from compress.answers.logits import LABELS_LINE, Logits, kl_divergence
+from compress.answers.logits import Logits, kl_divergence, labels_line
 from compress.answers.recall import recall_rows
 from compress.core.answer import NO_TARGET, AnswerContext, Examples, Figures, NameOf, Reading, mean_of_each
 from compress.core.statistics import Columns, Statistics
@@ -183,7 +183,7 @@ class Tags(Logits):
         if "max_length" not in about or not about.get("labels"):
             return [best, "print(best)  # the tag of each token"]
         return [
-            LABELS_LINE,
+            labels_line(about),
             best,
             "for word in sorted(set(tokens.word_ids) - {None}):",
             "    first_token = tokens.word_ids.index(word)",

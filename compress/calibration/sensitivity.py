@@ -19,8 +19,6 @@ _VALUES_PER_PASS, _TOKENS_PER_PASS = 1 << 19, 512
 _MOST_VALUES, _MOST_INPUTS = 1 << 22, 256
 
 
-@torch.enable_grad()
-@rough_products()
 def sensitivities(
     model: nn.Module,
     graph: fx.Graph,
@@ -35,10 +33,6 @@ def sensitivities(
     All outputs of a layer share one figure: their own would favour what the few samples happen to show.
     """
     totals: dict[fx.Node, Tensor] = {}
-    count, generator = 0, seeded("sensitivity")
-
-    # A graph of parts, such as a detector's, does not end in the model's answer.
-    answer = find_answer() if list(parts_of(graph)) == [""] else None
 
     def by_position(node: fx.Node, values: Tensor) -> Tensor:
         values = values.detach().float().movedim(-1 if operator_of(node, model).kind == "linear" else 1, 1)
@@ -47,18 +41,41 @@ def sensitivities(
     def see(node: fx.Node, pattern: Tensor, gradient: Tensor) -> None:
         totals[node] = totals.get(node, 0) + (by_position(node, gradient) * pattern).sum(2).square().mean(1).sum() / 2
 
+    def watch(node: fx.Node, value: Tensor) -> Callable[[Tensor], None]:
+        return partial(see, node, _pattern(by_position(node, value)))
+
+    count = watch_gradients(model, graph, layers, batches, find_answer, watch)
+    return {node: float(total) / count for node, total in totals.items() if 0 < total < torch.inf}
+
+
+@torch.enable_grad()
+@rough_products()
+def watch_gradients(
+    model: nn.Module,
+    graph: fx.Graph,
+    watched: Collection[fx.Node],
+    batches: Iterable[Inputs],
+    find_answer: Callable[[], Answer | None],
+    watch: Callable[[fx.Node, Tensor], Callable[[Tensor], None]],
+) -> int:
+    """Backpropagate the answer's Fisher projection, and return the number of inputs that were used.
+
+    `watch` gets the value of each watched node, and returns the function that is to get its gradient.
+    """
+    count, generator = 0, seeded("sensitivity")
+    # A graph of parts, such as a detector's, does not end in the model's answer.
+    answer = find_answer() if list(parts_of(graph)) == [""] else None
     for inputs in (piece for batch in batches for piece in split_batch(batch, _inputs_per_pass(model, batch))):
-        values, anchor = (
-            dict(feeds(model, graph, inputs)[0]),
-            torch.zeros((), device=device_of(model), requires_grad=True),
-        )
+        values = dict(feeds(model, graph, inputs)[0])
+        anchor = torch.zeros((), device=device_of(model), requires_grad=True)
         runner, noise = runner_for(model, values), 0 * anchor
         with preserve_state(model), torch.autograd.graph.saved_tensors_hooks(_kept_safe, lambda tensor: tensor):
-            for node in [node for node in graph.nodes if node.op != "placeholder"]:
-                values[node] = runner.run_node(node)
-                if node in layers:
+            for node in graph.nodes:
+                if node.op != "placeholder":
+                    values[node] = runner.run_node(node)
+                if node in watched:
                     values[node] = values[node] + anchor
-                    values[node].register_hook(partial(see, node, _pattern(by_position(node, values[node]))))
+                    values[node].register_hook(watch(node, values[node]))
                 elif node.op == "output" and answer:
                     noise = noise + answer.fisher_projection(answer.read(values[node], inputs), generator)
                 elif node.op == "output":
@@ -66,7 +83,7 @@ def sensitivities(
         torch.autograd.grad(noise, anchor)
         if (count := count + batch_size(inputs)) >= min(_MOST_INPUTS, _MOST_VALUES // values_per_input(inputs)):
             break
-    return {node: float(total) / count for node, total in totals.items() if 0 < total < torch.inf}
+    return count
 
 
 def _inputs_per_pass(model: nn.Module, batch: Inputs) -> int:

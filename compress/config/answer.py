@@ -53,8 +53,8 @@ class AnswerSettings(Settings):
     output: str | None = None
     """The output to read, by its name in the ONNX file. Default: the usual one for the kind, or else the first."""
     decode: Annotated[str, AfterValidator(_known_decoder)] | None = None
-    """How the outputs hold boxes: `yolov8` (also YOLO11), `yolov5`, `yolox`, `end_to_end`, `detr` or `file.py:function`.
-    Default: what the model or its metadata shows."""
+    """How the outputs hold boxes: `yolov8` (also YOLO11), `yolov5`, `yolox`, `end_to_end`, `detr` or
+    `file.py:function`. Default: what the model or its metadata shows."""
     use_targets: bool = True
     """With false, the data's targets are left aside, and models are judged against the baseline's answers."""
 

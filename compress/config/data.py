@@ -77,8 +77,8 @@ _FRACTION = BeforeValidator(_fraction)
 class DataSettings(Settings):
     name: Annotated[str, AfterValidator(_known)] | None = None
     """`fashion-mnist-sample`, `fashion-mnist`, `mnist`, `cifar10`, `cifar100`, `tiny-imagenet`, `folder`, `table`,
-    `arrays` (an `.npz` file), `image`, `shapes`, `random` or `file.py:factory`. Default: the sample, `image` for SIREN, or `shapes` for
-    segmentation."""
+    `arrays` (an `.npz` file), `image`, `shapes`, `random` or `file.py:factory`. Default: the sample, `image` for SIREN,
+    or `shapes` for segmentation."""
     path: str | None = None
     """The data's folder or file. Default: a cache, or the shipped sample."""
     args: dict[str, Any] = {}

@@ -24,7 +24,8 @@ class ExportSettings(Settings):
     free_axes: dict[str, Annotated[list[PositiveCount], OneOrMany]] = {}
     """Further axes that may have any size, by input, as in `{input: [2, 3]}`. A text's length is free without it."""
     latency_batch: PositiveCount | None = None
-    """The batch size that latency is measured at. Default: 64, or 1 for large images and text, or 4,096 coordinates."""
+    """The batch size that latency is measured at. Default: 64, or 1 for large images, text and ONNX files, or
+    4,096 coordinates."""
     latency_threads: PositiveCount = 1
     """The number of threads that latency is measured with."""
 

@@ -75,13 +75,14 @@ def known_model(name: str) -> str:
 
 class ModelSettings(Settings):
     name: Annotated[str, AfterValidator(known_model)] | None = None
-    """Built in, an `.onnx` file, a hub id, `torchvision/NAME`, `timm/NAME`, `transformers/NAME` (a hub id or a saved folder),
-    `file.py:factory` or `package.module:factory`. Default: the model of the checkpoint in `weights`, else `lenet5`;
-    `mlp` for a table, `unet` for segmentation, or `siren` for that task."""
+    """Built in, an `.onnx` file, a hub id, `torchvision/NAME`, `timm/NAME`, `transformers/NAME` (a hub id or a saved
+    folder), `file.py:factory` or `package.module:factory`. Default: the model of the checkpoint in `weights`, else
+    `lenet5`; `mlp` for a table, `unet` for segmentation, or `siren` for that task."""
     args: dict[str, Any] = {}
     """Keyword arguments for the model. The class count, channels and image size are filled in from the data."""
     weights: str | None = None
-    """`pretrained`, a state dict (`.pt`, `.safetensors`) or a checkpoint, ours or Distiller's. An ONNX file has its own."""
+    """`pretrained`, a state dict (`.pt`, `.safetensors`) or a checkpoint, ours or Distiller's. An ONNX file has its
+    own."""
 
     @model_validator(mode="after")
     def _onnx_file_has_weights(self) -> Self:

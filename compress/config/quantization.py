@@ -103,7 +103,8 @@ class QuantizeSettings(Settings):
     """For embeddings, usually 8 or 4. null keeps them in float."""
     activations: Literal["auto", "static", "dynamic"] = "auto"
     """Whether a linear layer's input has a calibrated range, or one taken at run time. `auto` is dynamic where a
-    layer reads tokens or a layer norm's output. Convolutions are always static."""
+    layer reads tokens or a layer norm's output. Convolutions are static. In PTQ, `auto` also leaves in float the few
+    activations whose rounding would do most of the harm."""
     smooth: bool = True
     """Shrink outlier channels of linear layers' inputs, wherever that lowers the measured error."""
     weights_only: bool = False

@@ -45,7 +45,7 @@ def _read(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     try:
-        with np.lib.npyio.NpzFile(path) as file:
+        with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
             arrays = {name: torch.from_numpy(np.array(file[name])) for name in file.files}
     except (zipfile.BadZipFile, OSError, EOFError):
         raise InputError(

@@ -142,12 +142,12 @@ def _yolo_boxes(file: Path) -> list[Box]:
     """Each line has a class, and then either a box's centre and sides or a polygon's points."""
     boxes = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
+        if not line.strip():
+            continue
         try:
-            label, *values = [float(cell) for cell in line.split()] or [None]
+            label, *values = map(float, line.split())
         except ValueError:
             label, values = -1, []
-        if label is None:
-            continue
         is_box, is_polygon = len(values) == 4, len(values) >= 6 and len(values) % 2 == 0
         if (
             label < 0

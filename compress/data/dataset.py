@@ -224,8 +224,9 @@ class Data:
 
     def _preprocess(self, numbers: Numbers, batch: Batch) -> Batch:
         if not self.is_pixels:
-            has_token_targets = self.signature and getattr(self.splits["train"].source, "has_token_targets", False)
-            targets = ports.as_token_targets(batch.targets, self.signature) if has_token_targets else batch.targets
+            targets = batch.targets
+            if self.signature and getattr(self._collection.splits["train"], "has_token_targets", False):
+                targets = ports.as_token_targets(targets, self.signature)
             return Batch(self.for_model(as_float32(batch.inputs)), targets)
         inputs, targets = self._conform(batch.inputs), batch.targets
         if "draws" in numbers:

@@ -45,6 +45,7 @@ def require_image(path: Path) -> None:
     except (OSError, ValueError, Image.DecompressionBombError):
         advice = "Unpack it first. " if kind.endswith(("ZIP archive", "tar archive", "gzip archive")) else ""
         raise InputError(
-            f"{path} seems to be {kind}, which cannot be used as data. {advice}Name a folder of images, a picture, an .npz file, or "
+            f"{path} seems to be {kind}, which cannot be used as data. {advice}Name a folder of images, a picture, an "
+            ".npz file, or "
             f"a table whose name ends in {TABLE_FORMATS}, with or without .gz."
         ) from None

@@ -179,7 +179,8 @@ def load_tokenizer(name: str | None) -> Any:
     with under("tokenizer"):
         if name is None:
             raise InputError(
-                "text needs a tokenizer. Use a transformers/ model for text, put a tokenizer.json beside an ONNX file, or name one here."
+                "text needs a tokenizer. Use a transformers/ model for text, put a tokenizer.json beside an ONNX "
+                "file, or name one here."
             )
         tokenizer = from_hub("AutoTokenizer", name, padding_side="right")
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes one up if the files are missing

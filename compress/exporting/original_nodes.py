@@ -31,7 +31,7 @@ def original_nodes(
 ) -> tuple[Tensor, ...]:
     """Return the placeholder's outputs during an export. A size of None is read from the result at run time."""
     stand_ins = [[2 if size is None else size for size in shape] for shape in shapes]
-    options = {"model": base64.b64encode(model).decode()}
+    options: dict[str, Any] = {"model": base64.b64encode(model).decode()}
     outputs = torch.onnx.ops.symbolic_multi_out(
         f"{DOMAIN}::{_PLACEHOLDER}", inputs, options, dtypes=dtypes, shapes=stand_ins
     )
@@ -42,7 +42,7 @@ def _with_sizes_from_data(output: Tensor, shape: list[Any]) -> Tensor:
     if not any(size is None for size in shape):
         return output
     measured = torch.onnx.ops.symbolic("Shape", [output], dtype=torch.int64, shape=[len(shape)])
-    sizes = [measured[axis].item() if size is None else size for axis, size in enumerate(shape)]
+    sizes: list[Any] = [measured[axis].item() if size is None else size for axis, size in enumerate(shape)]
     return torch.onnx.ops.symbolic("Identity", [output], dtype=output.dtype, shape=sizes)
 
 

@@ -70,6 +70,21 @@ class _Activation(nn.Module):
         return _dequantized(integers, self.scale, self.zero_point)
 
 
+class _SiLU(nn.Module):
+    scale: Tensor
+    zero_point: Tensor
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        kind = torch.int8 if target.signed_activations else torch.uint8
+        self.register_buffer("scale", torch.tensor(1 / 255))
+        self.register_buffer("zero_point", torch.tensor(torch.iinfo(kind).min, dtype=kind))
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = _onnx("QuantizeLinear", [x.sigmoid(), self.scale, self.zero_point], self.zero_point.dtype)
+        return x * _dequantized(gate, self.scale, self.zero_point)
+
+
 class _Layer(nn.Module):
     """Of one layer, or of several linear ones that read the same value, whose outputs then lie side by side."""
 
@@ -199,6 +214,7 @@ def use_onnx_operators(model: nn.Module, example: Inputs) -> None:
         else _Layer(group, activations.get(group[0].source), target)
         for group in groups
     )
+    quantizers.silu = _SiLU(target)
     quantizers.activations = nn.ModuleList(
         activations.get(quantizer, quantizer) for quantizer in quantizers.activations
     )

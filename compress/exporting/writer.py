@@ -157,6 +157,7 @@ def _export_failure(
     model: nn.Module, example: Inputs, settings: ExportSettings, sizes_matter: bool = True
 ) -> str | None:
     """Of the exporter's first step alone, which is the one that fails on a model's code."""
+    model = copy_model(model, shares_weights=True)  # A model that keeps its results would keep torch's stand-ins.
     example = _traced_example(model, example, settings)
     flat, tensors, shapes = _arguments(model, example, free_axes(model, example, settings))
     try:

@@ -94,11 +94,15 @@ def constants_as_buffers(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         for now, earlier in attributes:  # a forward pass that stores its results has stored stand-ins
-            now.update({name: earlier.get(name) for name, value in now.items() if isinstance(value, fx.Proxy)})
+            now.update({name: earlier.get(name) for name, value in now.items() if _holds_proxy(value)})
         for name in set(vars(model)) - before:
             if isinstance(constant := getattr(model, name), Tensor) and name.startswith(CONSTANT):
                 delattr(model, name)
                 model.register_buffer(name, constant, persistent=False)
+
+
+def _holds_proxy(value: Any) -> bool:
+    return any(map(_holds_proxy, value)) if isinstance(value, list | tuple) else isinstance(value, fx.Proxy)
 
 
 def _require_faithful(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> None:

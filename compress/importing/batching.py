@@ -49,18 +49,25 @@ def _batch_axis(name: str, small: dict[str, Any], large: dict[str, Any]) -> int 
 
 
 def _free_reshape(step: Step, small: dict[str, Any], large: dict[str, Any]) -> None:
-    """The batch goes to the axis that has as many values in front of it as the batch had."""
     source, shape = step.inputs[0].content, list(small[step.outputs[0]].shape)
     if (axis := _batch_axis(source, small, large)) is None or not shape:
         return
-    in_front = math.prod(small[source].shape[:axis])
-    counts = [math.prod(shape[:each]) for each in range(len(shape))]
-    target = counts.index(in_front) if in_front in counts else sum(count < in_front for count in counts) - 1
+    target = _axis_after_reshape(list(small[source].shape), axis, shape)
     written = step.inputs[1].content
     if axis == target == 0 and shape[0] == len(small[source]) and not step.options.get("allowzero"):
         step.inputs[1] = Operand("constant", [0, *written[1:]])  # This keeps a -1 for another axis that is free.
     else:
         step.inputs[1] = Operand("constant", [-1 if each == target else size for each, size in enumerate(shape)])
+
+
+def _axis_after_reshape(before: list[int], axis: int, after: list[int]) -> int:
+    """Return the new axis that holds the batch. The old one may hold heads or tokens too, and so may the new one."""
+    low, high = math.prod(before[:axis]), math.prod(before[: axis + 1])
+    in_front = [math.prod(after[:each]) for each in range(len(after))]
+    if alone := [each for each, size in enumerate(after) if size == 1 and low <= in_front[each] <= high]:
+        return alone[0]
+    # The last axis has the features, so the batch joins the one before it.
+    return min(sum(count <= low for count in in_front) - 1, max(len(after) - 2, 0))
 
 
 def _free_concat(step: Step, small: dict[str, Any], large: dict[str, Any]) -> None:

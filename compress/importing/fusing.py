@@ -124,7 +124,7 @@ class FuseLayerNorms(_Fusion):
     """Finds (x - mean) / sqrt(variance + epsilon) * weight + bias, over the last axis."""
 
     def fuse(self, node: ir.Node) -> None:
-        centred = producer(node.inputs[0], "Sub") if node.op_type == "Div" else None
+        centred: Any = producer(node.inputs[0], "Sub") if node.op_type == "Div" else None
         root = centred and producer(node.inputs[1], "Sqrt")
         shifted = root and producer(root.inputs[0], "Add")
         if not shifted or self._averaged(centred.inputs[1]) is not centred.inputs[0]:
@@ -255,7 +255,8 @@ class FoldIntoLayers(_Fusion):
         has_outputs_first = bool(options.get("transB"))
         bias = constant_of(node.inputs[2]) if len(node.inputs) > 2 else np.zeros(1, np.float32)
         is_per_output = bias is not None and bias.size in (1, bias.shape[-1] if bias.ndim else 1)
-        if options.get("transA") or options.get("alpha", 1) != 1 or not is_per_output:
+        is_batched = node.op_type == "Gemm" and _rank(node.inputs[0]) not in (None, 2)
+        if is_batched or options.get("transA") or options.get("alpha", 1) != 1 or not is_per_output:
             return
         node.op_type = "Linear"
         node.attributes.clear()

@@ -82,7 +82,7 @@ class _UnwrapSoftmax(Rewrite):
         flatten = (
             softmax and softmax.attributes.get_int("axis", -1) in (-1, 1) and producer(softmax.inputs[0], "Flatten")
         )
-        if not flatten or (source := flatten.inputs[0]).shape is None:
+        if not (softmax and flatten) or (source := flatten.inputs[0]).shape is None:
             return
         shape = producer(node.inputs[1], "Shape")
         is_restored = (shape and shape.inputs[0] is source and not shape.attributes) or node.outputs[

@@ -109,7 +109,7 @@ def _hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor
 def _gemm(
     a: Tensor, b: Tensor, c: Any = None, *, alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0
 ) -> Tensor:
-    product = (a.t() if transA else a) @ (b.t() if transB else b)
+    product = (a.transpose(-1, -2) if transA else a) @ (b.transpose(-1, -2) if transB else b)
     product = product if alpha == 1 else alpha * product
     return product if c is None else product + beta * c
 
@@ -202,7 +202,9 @@ def _unsqueeze(x: Tensor, axes: Numbers) -> Tensor:
 def _concat(*parts: Tensor, axis: int, batch_axis: int | None = None) -> Tensor:
     """`batch_axis` is set where a file of a fixed batch joins a constant, such as a class token, to each example."""
     if batch_axis is not None:
-        count = reduce(torch.sym_max, (part.size(batch_axis) for part in parts))
+        count: Any = 1
+        for part in parts:
+            count = torch.sym_max(count, part.size(batch_axis))
         sizes = [count if each == batch_axis else -1 for each in range(_rank(parts[0]))]
         parts = tuple(part.expand(sizes) for part in parts)
     return torch.cat(parts, axis)

@@ -13,7 +13,6 @@ from compress.config.text import file_kind
 from compress.core.signature import Port, Signature
 from compress.errors import InputError, first_line
 
-OLDEST_OPSET = 7
 TORCH_TYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 """These are the element types that torch and NumPy both compute in."""
 _QUANTIZED = re.compile(r"Quantize|Dequantize|QLinear|QGemm|QAttention|Integer|NBits|Bnb4")
@@ -81,10 +80,6 @@ class OnnxFile:
             raise InputError(
                 f"{self.path} is quantized already: it has {quantized[0]} nodes. Give the float file that it was made "
                 "from. `nncompress evaluate` can still measure this one."
-            )
-        if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
-            raise InputError(
-                f"{self.path} has opset {opset}, and ONNX Runtime starts at {OLDEST_OPSET}. Export it with a later one."
             )
         return self._with_weights(model)
 

@@ -109,7 +109,9 @@ def package(
         weights[f"weight_{len(weights)}"] = constant.reshape(rows, -1)
         graph.input.append(onnx.ValueInfoProto(name=f"{value.name}/rows"))
         graph.initializer.append(onnx.numpy_helper.from_array(np.array(constant.shape), f"{value.name}/shape"))
-        graph.node.append(onnx.helper.make_node("Reshape", [f"{value.name}/rows", f"{value.name}/shape"], [value.name]))
+        graph.node.append(
+            onnx.helper.make_node("Reshape", [f"{value.name}/rows", f"{value.name}/shape"], [str(value.name)])
+        )
     graph.node.extend(map(ir.serde.serialize_node, nodes))
     graph.output.extend(onnx.ValueInfoProto(name=value.name) for value in outputs)
 

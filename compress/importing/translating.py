@@ -123,7 +123,10 @@ class Translator:
         if node.op_type in ("Shape", "Size"):
             inputs = [self._tensor(node.inputs[0])]
         else:
-            inputs = [values(each.name)[0] if each in self._sorter.sizes else _constant(each) for each in node.inputs]
+            inputs = [
+                Operand("value", each.name) if each and each in self._sorter.sizes else _constant(each)
+                for each in node.inputs
+            ]
         self._add("sizes", node.op_type, inputs, node, _attributes(node))
 
     def _add_operator(self, node: ir.Node) -> None:
@@ -158,7 +161,7 @@ class Translator:
         """Return a value as a tensor, adding the step that makes one of a constant or of sizes."""
         if value in self._sorter.sizes:
             name, sizes = self._new_name(f"{value.name}_tensor"), Operand("numbers", value.name)
-            options = {"dtype": self._sorter.sizes[value]}
+            options: dict[str, Any] = {"dtype": self._sorter.sizes[value]}
             self.steps.append(Step("operator", "TensorOfSizes", [*self._first_input(), sizes], [f"@{name}"], options))
             return Operand("value", f"@{name}")
         if (constant := constant_of(value)) is None:
@@ -213,7 +216,7 @@ def _name_of(node: ir.Node, layer: Layer) -> str:
     stem, count = re.subn(r"[._/](weights?|kernel|w_\d+)$", "", str(weight and weight.name))
     if count:
         return stem
-    return re.sub(rf"/({node.op_type}|MatMul|Gemm)$", "", node.name or "") or node.op_type
+    return re.sub(rf"^node_|/({node.op_type}|MatMul|Gemm)$", "", node.name or "") or node.op_type
 
 
 def _constant(value: ir.Value | None) -> Operand:

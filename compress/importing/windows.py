@@ -36,9 +36,9 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str 
 
 def is_plain_pad(node: ir.Node) -> bool:
     """torch reflects and repeats only along the axes after the batch and the channels, or the last of two."""
-    if (mode := node.attributes.get_string("mode", "constant")) == "constant":
-        return True
     source, pads = node.inputs[0], constant_of(node.inputs[1])
+    if (mode := node.attributes.get_string("mode", "constant")) == "constant":
+        return pads is None or bool((pads >= 0).all())
     if mode not in _PAD_MODES or pads is None or len(node.inputs) > 3 or not (source and source.dtype):
         return False
     sides = pads.reshape(2, -1)
@@ -189,9 +189,10 @@ def _known_factors(node: ir.Node) -> list[float] | None:
     scales = constant_of((*node.inputs, None, None)[2])
     if scales is not None and scales.size:
         return list(scales.tolist())
-    before, after = node.inputs[0] and node.inputs[0].shape, node.outputs[0].shape
+    before: Any = node.inputs[0] and node.inputs[0].shape
+    after: Any = node.outputs[0].shape
     if before and after and all(isinstance(size, int) for size in (*before[1:], *after[1:])):
-        return [1.0, *(int(new) / int(old) for old, new in zip(before[1:], after[1:], strict=True))]
+        return [1.0, *(new / old for old, new in zip(before[1:], after[1:], strict=True))]
     return None
 
 

@@ -108,11 +108,15 @@ def _choices(store: CandidateStore, state: SearchState) -> list[str]:
     """Return a sentence for each choice that a user may wonder about."""
     notes, goal = [], state.goal
     quantized = [each for each in store.history if each.file and each.trial.precision != "float"]
-    if quantized and state.precision == "float":
-        if state.is_slower_than_float(quantized[0]):
-            notes.append("int8 is no faster than float here, so pruning is in float.")
-        else:
-            notes.append("int8 loses more than the bound allows, so pruning is in float.")
+    if quantized and state.precision in ("float", "weights only"):
+        is_slow = state.is_slower_than_float(quantized[0])
+        why = "is no faster than float here" if is_slow else "loses more than the bound allows"
+        what = (
+            "pruning is in float"
+            if state.precision == "float"
+            else "only the weights are int8, and it computes in float"
+        )
+        notes.append(f"int8 {why}, so {what}.")
     if store.best and store.best.drop and store.best.drop.may_be_memorized:
         notes.append(
             "The original is nearly perfect on the validation data, so it may have been trained on them. Such data "

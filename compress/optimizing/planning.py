@@ -21,7 +21,7 @@ from compress.optimizing.allocation import (
 from compress.optimizing.cost_model import CostModel
 from compress.optimizing.goal import Goal
 from compress.optimizing.recovery import distillation_policies
-from compress.optimizing.trial import FLOAT_PRECISIONS, Trial
+from compress.optimizing.trial import FLOAT_ARITHMETIC, FLOAT_PRECISIONS, Trial
 from compress.pipeline.experiment import Experiment
 
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
@@ -36,6 +36,7 @@ _NAMES = {
     "careful": "int8",
     "slow in float": "int8, where it is faster",
     "sensitive in float": "int8, with the most sensitive layers in float",
+    "weights only": "int8 weights, computed in float",
 }
 
 
@@ -96,7 +97,7 @@ class Planner:
         """The precision is settled before anything is pruned, so one cost model serves all trials."""
         if self._cost_model is None:
             batches = math.ceil(self.samples / self.experiment.task.batch_size)
-            in_integers = trial.precision not in FLOAT_PRECISIONS if self.goal.is_timed else None
+            in_integers = trial.precision not in FLOAT_ARITHMETIC if self.goal.is_timed else None
             self._cost_model = CostModel(
                 self.experiment, self.baseline, batches, "bytes" in self.goal.limits, in_integers
             )
@@ -116,7 +117,8 @@ class Planner:
         if trial.precision == "sensitive in float":
             keys["max_drop"] = self.goal.bound / 2
         # Integer activations save no bytes, and an answer of plain numbers feels their noise.
-        if not (self.goal.is_timed or self.experiment.task.answer.has_temperature):
+        saves_only_bytes = not (self.goal.is_timed or self.experiment.task.answer.has_temperature)
+        if saves_only_bytes or trial.precision == "weights only":
             keys["weights_only"] = True
         overrides = embeddings.get("overrides", [])
         if trial.precision == "slow in float" and (slow := [name for name in self.slow_layers if name not in gone]):
@@ -125,7 +127,9 @@ class Planner:
 
     def _pruned_name(self, trial: Trial, shares: dict[str, float]) -> str:
         if not self.goal.limits:
-            unpruned = trial.precision if trial.precision in FLOAT_PRECISIONS else "int8"
+            unpruned = (
+                {"float16": "float16"}.get(trial.precision, "float") if trial.precision in FLOAT_ARITHMETIC else "int8"
+            )
             return f"pruned for {1 / shares['latency_ms']:.2f}× {unpruned}'s speed"
         if any(shares[key] > wanted for key, wanted in trial.shares.items()):
             return "the smallest allocation"

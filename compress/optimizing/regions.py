@@ -37,7 +37,8 @@ def slow_layers(experiment: Experiment, quantized: nn.Module, float_file: Path, 
     settings, quantizers = experiment.recipe.export, quantizers_of(quantized)
     pairs = zip(quantizers.placement["layers"].items(), quantizers.layers, strict=True)
     entries = {key: entry for (key, entry), layer in pairs if layer.operation.kind != "embedding"}
-    if timing_runtime(settings.target) != "ONNX Runtime" or any(each.get("dynamic") for each in entries.values()):
+    is_dynamic = any(each.get("dynamic") for each in entries.values())
+    if timing_runtime(settings.target) != "ONNX Runtime" or is_dynamic or not entries:
         return []
     inputs = latency_inputs(experiment)
     in_float, in_int8 = (layer_times_ms(file, inputs, settings.latency_threads) for file in (float_file, int8_file))

@@ -60,11 +60,16 @@ class SearchState:
             if (found := self.result_of(Trial(precision))) is None:
                 return precision
             if found.file and self.is_slower_than_float(found):
-                return "float"
+                return self._without_integer_arithmetic()
             if goal.is_accurate(found):
                 return precision
         careful = self.result_of(Trial("careful"))
-        return "careful" if goal.limits and careful and careful.file else "float"
+        return "careful" if goal.limits and careful and careful.file else self._without_integer_arithmetic()
+
+    def _without_integer_arithmetic(self) -> Precision:
+        """int8 weights alone still make a file four times smaller. Under a limit, only accuracy would count."""
+        found = self.result_of(Trial("weights only"))
+        return "weights only" if not self.goal.limits and (found is None or self.goal.is_accurate(found)) else "float"
 
     def _pays_to_mix(self) -> bool:
         """Return whether int8 for only some layers is yet to be tried, or has beaten both int8 and float."""

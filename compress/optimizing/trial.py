@@ -6,15 +6,19 @@ from typing import Any, Literal
 
 from compress.answers.evaluation import Drop
 
-Precision = Literal["float", "float16", "quick", "careful", "slow in float", "sensitive in float", "unknown"]
+Precision = Literal[
+    "float", "float16", "quick", "careful", "slow in float", "sensitive in float", "weights only", "unknown"
+]
 """How a trial is quantized.
 
 `quick` rounds to the nearest int8 value after a look at a few inputs. `careful` calibrates on many, and compensates
 its rounding errors. The next two are careful too. With `slow in float`, the layers that int8 slows down compute in
-float, from int8 weights. `sensitive in float` leaves the layers that lose most in float altogether. `float16` takes
+float, from int8 weights. `sensitive in float` leaves the layers that lose most in float altogether. With
+`weights only`, all layers compute in float from int8 weights, which saves bytes and no time. `float16` takes
 the place of all these if the recipe asks for it. `unknown` marks a file from a record of format 1, which did not say.
 """
 FLOAT_PRECISIONS = ("float", "float16")
+FLOAT_ARITHMETIC = (*FLOAT_PRECISIONS, "weights only")
 
 
 @dataclass(frozen=True)

@@ -217,7 +217,8 @@ class Experiment:
             if not self.task.can_train:
                 if settings.epochs:
                     raise InputError(
-                        "this model's outputs come from code that gives no gradients, such as a detector's filtering of boxes. Set this to 0, or train with a task of your own.",
+                        "this model's outputs come from code that gives no gradients, such as a detector's filtering "
+                        "of boxes. Set this to 0, or train with a task of your own.",
                         ("epochs",),
                     )
                 settings = settings.model_copy(update={"channels_last": False})  # it is tried in training mode

@@ -27,7 +27,7 @@ def latency_inputs(experiment: Experiment) -> Any:
             raise InputError(
                 f"the file takes {own} at a time, so it is timed so. Remove this.", ("export", "latency_batch")
             )
-        size = own or size
+        size = own or settings.latency_batch or 1
     return moved(experiment.task.example(size), "cpu")
 
 

@@ -77,15 +77,14 @@ class OnnxSource:
     @cached_property
     def declared(self) -> Declared:
         own, outputs = self.own_metadata, {port.name for port in self.signature.outputs}
-        modules = SentenceModules.fetch(lambda name: (file := self._beside(name)) and file.read_bytes())
+        modules = SentenceModules.fetch(lambda name: file.read_bytes() if (file := self._beside(name)) else None)
         declared = Declared(signature=self.signature, sentence_modules=modules, metadata=dict(own))
         declared.pad_token_id = own.get("pad_token_id", self._config.get("pad_token_id"))
         declared.inputs, declared.assumes_logits = own.get("inputs"), "labels" in own or "logits" in outputs
         if (
             modules
             or "pooling" in own
-            or (outputs & {"last_hidden_state", "sentence_embedding"}
-            and "logits" not in outputs)
+            or (outputs & {"last_hidden_state", "sentence_embedding"} and "logits" not in outputs)
         ):
             declared.kind = "embedding"
         elif self._config.get("architectures"):
@@ -117,7 +116,7 @@ class OnnxSource:
         if layout := picture_layout(self.signature):
             shape = self.signature.inputs[0].shape
             channels, size = (shape[3], shape[1:3]) if layout == "nhwc" else (shape[1], shape[2:])
-            fixed = {"channels": channels} if isinstance(channels, int) else {}
+            fixed: dict[str, Any] = {"channels": channels} if isinstance(channels, int) else {}
             if all(isinstance(side, int) for side in size):
                 fixed["size"] = size
             return self._preprocessing(fixed.get("channels", 3)) | fixed

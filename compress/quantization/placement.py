@@ -20,23 +20,31 @@ from compress.graph.rewritten import Graphs
 from compress.quantization.rules import GraphRules
 
 _KINDS = ("conv", "transposed_conv", "linear", "embedding")
-_GATES = ("hardswish", "hardsigmoid")
+_GATES = ("hardswish", "hardsigmoid", "silu")
+_GATED_KEYS = {"hardswish": "hardswishes", "silu": "silus"}
 _ANYTHING = (-math.inf, math.inf)
 _USEFUL_INPUTS = {
     "hardswish": (-3.0, math.inf),
     "hardsigmoid": (-3.0, 3.0),
     "sigmoid": (-8.0, 8.0),
-    "silu": (-10.0, math.inf),
+    "silu": (-7.0, math.inf),
     "gelu": (-4.0, math.inf),
     "tanh": (-4.0, 4.0),
 }
 
 
 def place(
-    model: nn.Module, graphs: Graphs, settings: QuantizeSettings, target: str, in_float: Collection[str] = ()
+    model: nn.Module,
+    graphs: Graphs,
+    settings: QuantizeSettings,
+    target: str,
+    in_float: Collection[str] = (),
+    unrounded: Collection[str] = (),
 ) -> Placement:
     """The placement has, by node key: `layers`; `activations`, each for all readers or for those listed; and
     `repeats`, the values that stay on an earlier quantizer's grid.
+
+    `in_float` names weights that stay in float, and `unrounded` has the keys of activations that do.
     """
     by_rule = GraphRules(model, graphs["eval"], settings.rules) if settings.rules else None
     options, rules = _options(model, settings, in_float), TARGETS[target]
@@ -54,6 +62,7 @@ def place(
         "activations": {},
         "repeats": {},
         "hardswishes": [],
+        "silus": [],
         "recurrent": recurrent,
     }
     weights_only = {
@@ -62,7 +71,7 @@ def place(
     static = _choose_ranges(model, graphs["eval"], layers, weights_only, settings, target)
     lowest = -128 if rules.signed_activations else 0
     grid = [lowest, lowest + 255, settings.symmetric_activations or rules.symmetric_only]
-    _ActivationPlacer(model, graphs["eval"], placement, static, grid, by_rule).run()
+    _ActivationPlacer(model, graphs["eval"], placement, static, grid, by_rule, unrounded).run()
     return placement
 
 
@@ -132,6 +141,7 @@ def _layers(
             _require_group_kernel(target, group_size, chosen["weight_bits"])
         # Only products of bytes can saturate.
         limit = 128 if group_size or set(kinds[weight]) == {"embedding"} else rules.weight_limit
+        limit = max(limit, 127) if chosen.get("weights_only") else limit
         half = 2 ** (chosen["weight_bits"] - 1)
         grid = [max(-half + chosen.get("restricted", 0), -limit), min(half - 1, limit), chosen["symmetric_weights"]]
         layers[key] = {
@@ -206,8 +216,10 @@ class _ActivationPlacer:
         static: set[str],
         grid: list[Any],
         by_rule: GraphRules | None,
+        unrounded: Collection[str],
     ) -> None:
         self.model, self.placement, self.grid, self.by_rule = model, placement, grid, by_rule
+        self.unrounded = unrounded
         self.nodes, self.static, self.target = by_key(graph), static, TARGETS[placement["target"]]
         self.fused: set[fx.Node] = set()
         """The results of convolutions that absorb the sum which reads them."""
@@ -225,7 +237,7 @@ class _ActivationPlacer:
     def run(self) -> None:
         for key, node in self.nodes.items():
             operator = operator_of(node, self.model)
-            if key in self.static:
+            if key in self.static and not self._touches_unrounded(node):
                 layer = self.placement["layers"][key]
                 layer["source"] = self.on_grid.get(source_of(node)) or self._quantize(source_of(node), key)
                 # An integer matrix product can give floats, but an integer convolution can't.
@@ -243,7 +255,15 @@ class _ActivationPlacer:
                 self._quantize_result(node)
             elif self.target.is_onnx_runtime and (name := operator_name(node, self.model)) in _GATES:
                 is_integer = self._quantize_result(node) is not None
-                self.placement["hardswishes"] += [key] * (is_integer and name == "hardswish")
+                if is_integer and name in _GATED_KEYS:
+                    self.placement[_GATED_KEYS[name]].append(key)
+
+    def _touches_unrounded(self, layer: fx.Node) -> bool:
+        """Tell whether the layer reads or writes a value that must stay in float, so that it computes in float."""
+        norm = self.placement["layers"][layer.meta["key"]]["norm"]
+        ends = source_of(layer), through_relu(self.nodes[norm] if norm else layer, self.model)
+        is_convolution = operator_of(layer, self.model).kind.endswith("conv")
+        return any(each.meta["key"] in self.unrounded for each in ends[: 1 + is_convolution])
 
     def _fuses_with_sum(self, result: fx.Node) -> bool:
         """NVIDIA's rule: of a residual sum's two operands, only the shortcut is quantized."""
@@ -280,6 +300,8 @@ class _ActivationPlacer:
     def _quantize(self, node: fx.Node, reader: str | None) -> str | None:
         key: str = node.meta["key"]
         rule = None
+        if key in self.unrounded:
+            return None
         if self.by_rule:
             rule = self.by_rule.of_output(node) if reader is None else self.by_rule.of_input(self.nodes[reader])
             if rule is None:

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from compress.answers.evaluation import Evaluation
 from compress.answers.inference import answer_of
@@ -24,12 +24,13 @@ from compress.core.modules import copy_model, load_state, preserve_state, relati
 from compress.core.policy import Plan, Policy
 from compress.core.probes import probe
 from compress.core.samples import Samples
-from compress.core.state import state_of
+from compress.core.state import Placement, state_of
 from compress.errors import CheckError, under
 from compress.graph.capture import capture
 from compress.graph.parts import graph_of, parts_of, record_calls
 from compress.quantization.equalization import equalize
 from compress.quantization.fitting import fit_quantizers
+from compress.quantization.fragility import fragile_activations
 from compress.quantization.placement import left_in_float, place
 from compress.quantization.quantized import insert_quantizers, quantizers_of, to_float32
 from compress.quantization.quantizers import Quantizer
@@ -89,6 +90,10 @@ class Quantization(Policy):
             equalize(model, graphs, placement, survey.peaks)
             if relative_error(outputs(), original) > tolerance_for(original):  # untraced code reads those weights
                 load_state(model, saved)
+        may_keep_floats = settings.method == "ptq" and settings.activations == "auto" and not settings.rules
+        if may_keep_floats and (fragile := self._fragile(model, graph, placement, survey)):
+            placement = place(model, graphs, settings, self.target, in_float, fragile)
+            factors = plan_smoothing(model, graph, placement, survey) if smooths else {}
         ranges = ranges_by_rule(model, graph, placement, settings.statistics, self.inputs) if settings.rules else {}
         quantizers = insert_quantizers(model, placement, graphs)
         with quantizers.only():
@@ -105,6 +110,13 @@ class Quantization(Policy):
             quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
         fit_quantizers(model, graph, self.inputs, survey, settings)
         return model
+
+    def _fragile(self, model: nn.Module, graph: fx.Graph, placement: Placement, survey: Survey) -> list[str]:
+        fragile = fragile_activations(model, graph, placement, survey.peaks, self.samples)
+        if fragile and model is self.model:
+            names = ", ".join(key.lstrip(":") for key in fragile)
+            log.info(f"8 bits can't hold the values after {names}, so the layers around them compute in float.")
+        return fragile
 
 
 class PostTrainingQuantization(Quantization):

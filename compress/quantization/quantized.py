@@ -22,7 +22,14 @@ from compress.graph.operation import Operation
 from compress.graph.operators import argument, operator_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs, Rewritten
 from compress.quantization.grid import Grid
-from compress.quantization.quantizers import ActivationQuantizer, IntegerHardSwish, Norm, QuantizedLayer, Quantizer
+from compress.quantization.quantizers import (
+    ActivationQuantizer,
+    IntegerHardSwish,
+    IntegerSiLU,
+    Norm,
+    QuantizedLayer,
+    Quantizer,
+)
 from compress.quantization.rounders import INPUT, ActivationRounder, WeightRounder
 
 log = logging.getLogger(__name__)
@@ -35,6 +42,7 @@ class Quantizers(nn.Module):
         self.activations: Any = nn.ModuleList()
         self.layers: Any = nn.ModuleList()
         self.hardswish = IntegerHardSwish()
+        self.silu: Any = IntegerSiLU()
 
     def __iter__(self) -> Iterator[Quantizer]:
         return iter([*self.activations, *self.layers])
@@ -52,11 +60,11 @@ class Quantizers(nn.Module):
         before = [quantizer.enabled for quantizer in self]
         for quantizer in self:
             quantizer.enabled = quantizer in enabled
-        self.hardswish.enabled = False
+        self.hardswish.enabled = self.silu.enabled = False
         try:
             yield
         finally:
-            self.hardswish.enabled = True
+            self.hardswish.enabled = self.silu.enabled = True
             for quantizer, was in zip(self, before, strict=True):
                 quantizer.enabled = was
 
@@ -217,9 +225,9 @@ def _rewrite(model: nn.Module, graph: fx.Graph, placement: Placement, alone: Col
         listed = [nodes[reader] for reader in entry["readers"] if reader in nodes]
         for source in dict.fromkeys(source_of(reader) for reader in listed):
             quantize_after(source, key, [reader for reader in listed if source_of(reader) is source])
-    for key in placement.get("hardswishes", ()):
-        if key in nodes:
-            _replace_layer(nodes[key], None, f"{QUANTIZERS}.hardswish", "pointwise")
+    for listing, gate in (("hardswishes", "hardswish"), ("silus", "silu")):
+        for key in filter(nodes.__contains__, placement.get(listing, ())):
+            _replace_layer(nodes[key], None, f"{QUANTIZERS}.{gate}", "pointwise")
     for key, source_key in placement["repeats"].items():
         if key in nodes:
             quantize_after(nodes[key], source_key, list(nodes[key].users), True)

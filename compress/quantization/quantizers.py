@@ -316,3 +316,15 @@ class IntegerHardSwish(nn.Module):
             return F.hardswish(x)
         gate = F.hardsigmoid(x)
         return x * (gate + ((gate * 255).round() / 255 - gate).detach())
+
+
+class IntegerSiLU(nn.Module):
+    """x · sigmoid(x) as a table look-up and an integer product, between which the gate is a byte."""
+
+    enabled = True
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.enabled:
+            return F.silu(x)
+        gate = x.sigmoid()
+        return x * (gate + ((gate * 255).round() / 255 - gate).detach())

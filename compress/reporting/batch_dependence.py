@@ -30,7 +30,7 @@ def describe_batch_dependence(file: OnnxModel, task: Task) -> list[str]:
 def _without_padding(one: Inputs, task: Task) -> Inputs:
     if task.data.tokenizer is None:
         return one
-    return {name: each[:, : int(one["attention_mask"].sum())] for name, each in one.items()}
+    return task.data.for_model({name: each[:, : int(one["attention_mask"].sum())] for name, each in one.items()})
 
 
 def _answers(file: OnnxModel, task: Task, inputs: Inputs) -> list[torch.Tensor]:

@@ -117,6 +117,8 @@ class Task:
         settings = self.settings
         known = settings.model_dump(include={"inputs", "target", "max_length", "pairs"}, exclude_none=True)
         known |= self.data.metadata | (self.answer.metadata() if self.kind else {})
+        if self.data.signature:
+            known["imported"] = True
         if self.data.is_pixels:
             known |= self.data.picture_metadata()
         return {"mean": settings.mean, "std": settings.std, "labels": self.data.labels} | known

@@ -98,7 +98,7 @@ def test_ctrl_c_leaves_the_best_so_far_and_resume_goes_on(by_size, cli, monkeypa
     [
         (["lenet5", "fashion-mnist-sample"], "needs trained weights"),
         (["lenet5"], "name a model and its data"),
-        (["model.onnx", "fashion-mnist-sample"], "is an ONNX file"),
+        (["model.onnx", "fashion-mnist-sample"], "model.onnx does not exist"),
         (["missing/run", "fashion-mnist-sample"], "there is no file"),
         (["--resume", "fast", "--max-drop", 0], "takes nothing else"),
         (["--resume", "fast", "--seconds", 5], "holds none"),

@@ -210,3 +210,20 @@ def test_a_transformer_trains_through_its_quantizers(keys):
     assert (
         losses[-1] < 0.7 * losses[0] and file_error(compress.export(model, TEXT[0], "model.onnx"), model, TEXT[1]) < 0.1
     )
+
+
+@pytest.mark.parametrize("outlier", [1, 300])
+def test_only_an_activation_that_bytes_cannot_hold_stays_in_float(outlier):
+    layers = [nn.Conv2d(3, 8, 3), nn.SiLU(), nn.Conv2d(8, 8, 3, groups=8), nn.SiLU(), nn.Conv2d(8, 8, 1), nn.SiLU()]
+    model, x = (
+        nn.Sequential(*layers, nn.Conv2d(8, 8, 1), nn.SiLU(), nn.Conv2d(8, 4, 1)).eval(),
+        torch.randn(16, 3, 12, 12),
+    )
+    with torch.no_grad():
+        model[0].weight[0] *= outlier
+        model[2].weight[0] /= outlier
+    expected = model(x)
+    compress.quantize(model, [x])
+    in_float = [layer.name for layer in quantizers_of(model).layers if layer.source is None]
+    assert in_float == ([] if outlier == 1 else ["0", "2"])
+    assert ((model(x) - expected).square().mean().sqrt() / expected.std((0, 2, 3)).mean()) < 0.25

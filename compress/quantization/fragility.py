@@ -1,0 +1,71 @@
+"""Finding the few activations that 8 bits can't hold, so that the layers around them can stay in float.
+
+The usual case is an early feature map in which a few channels are many times as large as the rest. One scale then
+rounds the quiet channels to zero, and the depthwise convolution that follows has nothing to make up for that with.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor, fx, nn
+
+from compress.answers.inference import answer_of
+from compress.calibration.sensitivity import watch_gradients
+from compress.core.answer import Answer
+from compress.core.samples import Samples
+from compress.core.state import Placement
+from compress.errors import InputError
+from compress.graph.folding import by_key
+
+_INPUTS = 8
+# These three limits were chosen on YOLOX-nano. They leave all of ResNet-18 in int8.
+_LEAST_IMBALANCE = 8
+"""The largest channel must be this many times the median one."""
+_LEAST_HARM = 0.005
+"""This is a KL divergence of 0.005, or an error of 7% of the outputs' spread."""
+_LEAST_SHARE = 0.1
+"""An activation must also do this share of the harm that is left. Harm that is spread evenly has no cheap cure."""
+
+
+def fragile_activations(
+    model: nn.Module, graph: fx.Graph, placement: Placement, peaks: Mapping[str, Tensor], samples: Samples
+) -> list[str]:
+    """Return the keys of the activations that do most of the harm. `peaks` has the magnitudes of their channels."""
+    uneven = [key for key, peak in peaks.items() if peak.max() > _LEAST_IMBALANCE * peak[peak > 0].median()]
+    harms = _rounding_harms(model, graph, placement, samples) if uneven else {}
+    fragile, remaining = [], sum(harms.values())
+    for key in sorted(filter(harms.__contains__, uneven), key=harms.__getitem__, reverse=True):
+        if not harms[key] > max(_LEAST_HARM, _LEAST_SHARE * remaining):
+            break
+        fragile.append(key)
+        remaining -= harms[key]
+    return fragile
+
+
+def _rounding_harms(model: nn.Module, graph: fx.Graph, placement: Placement, samples: Samples) -> dict[str, float]:
+    """Rounding adds noise with a variance of step² / 12, and the Fisher information tells what that does."""
+    entries, nodes = placement["activations"], by_key(graph)
+    curvatures, lows, highs = (defaultdict[str, float](float) for _ in range(3))
+
+    def watch(node: fx.Node, value: Tensor) -> Callable[[Tensor], None]:
+        key, value = node.meta["key"], value.detach()
+        low, high = torch.stack(value.aminmax()).clamp(*entries[key]["useful"]).tolist()
+        lows[key], highs[key] = min(lows[key], low), max(highs[key], high)
+        return partial(add, key, value != 0)  # Zero lies on every grid.
+
+    def add(key: str, is_rounded: Tensor, gradient: Tensor) -> None:
+        curvatures[key] += float(gradient[is_rounded].square().sum()) / 2
+
+    watched = {nodes[key] for key, entry in entries.items() if not entry.get("smoothed")}
+    count = watch_gradients(model, graph, watched, samples.inputs(limit=_INPUTS), partial(_answer, samples), watch)
+    return {key: total / count * ((highs[key] - lows[key]) / 255) ** 2 / 12 for key, total in curvatures.items()}
+
+
+def _answer(samples: Samples) -> Answer | None:
+    """Quantizing needs no answer, so outputs that can't be read as one count by their relative error."""
+    with suppress(InputError):
+        return answer_of(samples)
+    return None
