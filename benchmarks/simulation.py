@@ -51,10 +51,11 @@ class World:
         candidate = Candidate(str(trial), trial, None, shares, steps / 100, seconds)
         if trial.exports:
             is_float, is_quick = trial.precision == "float", trial.precision == "quick"
+            is_float |= trial.precision == "weights only"
             lost += 0 if is_float else self.quick_drop if is_quick else self.careful_drop
             seconds |= {"quantize": 0 if is_float else self.quantize / (2 if is_quick else 1), "export": self.export}
             kept = 0.1 + 0.9 * share  # A tenth of each figure can't be pruned.
-            latency, size = (1, 4) if is_float else (1 / self.int8_speedup, 1)
+            latency, size = 1 if is_float else 1 / self.int8_speedup, 4 if trial.precision == "float" else 1
             candidate.file, candidate.figures = (
                 "file",
                 {"latency_ms": latency * kept, "bytes": size * kept, "macs": kept},

@@ -103,8 +103,7 @@ class QuantizeSettings(Settings):
     """For embeddings, usually 8 or 4. null keeps them in float."""
     activations: Literal["auto", "static", "dynamic"] = "auto"
     """Whether a linear layer's input has a calibrated range, or one taken at run time. `auto` is dynamic where a
-    layer reads tokens or a layer norm's output. Convolutions are static. In PTQ, `auto` also leaves in float the few
-    activations whose rounding would do most of the harm."""
+    layer reads tokens or a layer norm's output. Convolutions are always static."""
     smooth: bool = True
     """Shrink outlier channels of linear layers' inputs, wherever that lowers the measured error."""
     weights_only: bool = False
@@ -122,7 +121,8 @@ class QuantizeSettings(Settings):
     calibration_samples: PositiveCount = 1024
     """The most training inputs to calibrate on."""
     equalize: bool = True
-    """PTQ: even out channel ranges across layers first."""
+    """PTQ: even out channel ranges across layers first. The few feature maps that stay too uneven for 8 bits are left
+    in float, with the arithmetic of the layers around them."""
     rounding: Literal["compensated", "nearest"] = "compensated"
     """PTQ: `compensated` makes up for each weight's rounding error with the weights not yet rounded."""
     bias_correction: bool = True

@@ -19,6 +19,7 @@ from compress.core.samples import Samples
 from compress.core.state import Placement
 from compress.errors import InputError
 from compress.graph.folding import by_key
+from compress.graph.operators import shape_of
 
 _INPUTS = 8
 # These three limits were chosen on YOLOX-nano. They leave all of ResNet-18 in int8.
@@ -33,8 +34,10 @@ _LEAST_SHARE = 0.1
 def fragile_activations(
     model: nn.Module, graph: fx.Graph, placement: Placement, peaks: Mapping[str, Tensor], samples: Samples
 ) -> list[str]:
-    """Return the keys of the activations that do most of the harm. `peaks` has the magnitudes of their channels."""
-    uneven = [key for key, peak in peaks.items() if peak.max() > _LEAST_IMBALANCE * peak[peak > 0].median()]
+    """Return the keys of the feature maps that do most of the harm. `peaks` has the magnitudes of their channels."""
+    nodes = by_key(graph)
+    maps = {key: peak for key, peak in peaks.items() if len(shape_of(nodes[key]) or ()) > 2}
+    uneven = [key for key, peak in maps.items() if peak.max() > _LEAST_IMBALANCE * peak[peak > 0].median()]
     harms = _rounding_harms(model, graph, placement, samples) if uneven else {}
     fragile, remaining = [], sum(harms.values())
     for key in sorted(filter(harms.__contains__, uneven), key=harms.__getitem__, reverse=True):

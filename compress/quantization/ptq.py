@@ -90,7 +90,7 @@ class Quantization(Policy):
             equalize(model, graphs, placement, survey.peaks)
             if relative_error(outputs(), original) > tolerance_for(original):  # untraced code reads those weights
                 load_state(model, saved)
-        may_keep_floats = settings.method == "ptq" and settings.activations == "auto" and not settings.rules
+        may_keep_floats = settings.method == "ptq" and settings.equalize and not settings.rules
         if may_keep_floats and (fragile := self._fragile(model, graph, placement, survey)):
             placement = place(model, graphs, settings, self.target, in_float, fragile)
             factors = plan_smoothing(model, graph, placement, survey) if smooths else {}

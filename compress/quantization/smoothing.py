@@ -68,6 +68,8 @@ def plan_smoothing(model: nn.Module, graph: fx.Graph, placement: Placement, surv
     """Notes it in the placement, and returns the factors by the keys of the layers."""
     nodes, chosen = by_key(graph), dict[str, Tensor]()
     for node, keys in smoothable(model, graph, placement).items():
+        if node not in survey.samples:  # It was on an earlier quantizer's grid when the survey was made.
+            continue
         entries = [placement["layers"][key] for key in keys]
         weights = [
             Operation.of_node(nodes[key], model).outputs_first(tensor_at(model, entry["weight"]))

@@ -203,13 +203,9 @@ class Grid(nn.Module):
     def forward(self, x):
         rows = self.head(self.body(x)).view(1, 6, -1)
         rows = rows - rows.mean(2, keepdim=True)
-        return torch.cat(
-            [
-                2000 * rows[:, :4] + torch.tensor([[32.0], [16], [32], [16]]),
-                (rows[:, 4:] + torch.tensor([[-3.0], [0]])).sigmoid(),
-            ],
-            1,
-        )
+        rows = rows / rows.square().mean(2, keepdim=True).sqrt()
+        boxes = 3 * rows[:, :4] + torch.tensor([[32.0], [16], [32], [16]])
+        return torch.cat([boxes, (rows[:, 4:] - 1).sigmoid()], 1)
 
 
 def test_a_run_on_an_ultralytics_file_needs_no_settings_and_draws_its_boxes():

@@ -47,8 +47,8 @@ def test_every_search_ends_in_its_time_and_resumes_where_it_was(seconds):
     ("world", "ladder"),
     [
         (World(quick_drop=3), ["quick", "careful", "careful"]),
-        (World(quick_drop=3, careful_drop=2), ["quick", "careful", "sensitive in float", "float"]),
-        (World(int8_speedup=0.9), ["quick", "float"]),
+        (World(quick_drop=3, careful_drop=2), ["quick", "careful", "sensitive in float", "weights only"]),
+        (World(int8_speedup=0.9), ["quick", "weights only"]),
     ],
 )
 def test_int8_that_is_too_lossy_or_too_slow_gives_way(world, ladder):

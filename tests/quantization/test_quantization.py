@@ -385,5 +385,5 @@ def test_quantize_warns_when_its_result_is_far_from_the_original(caplog):
     sounds = torch.sin(torch.arange(256) * 0.4 + torch.rand(32, 1, 1) * 6) + 1e-4 * torch.randn(32, 1, 256)
     compress.quantize(Spectrum().eval(), [sounds], exclude=["fourier"])
     assert "off by" not in caplog.text
-    compress.quantize(Spectrum().eval(), [sounds])
+    compress.quantize(Spectrum().eval(), [sounds], equalize=False)
     assert "off by" in caplog.text and "max_drop" in caplog.text
