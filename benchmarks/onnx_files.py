@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw, ImageFont
 
 import compress
@@ -81,8 +81,9 @@ def file_ends() -> Path:
 
 
 def minilm() -> list[object]:
-    folder = snapshot_download("Xenova/all-MiniLM-L6-v2", allow_patterns=["*.json", "*.txt", "onnx/model.onnx"])
-    return [Path(folder, "onnx", "model.onnx"), shared("stsb"), *settings("data.pooling=mean")]
+    names = ("config.json", "tokenizer.json", "tokenizer_config.json", "onnx/model.onnx")
+    *_, model = (hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in names)
+    return [Path(model), shared("stsb"), *settings("data.pooling=mean")]
 
 
 def rapidocr(part: str, data: Path, size: str, *others: str) -> list[object]:

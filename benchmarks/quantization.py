@@ -54,8 +54,10 @@ def mark_full_range(path: Path) -> None:
 def with_onnx_runtime(source: Path, target: Path, calibration: Tensor, **options: object) -> None:
     from onnxruntime import quantization
 
+    name = OnnxModel(source).inputs[0].name
+
     class Reader(quantization.CalibrationDataReader):
-        feeds = iter([{"input": image[None].numpy()} for image in calibration])
+        feeds = iter([{name: image[None].numpy()} for image in calibration])
 
         def get_next(self) -> dict | None:
             return next(self.feeds, None)
@@ -67,12 +69,13 @@ def with_onnx_runtime(source: Path, target: Path, calibration: Tensor, **options
         mark_full_range(target)
 
 
-def with_nncf(source: Path, target: Path, calibration: Tensor) -> None:
+def with_nncf(source: Path, target: Path, calibration: Tensor, mixed: bool = False) -> None:
     import nncf
 
     nncf.set_log_level(logging.ERROR)
-    data = nncf.Dataset([{"input": image[None].numpy()} for image in calibration])
-    onnx.save(nncf.quantize(onnx.load(source), data, subset_size=len(calibration)), target)
+    name, preset = OnnxModel(source).inputs[0].name, nncf.QuantizationPreset.MIXED if mixed else None
+    data = nncf.Dataset([{name: image[None].numpy()} for image in calibration])
+    onnx.save(nncf.quantize(onnx.load(source), data, preset=preset, subset_size=len(calibration)), target)
     mark_full_range(target)
 
 

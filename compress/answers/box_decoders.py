@@ -243,7 +243,23 @@ class OwnPostProcessing(_FromRawOutputs):
         return [torch.column_stack([each["boxes"], each["scores"], each["labels"]]) for each in found]
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
-        return []
+        """Only a detector that torchvision builds by name, and that has no layers after its head, can be finished
+        without its weights."""
+        if not (built := about.get("torchvision_detector")):
+            return []
+        return [
+            "from torch import from_numpy, no_grad",
+            "from torchvision.models import get_model",
+            f"detector = get_model({built['name']!r}, weights_backbone=None, **{built['args']!r}).eval()",
+            "pictures = from_numpy(next(iter(inputs.values())))",
+            "features = no_grad()(detector.backbone)(detector.transform(pictures)[0].tensors)  # Only their sizes "
+            "count.",
+            "head = "
+            "{port.name.removeprefix('head_'): from_numpy(x) for port, x in zip(session.get_outputs(), outputs)}",
+            "detector.backbone.forward, detector.head.forward = lambda _: features, lambda _: head",
+            "found = detector(pictures)[0]",
+            "boxes, scores, classes = (found[key].numpy() for key in ('boxes', 'scores', 'labels'))",
+        ]
 
 
 def _are_probabilities(values: Tensor) -> bool:

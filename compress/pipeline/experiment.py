@@ -93,6 +93,7 @@ class Experiment:
         self.task.check_model(self.initial.model)
         self.task.read_model(self.initial.model)
         self.example = self.task.example()
+        self._note_torchvision_detector()
         self.tokenizer_files = self.task.data.text_files() if hasattr(self.task, "data") else {}
         self.deadline = Deadline()
         """A search sets this. Calibration, refitting and training give up once it has passed."""
@@ -102,6 +103,12 @@ class Experiment:
         self.has_baseline = bool(recipe.pretrain or (recipe.model.weights and not self.initial.has_new_head))
         self._caches: dict[tuple[Any, ...], AnswerCache] | None = None
         self._scores: dict[tuple[Any, ...], Any] | None = None
+
+    def _note_torchvision_detector(self) -> None:
+        """The usage code of a one-stage detector lets torchvision decode the file's outputs."""
+        library, _, name = self.initial.name.partition("/")
+        if library == "torchvision" and self.task.answer.context.finish and hasattr(self.initial.model, "head"):
+            self.task.data.metadata["torchvision_detector"] = {"name": name, "args": self.initial.args}
 
     def _settle_free_axes(self, settings: ExportSettings) -> dict[str, list[int]]:
         """Return the axes that the answer wants free, as far as the model allows it and the recipe leaves it open."""

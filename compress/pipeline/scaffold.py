@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from compress.config.answer import KIND_OF_TASK
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
-from compress.config.models import HUB, LIBRARIES, with_hub_prefix
+from compress.config.models import HUB, LIBRARIES, is_onnx_file, with_hub_prefix
 from compress.config.reader import Parsed
 from compress.config.recipe import Recipe
 from compress.core.files import write_file
@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 _READING_KEYS = ("inputs", "target", "encoding", "decimal")
 """The keys of the `data` block that say how a table is read."""
+_PICTURE_KEYS = ("size", "mean", "std", "channel_order", "crop_mode", "fill")
+_INIT_KEYS = (*(f"data.{key}" for key in (*_READING_KEYS, *_PICTURE_KEYS)), "answer.decode")
+"""These are the keys that may be needed before the model runs at all, as for an ONNX file."""
 _RECIPE = """\
 # yaml-language-server: $schema=recipe.schema.json
 # Run it with: nncompress --recipe recipe.yaml      (--dry-run shows the plan first)
@@ -179,8 +182,8 @@ def write_scaffold(
     overrides: Overrides,
 ) -> str:
     """Returns the plan of the recipe that it has written."""
-    if others := [key for key, _ in overrides if key.removeprefix("data.") not in _READING_KEYS]:
-        keys = ", ".join(f"data.{key}" for key in _READING_KEYS)
+    if others := [key for key, _ in overrides if key not in _INIT_KEYS]:
+        keys = ", ".join(_INIT_KEYS)
         raise InputError(f"init takes only {keys} here. Write other keys into the recipe.", (others[0],), "--set")
     if existing := [path for name in ("recipe.yaml", "schedule.yaml") if (path := out / name).exists()]:
         raise InputError(f"{existing[0]} exists, and is never overwritten. Choose another folder with --out.")
@@ -189,12 +192,15 @@ def write_scaffold(
     from compress.pipeline.experiment import Experiment
 
     given = suggest_recipe(data, inputs, target, model, weights, task, overrides)
-    experiment = Experiment(load_recipe(given).recipe)
+    given["data"] |= {key[5:]: value for key, value in overrides if key.removeprefix("data.") in _PICTURE_KEYS}
+    experiment = Experiment(load_recipe(given, [each for each in overrides if each[0] == "answer.decode"]).recipe)
     names, block = {"weights": given["model"]["weights"]}, given["data"]
     names |= {"model": experiment.initial.name, "data": block["name"], "path": block["path"]}
     amounts, kinds = _amounts(experiment)
     amounts["columns"] = "".join(
-        f"  {key}: {json.dumps(block[key], ensure_ascii=False)}\n" for key in _READING_KEYS if key in block
+        f"  {key}: {json.dumps(block[key], ensure_ascii=False)}\n"
+        for key in (*_READING_KEYS, *_PICTURE_KEYS)
+        if key in block
     )
     kind = experiment.task.answer.kind
     if named := given.get("task") or next(
@@ -203,6 +209,8 @@ def write_scaffold(
         names["task"], template = named, _RECIPE.replace("{purpose}", "task: {task}")
     else:
         line = "# answer: class  # what the outputs mean" if kind == "unknown" else f"answer: {kind}"
+        if decode := experiment.recipe.answer.decode:
+            names["decode"], line = decode, "answer: {{kind: boxes, decode: {decode}}}"
         template = _RECIPE.replace("{purpose}", line)
     schedule, plan = _schedule_that_fits(template.format(**_quoted(names, Path()), **amounts), kinds)
     write_file(out / "schedule.yaml", schedule)
@@ -235,6 +243,8 @@ def _quoted(names: dict[str, str | None], folder: Path) -> dict[str, str]:
         if value.startswith(HUB) and key == "model":
             return HUB + relocated("path", inner) if Path(inner := value.removeprefix(HUB)).is_dir() else value
         file, colon, attribute = value.rpartition(":") if ".py:" in value else (value, "", "")
+        if key == "model" and is_onnx_file(value):
+            return os.path.relpath(Path(value).expanduser().absolute(), folder.resolve())
         if colon or key == "path" or (key == "weights" and value != "pretrained"):
             return os.path.relpath(Path(file).expanduser().resolve(), folder.resolve()) + colon + attribute
         return value

@@ -105,7 +105,9 @@ def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: 
     elif "picture" in names and task.answer.kind != "image":
         preprocessing = {key: about.get(key) for key in PREPROCESSING} | {"channels": task.settings.channels}
         settings = DataSettings.model_validate(preprocessing)
-        own = task.data.normalized(fitted_pixels(open_image(scratch / "picture.png"), settings)[None]).cpu()
+        # A model of grey pictures gets grey files, which are resized as they are.
+        picture = open_image(scratch / "picture.png").convert("L" if settings.channels == 1 else "RGB")
+        own = task.data.normalized(fitted_pixels(picture, settings)[None]).cpu()
     else:
         return given
     return resize_batch(own, batch_size(given))
