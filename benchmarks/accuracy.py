@@ -12,7 +12,8 @@ import compress
 from benchmarks.common import WORK, finished, from_baseline, training
 from benchmarks.peers import calibration_images, experiment_for, held_out_batches, top1, torch_pruned
 from benchmarks.quantization import distance, logits, with_nncf, with_onnx_runtime
-from compress.exporting.runtime import OnnxModel, latencies_ms
+from compress.exporting.latency import latencies_ms
+from compress.exporting.runtime import OnnxModel
 from compress.graph.costs import total_costs
 from compress.reporting.tables import table
 

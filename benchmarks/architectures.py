@@ -15,7 +15,8 @@ from benchmarks.families import FAMILIES, check_family
 from compress.core.devices import keep_freed_memory
 from compress.core.inputs import tensors_in
 from compress.core.modules import predict, relative_error
-from compress.exporting.runtime import latencies_ms, operator_counts
+from compress.exporting.latency import latencies_ms
+from compress.exporting.runtime import operator_counts
 from tests.helpers import enliven, parameter_count
 
 TORCHVISION = """alexnet vgg11_bn resnet18 resnet50 resnext50_32x4d wide_resnet50_2 densenet121 googlenet inception_v3

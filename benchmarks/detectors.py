@@ -19,7 +19,8 @@ from benchmarks.pretrained import shared
 from benchmarks.quantization import mark_full_range, with_nncf, with_onnx_runtime
 from compress.config.document import parse_assignment
 from compress.core.statistics import Statistics
-from compress.exporting.runtime import OnnxModel, latencies_ms
+from compress.exporting.latency import latencies_ms
+from compress.exporting.runtime import OnnxModel
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
 from compress.reporting.tables import table

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from benchmarks.common import WORK
 from benchmarks.onnx_files import settings
 from benchmarks.optimize import CASES, optimized
-from compress.exporting.runtime import latencies_ms
+from compress.exporting.latency import latencies_ms
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import read_report
 from compress.pipeline.latency import latency_inputs

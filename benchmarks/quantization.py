@@ -17,7 +17,8 @@ from torch.nn import functional as F
 import compress
 from benchmarks.common import WORK, interleaved, kodak_images, median_ratio
 from compress.data.images import open_image, to_pixels
-from compress.exporting.runtime import FULL_RANGE_KEY, OnnxModel, latencies_ms
+from compress.exporting.latency import latencies_ms
+from compress.exporting.runtime import FULL_RANGE_KEY, OnnxModel
 from compress.reporting.tables import table
 
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]

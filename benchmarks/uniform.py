@@ -6,7 +6,7 @@ from pathlib import Path
 import compress
 from benchmarks.common import WORK, finished
 from compress.core.modules import copy_model
-from compress.exporting.runtime import latencies_ms
+from compress.exporting.latency import latencies_ms
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import read_report
 from compress.pipeline.latency import latency_inputs

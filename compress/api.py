@@ -21,12 +21,14 @@ from compress.config.quantization import QuantizeSettings
 from compress.config.schedule import PolicySpec
 from compress.config.sources import RecipeSource
 from compress.config.times import Timeline, Window
+from compress.core.generators import generates, is_encoder_decoder
 from compress.core.inputs import Inputs, as_float32, cloned
 from compress.core.modules import broadcast_among_ranks, unwrap
 from compress.core.samples import Loss, Samples
 from compress.core.state import is_quantized, state_of
 from compress.errors import CompressError, InputError
 from compress.exporting.exporter import deployable, write_checked
+from compress.generation.teacher_forcing import with_decoder_inputs
 from compress.importing.importer import import_onnx
 from compress.pipeline import launch
 from compress.pipeline.folder import new_folder
@@ -185,6 +187,9 @@ def quantize(
 ) -> nn.Module:
     """Quantize in place, with the keys of the `quantize` policy. `calibration` is an iterable of input batches."""
     settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
+    if is_encoder_decoder(unwrap(model)):
+        items = [calibration] if isinstance(calibration, Tensor | Mapping) else calibration
+        calibration = (with_decoder_inputs(unwrap(model), item) for item in items)
     samples = Samples(unwrap(model), data=_repeatable(calibration), declared=parse_answer(answer))
     samples.broadcast, target = broadcast_among_ranks(model), ExportSettings.parse({"target": target}).target
     policy = PolicyFactory(samples, target=target).build(PolicySpec(quantize=settings), Window())
@@ -214,6 +219,8 @@ def export(
     if data is not None and settings.precision != "float16":
         raise InputError('is read only with precision="float16". Remove it.', ("data",))
     calibration = () if data is None else Samples(model, example, _repeatable(data)).inputs()
+    if settings.cache is None and generates(model):
+        log.warning("The file has no KV cache, so it suits scoring a text. To generate, export it with cache=True.")
     write_checked(deployable(model, example), example, path, settings, metadata or {}, calibration=calibration)
     return path
 

@@ -3,6 +3,8 @@
 python run_onnx.py model.onnx [picture.png]
 python run_onnx.py model.onnx "a sentence" ["the second of a pair"]
 python run_onnx.py model.onnx 12.5 40 ...      (a table's numeric columns)
+python run_onnx.py model.onnx "a prompt"       (a language model; a chat template needs jinja2)
+python run_onnx.py decoder_model_merged.onnx speech.wav      (Whisper, which needs soundfile and soxr)
 """
 
 import contextlib
@@ -16,6 +18,7 @@ import onnxruntime
 
 path, given = Path(sys.argv[1]), sys.argv[2:]
 session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+folder = path.resolve().parents[1] if path.resolve().parent.name == "onnx" else path.parent  # as in deploy/
 about = {}
 for key, value in session.get_modelmeta().custom_metadata_map.items():
     with contextlib.suppress(ValueError):  # Entries from another exporter need not be JSON.
@@ -27,12 +30,16 @@ if len(shape) == 3:
     from PIL import Image, ImageOps
 
 
-def from_text():
+def load_tokenizer():
     from tokenizers import Tokenizer
 
-    folder = path.resolve().parents[1] if path.resolve().parent.name == "onnx" else path.parent  # as in deploy/
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.no_padding()
+    return tokenizer
+
+
+def from_text():
+    tokenizer = load_tokenizer()
     tokenizer.enable_truncation(about["max_length"])
     tokens = tokenizer.encode(*given or ["An example."])
     fields = {"input_ids": tokens.ids, "attention_mask": tokens.attention_mask, "token_type_ids": tokens.type_ids}
@@ -93,6 +100,106 @@ def from_numbers():
     return {names[0]: np.array(given, np.float32)}
 
 
+def read_recording():
+    import soundfile
+    import soxr
+
+    if not given:
+        sys.exit("Give a recording.")
+    channels, rate = soundfile.read(given[0], dtype="float32", always_2d=True)
+    samples = soxr.resample(channels.mean(1), rate, about["sampling_rate"])
+    return samples[: about["max_seconds"] * about["sampling_rate"]]
+
+
+def log_mel(samples):
+    """Return Whisper's features: a spectrogram of the padded clip, on Slaney's mel scale."""
+    settings = json.loads((folder / "preprocessor_config.json").read_bytes())
+    size, rate = settings["n_fft"], settings["sampling_rate"]
+    padded = np.pad(np.pad(samples, (0, settings["n_samples"] - len(samples))), size // 2, "reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(padded, size)[:: settings["hop_length"]][:-1]
+    power = np.abs(np.fft.rfft(frames * np.hanning(size + 1)[:-1])) ** 2
+    mels = np.linspace(0, 15 + 27 * np.log(8) / np.log(6.4), settings["feature_size"] + 2)  # up to 8,000 Hz
+    edges = np.where(mels < 15, mels * 200 / 3, 1000 * 6.4 ** ((mels - 15) / 27))
+    triangles = np.lib.stride_tricks.sliding_window_view(edges, 3)
+    filters = [np.interp(np.fft.rfftfreq(size, 1 / rate), each, [0, 2 / (each[2] - each[0]), 0]) for each in triangles]
+    levels = np.log10(np.maximum(np.array(filters) @ power.T, 1e-10))
+    return ((np.maximum(levels, levels.max() - 8) + 4) / 4).astype(np.float32)
+
+
+def encoded():
+    """Run the encoder, and return what the decoder takes of it."""
+    name = "encoder_model.onnx" if path.name == "decoder_model_merged.onnx" else f"{path.stem}.encoder.onnx"
+    encoder = onnxruntime.InferenceSession(path.with_name(name), providers=["CPUExecutionProvider"])
+    if "sampling_rate" in about:
+        return {"encoder_hidden_states": encoder.run(None, {"input_features": log_mel(read_recording())[None]})[0]}
+    tokens = np.array([load_tokenizer().encode(*given or ["An example."]).ids], np.int64)
+    (states,) = encoder.run(None, {"input_ids": tokens, "attention_mask": np.ones_like(tokens)})
+    return {"encoder_hidden_states": states, "encoder_attention_mask": np.ones_like(tokens)}
+
+
+def prompt_tokens():
+    """A chat model gets the text as a user's message."""
+    text = " ".join(given) or "Hello"
+    if not (template := folder / "chat_template.jinja").exists():
+        return load_tokenizer().encode(text).ids
+    from jinja2.sandbox import SandboxedEnvironment
+
+    special = json.loads((folder / "tokenizer_config.json").read_bytes())
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+    chat = special | {"messages": [{"role": "user", "content": text}], "add_generation_prompt": True}
+    text = environment.from_string(template.read_text("utf-8")).render(chat, strftime_now=time.strftime)
+    return load_tokenizer().encode(text, add_special_tokens=False).ids
+
+
+def generate(rules, feed):
+    """Yield the likeliest token again and again. The file's `present` outputs are the next call's past."""
+    past = [port for port in session.get_inputs() if port.name.startswith("past_key_values")]
+    feed |= {port.name: np.zeros((1, port.shape[1], 0, port.shape[3]), np.float32) for port in past}
+    tokens, seen = [], 0
+    while len(tokens) < rules["max_length"]:
+        prompt = rules["prompt"][len(tokens) :]
+        if prompt and prompt[0] is not None:
+            tokens.append(prompt[0])
+            continue
+        feed["input_ids"], feed["use_cache_branch"] = np.array([tokens[seen:]], np.int64), np.array([seen > 0])
+        feed["attention_mask"] = np.ones((1, len(tokens)), np.int64)
+        feed["position_ids"] = np.arange(seen, len(tokens), dtype=np.int64)[None]
+        logits, *present = session.run(None, {name: feed[name] for name in names})
+        feed |= {port.name: values for port, values in zip(past, present, strict=True) if values.size}
+        seen, logits = len(tokens), logits[0, -1]
+        if prompt:  # Whisper names the language.
+            tokens.append(max(rules["languages"], key=logits.__getitem__))
+            continue
+        logits[rules.get("suppressed", [])] = -np.inf
+        if seen == len(rules["prompt"]):
+            logits[rules.get("suppressed_at_first", [])] = -np.inf
+        if (token := int(logits.argmax())) in rules["end"]:
+            return
+        tokens.append(token)
+        yield token
+
+
+def stream_reply():
+    from tokenizers.decoders import DecodeStream
+
+    tokenizer, stream, count, start = load_tokenizer(), DecodeStream(skip_special_tokens=True), 0, time.perf_counter()
+    if "decoding" in about:
+        tokens = generate(about["decoding"], encoded())
+    else:
+        prompt = prompt_tokens()
+        length = min(len(prompt) + 200, about.get("max_positions") or sys.maxsize)
+        tokens = generate({"prompt": prompt, "end": about["end_tokens"], "max_length": length}, {})
+    for token in tokens:
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
+        count += 1
+    print(f"\n{count} tokens in {time.perf_counter() - start:.2f} s")
+
+
+if "cache" in about:
+    stream_reply()
+    sys.exit()
+if "sampling_rate" in about:
+    sys.exit("report.html has the code that runs a CTC model. It uses the model's own feature extractor.")
 one = from_text() if "input_ids" in names else from_picture() if len(shape) == 3 else from_numbers()
 inputs = {name: value[None].repeat(batch if isinstance(batch, int) else 1, axis=0) for name, value in one.items()}
 for port in session.get_inputs():

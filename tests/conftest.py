@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from compress.exporting.runtime import latency_table
+from compress.exporting.latency import latency_table
 from compress.pipeline.usage_check import check_usage
 
 settings.register_profile(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from compress.answers.bootstrap import paired_interval, spread_of_one_row
 from compress.core.answer import Answer, Examples, Figures, Metric, Reading
-from compress.core.inputs import batch_size, call, cloned, map_tensors, moved, tensors_in
+from compress.core.inputs import batch_size, cloned, map_tensors, moved, tensors_in
 from compress.core.modules import in_mode
 from compress.core.statistics import Columns, Statistics
 
@@ -90,7 +91,7 @@ class Evaluation:
     def _rows_by_batch(self, predict: Predictor) -> Iterator[Columns]:
         seen, measured = 0, self.measured_part(predict)
         for number, examples in enumerate(self.batches()):
-            outputs, count = _call(measured, examples), batch_size(examples.inputs)
+            outputs, count = self._predictions(measured, examples), batch_size(examples.inputs)
             device = tensors_in(examples.inputs)[0].device
             positions = torch.arange(seen, seen := seen + count) if examples.positions is None else examples.positions
             columns: Columns = {"position": positions.to(device)}
@@ -104,10 +105,15 @@ class Evaluation:
                 columns |= self.answer.compare(reading, moved(original, device), examples)
             yield columns
 
+    def _predictions(self, predict: Predictor, examples: Examples) -> Any:
+        """The model gets a copy of the inputs, as it may overwrite them."""
+        with in_mode(predict, False) if isinstance(predict, nn.Module) and predict.training else nullcontext():
+            return self.answer.predictions(predict, cloned(examples.inputs))
+
     def _original_answers(self, number: int, examples: Examples, known: Reading | None) -> Reading:
         if number in self._kept:
             return self._kept[number]
-        reading = known or self.answer.read(_call(self._measured_original, examples), examples.inputs)
+        reading = known or self.answer.read(self._predictions(self._measured_original, examples), examples.inputs)
         reading = self.answer.remember(reading, examples)
         if (size := sum(tensor.nbytes for tensor in tensors_in(reading))) <= self._room:
             # A copy, since a view would keep all that it was cut from.
@@ -208,14 +214,6 @@ class Evaluation:
             unseen = 0.0
         low, high = paired_interval(self.points, before, after, unseen)
         return (low, high) if self.metric else (min(max(low, 0.0), points), max(high, points))
-
-
-def _call(predict: Predictor, examples: Examples) -> Any:
-    """A model may overwrite its inputs, and they are needed again."""
-    if not isinstance(predict, nn.Module) or not predict.training:
-        return call(predict, cloned(examples.inputs))
-    with in_mode(predict, False):
-        return call(predict, cloned(examples.inputs))
 
 
 def _or_worst(value: Tensor) -> float:

@@ -12,6 +12,7 @@ _KIND_OF_HEAD = {
     "ForQuestionAnsweringSimple": "span",
     "ForCausalLM": "next_token",
     "LMHeadModel": "next_token",
+    "ForCTC": "transcript",
     "ForSemanticSegmentation": "mask",
     "ForImageSuperResolution": "image",
     "ForDepthEstimation": "values",
@@ -21,11 +22,14 @@ _KIND_OF_HEAD = {
     "Model": "embedding",
 }
 """By the end of a transformers class's name. The first match counts."""
+_GENERATING_HEADS = ("ForConditionalGeneration", "ForSpeechSeq2Seq", "ForSeq2SeqLM", "MarianMTModel")
 _IMAGENET_CLASSES = (1000, 1001, 11221, 11821, 21841, 21843)
 
 
 def kind_of_architecture(architecture: str, config: Mapping[str, Any]) -> str | None:
     """Read the kind from the name of a transformers class, and for a classifier also from its config."""
+    if config.get("is_encoder_decoder") and architecture.endswith(_GENERATING_HEADS):
+        return "transcript"
     for ending, kind in _KIND_OF_HEAD.items():
         if architecture.endswith(ending):
             return kind

@@ -112,6 +112,8 @@ def _outputs(model: Callable[..., Any], inputs: Inputs) -> Any:
 
 def _declared_kind(model: nn.Module, examples: Examples) -> str | None:
     kind = kind_of_model(model)
+    if kind == "transcript":
+        return None  # Bare batches come without a tokenizer, so their logits are judged as they are.
     if kind == "score" and not _holds_pairs(model, examples.inputs):
         return "values" if examples.targets is None else None
     return kind

@@ -26,9 +26,6 @@ def labels_line(about: Mapping[str, Any]) -> str:
     return f"labels = list(range({len(labels)}))" if are_numbers else f"labels = {labels!r}"
 
 
-"""The line of usage code that reads the class names from the file."""
-
-
 def soft_target_loss(
     logits: Tensor, teacher_probabilities: Tensor, temperature: float, axis: int = 1, masks: Sequence[Tensor] = ()
 ) -> Tensor:
@@ -47,6 +44,7 @@ def kl_divergence(logits: Tensor, original: Tensor, axis: int) -> Tensor:
 class Logits(Answer):
     has_temperature = True
     counts_decisions = True
+    sensitivity_temperature = SENSITIVITY_TEMPERATURE
 
     @property
     def axis(self) -> int:
@@ -76,7 +74,7 @@ class Logits(Answer):
         if reading.mask is not None:
             logits, axis = logits.movedim(axis, -1)[reading.mask], -1
         logits = logits.nan_to_num(0, 0, -1e4).clamp_min(-1e4)
-        roots = (logits.detach() / SENSITIVITY_TEMPERATURE).softmax(axis).sqrt()
+        roots = (logits.detach() / self.sensitivity_temperature).softmax(axis).sqrt()
         signs = random_signs(logits, generator)
         # These weights have the covariance diag(p) - p·pᵀ, which is the Fisher information of a softmax.
         return (logits * roots * (signs - roots * (roots * signs).sum(axis, keepdim=True))).sum()

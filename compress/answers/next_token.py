@@ -3,22 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from compress.answers.logits import LOWEST_LOGIT, Logits
+from compress.answers.token_logits import TokenLogits, mean_divergence, real_positions
 from compress.core.answer import NO_TARGET, Examples, Figures, NameOf, Reading
-from compress.core.devices import seeded
 from compress.core.inputs import Inputs, tensors_in
 from compress.core.statistics import Columns, Statistics
 
-_SAMPLED_TOKENS = 128
-"""The original's distribution is kept as so many draws at each position. In full it would take 200 kB a token."""
 _SHOWN_TOKENS = 24
 
 
-class NextToken(Logits):
+class NextToken(TokenLogits):
     """Targets are the input's own tokens, unshifted, with NO_TARGET for padding, as transformers' `labels` are."""
 
     kind = "next_token"
@@ -26,15 +22,10 @@ class NextToken(Logits):
     metric = "perplexity"
     unit = "% in perplexity"
     higher_is_better = False
-    counts_decisions = False
     is_own_target = True
     row_name = "texts"
     enough_examples = 24
     evaluation_batch = 2
-
-    @property
-    def axis(self) -> int:
-        return 2
 
     def own_targets(self, inputs: Inputs) -> Tensor:
         tokens = inputs["input_ids"] if isinstance(inputs, Mapping) and "input_ids" in inputs else tensors_in(inputs)[0]
@@ -64,41 +55,29 @@ class NextToken(Logits):
     def drop(self, before: Tensor, after: Tensor) -> Tensor:
         return 100 * (after / before - 1)
 
-    def remember(self, original: Reading, examples: Examples) -> Reading:
-        """Keep the likeliest token and stratified draws of the others, with their log-probabilities."""
-        log_probabilities = original.values.clamp_min(LOWEST_LOGIT).log_softmax(2)
-        cumulative = log_probabilities.exp().cumsum_(2)
-        offsets = torch.rand(*cumulative.shape[:2], 1, generator=seeded("next tokens"))
-        levels = ((torch.arange(_SAMPLED_TOKENS) + offsets) / _SAMPLED_TOKENS).to(cumulative.device)
-        drawn = torch.searchsorted(cumulative, levels * cumulative[..., -1:]).clamp_(max=cumulative.shape[2] - 1)
-        tokens = torch.cat([log_probabilities.argmax(2, keepdim=True), drawn], 2)
-        return Reading((tokens, log_probabilities.gather(2, tokens)), original.mask)
-
     def compare(self, reading: Reading, original: Reading, examples: Examples) -> Columns:
-        (tokens, wanted), logits = original.parts, reading.values.clamp_min(LOWEST_LOGIT)
-        real = torch.ones_like(tokens[..., 0], dtype=torch.bool) if reading.mask is None else reading.mask
-        log_ratios = wanted - (logits.gather(2, tokens) - logits.logsumexp(2, keepdim=True))
-        divergences, best = log_ratios[..., 1:].mean(2).where(real, 0).sum(1), logits.argmax(2)
+        (tokens, wanted), real, best = original.parts, real_positions(reading), reading.values.argmax(2)
         is_changed = real & (best != tokens[..., 0])
         change, places = (wanted[..., 0].exp() * is_changed).max(1)
         texts, shown = self.own_targets(examples.inputs).tolist(), []
         for row, place in enumerate(places.tolist()):
             shown.append((texts[row][: place + 1][-_SHOWN_TOKENS:], int(tokens[row, place, 0]), int(best[row, place])))
-        return {
-            "tokens": real.sum(1).float(),
+        return self.divergences(reading, original) | {
             "same_tokens": (real & ~is_changed).sum(1).float(),
-            "summed_divergence": divergences,
-            "divergence": divergences / real.sum(1).clamp_min(1),
             "change": change,
             "surest_change": shown,
         }
 
     def agreement(self, rows: Statistics) -> Figures:
-        return {"agreement": rows.percent("same_tokens", "tokens"), "kl": _divergence(rows).clamp_min(0)}
+        return {"agreement": rows.percent("same_tokens", "tokens"), "kl": mean_divergence(rows).clamp_min(0)}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
         """On text that the original writes, perplexity grows by the factor e^KL."""
-        return self.drop(_divergence(before).exp(), _divergence(after).exp())
+        return self.drop(mean_divergence(before).exp(), mean_divergence(after).exp())
+
+    def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:
+        """The estimate counts in full. It is close, and it also holds for text that is unlike the data."""
+        return estimate
 
     def show_change(self, before: Statistics, after: Statistics, row: int, name_of: NameOf) -> dict[str, Any]:
         context, was, now = after.columns["surest_change"][row]
@@ -109,8 +88,8 @@ class NextToken(Logits):
     def findings(self, before: Statistics, after: Statistics, has_targets: bool) -> list[str]:
         changed = 100 - float(after.percent("same_tokens", "tokens"))
         return [
-            f"The likeliest next token changes at {changed:.1f}% of {int(after['tokens'].sum()):,} positions.",
-            "The file has no KV cache. Its latency is that of one pass over a text, not of generating a token.",
+            f"The likeliest next token changes at {changed:.1f}% of {int(after['tokens'].sum()):,} positions, and the "
+            f"KL divergence from the baseline is {float(self.agreement(after)['kl']):.2g} a token.",
         ]
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
@@ -123,7 +102,3 @@ def _summed_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     following = F.pad(targets[:, 1:].long(), (0, 1), value=NO_TARGET)
     losses = F.cross_entropy(logits.flatten(0, 1), following.flatten(), reduction="none").view_as(following)
     return losses.sum(1), (following != NO_TARGET).sum(1).float()
-
-
-def _divergence(rows: Statistics) -> Tensor:
-    return rows.mean("summed_divergence") / rows.mean("tokens")

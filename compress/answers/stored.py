@@ -9,6 +9,7 @@ from compress.answers.pooling import Pooling
 from compress.answers.sentence_modules import SentenceModules
 from compress.config.answer import KINDS
 from compress.core.answer import Answer, AnswerContext
+from compress.generation.decoding import Decoding
 
 
 def stored_answer(metadata: Mapping[str, Any], text_files: Mapping[str, bytes]) -> Answer:
@@ -22,6 +23,8 @@ def stored_answer(metadata: Mapping[str, Any], text_files: Mapping[str, bytes]) 
         decode=metadata.get("answer_decode"),
         channels_last=metadata.get("layout") == "nhwc",
     )
+    if "decoding" in metadata:
+        context.decoding = Decoding(**metadata["decoding"])
     if modes := metadata.get("pooling"):
         modules = SentenceModules.among(text_files)
         steps, skipped = modules.steps() if modules else [], metadata.get("pooling_skips", 0)

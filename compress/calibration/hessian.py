@@ -48,6 +48,48 @@ class Hessian(PatchStatistics):
                 stop = start + _PANEL
                 lower[:, start:stop, :stop] += part[:, :, start:stop].mT @ part[:, :, :stop]
 
+    def diagonal(self) -> Tensor:
+        """Return each input's summed square, over all groups."""
+        return torch.cat([lower.diagonal(dim1=1, dim2=2).sum(0) for lower in self._lower])
+
     def matrices(self) -> list[Tensor]:
         """For each slice, (groups, width, width)."""
         return [lower.tril().add_(lower.tril(-1).mT) for lower in self._lower]
+
+
+class Regression(Hessian):
+    """Also Σ r·xᵀ, where r is what the layer's output lacks of the dense model's."""
+
+    def __init__(self, operation: Operation, share: float, weight: Tensor) -> None:
+        super().__init__(operation, share)
+        self.weights = weight.tensor_split(-(-weight.shape[2] // self.widest), dim=2)
+        self.lacking = weight.new_zeros(weight.shape[:2])
+        """Σ r."""
+        self._moments = [torch.zeros_like(part) for part in self.weights]
+        self._drifts: dict[int, Tensor] = {}
+        """For each slice, Σ (dense input - x)·xᵀ that has yet to be multiplied by the weight."""
+
+    def compare(self, x: Tensor, dense: Tensor, shortcut_error: Tensor | None = None) -> None:
+        """Add a batch, given the dense model's input too. The layer can also make up for an error in its shortcut."""
+        count, ones = len(self.weights), (1,) * len(self.operation.kernel)
+        own, others = (self.operation.patches(each, self.share, self.rows) for each in (x, dense))
+        pointwise = Operation("conv", groups=self.operation.groups, kernel=ones, stride=ones, dilation=ones)
+        extra = 0 if shortcut_error is None else pointwise.patches(shortcut_error, self.share, self.rows) / count
+        slices = zip(self.weights, own.tensor_split(count, 2), (others - own).tensor_split(count, 2), strict=True)
+        for index, (weight, part, drift) in enumerate(slices):
+            if shortcut_error is None and 2 * weight.shape[1] > weight.shape[2]:  # This order takes fewer products.
+                self._drifts[index] = self._drifts.get(index, 0) + drift.mT @ part
+                self.lacking += (weight @ drift.sum(1)[..., None])[..., 0]
+            else:
+                lacking = drift @ weight.mT + extra
+                self._moments[index].baddbmm_(lacking.mT, part)
+                self.lacking += lacking.sum(1)
+        self.add(own)
+
+    @property
+    def moments(self) -> list[Tensor]:
+        """Σ r·xᵀ for each slice."""
+        while self._drifts:
+            index, drift = self._drifts.popitem()
+            self._moments[index].baddbmm_(self.weights[index], drift)
+        return self._moments

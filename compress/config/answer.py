@@ -20,8 +20,10 @@ KINDS = {
     "image": "picture:Picture",
     "mask": "mask:Mask",
     "boxes": "boxes:Boxes",
+    "transcript": "transcript:Transcript",
 }
 """Each kind's class, as module:attribute within compress.answers."""
+GENERATED_KINDS = ("next_token", "transcript")
 DECODERS = ("yolov8", "yolov5", "yolox", "end_to_end", "detr")
 KIND_OF_TASK = {"classification": "class", "regression": "values", "segmentation": "mask", "siren": "image"}
 

@@ -84,8 +84,8 @@ class DataSettings(Settings):
     args: dict[str, Any] = {}
     """Keyword arguments for a data factory."""
     inputs: Annotated[Globs, Field(min_length=1)] | None = None
-    """A table's one or two text columns, numeric columns, or column of image paths. Default: all but the target, if
-    that is the only sensible reading."""
+    """A table's one or two text columns, numeric columns, or column of chats or of image or audio paths. Default: all
+    but the target, if that is the only sensible reading."""
     target: str | None = None
     """The table's column to predict. Without it, models are judged against the baseline's answers."""
     decimal: Annotated[str, Field(pattern=r"^[.,]$")] | None = None
@@ -94,7 +94,10 @@ class DataSettings(Settings):
     """The table's text encoding, such as `gbk`, `shift_jis` or `cp1251`. Default: UTF-8, UTF-16 or Windows-1252,
     whichever the file is."""
     tokenizer: str | None = None
-    """A hub id or a saved folder. Default: the model's."""
+    """A hub id or a saved folder, which for speech also has the feature extractor. Default: the model's."""
+    language: str | None = None
+    """The language that Whisper is told it hears, such as `de` or `german`. Default: the one in the model's generation
+    config, or else the one that it detects in each clip."""
     max_length: PositiveCount | None = None
     """Longer text is truncated to this many tokens, and running text is cut into windows of it. Default: a
     sentence-transformers model's own, 256 for a language model, or else the model's limit, up to 512."""
@@ -193,7 +196,8 @@ class DataSettings(Settings):
         if self.crop_mode not in (None, "letterbox"):
             self.refuse(f"with crop_mode: {self.crop_mode}", "fill")
         if self.name != "table":
-            self.refuse("for data that is not a table", "inputs", "target", "decimal", "encoding", *TEXT_KEYS)
+            text_keys = [key for key in TEXT_KEYS if (key, self.name) != ("tokenizer", "folder")]
+            self.refuse("for data that is not a table", "inputs", "target", "decimal", "encoding", *text_keys)
             self.refuse("for data that is not a table", "mix_words")
         elif self.path is None:
             raise InputError(

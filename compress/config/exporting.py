@@ -23,6 +23,9 @@ class ExportSettings(Settings):
     """Fix the batch axis at this size. Default: it is free."""
     free_axes: dict[str, Annotated[list[PositiveCount], OneOrMany]] = {}
     """Further axes that may have any size, by input, as in `{input: [2, 3]}`. A text's length is free without it."""
+    cache: bool | None = None
+    """Give a model that generates a KV cache. An encoder-decoder then becomes two files. Default: on in a run that
+    judges generation, and off in `compress.export`."""
     latency_batch: PositiveCount | None = None
     """The batch size that latency is measured at. Default: 64, or 1 for large images, text and ONNX files, or
     4,096 coordinates."""
@@ -37,6 +40,11 @@ class ExportSettings(Settings):
     def packs_four_bits(self) -> bool:
         return self.pack is not False and TARGETS[self.target].four_bits
 
+    @property
+    def may_cache(self) -> bool:
+        """Whether these settings leave room for a KV cache, which needs free sizes and float32."""
+        return self.cache is not False and not (self.batch or self.free_axes or self.precision == "float16")
+
     def for_baseline(self) -> Self:
         """Return the settings for the plain float32 file that all others are compared with."""
         return self.model_copy(update={"pack": False, "precision": "float32"})
@@ -45,6 +53,9 @@ class ExportSettings(Settings):
     def _supported(self) -> Self:
         if self.pack and not TARGETS[self.target].packs:
             raise InputError(f"the {self.target} target can't unpack sparse weights. Remove this key.", ("pack",))
+        if self.cache and not self.may_cache:
+            problem = "a file with a KV cache is in float32 and has free sizes."
+            raise InputError(f"{problem} Remove this key, or batch, free_axes and precision.", ("cache",))
         if self.batch:
             self.refuse("with a fixed batch", "latency_batch")
         return self

@@ -125,6 +125,15 @@ class QuantizeSettings(Settings):
     in float, with the arithmetic of the layers around them."""
     rounding: Literal["compensated", "nearest"] = "compensated"
     """PTQ: `compensated` makes up for each weight's rounding error with the weights not yet rounded."""
+    refit: bool | None = None
+    """PTQ: round the layers one after another, each toward the float model's outputs, so that it makes up for the
+    errors before it. It needs compensated rounding, and no static ranges. Default: on if groups have 4 bits or
+    fewer."""
+    rotate: bool = False
+    """PTQ: first rotate a language model's residual stream, which spreads its outlier channels. The logits stay the
+    same, but hidden states and embeddings don't."""
+    generated_text: Sparsity = 0
+    """PTQ: the share of the calibration tokens that a language model generates itself, beside those of the data."""
     bias_correction: bool = True
     """PTQ: cancel the shift that quantization gives each layer's mean output."""
     max_drop: NonNegative | None = None
@@ -149,7 +158,12 @@ class QuantizeSettings(Settings):
                 "equalize",
                 "rounding",
                 "bias_correction",
+                "refit",
+                "rotate",
+                "generated_text",
             )
+        if self.refit and self.rounding == "nearest":
+            raise InputError("needs compensated rounding. Remove one of the two keys.", ("refit",))
         if self.rules:
             self.refuse("with rules", "targets", "exclude", "overrides", "weight_bits", "weights_only", "per_channel")
             self.refuse("with rules", "symmetric_weights", "symmetric_activations", "observer", "group_size")

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from compress.core.inputs import Inputs, named_outputs
+from compress.core.inputs import Inputs, call, named_outputs
 from compress.core.statistics import Columns, Statistics
 from compress.errors import InputError, suggest
 
@@ -75,6 +75,8 @@ class AnswerContext:
     """How the outputs hold boxes, as a recipe's `answer.decode` says it."""
     finish: Callable[[Sequence[Tensor], Inputs], Any] | None = None
     """Runs a detector's own post-processing on its network's outputs, where the file ends before that."""
+    decoding: Any = None
+    """The `Decoding` by which an encoder-decoder generates."""
     channels_last: bool = False
     """Whether outputs of four axes are (batch, height, width, channels), as those of an NHWC file are."""
     masks_of: Callable[[Inputs], list[Tensor]] = field(default=lambda _: [])
@@ -157,6 +159,10 @@ class Answer(Metric):
         self.context = context
 
     # Reading the outputs
+
+    def predictions(self, predict: Callable[..., Any], inputs: Inputs) -> Any:
+        """Return the outputs that a model is judged by. For most kinds those come from one call."""
+        return call(predict, inputs)
 
     def output_name(self, names: Iterable[str]) -> str:
         """Choose the output that holds the answer."""

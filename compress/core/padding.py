@@ -5,7 +5,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from compress.core.inputs import Inputs, batch_size, named_inputs, with_tensors
+from compress.core.generators import is_decoder
+from compress.core.inputs import Inputs, batch_size, named_inputs, tensors_in, with_tensors
+
+_TRACED_TOKENS = 30
+"""A language model is traced and checked on this many tokens, since those passes hold every value in memory."""
 
 
 def masks_among(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -24,6 +28,15 @@ def _flags_padding(name: str, mask: Tensor) -> bool:
 
 def real_tokens(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     return [] if isinstance(inputs, Tensor) else list(masks_among(named_inputs(model, inputs)).values())
+
+
+def tokens_after_the_first(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """As `real_tokens`, but without a language model's first token, whose huge activations would drown all others."""
+    masks = real_tokens(model, inputs)
+    if not is_decoder(model):
+        return masks
+    masks = masks or [torch.ones_like(tensors_in(inputs)[0], dtype=torch.bool)]
+    return [mask & (mask.cumsum(1) > 1) for mask in masks]
 
 
 def without_padding(value: Tensor, masks: list[Tensor]) -> Tensor:
@@ -55,6 +68,14 @@ def with_other_length(model: nn.Module, inputs: Inputs) -> Inputs:
     for name in sequences_among(named):
         length = named[name].shape[1]
         named[name] = named[name][:, torch.arange(length - 1 - length // 4 if length > 4 else length + 3) % length]
+    return with_tensors(inputs, _with_a_real_token(named).values())
+
+
+def shortened(model: nn.Module, inputs: Inputs) -> Inputs:
+    """Return the first tokens of a language model's inputs, which are enough to trace it with."""
+    named = named_inputs(model, inputs)
+    for name in sequences_among(named):
+        named[name] = named[name][:, :_TRACED_TOKENS].contiguous()
     return with_tensors(inputs, _with_a_real_token(named).values())
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from compress.config.answer import AnswerSettings
 from compress.core.answer import Answer
 from compress.core.deadline import Deadline
+from compress.core.generators import is_decoder
 from compress.core.inputs import (
     Inputs,
     as_float32,
@@ -25,6 +26,7 @@ from compress.core.inputs import (
     values_per_input,
 )
 from compress.core.modules import detection_transform, device_of
+from compress.core.padding import shortened
 from compress.core.signature import signature_of
 from compress.errors import InputError
 
@@ -72,7 +74,8 @@ class Samples:
         if not self.has_example:
             raise InputError("this needs the model's graph. Pass example=, a batch of inputs to trace it with.")
         if self.given_example is None:
-            self.given_example = take(next(self.batches(1)).inputs, 0, 2)
+            first = take(next(self.batches(1)).inputs, 0, 2)
+            self.given_example = shortened(self.model, first) if is_decoder(self.model) else first
         if not batch_size(example := self._as_inputs(self.given_example)):
             raise InputError("the example is empty. Give a batch of at least one input.")
         return moved(example, device_of(self.model))

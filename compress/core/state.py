@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from compress.core.masks import Masks
 from compress.core.modules import Bypass, stored_tensors
+from compress.core.norms import RotatedNorm
 
 QUANTIZERS = "_quantizers"
 """The child that holds a model's quantizers, so that its state dict has them."""
@@ -77,9 +78,11 @@ class CompressionState:
     def structure(self) -> dict[str, Any]:
         """The edits as plain data, which `scheduling.structure.restore` repeats on a newly built model."""
         shapes = {name: list(tensor.shape) for name, tensor in stored_tensors(self.model).items()}
-        edits = {"shapes": shapes, "patches": self.patches, "quantization": self.placement}
-        bypassed = [path for path, module in self.model.named_modules() if isinstance(module, Bypass)]
-        return edits | ({"bypassed": bypassed} if bypassed else {})
+        edits: dict[str, Any] = {"shapes": shapes, "patches": self.patches, "quantization": self.placement}
+        for key, kind in (("bypassed", Bypass), ("rotated_norms", RotatedNorm)):
+            if paths := [path for path, module in self.model.named_modules() if isinstance(module, kind)]:
+                edits[key] = paths
+        return edits
 
     def state_dict(self) -> dict[str, Any]:
         return {"structure": self.structure(), "masks": self.masks.state_dict()}

@@ -20,6 +20,7 @@ from compress.data.picture_pairs import Pairs, picture_data
 from compress.data.questions import as_ranking
 from compress.data.roles import column_kind, infer_inputs, infer_target, input_kind, structured_columns
 from compress.data.sources import Collection, InMemory, Source
+from compress.data.speech import ONLY_FOR_TRANSCRIPTS, add_recordings
 from compress.data.tables import Table, read_table
 from compress.data.text_tables import add_texts
 from compress.errors import InputError, suggest, under
@@ -76,7 +77,10 @@ def table_data(settings: DataSettings, kind: str | None, model: Declared) -> Col
     inputs = _as_in_training(tables["train"], settings, model.inputs)
     settings = settings.model_copy(update={"inputs": inputs})
     form = form_of(tables["train"], inputs, settings)
-    content = "text" if form.has_words and kind == "tags" else _content_of(tables["train"], inputs, settings)
+    if model.reads_audio or column_kind(tables["train"], inputs[0]) == "audio":
+        return _recordings(tables, settings, kind)
+    is_listed_text = form.has_words and kind in ("tags", "next_token")  # These lists hold words, or a chat's messages.
+    content = "text" if is_listed_text else _content_of(tables["train"], inputs, settings)
     if content != "text":
         settings.refuse(f"for columns of {content}", *TEXT_KEYS)
     if content != "images":
@@ -89,7 +93,7 @@ def table_data(settings: DataSettings, kind: str | None, model: Declared) -> Col
         targets, labels = _targets(tables, settings, kind, model.labels, form)
     collection = Collection({}, labels, settings.target is not None, inputs=inputs)
     if content == "images":
-        paths = {split: _image_paths(table, inputs[0]) for split, table in tables.items()}
+        paths = {split: _file_paths(table, inputs[0]) for split, table in tables.items()}
         with_images(collection, paths, targets, settings)
     elif content == "text":
         add_texts(collection, tables, targets, settings, kind, model, form.has_words)
@@ -138,12 +142,28 @@ def _content_of(table: Table, inputs: list[str], settings: DataSettings) -> str:
     return content
 
 
+def _recordings(tables: dict[str, Table], settings: DataSettings, kind: str | None) -> Collection:
+    assert settings.inputs
+    if [column_kind(tables["train"], name) for name in settings.inputs] != ["audio"]:
+        raise InputError(
+            f"the model hears audio, but '{settings.inputs[0]}' holds no paths of recordings.", ("inputs",)
+        )
+    if kind != "transcript":
+        raise InputError(ONLY_FOR_TRANSCRIPTS, ("inputs",))
+    settings.refuse("for columns of audio", *IMAGE_KEYS)
+    paths = {split: _file_paths(table, settings.inputs[0]) for split, table in tables.items()}
+    transcripts = {split: table.column(settings.target) for split, table in tables.items()} if settings.target else None
+    collection = Collection({}, labelled=transcripts is not None, inputs=settings.inputs)
+    add_recordings(collection, paths, transcripts, settings)
+    return collection
+
+
 def _picture_pairs(tables: dict[str, Table], settings: DataSettings) -> Collection:
     assert settings.inputs
     pairs: dict[str, Pairs] = {}
     for split, table in tables.items():
-        given = _image_paths(table, settings.inputs[0])
-        wanted = _image_paths(table, settings.target) if settings.target else [None] * len(given)
+        given = _file_paths(table, settings.inputs[0])
+        wanted = _file_paths(table, settings.target) if settings.target else [None] * len(given)
         pairs[split] = list(zip(given, wanted, strict=True))
     collection = picture_data(pairs, settings)
     collection.inputs = settings.inputs
@@ -168,7 +188,7 @@ def _numeric(table: Table, inputs: list[str], targets: Tensor, settings: DataSet
     return InMemory(torch.tensor([table.numbers(name, settings.decimal) for name in inputs]).t().contiguous(), targets)
 
 
-def _image_paths(table: Table, column: str) -> list[Path]:
+def _file_paths(table: Table, column: str) -> list[Path]:
     paths = [table.path.parent / cell.replace("\\", "/") for cell in table.column(column)]
     if missing := [index for index, path in enumerate(paths) if not path.is_file()]:
         raise table.error(missing[0], column, f"{paths[missing[0]]} does not exist. Paths are relative to the table.")
@@ -178,8 +198,13 @@ def _image_paths(table: Table, column: str) -> list[Path]:
 def _targets(
     tables: dict[str, Table], settings: DataSettings, kind: str | None, known: list[str] | None, form: TableForm
 ) -> tuple[dict[str, Tensor], list[str] | None]:
-    """Return a target for each row, and the labels. Tags and spans get theirs when the texts are tokenized."""
-    if (name := settings.target) is None or (kind in ("tags", "span") and form.target in ("lists", "records")):
+    """Return a target for each row, and the labels. Tags, spans and transcripts get theirs when the texts are
+    tokenized."""
+    if (
+        (name := settings.target) is None
+        or kind == "transcript"
+        or (kind in ("tags", "span") and form.target in ("lists", "records"))
+    ):
         return {split: torch.zeros(len(table.rows), dtype=torch.long) for split, table in tables.items()}, None
     if kind == "labels":
         return label_targets(tables, settings, known)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import tee
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from compress.config.answer import GENERATED_KINDS
 from compress.config.data import PREPROCESSING, DataSettings
 from compress.core import devices
 from compress.core.answer import AnswerContext
@@ -20,14 +22,17 @@ from compress.core.inputs import Inputs, as_float32
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.resizing import resize_tensors
 from compress.core.samples import Batch
-from compress.data import arrays, columns, custom, detection, folders, masks, picture_pairs, ports, standard
+from compress.data import arrays, columns, custom, detection, folders, masks, picture_pairs, ports, speech, standard
 from compress.data.batches import Batches
 from compress.data.declared import Declared
+from compress.data.forcing import TeacherForced
+from compress.data.layout import images_below, is_audio, is_image
 from compress.data.sources import Collection, Request
 from compress.data.splits import complete_splits, describe
-from compress.data.text import tokenizer_files
+from compress.data.text import GENERATION_CONFIG, PROCESSOR, tokenizer_files
 from compress.data.word_mixing import WordMixer
 from compress.errors import InputError
+from compress.generation.decoding import Decoding, end_tokens
 
 log = logging.getLogger(__name__)
 _LOADERS: dict[str, Callable[[DataSettings], Collection]] = {
@@ -66,6 +71,11 @@ class Data:
         collection = custom.collection_of(given, settings) if given else _collection(settings, kind, model)
         self.device, self.labelled, self.tokenizer = device, collection.labelled and use_targets, collection.tokenizer
         self.has_masks, self.marks_words, self.metadata = kind == "mask", collection.marks_words, collection.metadata
+        self.listener, self._generation_file = collection.listener, model.generation_file
+        if kind in GENERATED_KINDS and model.generation:
+            _prepare_generation(collection, settings, model.generation)
+        if self.listener is None:
+            settings.refuse("for data that is not speech", "language")
         self.splits = complete_splits(collection, settings)
         if self.labelled or not collection.labelled:
             is_numbered = (
@@ -115,14 +125,25 @@ class Data:
         """Return what an answer needs to know of this data."""
         labels = self.labels and [*self.labels, *self._collection.tags_beyond_labels]
         has_groups = all(split.groups is not None for split in self.splits.values())
-        context = replace(self._collection.context, labels=labels, tokenizer=self.tokenizer, has_groups=has_groups)
+        tokenizer = self.tokenizer or self._collection.context.tokenizer
+        context = replace(self._collection.context, labels=labels, tokenizer=tokenizer, has_groups=has_groups)
         return replace(context, channels_last=self.has_channels_last)
 
     def text_files(self) -> dict[str, bytes]:
-        """Return the files that prepare a text: the tokenizer's, and a sentence-transformers model's modules."""
-        if self.tokenizer is None:
+        """Return the tokenizer's files, with any sentence-transformers modules, feature extractor or generation
+        config."""
+        if (tokenizer := self.tokenizer or self._collection.context.tokenizer) is None:
             return {}
-        return tokenizer_files(self.tokenizer) | (self._modules.files if self._modules else {})
+        files = tokenizer_files(tokenizer) | (self._modules.files if self._modules else {})
+        if self.listener:
+            files[PROCESSOR] = self.listener.extractor.to_json_string().encode()
+        return files | ({GENERATION_CONFIG: self._generation_file} if self._generation_file else {})
+
+    def force_with(self, generate: Callable[[Inputs], list[int]]) -> None:
+        """Give an encoder-decoder's examples the tokens that this function generates, as the decoder's inputs."""
+        for source in self._collection.splits.values():
+            if isinstance(source, TeacherForced):
+                source.generate = generate
 
     def _raw(self, count: int) -> Inputs:
         train = self.splits["train"]
@@ -244,6 +265,12 @@ def _collection(settings: DataSettings, kind: str | None, model: Declared) -> Co
         return columns.table_data(settings, kind, model)
     if settings.name == "arrays":
         return arrays.array_data(settings, model.signature)
+    if settings.name == "folder" and kind == "transcript":
+        return speech.audio_folder(settings)
+    if settings.name == "folder":
+        settings.refuse("for a folder of images", "tokenizer")
+        if (folder := Path(str(settings.path))).is_dir() and _has_only_recordings(folder):
+            raise InputError(speech.ONLY_FOR_TRANSCRIPTS, ("path",))
     if settings.name == "folder" and kind == "boxes":
         return detection.detection_data(settings, model)
     if settings.name == "folder" and kind == "mask":
@@ -253,6 +280,20 @@ def _collection(settings: DataSettings, kind: str | None, model: Declared) -> Co
     if settings.name == "folder":
         return folders.image_folder(settings, model.labels, kind == "class")
     return _LOADERS.get(str(settings.name), custom.factory_data)(settings)
+
+
+def _has_only_recordings(folder: Path) -> bool:
+    """The first media file decides, which spares a walk through a large folder of images."""
+    media = (path for path in folder.rglob("*") if is_audio(path) or is_image(path))
+    return is_audio(next(media, folder)) and not images_below(folder)
+
+
+def _prepare_generation(collection: Collection, settings: DataSettings, config: Mapping[str, Any]) -> None:
+    if not config.get("is_encoder_decoder"):
+        collection.metadata["end_tokens"] = end_tokens(config)
+    elif collection.tokenizer or collection.listener:
+        rules = collection.context.decoding = Decoding.of(config, settings.language)
+        collection.splits = {name: TeacherForced(source, rules) for name, source in collection.splits.items()}
 
 
 def _labels(collection: Collection, settings: DataSettings) -> list[str] | None:

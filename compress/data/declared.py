@@ -22,6 +22,11 @@ class Declared:
     """Whether it is a known architecture of classifier, so that outputs which show nothing else are logits."""
     has_background_class: bool = False
     """Whether it is a detector whose class 0 is the background, as torchvision's are."""
+    reads_audio: bool = False
+    generation: dict[str, Any] = field(default_factory=dict)
+    """The config of a model that generates, joined with its generation config."""
+    generation_file: bytes | None = None
+    """Its generation_config.json."""
     signature: Signature | None = None
     """The inputs and outputs of an ONNX file, which data has to fit exactly."""
     metadata: dict[str, Any] = field(default_factory=dict)

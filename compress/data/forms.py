@@ -17,6 +17,8 @@ class TableForm(NamedTuple):
     """Whether the input is a list of words."""
     target: str | None
     """`whole` or `fractions` for numbers, `names`, `lists`, `records` or `images`."""
+    has_text_target: bool = False
+    """Whether the target is free text, which `target` counts as names."""
 
 
 def input_columns(table: Table, settings: DataSettings) -> list[str]:
@@ -43,7 +45,7 @@ def form_of(table: Table, inputs: list[str], settings: DataSettings) -> TableFor
         is_listed = any(isinstance(item, dict) for cell in table.values(str(settings.target)) for item in cell)
         target = "records" if is_listed else target
     texts = sum(kind in ("text", "names") for kind in kinds)
-    return TableForm(texts, kinds == ["lists"], "names" if target == "text" else target)
+    return TableForm(texts, kinds == ["lists"], "names" if target == "text" else target, target == "text")
 
 
 def table_form(settings: DataSettings) -> TableForm:

@@ -15,7 +15,7 @@ IMAGE_SUFFIXES = (
 )
 SPLIT_WORDS = SPLIT_NAMES | {"dev": "validation", "eval": "test", "evaluation": "test", "holdout": "test"}
 _TABLE_SPLITS = SPLIT_NAMES | {"dev": "validation"}
-_AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a")
 _COMPANION = re.compile(
     r"(readme|licen[sc]e|copying|changelog|citation)(?![a-z])"
     r"|(notice|requirements|config|state|classes|dataset.(infos?|dict|metadata))\.",
@@ -37,6 +37,10 @@ def subfolders(folder: Path) -> list[Path]:
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def is_audio(path: Path) -> bool:
+    return path.suffix.lower() in AUDIO_SUFFIXES
 
 
 def files_below(folder: Path) -> list[Path]:
@@ -62,6 +66,8 @@ def is_table(path: Path) -> bool:
     tables = _tables_in(path)
     if all(map(_may_be_notes, tables)):
         return bool(tables) and not any(map(_is_media, files_below(path)))
+    if any(map(is_audio, files_below(path))) and not images_below(path):
+        return True  # A table among recordings has their transcripts.
     stems = [_stem(file) for file in tables if not _may_be_notes(file)]
     images = sum(file.is_dir() or is_image(file) for file in entries(path))
     if len(stems) > 1 and "train" not in stems and only_folder_of_images(path):
@@ -107,7 +113,7 @@ def _may_be_notes(file: Path) -> bool:
 
 
 def _is_media(file: Path) -> bool:
-    return is_image(file) or file.suffix.lower() in _AUDIO_SUFFIXES
+    return is_image(file) or is_audio(file)
 
 
 def _stem(table: Path) -> str:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from compress.config.spelling import key_or_option
 from compress.data.cells import as_collection, is_number
-from compress.data.layout import IMAGE_SUFFIXES, SPLIT_WORDS
+from compress.data.layout import AUDIO_SUFFIXES, IMAGE_SUFFIXES, SPLIT_WORDS
 from compress.data.tables import Table
 from compress.errors import InputError
 
@@ -30,6 +30,7 @@ _TEXT_PAIRS = {
     "title|headline": "text|body|content|description|abstract|article|review",
     "subject": "body|message",
 }
+_TRANSCRIPT = re.compile(r"transcript(ion)?s?|text|sentence|target|label")
 _TOKENS = ("tokens", "words", "text", "sentence")
 _TAGS = ("ner tags", "ner", "ner labels", "tags", "labels", "label")
 _IMAGE_INPUT = re.compile(r"\b(input|noisy|lr|lq|low|lowres|blur|blurry|blurred|degraded|corrupted|x)\b")
@@ -39,7 +40,7 @@ _LINK_CELL = re.compile(r"https?://\S+")
 
 
 def column_kind(table: Table, column: str) -> str:
-    """Return "numbers", "images", "lists", "records", "names" (a few short, repeated values) or "text".
+    """Return "numbers", "images", "audio", "lists", "records", "names" (a few short, repeated values) or "text".
 
     Most of the cells decide, so that a slip in one is later reported with its row.
     """
@@ -48,6 +49,8 @@ def column_kind(table: Table, column: str) -> str:
         return "numbers"
     if 2 * sum(cell[-8:].lower().endswith(IMAGE_SUFFIXES) for cell in cells) > len(cells):
         return "images"
+    if 2 * sum(cell[-8:].lower().endswith(AUDIO_SUFFIXES) for cell in cells) > len(cells):
+        return "audio"
     types = [type(as_collection(cell)) for cell in cells]
     if 2 * (types.count(list) + types.count(dict)) > len(cells):
         return "lists" if types.count(list) >= types.count(dict) else "records"
@@ -61,12 +64,12 @@ def column_kind(table: Table, column: str) -> str:
 def input_kind(kinds: list[str]) -> str | None:
     """Return what a model gets from columns of these kinds, or None if they don't form one input."""
     kinds = ["text" if kind == "names" else kind for kind in kinds]
-    most = {"text": 2, "images": 1, "numbers": len(kinds)}
+    most = {"text": 2, "images": 1, "audio": 1, "numbers": len(kinds)}
     return kinds[0] if len(set(kinds)) == 1 and len(kinds) <= most.get(kinds[0], 0) else None
 
 
 def structured_columns(table: Table, target: str | None) -> tuple[list[str], str | None] | None:
-    """Return the inputs and the target of words with tags, questions with answers, or pairs of images, else None."""
+    """Return the inputs and the target of questions, chats, recordings, tagged words or pairs of images, else None."""
     names = {_words(name): name for name in table.header}
     has_label = any(map(_TARGET.fullmatch, names))
     if "question" in names and "context" in names:
@@ -74,6 +77,10 @@ def structured_columns(table: Table, target: str | None) -> tuple[list[str], str
         if column_kind(table, answers) in ("lists", "records") if answers else not has_label:
             return [names["question"], names["context"]], answers
     kinds = _kinds(table)
+    if kinds.get(names.get("messages", "")) == "lists" and not target:
+        return [names["messages"]], None
+    if len(recordings := [name for name, kind in kinds.items() if kind == "audio"]) == 1:
+        return recordings, target or _transcript_column(table, kinds)
     if tokens := next((names[name] for name in _TOKENS if kinds.get(names.get(name, "")) == "lists"), None):
         if target and column_kind(table, target) != "lists":
             return None
@@ -152,7 +159,7 @@ def _kinds(table: Table) -> dict[str, str]:
 
 def _is_bookkeeping(words: str, kind: str, cells: list[str]) -> bool:
     """Tell whether a column is empty, or holds identifiers, dates, links or the names of splits."""
-    if _TARGET.fullmatch(words) or _CLASS_NUMBER.fullmatch(words) or kind == "images":
+    if _TARGET.fullmatch(words) or _CLASS_NUMBER.fullmatch(words) or kind in ("images", "audio"):
         return False
     if _IDENTIFIER.fullmatch(words) or _SPLIT.fullmatch(words) or _DATE.fullmatch(words):
         return True
@@ -228,3 +235,12 @@ def _tag_column(table: Table, tokens: str, kinds: dict[str, str]) -> str | None:
         problem = f"the tags may be any of {', '.join(candidates.values())}. Name them with {key_or_option('target')}."
         raise InputError(problem, place=str(table.path))
     return next(iter(candidates.values()), None)
+
+
+def _transcript_column(table: Table, kinds: dict[str, str]) -> str | None:
+    texts = [name for name, kind in kinds.items() if kind == "text"]
+    named = [name for name in table.header if _TRANSCRIPT.fullmatch(_words(name))]
+    if len(found := named or texts) > 1:
+        problem = f"the transcripts may be any of {', '.join(found)}. Name them with {key_or_option('target')}."
+        raise InputError(problem, place=str(table.path))
+    return next(iter(found), None)

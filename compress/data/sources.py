@@ -163,6 +163,8 @@ class Collection:
     defaults: dict[str, Any] = field(default_factory=dict)
     """Values for the keys of the `data` block that the user left out."""
     tokenizer: Any = None
+    listener: Any = None
+    """The `Listener` that prepares recordings. Their tokenizer only decodes, so it is in `context` alone."""
     files: list[str] | None = None
     """Where each training example is a file: its path below the data's folder."""
     passed_over: list[str] = field(default_factory=list)

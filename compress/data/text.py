@@ -32,7 +32,11 @@ _CHARACTERS_PER_TOKEN = 6
 """This is a generous first guess. It is doubled for the texts that need more."""
 _SPARE_CHARACTERS = 128
 """Cutting a text changes the tokens of the word at the cut, so the cut must lie this far from the tokens in use."""
-_TOKENIZER_FILES = ("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "spiece", "sentencepiece")
+GENERATION_CONFIG, PROCESSOR = "generation_config.json", "preprocessor_config.json"
+_TOKENIZER_FILES = (
+    *("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "spiece", "sentencepiece"),
+    *("chat_template", "normalizer", GENERATION_CONFIG, PROCESSOR),
+)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from compress.answers.pooling import Pooling
 from compress.config.data import DataSettings
+from compress.data.chats import chat_tokens
 from compress.data.declared import Declared
 from compress.data.questions import span_tokens
 from compress.data.sources import Collection, groups_of
@@ -16,7 +17,7 @@ from compress.data.windows import windows_of
 from compress.errors import InputError
 
 _READS_SINGLE_TEXTS = ("embedding", "tags", "next_token")
-_BATCH_SIZES = {"next_token": 4, "span": 8}
+_BATCH_SIZES = {"next_token": 4, "span": 8, "transcript": 8}
 """Texts come in batches of 32, except for these kinds, whose texts are long."""
 
 
@@ -50,6 +51,8 @@ def add_texts(
         sources = {split: span_tokens(table, tokenizer, settings) for split, table in tables.items()}
         questions = (question for source in sources.values() for question in source.records or ())
         collection.context.allows_no_answer = bool(settings.target) and not all(each.answers for each in questions)
+    elif kind == "next_token" and has_words:
+        sources = {split: chat_tokens(table, tokenizer, settings) for split, table in tables.items()}
     elif kind == "next_token" and all(table.text is not None for table in tables.values()):
         sources = {split: windows_of(table, tokenizer, settings) for split, table in tables.items()}
     else:
@@ -60,6 +63,9 @@ def add_texts(
     if kind == "score":
         _group_by_query(sources, tables, settings)
     for split, source in sources.items():
+        if kind == "transcript":
+            source.fields.pop("token_type_ids", None)
+            source.records = tables[split].column(settings.target) if settings.target else None
         source.padding["input_ids"] = collection.metadata["pad_token_id"] = padding
         collection.splits[split] = source
 

@@ -6,7 +6,10 @@ from typing import Any
 
 from tabulate import tabulate
 
+from compress.data.text import PROCESSOR
+from compress.deploying.genai import GENAI_CONFIG
 from compress.deploying.hub_files import CONFIG
+from compress.exporting.cache_ports import PAST
 from compress.reporting.comparison import COMPARISON_HEADER, comparison_rows, latency_method
 from compress.reporting.tables import float16_findings
 from compress.reporting.verdict import headline
@@ -56,7 +59,8 @@ def model_card(
         f"{_as_text(usage['preprocessing'])} In this folder, this code runs the file without torch:",
         f"{fence}python\n{usage['code']}\n{fence}",
     ]
-    if loaders := _loaders(kind, files):
+    has_cache = any(port["name"].startswith(PAST) for port in usage["inputs"])
+    if loaders := _generating_loaders(files) if has_cache else _loaders(kind, files):
         parts += [
             "## Other loaders",
             "FOLDER is the path of this folder. The library must know the architecture.",
@@ -77,6 +81,20 @@ def _loaders(kind: str, files: Collection[str]) -> list[str]:
     if "modules.json" in files:
         lines.insert(0, '- sentence-transformers: `SentenceTransformer(FOLDER, backend="onnx")`.')
     return lines
+
+
+def _generating_loaders(files: Collection[str]) -> list[str]:
+    if GENAI_CONFIG in files:
+        task, loader = "text-generation", "ORTModelForCausalLM"
+    elif PROCESSOR in files:
+        task, loader = "automatic-speech-recognition", "ORTModelForSpeechSeq2Seq"
+    else:
+        task, loader = "text2text-generation", "ORTModelForSeq2SeqLM"
+    lines = [
+        f'- Optimum: `{loader}.from_pretrained(FOLDER, subfolder="onnx")`, which has `generate`.',
+        f'- transformers.js: `await pipeline("{task}", FOLDER)`.',
+    ]
+    return ["- onnxruntime-genai: `onnxruntime_genai.Model(FOLDER)`.", *lines] if GENAI_CONFIG in files else lines
 
 
 def _as_text(text: str) -> str:

@@ -11,11 +11,11 @@ from typing import Any
 from compress.answers.sentence_modules import MODE_OF_FLAG, MODULE_FILE, SentenceModules
 from compress.config.models import HUB
 from compress.core.resizing import size_before_crop
-from compress.data.text import is_text_file
+from compress.data.text import PROCESSOR, is_text_file
 from compress.models import hub
 from compress.models.processors import INTERPOLATIONS
 
-CONFIG, PROCESSOR = "config.json", "preprocessor_config.json"
+CONFIG = "config.json"
 Metadata = Mapping[str, Any]
 
 
@@ -32,18 +32,18 @@ def loader_files(model: Any, metadata: Metadata, text_files: Mapping[str, bytes]
     """Return the files by their paths. For a model that is not from transformers, that is only a tokenizer."""
     files = {name: content for name, content in text_files.items() if is_text_file(name)}
     if "tokenizer_config.json" in files:
-        files["tokenizer_config.json"] = _as_json(_tokenizer_config(json.loads(files["tokenizer_config.json"])))
+        files["tokenizer_config.json"] = as_json(_tokenizer_config(json.loads(files["tokenizer_config.json"]), files))
     if not is_hub_model(model):
         return files
-    files[CONFIG] = _as_json(_model_config(model, metadata))
+    files[CONFIG] = as_json(_model_config(model, metadata))
     if metadata.get("pooling") and "max_length" in metadata:
         files |= _sentence_files(SentenceModules.among(files), metadata, model.config.get_text_config().hidden_size)
     if metadata.get("crop_mode") in ("center", "squash") and metadata.get("channel_order") != "bgr":
-        files[PROCESSOR] = _as_json(_plain_processor(metadata))
+        files[PROCESSOR] = as_json(_plain_processor(metadata))
     return files
 
 
-def _as_json(content: Any) -> bytes:
+def as_json(content: Any) -> bytes:
     return json.dumps(content, indent=2, ensure_ascii=False).encode()
 
 
@@ -58,7 +58,19 @@ def _model_config(model: Any, metadata: Metadata) -> dict[str, Any]:
     return config | {"architectures": [type(model).__name__], "transformers.js_config": {"dtype": "fp32"}}
 
 
-def _tokenizer_config(config: dict[str, Any]) -> dict[str, Any]:
+def with_loading_keys(content: bytes, has_cache: bool, has_external_data: bool) -> bytes:
+    """Return config.json with the keys that tell the loaders what the ONNX files are like."""
+    config = json.loads(content)
+    if has_cache:
+        config["use_cache"] = True
+    if has_external_data:
+        config["transformers.js_config"]["use_external_data_format"] = True
+    return as_json(config)
+
+
+def _tokenizer_config(config: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    if "chat_template.jinja" in files:  # transformers.js reads the template only from here.
+        config["chat_template"] = files["chat_template.jinja"].decode()
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):
@@ -92,7 +104,7 @@ def _sentence_files(modules: SentenceModules | None, metadata: Metadata, width: 
             files[f"{path}/config.json"] = pooling
         elif kind == "Dense":
             files[f"{path}/config.json"] = _dense_config(modules.json_of(f"{path}/config.json"))
-    return {name: _as_json(content) for name, content in files.items() if MODULE_FILE.fullmatch(name)}
+    return {name: as_json(content) for name, content in files.items() if MODULE_FILE.fullmatch(name)}
 
 
 def _dense_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from compress.exporting.cache_ports import CACHE_KEY
+
 
 def with_expected_inputs(path: Path, main_input: str | None) -> tuple[bytes, dict[str, str]]:
     """Return the file without the inputs that its model ignores, and the new name of each input that stays.
@@ -30,3 +32,7 @@ def _release(value: ir.Value, others: list[ir.Value]) -> bool:
     if twin := next((other for other in others if other.shape == value.shape), None):
         value.replace_all_uses_with(twin)
     return not value.uses()
+
+
+def has_cache(path: Path) -> bool:
+    return any(entry.key == CACHE_KEY for entry in onnx.load(path, load_external_data=False).metadata_props)

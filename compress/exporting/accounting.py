@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from numpy.typing import NDArray
 from torch import nn
 
@@ -62,7 +63,7 @@ def _bytes_in_float(stored: list[Array], model: nn.Module, quantized: Mapping[st
     weights = {
         name: tensor.detach().numpy()
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
-        if tensor.ndim > 1 and tensor.is_floating_point() and tensor.numel() >= _FEWEST_VALUES
+        if tensor.ndim > 1 and tensor.dtype == torch.float32 and tensor.numel() >= _FEWEST_VALUES
         if not name.startswith(QUANTIZERS)
     }
     extremes = {name: {weight.min(), weight.max()} - {0} for name, weight in weights.items()} if stored else {}

@@ -1,10 +1,10 @@
 """Export from end to end: thin, write, pack, verify, and only then save."""
 
-import gc
 import json
 import logging
-from collections.abc import Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,30 +13,38 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
+from compress.config.answer import GENERATED_KINDS
 from compress.config.exporting import NO_FLOAT16_WITH_INTEGERS, ExportSettings
 from compress.config.targets import TARGETS
-from compress.core.files import write_file
+from compress.core.devices import collect_garbage
+from compress.core.generators import generates, is_decoder
 from compress.core.inputs import Inputs, as_float32, moved
-from compress.core.modules import copy_model, tensor_at
+from compress.core.modules import copy_model
 from compress.core.signature import signature_of
 from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
+from compress.exporting import cache_ports, cached
 from compress.exporting.accounting import large_weight_warnings
 from compress.exporting.axis_checks import AxisCheck
+from compress.exporting.cache_checks import verify_cached
+from compress.exporting.cached_files import CachedFile
 from compress.exporting.errors import Check, ExportMismatch, FreeAxisError, Unexportable
 from compress.exporting.float16 import KEPT_KEY, convert_to_float16
+from compress.exporting.merging import merge_branches
 from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
 from compress.exporting.rewrites import ShortenNames
 from compress.exporting.runtime import FLOAT_INPUTS_KEY, FULL_RANGE_KEY, full_range_overflows
-from compress.exporting.verification import verify
+from compress.exporting.saving import Content, as_bytes, save, staged, weight_bytes
+from compress.exporting.verification import opened, verify
 from compress.exporting.writer import ASSUMPTIONS, exportable, to_onnx, whole_model
+from compress.generation.decoding import described_generation
 from compress.graph.network import Network
 from compress.pruning.thinning import thin_model
 from compress.quantization.quantized import quantizers_of
+from compress.quantization.widening import widen
 
-__all__ = ["ExportMismatch", "FreeAxisError", "deployable", "require_writable", "serialize", "write_checked"]
+__all__ = ["ExportMismatch", "FreeAxisError", "deployable", "serialize", "write_checked"]
 log = logging.getLogger(__name__)
-_LARGEST_FILE = 2**31 - 2**24
 _LARGE_FILE = 20_000_000
 _ATTENTION_OPSET = 23
 _KEEPS_ITS_NAMES_ABOVE = 200_000
@@ -47,16 +55,13 @@ def deployable(model: nn.Module, example: Inputs) -> nn.Module:
 
     The copy is for reading only, as it may share the model's weights.
     """
-    if not state_of(model).masks.awaits_thinning:
-        require_writable(model)
-    model = copy_model(model, shares_weights=True).to("cpu", torch.float32).eval().requires_grad_(False)
+    model = widen(copy_model(model, shares_weights=True).cpu()).eval().requires_grad_(False)
     for parameter in model.parameters():
         # A 1×1 kernel in channels-last order counts as contiguous, so only its strides show that order.
         if parameter.stride() != torch.empty(parameter.shape, device="meta").stride():
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if state_of(model).masks.awaits_thinning and not is_quantized(model):
         thin_model(model, _on_host(example))
-        require_writable(model)
     return model
 
 
@@ -64,21 +69,22 @@ def _on_host(example: Inputs) -> Inputs:
     return as_float32(moved(example, "cpu"))
 
 
-def require_writable(model: nn.Module) -> None:
-    placement = state_of(model).placement or {"layers": {}}
-    bits = {
-        id(tensor_at(model, entry["weight"])): 4 if entry["grid"][1] <= 7 else 8
-        for entry in placement["layers"].values()
-    }
-    if (size := sum(each.numel() * bits.get(id(each), 32) // 8 for each in model.parameters())) > _LARGEST_FILE:
-        raise InputError(
-            f"the model's weights take {size / 2**30:.1f} GB, and one ONNX file holds 2 GB. "
-            "Thin or quantize it first, with compress.thin or compress.quantize."
-        )
+def with_cache_settled(settings: ExportSettings, model: nn.Module, example: Inputs, kind: str | None) -> ExportSettings:
+    """Return the settings with `cache` filled in. A model gets one if its kind of answer is generated, and it can."""
+    if settings.cache is not None or kind not in GENERATED_KINDS or not generates(model):
+        return settings
+    if not (settings.may_cache and TARGETS[settings.target].is_onnx_runtime):
+        obstacle: str | None = "that needs free sizes, float32 and ONNX Runtime, which the export's settings rule out"
+    else:
+        obstacle = cached.cache_obstacle(model, example)
+    if obstacle:
+        log.warning(f"The file gets no KV cache, as {obstacle}. Generating from it will be slow.")
+    return settings.model_copy(update={"cache": not obstacle})
 
 
 def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
-    return _as_bytes(_build(model, example, settings, metadata))
+    """Return the unchecked file of a model, without a cache."""
+    return as_bytes(_build(model, example, settings, metadata))
 
 
 def _build(
@@ -88,10 +94,49 @@ def _build(
     metadata: Mapping[str, Any],
     calibration: Iterable[Inputs] = (),
 ) -> ir.Model:
-    placement = state_of(whole := whole_model(model)).placement
+    entries = _quantized_layers(whole := whole_model(model), settings)
+    needs = [
+        TARGETS[settings.target].opset,
+        FOUR_BIT_OPSET * (_packs_four_bits(entries, settings) or any(entry.get("group_size") for entry in entries)),
+        _ATTENTION_OPSET * any(entry.get("dynamic", 0) for entry in entries),
+    ]
+    exported = to_onnx(model, _on_host(example), max(needs), settings)
+    if settings.precision == "float16":
+        metadata = {**metadata, KEPT_KEY: convert_to_float16(exported, map(_on_host, chain([example], calibration)))}
+    _finish(exported, whole, settings, metadata)
+    return exported
+
+
+def _build_cached(
+    model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any], may_fuse: bool
+) -> list[ir.Model]:
+    """Return the decoder's graph and, after it, any encoder's."""
+    _quantized_layers(model, settings)
+    if obstacle := cached.cache_obstacle(model, example):
+        raise InputError(f"this model can't get a KV cache, as {obstacle}. Set this to false.", ("cache",))
+    metadata = {**described_generation(model), **metadata}
+    if is_decoder(model):
+        decoder = cached.decoder_to_onnx(model, example, settings, may_fuse)
+        about = {cache_ports.CACHE_KEY: cache_ports.DECODER, cache_ports.IN_PLACE_KEY: _is_fused(decoder)}
+        _finish(decoder, model, settings, {**metadata, **about})
+        return [decoder]
+    encoder, decoder = cached.encoder_decoder_to_onnx(model, example, settings)
+    _finish(encoder, model, settings, {})
+    _finish(decoder, model, settings, {**metadata, cache_ports.CACHE_KEY: cache_ports.ENCODER_DECODER})
+    merge_branches(decoder)
+    return [decoder, encoder]
+
+
+def _is_fused(decoder: ir.Model) -> bool:
+    return any(node.op_type == "GroupQueryAttention" for node in decoder.graph)
+
+
+def _quantized_layers(model: nn.Module, settings: ExportSettings) -> list[dict[str, Any]]:
+    """Return the placement's layers, or raise if the model's quantization does not fit the settings."""
+    placement = state_of(model).placement
     if placement and settings.precision == "float16":
         raise InputError(NO_FLOAT16_WITH_INTEGERS, ("precision",))
-    if parts := [path for path, module in whole.named_modules() if path and is_quantized(module)]:
+    if parts := [path for path, module in model.named_modules() if path and is_quantized(module)]:
         raise InputError(
             f"{parts[0]} was quantized by itself, and would be exported in float. "
             "Quantize the whole model, with targets."
@@ -101,42 +146,27 @@ def _build(
             f"the model was quantized for the {placement['target']} target, whose types and ranges differ from "
             f"{settings.target}'s. Quantize it again with target: {settings.target}."
         )
-    entries = placement["layers"].values() if placement else ()
-    four_bits = any(entry["grid"][1] <= 7 for entry in entries) and settings.packs_four_bits
-    needs = [
-        TARGETS[settings.target].opset,
-        FOUR_BIT_OPSET * (four_bits or any(entry.get("group_size") for entry in entries)),
-    ]
-    exported = to_onnx(
-        model,
-        _on_host(example),
-        max(*needs, _ATTENTION_OPSET * any(entry.get("dynamic", 0) for entry in entries)),
-        settings,
-    )
-    if settings.precision == "float16":
-        metadata = {**metadata, KEPT_KEY: convert_to_float16(exported, map(_on_host, chain([example], calibration)))}
-    if settings.packs or four_bits:
+    return list(placement["layers"].values()) if placement else []
+
+
+def _packs_four_bits(entries: list[dict[str, Any]], settings: ExportSettings) -> bool:
+    return any(entry["grid"][1] <= 7 for entry in entries) and settings.packs_four_bits
+
+
+def _finish(exported: ir.Model, model: nn.Module, settings: ExportSettings, metadata: Mapping[str, Any]) -> None:
+    """Pack the graph's weights, and write its metadata."""
+    entries, target = _quantized_layers(model, settings), TARGETS[settings.target]
+    if settings.packs or _packs_four_bits(entries, settings):
         PackWeights(sparse=settings.packs)(exported)
-        if (
-            sum(value.const_value.nbytes for value in exported.graph.initializers.values() if value.const_value)
-            < _KEEPS_ITS_NAMES_ABOVE
-            or placement
-        ):
+        if weight_bytes(exported) < _KEEPS_ITS_NAMES_ABOVE or is_quantized(model):
             ShortenNames()(exported)
-    if placement and TARGETS[settings.target].full_range:
+    if is_quantized(model) and target.full_range:
         metadata = {**metadata, FULL_RANGE_KEY: True}
-    if any(entry.get("group_size") for entry in entries) and not TARGETS[settings.target].is_onnx_runtime:
+    if any(entry.get("group_size") for entry in entries) and not target.is_onnx_runtime:
         metadata = {**metadata, FLOAT_INPUTS_KEY: True}
     exported.metadata_props.update({key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()})
-    if signature := signature_of(whole):
+    if signature := signature_of(model):
         exported.metadata_props.update(signature.metadata)
-    return exported
-
-
-def _as_bytes(exported: ir.Model) -> bytes:
-    proto = ir.to_proto(exported)
-    del proto.graph.value_info[:]  # it only repeats the initializers' shapes
-    return bytes(proto.SerializeToString())
 
 
 def write_checked(
@@ -155,6 +185,8 @@ def write_checked(
     Raises `FreeAxisError`, and writes nothing, if the file would be wrong at some size of a free axis.
     """
     example = _on_host(example)
+    if settings.cache:
+        return _write_cached(model, example, path, settings, metadata)
     written = model if is_whole else exportable(model, example, settings)
     if isinstance(written, Network):
         metadata = {**metadata, "ends_after": written.names}
@@ -163,26 +195,57 @@ def write_checked(
             "detector's decoding and filtering of boxes. Apply that to the file's outputs."
         )
     try:
-        exported = _build(written, example, settings, metadata, calibration)
+        graphs = [_build(written, example, settings, metadata, calibration)]
     except Unexportable as error:
         if any(settings.free_axes.values()) and _exports_at_fixed_sizes(written, example, settings):
             raise FreeAxisError(f"{error}\nIt does export at a fixed size. Remove export.free_axes.", []) from error
         raise
-    warnings = large_weight_warnings(exported, whole_model(written)) if is_quantized(model) else []
-    content, assumptions = _as_bytes(exported), exported.meta[ASSUMPTIONS]
-    del exported
-    if len(content) > _LARGE_FILE:  # The checks need the memory of the traced copy, which refers to itself.
-        gc.collect()
-    with quantizers_of(model).frozen() if is_quantized(model) else nullcontext():
-        checks = verify(content, written, example, settings, assumptions)
-    if failed := [check for check in checks if not check.passed]:
-        problem = f"this check failed: {failed[0].name}: {failed[0].detail}."
-        if isinstance(failed[0], AxisCheck):
-            raise FreeAxisError(problem, checks)
-        rejected = path.with_suffix(".failed.onnx")
-        write_file(rejected, content)
-        raise ExportMismatch(f"{problem} The file is in {rejected}.", checks)
-    write_file(path, content)
+    check = partial(verify, model=written, example=example, settings=settings, assumptions=graphs[0].meta[ASSUMPTIONS])
+    return _save_if_right(graphs, model, path, settings, check)
+
+
+def _write_cached(
+    model: nn.Module, example: Inputs, path: Path, settings: ExportSettings, metadata: Mapping[str, Any]
+) -> list[Check]:
+    """If ONNX Runtime's attention turns out to compute something else than the model's own, that is exported."""
+
+    def check(content: Content) -> list[Check]:
+        file = opened(content)
+        return verify_cached(content, file, model, example) if isinstance(file, CachedFile) else [file]  # type: ignore[list-item]
+
+    graphs = _build_cached(model, example, settings, metadata, may_fuse=True)
+    if _is_fused(graphs[0]):
+        with suppress(ExportMismatch):
+            return _save_if_right(graphs, model, path, settings, check, keeps_rejected=False)
+        log.info("ONNX Runtime's fused attention does not fit this model, so its own attention is exported.")
+        graphs = _build_cached(model, example, settings, metadata, may_fuse=False)
+    return _save_if_right(graphs, model, path, settings, check)
+
+
+def _save_if_right(
+    graphs: list[ir.Model],
+    model: nn.Module,
+    path: Path,
+    settings: ExportSettings,
+    check: Callable[[Content], list[Check]],
+    keeps_rejected: bool = True,
+) -> list[Check]:
+    warnings = [each for graph in graphs if is_quantized(model) for each in large_weight_warnings(graph, model)]
+    is_large = sum(map(weight_bytes, graphs)) > _LARGE_FILE
+    with staged(path, graphs) as content:
+        if is_large:  # The checks need the memory of the traced copy, which refers to itself.
+            collect_garbage()
+        with quantizers_of(model).frozen() if is_quantized(model) else nullcontext():
+            checks = check(content)
+        if failed := [each for each in checks if not each.passed]:
+            problem = f"this check failed: {failed[0].name}: {failed[0].detail}."
+            if isinstance(failed[0], AxisCheck):
+                raise FreeAxisError(problem, checks)
+            rejected = path.with_suffix(".failed.onnx")
+            if keeps_rejected:
+                save(content, rejected)
+            raise ExportMismatch(f"{problem} The file is in {rejected}.", checks)
+        save(content, path)
     for warning in warnings:
         log.warning(warning)
     if is_quantized(model) and TARGETS[settings.target].full_range and full_range_overflows():

@@ -63,6 +63,8 @@ class AttendOverTokens(Rewrite):
             splits := [self._split_into_heads(value) for value in node.inputs[:3]]
         ):
             return
+        if any(value is not None and _is_returned(value) for value in node.inputs[1:3]):
+            return  # These keys and values go into a cache, and will be read from there.
         heads = [value.shape[1] if value and value.shape else None for value in node.inputs[:2]]
         joined = node
         while (reshape := sole_reader(joined, "Reshape")) and reshape.outputs[0].shape == node.outputs[0].shape:
@@ -91,6 +93,10 @@ class MaskEachQuery(Rewrite):
             queries = insert(node, "Shape", node.inputs[0], start=-2, end=-1)
             rows = insert(node, "Concat", queries, np.ones(1, np.int64), axis=0)
             node.replace_input_with(3, insert(node, "Expand", mask, rows))
+
+
+def _is_returned(value: ir.Value) -> bool:
+    return value.is_graph_output() or any(reader.outputs[0].is_graph_output() for reader in value.consumers())
 
 
 def _splits_width(tokens: ir.Value, heads: ir.Value) -> bool:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from compress.config.targets import TARGETS, Target
 from compress.core.inputs import Inputs
 from compress.core.state import QUANTIZERS
+from compress.exporting.packed_layers import PackedLayer
 from compress.graph.capture import capture
 from compress.graph.first_token import narrow_to_first_token
 from compress.graph.folding import by_key
@@ -200,20 +201,29 @@ class _Layer(nn.Module):
 
 
 @torch.no_grad()
-def use_onnx_operators(model: nn.Module, example: Inputs) -> None:
-    """In place. The stand-ins compute nothing outside the exporter, so give this a copy."""
+def use_onnx_operators(model: nn.Module, example: Inputs, has_cache: bool = False) -> None:
+    """Put stand-ins in the place of the quantizers. They compute nothing outside the exporter, so give this a copy.
+
+    A model that is exported with a cache must go on running its own code, so its graph is not streamlined.
+    """
     quantizers = quantizers_of(model)
-    siblings = _streamline(model, example) if any(layer.dynamic for layer in quantizers.layers) else []
+    keeps_code = has_cache or quantizers.runs_within_own_code
+    siblings = (
+        _streamline(model, example) if any(layer.dynamic for layer in quantizers.layers) and not keeps_code else []
+    )
     target = TARGETS[quantizers.placement["target"]]
     activations = {q: _Activation(q) for q in quantizers.activations if isinstance(q, ActivationQuantizer)}
     groups = [*([layer] for layer in quantizers.layers), *siblings]
     merged = {layer for group in siblings for layer in group}
-    quantizers.layers = nn.ModuleList(
-        nn.Identity()
-        if len(group) == 1 and group[0] in merged
-        else _Layer(group, activations.get(group[0].source), target)
-        for group in groups
-    )
+
+    def stand_in(group: list[Any]) -> nn.Module:
+        if len(group) == 1 and group[0] in merged:
+            return nn.Identity()
+        if has_cache and target.is_onnx_runtime and getattr(group[0], "group_size", None):
+            return PackedLayer(group[0])
+        return _Layer(group, activations.get(group[0].source), target)
+
+    quantizers.layers = nn.ModuleList(map(stand_in, groups))
     quantizers.silu = _SiLU(target)
     quantizers.activations = nn.ModuleList(
         activations.get(quantizer, quantizer) for quantizer in quantizers.activations

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from compress.config.targets import Target
+from compress.exporting.decoder_passes import DropIdleReshapes, MergeProjections
 from compress.exporting.fusable import (
     AttendOverTokens,
     IntegerGates,
@@ -89,10 +90,12 @@ class ShortenNames(ir.passes.InPlacePass):
         return ir.passes.PassResult(model, modified=True)
 
 
-def tidy(model: ir.Model, target: Target, is_quantized: bool) -> ir.Model:
+def tidy(model: ir.Model, target: Target, shares_weights: bool, has_cache: bool = False) -> ir.Model:
     # Each call of a shared layer, as in ALBERT, has been exported with its own copy of the integers.
-    share_weights = [common.DeduplicateHashedInitializersPass()] if is_quantized else []
-    for_runtime = [IntegerGates(), KeepFloatLayers(), AttendOverTokens()] if target.is_onnx_runtime else []
+    share_weights = [common.DeduplicateHashedInitializersPass()] if shares_weights else []
+    for_runtime: list[Any] = [IntegerGates(), KeepFloatLayers(), AttendOverTokens()] if target.is_onnx_runtime else []
+    if has_cache:
+        for_runtime += [DropIdleReshapes(), MergeProjections()]
     passes = [
         RestoreGlobalPools(),
         *for_runtime,

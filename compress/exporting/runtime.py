@@ -1,14 +1,9 @@
-"""Running, timing and inspecting ONNX files in ONNX Runtime."""
+"""Running and inspecting ONNX files in ONNX Runtime."""
 
 import functools
-import importlib.util
 import json
-import platform
 import re
-import statistics
-import sys
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,17 +15,14 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from compress.config.exporting import ExportSettings
 from compress.core.inputs import Inputs, named_outputs, named_tensors
 from compress.core.signature import Port, Signature
 from compress.errors import InputError, first_line
+from compress.exporting.cache_ports import USES_CACHE
 
 FULL_RANGE_KEY = "full_range_weights"
 FLOAT_INPUTS_KEY = "float_group_inputs"
 """Marks a file whose layers with grouped weights take their inputs unrounded, which ONNX Runtime must be told."""
-_thread_clock = (
-    time.thread_time if sys.platform == "linux" else time.perf_counter
-)  # elsewhere a thread's clock is coarse
 _INTEGER = re.compile(r"QLinear|QGemm|.*Integer|DynamicQuantizeMatMul|MatMulNBits")
 _NO_ARITHMETIC = {
     *(
@@ -63,10 +55,13 @@ def open_session(
     options = session_options(threads)
     if not fused:  # session.x64quantprecision would keep the integers, but fails on shared zero points
         options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if not fused and isinstance(source, Path):  # Folding would turn all of a large file's weights into floats at once.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if float_inputs:  # By default, MatMulNBits rounds its inputs to int8.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if optimized:
         options.optimized_model_filepath = str(optimized)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
@@ -139,6 +134,10 @@ class OnnxModel:
         """Return the arrays for the first call that these inputs take."""
         return self._arrays(self.ports.calls(self._tensors(inputs))[0])
 
+    def timed_run(self, inputs: Inputs) -> Callable[[], object]:
+        """Return the work whose time is this file's latency."""
+        return functools.partial(self.session.run, None, self.feed(inputs))
+
     def outputs(self, inputs: Inputs) -> list[Tensor]:
         """Return all outputs, with float16 widened to float32."""
         tensors = self._tensors(inputs)
@@ -156,88 +155,24 @@ class OnnxModel:
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-def runs_here(target: str) -> bool:
-    """Return whether this machine can run a file as its target will."""
-    is_arm = platform.machine().lower() in ("arm64", "aarch64")
-    if target == "vnni":
-        return not is_arm and not full_range_overflows()
-    if target == "openvino":
-        return importlib.util.find_spec("openvino") is not None
-    return is_arm if target == "arm" else target == "portable"
-
-
-def timing_runtime(target: str) -> str:
-    return "OpenVINO" if target == "openvino" and runs_here(target) else "ONNX Runtime"
-
-
-def latencies_ms(
-    sources: Sequence[Path | bytes], inputs: Inputs, seconds: float = 0.5, settings: ExportSettings | None = None
-) -> list[float]:
-    """Return each file's milliseconds for one batch of inputs."""
-    return latency_table(sources, [inputs], seconds, settings)[0]
-
-
-def latency_table(
-    sources: Sequence[Path | bytes],
-    batches: Sequence[Inputs],
-    seconds: float = 0.5,
-    settings: ExportSettings | None = None,
-) -> list[list[float]]:
-    """Return a row for each batch, with each file's milliseconds in the runtime and with the threads of the settings.
-
-    The figures hold on a busy machine. The files take turns, and the lower quartile leaves out the runs that found
-    their cache emptied. With one thread in ONNX Runtime, the clock also stops while that thread waits for a core.
-    """
-    settings = settings or ExportSettings()
-    in_openvino, threads = timing_runtime(settings.target) == "OpenVINO", settings.latency_threads
-    by_source = [_prepared_runs(source, batches, threads, in_openvino) for source in sources]
-    clock = time.perf_counter if in_openvino or threads > 1 else _thread_clock
-    return [_in_turns(runs, clock, seconds) for runs in zip(*by_source, strict=True)]
-
-
-def _in_turns(runs: Sequence[Callable[[], object]], clock: Callable[[], float], seconds: float) -> list[float]:
-    times: list[list[float]] = [[] for _ in runs]
-    deadline = time.perf_counter() + seconds
-    while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 400 * seconds):
-        for run, samples in zip(runs, times, strict=True):
-            run()  # This brings the model's weights back into the cache.
-            start = clock()
-            run()
-            samples.append(clock() - start)
-    return [1000 * statistics.quantiles(samples, method="inclusive")[0] for samples in times]
-
-
-def _prepared_runs(
-    source: Path | bytes, batches: Sequence[Inputs], threads: int, in_openvino: bool
-) -> list[Callable[[], object]]:
-    model = OnnxModel(source, threads, as_is=True)
-    run = functools.partial(model.session.run, None)
-    if in_openvino:
-        core = importlib.import_module("openvino").Core()
-        options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-        run = core.compile_model(core.read_model(source), "CPU", options)
-    return [functools.partial(run, model.feed(inputs)) for inputs in batches]
-
-
-def operator_counts(source: Path | bytes) -> dict[str, dict[str, int]]:
-    """The arithmetic operators that ONNX Runtime runs after its own fusions, in integers and in float."""
-    with tempfile.TemporaryDirectory() as folder:
-        open_session(source, 1, Path(folder) / "optimized.onnx")
-        graph = onnx.load(Path(folder) / "optimized.onnx").graph
-    about_shapes = {tensor.name for tensor in graph.initializer if tensor.data_type == onnx.TensorProto.INT64}
+def operator_counts(*sources: Path | bytes) -> dict[str, dict[str, int]]:
+    """Count the arithmetic operators that ONNX Runtime runs after its own fusions, in integers and in float."""
     counts: Counter[str] = Counter()
-    for node in graph.node:
-        if node.op_type == "Shape" or about_shapes.issuperset(node.input):
-            about_shapes.update(node.output)
-        elif node.op_type not in _NO_ARITHMETIC:
-            counts[node.op_type] += 1
+    for source in sources:
+        with tempfile.TemporaryDirectory() as folder:
+            open_session(source, 1, Path(folder) / "optimized.onnx")
+            model = onnx.load(Path(folder) / "optimized.onnx", load_external_data=False)
+        graphs = [model.graph]
+        if any(port.name == USES_CACHE for port in model.graph.input):  # A merged decoder counts as its first call.
+            graphs += [each.g for node in model.graph.node for each in node.attribute if each.name == "else_branch"]
+        tensors = (tensor for graph in graphs for tensor in graph.initializer)
+        about_shapes = {tensor.name for tensor in tensors if tensor.data_type == onnx.TensorProto.INT64}
+        for node in (node for graph in graphs for node in graph.node if USES_CACHE not in node.input):
+            if node.op_type == "Shape" or about_shapes.issuperset(node.input):
+                about_shapes.update(node.output)
+            elif node.op_type not in _NO_ARITHMETIC:
+                counts[node.op_type] += 1
     return {
         "integer": {name: count for name, count in counts.items() if _INTEGER.match(name)},
         "float": {name: count for name, count in counts.items() if not _INTEGER.match(name)},
     }
-
-
-def cpu_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.+)", info.read_text()) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()

@@ -1,10 +1,14 @@
 """Simplifying a graph with ONNX Script's optimizer, without changing what it computes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import onnx_ir as ir
+from onnxscript import rewriter
 from onnxscript.optimizer import optimize_ir
+
+_RULES = "_DEFAULT_REWRITE_RULES"
 
 
 def simplify(model: ir.Model, should_fold: Callable[[ir.Node], bool | None] = lambda node: None) -> None:
@@ -22,12 +26,27 @@ def simplify(model: ir.Model, should_fold: Callable[[ir.Node], bool | None] = la
             graph.inputs.append(stand_in)
             value.replace_all_uses_with(stand_in)
             hidden[stand_in] = tensor.numpy()
-    optimize_ir(model, should_fold=should_fold)
+    with _without_slow_rule():
+        optimize_ir(model, should_fold=should_fold)
     for stand_in, number in hidden.items():
         graph.inputs.remove(stand_in)
         if stand_in.uses():
             stand_in.const_value = ir.tensor(number, name=stand_in.name)
             graph.register_initializer(stand_in)
+
+
+@contextmanager
+def _without_slow_rule() -> Iterator[None]:
+    """Leave out the rule that joins two slices into a split. Its time grows with the square of the graph's size.
+
+    The optimizer has no argument for that, so its private list is replaced for the duration.
+    """
+    rules = vars(rewriter).get(_RULES, ())
+    vars(rewriter)[_RULES] = tuple(rule for rule in rules if rule.name != "SlicesSplit")
+    try:
+        yield
+    finally:
+        vars(rewriter)[_RULES] = rules
 
 
 def _is_nearly_neutral(tensor: ir.TensorProtocol) -> bool:

@@ -1,5 +1,6 @@
 """A quantized file without the rounding of its activations. No rounding can flip then, so it can be checked tightly."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from compress.core.bundle import encoder_path, onnx_files
+from compress.exporting.packed_layers import FLOAT_INPUTS
 from compress.exporting.passes import Rewrite, constant_of, insert, producer
+from compress.exporting.saving import Content
 
 
 class _Unround(Rewrite):
@@ -40,6 +44,22 @@ def _grid_of(node: ir.Node) -> tuple[Any, Any]:
     return scale, zero_point[0] if zero_point else np.uint8(0)
 
 
-def without_activation_rounding(content: bytes) -> bytes:
-    passes = ir.passes.Sequential(_Unround(), common.RemoveUnusedNodesPass(), common.NameFixPass())
-    return bytes(ir.to_proto(passes(ir.from_proto(onnx.load_from_string(content))).model).SerializeToString())
+def without_activation_rounding(content: Content) -> Content:
+    """Files on the disk get their copies beside them, which read the same external data."""
+    if isinstance(content, bytes):
+        return bytes(ir.to_proto(_unrounded(onnx.load_from_string(content))).SerializeToString())
+    copy = content.with_suffix(".unrounded.onnx")
+    for file in onnx_files(content):
+        model = ir.to_proto(_unrounded(onnx.load(file, load_external_data=False), file.parent))
+        (copy if file == content else encoder_path(copy)).write_bytes(model.SerializeToString())
+    return copy
+
+
+def _unrounded(proto: onnx.ModelProto, folder: Path | None = None) -> ir.Model:
+    model = ir.from_proto(proto)
+    if folder:
+        ir.external_data.set_base_dir(model.graph, folder)
+    for node in model.graph.all_nodes():
+        if node.op_type == "MatMulNBits":
+            node.attributes.add(ir.AttrInt64("accuracy_level", FLOAT_INPUTS))
+    return ir.passes.Sequential(_Unround(), common.RemoveUnusedNodesPass(), common.NameFixPass())(model).model

@@ -12,18 +12,20 @@ from compress.core.state import is_quantized
 from compress.errors import InputError
 from compress.exporting.assumptions import Assumptions
 from compress.exporting.axis_checks import AxisChecker, PortChecker
+from compress.exporting.cached_files import open_file
 from compress.exporting.comparison import FLOAT16_TOLERANCE, FLOAT_TOLERANCE, Tolerance, Trial
 from compress.exporting.errors import Check
 from compress.exporting.float16 import KEPT_KEY
 from compress.exporting.interface import with_other_sizes
 from compress.exporting.runtime import OnnxModel
+from compress.exporting.saving import Content
 from compress.exporting.unrounding import without_activation_rounding
 from compress.exporting.writer import whole_model
 from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import ActivationQuantizer
 
 __all__ = ["Check", "verify"]
-_OTHERS, _OTHER_SIZES = "on other inputs", "at other sizes"
+OTHERS, _OTHER_SIZES = "on other inputs", "at other sizes"
 _IF_UNLOADABLE = "Update onnxruntime, or replace the operator that it names in the model's code"
 _IF_FLOATS_DIFFER = (
     "Look in the model's code for random numbers in evaluation, for state that one call leaves to the next, and for "
@@ -41,16 +43,18 @@ _IF_KERNELS_DIFFER = (
 
 
 def verify(
-    content: bytes, model: nn.Module, example: Inputs, settings: ExportSettings, assumptions: Assumptions | None = None
+    content: Content,
+    model: nn.Module,
+    example: Inputs,
+    settings: ExportSettings,
+    assumptions: Assumptions | None = None,
 ) -> list[Check]:
     """Compares on the example, and on inputs with other values, padding and sizes than the file was traced with.
 
     The detail of a check that failed says what to do about it.
     """
-    try:
-        file = OnnxModel(content)
-    except InputError as refusal:
-        return [_advised(Check("ONNX Runtime loads the file", False, str(refusal)), _IF_UNLOADABLE)]
+    if isinstance(file := opened(content), Check):
+        return [file]
     signature = signature_of(model)
     axes: AxisChecker | PortChecker
     if signature:
@@ -61,21 +65,33 @@ def verify(
     if failed := axes.fixed_axis(file, batch):
         return [failed]
     inputs = _inputs_to_try(file, whole_model(model), example, batch, settings)
-    kind = _QuantizedComparison if _rounds_activations(whole_model(model)) else _Comparison
-    comparison = kind(content, file, model, inputs)
+    comparison = comparison_of(content, file, model, inputs)
     checks = comparison.run()
     if all(check.passed for check in checks.values()):
         listed = list(checks.values())
         return [*listed[: len(inputs)], *axes.check(comparison.check_further), *listed[len(inputs) :]]
     for name, check in checks.items():
-        tried = inputs.get(name, inputs[_OTHERS])
+        tried = inputs.get(name, inputs[OTHERS])
         may_be_the_size = name == _OTHER_SIZES or axes.breaks_assumptions(tried)
         if not check.passed and may_be_the_size and comparison.check_further(name, batch).passed:
             return [axes.blame(check, tried)]
-    return [_advised(check, comparison.advice) for check in checks.values()]
+    return [advised(check, comparison.advice) for check in checks.values()]
 
 
-def _advised(check: Check, advice: str) -> Check:
+def opened(content: Content) -> OnnxModel | Check:
+    """Return the file, or a failed check if ONNX Runtime refuses it."""
+    try:
+        return open_file(content)
+    except InputError as refusal:
+        return advised(Check("ONNX Runtime loads the file", False, str(refusal)), _IF_UNLOADABLE)
+
+
+def comparison_of(content: Content, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> "_Comparison":
+    kind = _QuantizedComparison if _rounds_activations(whole_model(model)) else _Comparison
+    return kind(content, file, model, inputs)
+
+
+def advised(check: Check, advice: str) -> Check:
     return check if check.passed else replace(check, detail=f"{check.detail.rstrip('.')}. {advice}")
 
 
@@ -86,9 +102,9 @@ def _inputs_to_try(
     if not settings.batch:
         inputs["at batch 1"] = take(batch, 0, 1)
     has_length = any("length" in str(each.shape) for each in file.inputs)
-    inputs[_OTHERS] = probe(model, example, settings.batch or 5, lengths=has_length)
+    inputs[OTHERS] = probe(model, example, settings.batch or 5, lengths=has_length)
     if any(settings.free_axes.values()):
-        few = take(inputs[_OTHERS], 0, settings.batch or 2)
+        few = take(inputs[OTHERS], 0, settings.batch or 2)
         inputs[_OTHER_SIZES] = with_other_sizes(model, few, settings.free_axes)
     return inputs
 
@@ -107,8 +123,10 @@ def _rounds_activations(model: nn.Module) -> bool:
 class _Comparison:
     """For a file that computes in float, which must match its model closely."""
 
-    def __init__(self, content: bytes, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:
-        self.content, self.file, self.model = content, file, model
+    def __init__(self, content: Content, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:
+        self.file, self.model = file, model
+        self.files = [file]
+        """The file, and any copy of it that is compared too."""
         self.trials = {name: Trial.of(model, each) for name, each in inputs.items()}
         self.advice = _IF_GRAPHS_DIFFER if is_quantized(whole_model(model)) else _IF_FLOATS_DIFFER
         self.limit = FLOAT_TOLERANCE
@@ -132,22 +150,24 @@ class _QuantizedComparison(_Comparison):
     graph, the weights, the biases and all scales.
     """
 
-    def __init__(self, content: bytes, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:
+    def __init__(self, content: Content, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:
         super().__init__(content, file, model, inputs)
         self.quantizers = quantizers_of(whole_model(model))
         self.unrounded = {name: self._unrounded(each) for name, each in inputs.items()}
-        self.exact = None
+        self.exact: OnnxModel | None = None
         # `fake_quantize` rounds in ordinary operators, which can't be told from the model's own.
         if all(isinstance(each, ActivationQuantizer) for each in self.quantizers.activations):
-            self.exact = OnnxModel(without_activation_rounding(content), fused=False)
+            self.exact = open_file(without_activation_rounding(content), fused=False)
+            self.files.append(self.exact)
 
     def run(self) -> dict[str, Check]:
         loose = self._loose([(self.unrounded[name], trial) for name, trial in self.trials.items()])
         checks = {name: loose.check(name, self.file, trial) for name, trial in self.trials.items()}
         if self.exact is None:
             return checks
+        self.file.unload()
         strict = Tolerance.for_floats(self.unrounded.values(), self.limit)
-        exactly = strict.check("with unrounded activations", self.exact, self.unrounded[_OTHERS])
+        exactly = strict.check("with unrounded activations", self.exact, self.unrounded[OTHERS])
         for name, trial in self.trials.items():
             is_in_doubt = exactly.passed and not checks[name].passed
             if is_in_doubt and strict.check(name, self.exact, self.unrounded[name]).passed:

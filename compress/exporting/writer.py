@@ -77,10 +77,25 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
     if is_quantized(whole):
         model = copy_model(model, shares_weights=True)
         use_onnx_operators(whole_model(model), batch)
+    program = trace(model, example, axes, output_names(outputs, axes), opset, whole)
+    _label_axes(program.model.graph, axes)
+    tidied = tidy(program.model, TARGETS[settings.target], is_quantized(whole))
+    if signature:
+        write_back(tidied)
+        restore_signature(tidied, signature)
+    assert program.exported_program is not None
+    tidied.meta[ASSUMPTIONS] = Assumptions.of(program.exported_program, axes)
+    return tidied
+
+
+def trace(
+    model: nn.Module, example: Inputs, axes: FreeAxes, outputs: list[str], opset: int, whole: nn.Module
+) -> torch.onnx.ONNXProgram:
+    """Run torch's exporter, and simplify its graph. `whole` is the user's model, of which `model` may be a wrapper."""
     try:
         with _tracing(model):
             flat, tensors, shapes = _arguments(model, example, axes)
-            names: dict[str, Any] = {"input_names": list(axes), "output_names": output_names(outputs, axes)}
+            names: dict[str, Any] = {"input_names": list(axes), "output_names": outputs}
             program = torch.onnx.export(
                 flat, tensors, dynamic_shapes=shapes, opset_version=opset, optimize=False, verbose=False, **names
             )
@@ -91,14 +106,7 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
     except torch.onnx.OnnxExporterError as error:
         cause = first_line(error.__cause__ or error)
         raise Unexportable(f"torch cannot export {type(whole).__name__} to ONNX: {cause}{_advice(whole)}") from error
-    _label_axes(program.model.graph, axes)
-    tidied = tidy(program.model, TARGETS[settings.target], is_quantized(whole))
-    if signature:
-        write_back(tidied)
-        restore_signature(tidied, signature)
-    assert program.exported_program is not None
-    tidied.meta[ASSUMPTIONS] = Assumptions.of(program.exported_program, axes)
-    return tidied
+    return program
 
 
 def _advice(model: nn.Module) -> str:

@@ -21,6 +21,7 @@ from compress.models.processors import processor_settings
 from compress.models.standardize import STANDARDIZE
 
 log = logging.getLogger(__name__)
+AUDIO_INPUTS = ("input_features", "input_values")
 _OWN_ARGUMENTS = ("config", "architecture", "num_classes")
 
 
@@ -116,9 +117,20 @@ def as_published(model: Any, name: str, args: Mapping[str, Any]) -> nn.Module:
     return published
 
 
-def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
+def skeleton(name: str, args: Mapping[str, Any]) -> Any:
+    """Return the model without any weights, which takes no time to build."""
     with torch.device("meta"):
-        model: Any = build(name, args)
+        return build(name, args)
+
+
+def generation_file(name: str) -> bytes | None:
+    return _file(name, "generation_config.json")
+
+
+def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
+    model = skeleton(name, args)
+    if model.main_input_name in AUDIO_INPUTS:
+        return {"tokenizer": name}
     if model.main_input_name == "input_ids":
         return {"tokenizer": name, "max_length": _positions(model)}
     if model.main_input_name != "pixel_values":

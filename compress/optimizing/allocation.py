@@ -26,7 +26,8 @@ def allocate(costs: CostModel, shares: Mapping[str, float]) -> tuple[Allocation,
     estimators: dict[str, Cost] = {key: getattr(costs, key) for key in sorted(shares, key=lambda key: key == "bytes")}
     for key, cost in estimators.items():
         allocation = descend(costs, cost, shares[key] * cost(untouched), key == "bytes", allocation)
-    return allocation, {key: cost(allocation) / cost(untouched) for key, cost in estimators.items()}
+    wholes = {key: cost(untouched) for key, cost in estimators.items()}  # A model may have no layer that is timed.
+    return allocation, {key: cost(allocation) / wholes[key] if wholes[key] else 1 for key, cost in estimators.items()}
 
 
 def descend(costs: CostModel, cost: Cost, budget: float, sparse: bool, start: Allocation) -> Allocation:
@@ -60,14 +61,14 @@ def _steps(costs: CostModel, allocation: Allocation, sparse: bool) -> Iterator[t
     for block in np.flatnonzero(allocation.bypassed == 0).tolist():
         if np.isfinite(kl := costs.kl_of_block(block, allocation)):
             yield changed("bypassed", block, 1), kl
-    if not sparse:
+    if not (sparse or costs.bits_save_time):
         return
     remaining = costs.sizes * costs.kept(allocation)[1]
     for layer, (sparsity, bits) in enumerate(zip(allocation.sparsity, allocation.bits, strict=True)):
         now = costs.kl_of_layer(layer, sparsity, bits)
         # Positions cost bytes too, so the first step must be a long one.
         further = 1 - (1 - sparsity) * _SHRINK if sparsity else 0.5
-        if remaining[layer] * (1 - further) >= _FEWEST_WEIGHTS:
+        if costs.has_sparsity and remaining[layer] * (1 - further) >= _FEWEST_WEIGHTS:
             yield changed("sparsity", layer, further), costs.kl_of_layer(layer, further, bits) - now
         if bits > 4:
             yield changed("bits", layer, 4), costs.kl_of_layer(layer, sparsity, 4) - now
@@ -102,12 +103,13 @@ def sparsity_policies(costs: CostModel, allocation: Allocation, trains: bool) ->
 def quantizing_policy(costs: CostModel, allocation: Allocation, keys: dict[str, Any], trains: bool) -> dict[str, Any]:
     """Return the `quantize` policy with these keys and the allocation's bits.
 
-    Only layers with 4 bits are worth QAT. With 8 bits, PTQ is as good and costs no training time.
+    Only layers with 4 bits are worth QAT. With 8 bits, PTQ is as good and costs no training time. Nor can the few steps
+    that a generating model has time for beat its compensated rounding.
     """
     narrow = [layer_glob(name) for name, bits in zip(costs.layers, allocation.bits, strict=True) if bits < 8]
     if narrow:
-        keys = keys | {"overrides": [*keys.get("overrides", ()), {"targets": narrow, "weight_bits": 4}]}
-    if trains and narrow:
+        keys = keys | {"overrides": [*keys.get("overrides", ()), {"targets": narrow} | costs.four_bits]}
+    if trains and narrow and costs.has_sparsity:
         keys = {key: value for key, value in keys.items() if key != "max_drop"}
         return {"quantize": {"method": "qat"} | keys, "start": "80%"}
     return {"quantize": {"method": "ptq"} | keys}

@@ -37,6 +37,7 @@ class Builder:
         """`weights` is a value of `model.weights` that loads the baseline again."""
         self.experiment, self.baseline, self.weights = experiment, baseline, weights
         self._students: OrderedDict[str, Built] = OrderedDict()
+        self._rounded: tuple[str, Built | None] = "", None
 
     def recipe(self, policies: Policies, epochs: float) -> Recipe:
         """Return the ordinary recipe that makes the same model from the baseline."""
@@ -55,11 +56,21 @@ class Builder:
                 self._students.popitem(last=False)
         return self._students[key]
 
+    def rounded(self, start: Built, plan: Plan, is_last_use: bool = False) -> Built:
+        """Return the model after the plan's quantization. One that was screened like this is kept for its export."""
+        key, (kept_key, kept) = repr(plan.policies), self._rounded
+        self._rounded = "", None
+        built = kept if kept and kept_key == key else self.applied(start, plan.quantization)
+        if plan.quantization and not is_last_use:
+            self._rounded = key, built
+        return built
+
     def forget(self, plan: Plan) -> None:
         self._students.pop(repr(plan.structure), None)
 
     def forget_all(self) -> None:
         self._students.clear()
+        self._rounded = "", None
 
     def applied(self, start: Built, policies: Policies) -> Built:
         """Return a copy of the model after policies that act at once."""

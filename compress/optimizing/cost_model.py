@@ -5,6 +5,7 @@ All of it comes from the statistics of one-shot pruning, so no choice has to be 
 
 import copy
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -51,16 +52,23 @@ class Allocation:
 class CostModel:
     """`in_integers` says which kernels are timed, and is None where time doesn't count."""
 
+    has_sparsity, bits_save_time, rotates = True, False, False
+    four_bits: dict[str, Any] = {"weight_bits": 4}
+    """These are the keys of the `quantize` override for the layers that get 4 bits."""
+    _steps = 0
+    """Layers that are traced with this many tokens take them one at a time."""
+
     def __init__(
         self, experiment: Experiment, model: nn.Module, batches: int, sparse: bool, in_integers: bool | None
     ) -> None:
         self._experiment, self._model, self._batches, self._in_integers = experiment, model, batches, in_integers
         self.pruning: dict[str, Any] = {"criterion": "reconstruction", "refit": True, "score_batches": batches}
-        weights, macs = layer_weights(model), weight_macs(model, experiment.example)
+        self.pruning |= self._pruning_keys(model)
+        weights, macs = self._weights_of(model), weight_macs(model, experiment.example)
         self.layers = list(weights)
         self.sizes = np.array([weight.numel() for weight in weights.values()], float)
         self.outputs = np.array([len(weight) for weight in weights.values()], float)
-        self.macs_of = np.array([macs[name] for name in weights], float)
+        self.macs_of = np.array([macs.get(name, 0) for name in weights], float)
         self._energy = [_energy_curve(weight) for weight in weights.values()] if sparse else []
         self.groups: list[Part] = []
         self.curves: list[Curve] = []
@@ -73,6 +81,12 @@ class CostModel:
         self.blocks: list[str] = []
         self._members = np.zeros((len(self.layers), 0))
         self.expects_retraining = False
+
+    def _weights_of(self, model: nn.Module) -> Mapping[str, Tensor]:
+        return layer_weights(model)
+
+    def _pruning_keys(self, model: nn.Module) -> dict[str, Any]:
+        return {}
 
     @cached_property
     def for_retraining(self) -> "CostModel":
@@ -145,7 +159,8 @@ class CostModel:
     def _table(self) -> tuple[LatencyTable, list[int]]:
         nodes = self._walk.layers if self._walk else {}
         timed = {name: node for name, node in nodes.items() if name in self.layers}
-        table = LatencyTable(self._model, timed, batch_size(latency_inputs(self._experiment)), bool(self._in_integers))
+        batch = batch_size(latency_inputs(self._experiment))
+        table = LatencyTable(self._model, timed, batch, bool(self._in_integers), self._steps)
         return table, [self.layers.index(name) for name in timed]
 
     def untouched(self) -> Allocation:

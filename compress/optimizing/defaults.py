@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compress.config.answer import KINDS
+from compress.config.answer import GENERATED_KINDS, KINDS
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES, is_onnx_file, known_model
@@ -20,8 +20,8 @@ from compress.config.spelling import option, setting
 from compress.config.training import TrainSettings
 from compress.config.usercode import names_code
 from compress.core.files import write_file
-from compress.core.inputs import values_per_input
-from compress.core.modules import BATCH_NORMS, predict
+from compress.core.inputs import batch_size, values_per_input
+from compress.core.modules import BATCH_NORMS, predict, preserve_state
 from compress.core.signature import signature_of
 from compress.data.box_labels import has_boxes
 from compress.data.custom import as_split
@@ -122,6 +122,8 @@ def _transfer_data(experiment: Experiment, training: TrainSettings) -> Overrides
     task = experiment.task
     if not (experiment.tokenizer_files and training.epochs) or task.settings.mix_words is not None:
         return []
+    if task.answer.kind in GENERATED_KINDS:
+        return []
     if not follows_baseline_alone(task, training, experiment.initial.model):
         return []
     task.settings.mix_words = _MIXED_TEXTS
@@ -161,10 +163,20 @@ def _evaluation_limit(experiment: Experiment, seconds: float) -> int | None:
     answer = experiment.task.answer
     if not _is_costly(experiment) or largest <= answer.enough_examples:
         return None
-    example = experiment.task.example(count := min(16, answer.evaluation_batch))
-    each = _seconds_for(lambda: predict(experiment.initial.model, example)[0].cpu(), 2) / count
+    each = _seconds_an_input(experiment)
     limit = max(answer.enough_examples, int(round(_SHARE_FOR_A_PASS * seconds / each, -2)))
     return limit if limit < largest else None
+
+
+def _seconds_an_input(experiment: Experiment) -> float:
+    task, model = experiment.task, experiment.initial.model
+    if task.answer.kind not in GENERATED_KINDS:
+        example = task.example(count := min(16, task.answer.evaluation_batch))
+        return _seconds_for(lambda: predict(model, example)[0].cpu(), 2) / count
+    pieces = task.evaluation_batches("validation")  # The example is shorter, and is not generated from.
+    inputs = next(task.examples("validation", (pieces[len(pieces) // 2],))).inputs
+    with preserve_state(model), torch.no_grad():
+        return _seconds_for(lambda: task.answer.predictions(model, inputs), 1) / batch_size(inputs)
 
 
 def _seconds_for(work: Callable[[], object], tries: int) -> float:

@@ -8,9 +8,11 @@ from typing import Any
 from torch import nn
 
 from compress.answers.evaluation import Drop
+from compress.core.bundle import bundle_bytes
 from compress.core.inputs import moved
+from compress.exporting.cached_files import open_file
 from compress.exporting.exporter import deployable, write_checked
-from compress.exporting.runtime import OnnxModel, latencies_ms
+from compress.exporting.latency import latencies_ms
 from compress.graph.costs import total_costs
 from compress.pipeline.baseline_check import check_baseline, copy_original
 from compress.pipeline.experiment import Experiment
@@ -32,13 +34,13 @@ class Judge:
         self, model: nn.Module, path: Path, is_baseline: bool = False
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Write a checked file. Return its figures, apart from the latency, and its checks."""
-        settings, task = self.experiment.recipe.export, self.experiment.task
+        settings, task = self.experiment.export_settings, self.experiment.task
         settings, model = settings.for_baseline() if is_baseline else settings, deployable(model, self.example)
         checks = (is_baseline and copy_original(model, path, task)) or write_checked(
             model, self.example, path, settings, task.metadata(), self._exports_whole, task.calibration_inputs()
         )
         macs = total_costs(model, self.example)["macs"]
-        return {"bytes": path.stat().st_size, "macs": macs}, [asdict(check) for check in checks]
+        return {"bytes": bundle_bytes(path), "macs": macs}, [asdict(check) for check in checks]
 
     def check_float_file(self, path: Path, baseline: nn.Module, was_trained_here: bool) -> dict[str, Any]:
         """Raise unless the file gives the answers of the user's own model."""
@@ -47,7 +49,7 @@ class Judge:
 
     def adopt_float_file(self, path: Path, was_trained_here: bool) -> Drop:
         """Take the file's answers as those that all later drops are measured against, and return its own drop."""
-        experiment, task, file = self.experiment, self.experiment.task, OnnxModel(path)
+        experiment, task, file = self.experiment, self.experiment.task, open_file(path)
         started, self._evaluation = time.monotonic(), task.comparison(file, "validation")
         rows, self._exports_whole = self._evaluation.baseline, not file.metadata("ends_after")
         self.seconds_an_input = (time.monotonic() - started) / task.size_of("validation")
@@ -73,8 +75,13 @@ class Judge:
         return self._evaluation.drop_of(model, is_lost=lambda drop: True)
 
     def drop_of_file(self, path: Path) -> Drop:
-        return self._evaluation.drop_of(OnnxModel(path))
+        return self._evaluation.drop_of(open_file(path))
 
     def latencies_ms(self, *paths: Path) -> list[float]:
         settings = self.experiment.recipe.export
-        return latencies_ms(paths, latency_inputs(self.experiment), _SECONDS_TO_TIME_A_FILE * len(paths), settings)
+        return latencies_ms(
+            paths,
+            latency_inputs(self.experiment, self.experiment.export_settings),
+            _SECONDS_TO_TIME_A_FILE * len(paths),
+            settings,
+        )

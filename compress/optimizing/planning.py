@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from compress.config.answer import GENERATED_KINDS
+from compress.config.targets import TARGETS
+from compress.core.generators import generates, is_decoder
 from compress.core.layers import layer_name, layers_of
 from compress.optimizing.allocation import (
     Policies,
@@ -19,6 +22,7 @@ from compress.optimizing.allocation import (
     sparsity_policies,
 )
 from compress.optimizing.cost_model import CostModel
+from compress.optimizing.generator_costs import GROUP_SIZE, GeneratorCostModel
 from compress.optimizing.goal import Goal
 from compress.optimizing.recovery import distillation_policies
 from compress.optimizing.trial import FLOAT_ARITHMETIC, FLOAT_PRECISIONS, Trial
@@ -27,6 +31,9 @@ from compress.pipeline.experiment import Experiment
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
 """Refitting takes as long as so many passes over its inputs, and gets this share of the search's time."""
 _FEWEST_SAMPLES, _ENOUGH_SAMPLES, _MOST_SAMPLES = 16, 64, 2048
+_SHARE_FOR_FOUR_BITS, _PASSES_FOR_FOUR_BITS, _FOUR_BIT_SAMPLES = 0.35, 9, (8, 256)
+"""The same for rounding a decoder to 4 bits, with as much text again that it generates. Measured on SmolLM2."""
+_GENERATED_TEXT = 0.5
 _LARGE_EMBEDDINGS = 0.25
 """Embeddings count as large if they hold this share of all weights."""
 _NAMES = {
@@ -36,6 +43,7 @@ _NAMES = {
     "careful": "int8",
     "slow in float": "int8, where it is faster",
     "sensitive in float": "int8, with the most sensitive layers in float",
+    "in groups": "int8 in groups",
     "weights only": "int8 weights, computed in float",
 }
 
@@ -66,7 +74,14 @@ class Planner:
         # Quantizing is quicker than refitting. It gets enough samples unless they are as costly as long passages.
         self.least_samples = int(np.clip(2 * samples, _FEWEST_SAMPLES, _ENOUGH_SAMPLES))
         self.samples = int(np.clip(samples, self.least_samples, _MOST_SAMPLES))
-        self.large_embedding = _large_embedding(baseline)
+        self.generates = generates(baseline) and experiment.task.answer.kind in GENERATED_KINDS
+        self.generates &= TARGETS[experiment.recipe.export.target].is_onnx_runtime
+        self.is_decoder = self.generates and is_decoder(baseline)
+        self._samples_for_four_bits = int(
+            np.clip(_SHARE_FOR_FOUR_BITS * affordable_inputs / _PASSES_FOR_FOUR_BITS, *_FOUR_BIT_SAMPLES)
+        )
+        allocates_bits = self.is_decoder or (self.generates and "bytes" in goal.limits)
+        self.large_embedding = None if allocates_bits else _large_embedding(baseline)
         self.slow_layers: list[str] = []
         """The weights of the layers that compute in float under the precision `slow in float`."""
         self._cost_model: CostModel | None = None
@@ -75,19 +90,36 @@ class Planner:
         name = _NAMES[trial.precision]
         if not trial.shares:
             keys = self._quantize_keys(trial)
+            if keys and keys.get("weights_only") and trial.precision != "weights only":
+                name = name.replace("int8", "int8 weights")
             if trial.small_embeddings:
                 name = f"{name}, with 4-bit embeddings" if trial.exports else "4-bit embeddings"
             return Plan(name, quantization=[] if keys is None else [{"quantize": {"method": "ptq"} | keys}])
         costs, trains = self._costs_for(trial), trial.training_seconds > 0
         allocation, shares = allocate(costs, trial.shares)
         plan = Plan(self._pruned_name(trial, shares), pruning_policies(costs, allocation), shares=shares)
+        is_narrow = allocation.bits < 8
+        if self.generates and is_narrow.any():
+            rounded = f"{costs.sizes @ is_narrow / costs.sizes.sum():.0%} of the weights in 4 bits"
+            plan.name = f"{plan.name}, with {rounded}" if plan.structure else rounded
         plan.training = sparsity_policies(costs, allocation, trains)
         if trains:
             plan.training += distillation_policies(self.experiment, self.baseline)
-        if (keys := self._quantize_keys(trial, bypassed_layers(costs, allocation))) is not None:
+        # What a decoder loses comes mostly from its bits, so it is screened with them.
+        quantized = replace(trial, exports=True) if self.is_decoder else trial
+        if (keys := self._quantize_keys(quantized, bypassed_layers(costs, allocation))) is not None:
+            if self.generates and is_narrow.any():
+                keys = self._four_bit_keys(keys, costs)
             policy = quantizing_policy(costs, allocation, keys, trains)
             (plan.training if policy["quantize"]["method"] == "qat" else plan.quantization).append(policy)
         return plan
+
+    def _four_bit_keys(self, keys: dict[str, Any], costs: CostModel) -> dict[str, Any]:
+        keys = {key: value for key, value in keys.items() if key not in ("rounding", "bias_correction")}
+        if not self.is_decoder:
+            return keys | {"calibration_samples": max(self.least_samples, self.samples // 2)}
+        keys |= {"calibration_samples": self._samples_for_four_bits, "generated_text": _GENERATED_TEXT}
+        return keys | ({"rotate": True} if costs.rotates else {})
 
     def measures(self, trial: Trial) -> bool:
         """Return whether planning this trial takes long, because the cost model has yet to be measured."""
@@ -98,9 +130,11 @@ class Planner:
         if self._cost_model is None:
             batches = math.ceil(self.samples / self.experiment.task.batch_size)
             in_integers = trial.precision not in FLOAT_ARITHMETIC if self.goal.is_timed else None
-            self._cost_model = CostModel(
-                self.experiment, self.baseline, batches, "bytes" in self.goal.limits, in_integers
-            )
+            if self.generates:
+                self._cost_model = GeneratorCostModel(self.experiment, self.baseline, batches, in_integers)
+            else:
+                is_sparse = "bytes" in self.goal.limits
+                self._cost_model = CostModel(self.experiment, self.baseline, batches, is_sparse, in_integers)
         return self._cost_model.for_retraining if trial.retrains else self._cost_model
 
     def _quantize_keys(self, trial: Trial, gone: Collection[str] = ()) -> dict[str, Any] | None:
@@ -114,6 +148,8 @@ class Planner:
         keys: dict[str, Any] = {"calibration_samples": max(self.least_samples, self.samples // 2)}
         if trial.precision == "quick":
             keys = {"calibration_samples": self.least_samples // 2, "rounding": "nearest"}
+        if trial.precision == "in groups":  # In 8 bits, groups lose too little for compensation to pay.
+            keys = {"group_size": GROUP_SIZE, "rounding": "nearest", "bias_correction": False, "calibration_samples": 2}
         if trial.precision == "sensitive in float":
             keys["max_drop"] = self.goal.bound / 2
         # Integer activations save no bytes, and an answer of plain numbers feels their noise.

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from compress.core.inputs import batch_size
+from compress.exporting.latency import latencies_ms, timing_runtime
 from compress.exporting.profiling import layer_times_ms
-from compress.exporting.runtime import latencies_ms, timing_runtime
 from compress.graph.capture import capture
 from compress.graph.folding import by_key
 from compress.graph.operators import shape_of, source_of

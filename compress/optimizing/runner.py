@@ -11,7 +11,7 @@ from torch import nn
 
 from compress.core.devices import collect_garbage
 from compress.errors import CompressError, Interrupted, first_line
-from compress.exporting.runtime import runs_here
+from compress.exporting.latency import runs_here
 from compress.importing.importer import original_file
 from compress.optimizing.building import Builder, Built
 from compress.optimizing.goal import Goal
@@ -93,7 +93,7 @@ class TrialRunner:
         with self._stage(candidate, "plan", "Measuring what each channel costs" if planner.measures(trial) else None):
             planner.slow_layers = [name for each in self.store.history for name in each.slow_layers]
             plan = planner.plan(trial)
-        candidate.name, candidate.shares = plan.name, plan.shares
+        candidate.name, candidate.shares, candidate.is_thinned = plan.name, plan.shares, bool(plan.structure)
         with self._stage(candidate, "prune", f"Trying {plan.name}" if trial.exports else f"Screening {plan.name}"):
             built = builder.pruned(plan)
             if not trial.training_seconds:
@@ -112,7 +112,8 @@ class TrialRunner:
             return plan, built
         if not trial.exports or (candidate.epochs and not goal.limits):
             with self._stage(candidate, "screen", None):
-                candidate.drop = self.judge.screen(built.model, goal.bound)
+                screened = built if trial.exports else builder.rounded(built, plan)
+                candidate.drop = self.judge.screen(screened.model, goal.bound)
             if not goal.is_accurate(candidate) and not candidate.epochs:
                 builder.forget(plan)
             if not trial.exports or not goal.is_accurate(candidate):
@@ -120,7 +121,7 @@ class TrialRunner:
         with self._stage(candidate, "quantize", "Quantizing" if plan.quantization and trial.shares else None):
             if not goal.limits:  # Under a limit, the same pruned model is trained next.
                 builder.forget(plan)
-            built = builder.applied(built, plan.quantization)
+            built = builder.rounded(built, plan, is_last_use=True)
         with self._stage(candidate, "export", "Exporting, checking and timing the file"):
             self._export(candidate, built.model, self._new_file(candidate, folder), goal)
             if trial.precision == "quick" and goal.is_timed and goal.trusts_timings:

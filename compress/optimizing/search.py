@@ -28,7 +28,7 @@ from compress.optimizing.state import SearchState, Situation
 from compress.optimizing.status import Status
 from compress.optimizing.store import BASELINE, CandidateStore, adopt_released_search, claim_room
 from compress.optimizing.strategy import next_trial
-from compress.optimizing.tuning import Tuning
+from compress.optimizing.tuning import FOR_DECODERS, Tuning
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import locked
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
@@ -78,21 +78,22 @@ def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment
             goal = runner.open(was_trained_here)
             planner = Planner(experiment, builder.baseline, goal, record.seconds / judge.seconds_an_input)
             situation = _situation(planner, judge)
+            tuning = FOR_DECODERS if situation.is_decoder else Tuning()
             testing = judge.seconds_an_input * experiment.task.size_of("test")
             reporting = _SECONDS_TO_REPORT + _PASSES_TO_REPORT * testing
             store.seconds_to_resume += time.monotonic() - started + reporting
             experiment.deadline.at = deadline.at
 
             with suppress(OutOfTime):
-                while trial := next_trial(store.history, deadline.seconds_left() - reporting, situation):
+                while trial := next_trial(store.history, deadline.seconds_left() - reporting, situation, tuning):
                     experiment.deadline.check()
                     runner.run(trial, planner, goal)
 
             status.begin("Judging the chosen file on the test split" if store.best else "Ending")
             builder.forget_all()
-            wants_more_time = next_trial(store.history, math.inf, situation) is not None
+            wants_more_time = next_trial(store.history, math.inf, situation, tuning) is not None
             record.spent = record.seconds - deadline.seconds_left()
-            return conclude(builder, store, SearchState(store.history, 0, situation, Tuning()), wants_more_time)
+            return conclude(builder, store, SearchState(store.history, 0, situation, tuning), wants_more_time)
     except (Interrupted, KeyboardInterrupt):
         held = f" The best so far, '{store.best.name}', is {folder / 'model.onnx'}." if store.best else ""
         raise Interrupted(f"Stopped.{held} Continue with {resuming(folder)}") from None
@@ -127,6 +128,8 @@ def _situation(planner: Planner, judge: Judge) -> Situation:
         seconds_a_step=_PASSES_IN_A_STEP * judge.seconds_an_input * task.size_of("train") / task.steps_per_epoch(),
         is_gentle=is_gentle(recipe.train, planner.baseline),
         in_float16=recipe.export.precision == "float16",
+        generates=planner.generates,
+        is_decoder=planner.is_decoder,
     )
 
 

@@ -23,6 +23,8 @@ class Situation:
     is_gentle: bool = True
     """Whether the learning rate is too low for the model to learn anew."""
     in_float16: bool = False
+    generates: bool = False
+    is_decoder: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,11 @@ class SearchState:
         if self._pays_to_mix():
             return "slow in float"
         ladder: list[Precision] = ["quick", "careful"]
-        if 0 < goal.bound < float("inf"):
+        if self.situation.is_decoder:
+            ladder = ["in groups"]
+        elif self.situation.generates:
+            ladder.append("in groups")
+        elif 0 < goal.bound < float("inf"):
             ladder.append("sensitive in float")
         if self.result_of(Trial("careful")):
             ladder.remove("quick")
@@ -63,8 +69,9 @@ class SearchState:
                 return self._without_integer_arithmetic()
             if goal.is_accurate(found):
                 return precision
-        careful = self.result_of(Trial("careful"))
-        return "careful" if goal.limits and careful and careful.file else self._without_integer_arithmetic()
+        usual: Precision = "in groups" if self.situation.generates else "careful"
+        found = self.result_of(Trial(usual))
+        return usual if goal.limits and found and found.file else self._without_integer_arithmetic()
 
     def _without_integer_arithmetic(self) -> Precision:
         """int8 weights alone still make a file four times smaller. Under a limit, only accuracy would count."""
@@ -123,6 +130,8 @@ class SearchState:
 
     def training_seconds(self, attempts: int, share: float) -> float:
         """Return the time that each of so many trained trials may train for, or 0 if that is too short to pay."""
+        if self.situation.generates and not any(each.is_thinned for each in self.pruned):
+            return 0  # Training precedes rounding, so it would have nothing to mend.
         overhead = self.seconds_to_screen + self.seconds_to_export
         seconds = self.tuning.time_margin * self.seconds_left / attempts - overhead
         if seconds < overhead / 2 or not self.situation.most_steps:

@@ -10,6 +10,7 @@ import yaml
 from torch import nn
 
 from compress.config.spelling import option
+from compress.core.bundle import bundle_files, copy_bundle
 from compress.core.files import copy_file, write_file
 from compress.core.ownership import LEDGER, adopt, claim, remove_own_files, require_unclaimed
 from compress.data.text import write_tokenizer
@@ -25,7 +26,7 @@ from compress.training import checkpoint
 BASELINE, _CANDIDATES, _SCHEDULE = "baseline", "candidates", "schedule.yaml"
 _WORKING_FILES = (SEARCH_RECORD, _CANDIDATES, BASELINE)
 _RESULTS = (*RUN_FILES, _SCHEDULE)
-_COPIED = (_SCHEDULE, "metrics.jsonl", "model.onnx", "recipe.yaml")
+_COPIED = (_SCHEDULE, "metrics.jsonl", "recipe.yaml")
 _OUTDATED_BY_A_NEW_BEST = ("report.json", "report.html", "last.ckpt")
 
 
@@ -118,7 +119,7 @@ class CandidateStore:
         """Take the best candidate's copies off the top of the folder. Its own folder keeps them."""
         assert self.best
         (self.folder / "best.ckpt").replace(self.path_of(self.best).parent / "best.ckpt")
-        self._remove_outdated(*_COPIED)
+        self._remove_outdated(*_COPIED, *(file.name for file in bundle_files(self.folder / "model.onnx")))
         self.record.best = ""
 
     def _remove_outdated(self, *others: str) -> None:
@@ -131,9 +132,10 @@ class CandidateStore:
         if self.best is None or not (stored := self.path_of(self.best).parent / "best.ckpt").exists():
             return
         for name in _COPIED:
-            copy_file(stored.parent / name, self.folder / name, may_link=name == "model.onnx" and self._is_float_best)
+            copy_file(stored.parent / name, self.folder / name)
+        copy_bundle(self.path_of(self.best), self.folder / "model.onnx", may_link=self._is_float_best)
         if not (self.folder / "baseline.onnx").exists():
-            copy_file(self.path_of(self.history[0]), self.folder / "baseline.onnx", may_link=True)
+            copy_bundle(self.path_of(self.history[0]), self.folder / "baseline.onnx", may_link=True)
         if not all((self.folder / name).exists() for name in self.tokenizer_files):
             claim(self.folder, self.tokenizer_files)
             write_tokenizer(self.tokenizer_files, self.folder)

@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 from torch import fx, nn
 
 from compress.core.modules import tensor_at
-from compress.exporting.runtime import latencies_ms
+from compress.exporting.latency import latencies_ms
 from compress.graph.operation import Operation
 from compress.graph.operators import shape_of, source_of
 from compress.pruning.allocation import Vector
@@ -30,7 +30,11 @@ _MOST_SWEEPS, _SECONDS_TO_SWEEP = 4, 6
 class LatencyTable:
     """Each layer is timed alone at three widths of its outputs and three of its inputs, and interpolated between."""
 
-    def __init__(self, model: nn.Module, nodes: Mapping[str, fx.Node], batch: int, in_integers: bool) -> None:
+    def __init__(
+        self, model: nn.Module, nodes: Mapping[str, fx.Node], batch: int, in_integers: bool, steps: int = 0
+    ) -> None:
+        """A layer that was traced with `steps` tokens belongs to a decoder, and runs once for each of them."""
+        calls = np.ones(len(nodes))
         self.layers, self._grids = list(nodes), np.zeros((2, len(nodes), len(_SHARES)))
         cases: list[tuple[Any, ...]] = []
         for layer, (name, node) in enumerate(nodes.items()):
@@ -44,11 +48,13 @@ class LatencyTable:
             grids = [_narrower(width, multiple) for width in widths]
             self._grids[:, layer] = np.array(grids) / np.array(widths)[:, None]
             rows = max(1, math.prod(shape[:1] if operation.kernel else shape[:-1]) * batch // _TRACED_BATCH)
+            if not operation.kernel and shape[1:-1] == (steps,):
+                rows, calls[layer] = batch, steps
             extent = (rows, *shape[2:]) if operation.kernel else (rows,)
             for wide, deep in product(*grids):
                 deep, groups = (wide, wide) if is_depthwise else (deep, operation.groups)
                 cases.append((operation, extent, wide, deep, groups, in_integers))
-        times = _time_layers(cases).reshape(len(nodes), len(_SHARES), len(_SHARES))
+        times = _time_layers(cases).reshape(len(nodes), len(_SHARES), len(_SHARES)) * calls[:, None, None]
         # A wider layer that was timed as faster is noise, and would make narrowing look like a loss.
         self._times = np.maximum.accumulate(np.maximum.accumulate(times, 1), 2)
 

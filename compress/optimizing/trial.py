@@ -7,13 +7,22 @@ from typing import Any, Literal
 from compress.answers.evaluation import Drop
 
 Precision = Literal[
-    "float", "float16", "quick", "careful", "slow in float", "sensitive in float", "weights only", "unknown"
+    "float",
+    "float16",
+    "quick",
+    "careful",
+    "slow in float",
+    "sensitive in float",
+    "in groups",
+    "weights only",
+    "unknown",
 ]
 """How a trial is quantized.
 
 `quick` rounds to the nearest int8 value after a look at a few inputs. `careful` calibrates on many, and compensates
 its rounding errors. The next two are careful too. With `slow in float`, the layers that int8 slows down compute in
-float, from int8 weights. `sensitive in float` leaves the layers that lose most in float altogether. With
+float, from int8 weights. `sensitive in float` leaves the layers that lose most in float altogether.
+`in groups` has a scale for each group of weights and of inputs, which the outliers of a generating model need. With
 `weights only`, all layers compute in float from int8 weights, which saves bytes and no time. `float16` takes
 the place of all these if the recipe asks for it. `unknown` marks a file from a record of format 1, which did not say.
 """
@@ -60,6 +69,8 @@ class Candidate:
     """The report's keys about training."""
     slow_layers: list[str] = field(default_factory=list)
     """For quick int8, the layers that should compute in float for the sake of speed."""
+    is_thinned: bool = True
+    """This is false where fewer bits alone have reached the shares."""
     failure: str = ""
 
     @property

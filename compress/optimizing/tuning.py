@@ -52,3 +52,7 @@ class Tuning:
     """A file that uses this share of an aim is not corrected further. A guess."""
     most_corrections: int = 5
     """At most this many untrained files are made to find the size that meets the limits. A guess."""
+
+
+FOR_DECODERS = Tuning(first_share_with_targets=0.9, margins={"bytes": 0.998, "macs": 1.0, "latency_ms": 0.92})
+"""Measured on SmolLM2: 4 bits save a tenth of the time within 1% of perplexity, and a file's size is predictable."""

@@ -16,8 +16,8 @@ from compress.data.batches import Batches
 from compress.data.ports import fixed_length
 from compress.data.sources import Split
 from compress.errors import CheckError
+from compress.exporting.cached_files import open_file
 from compress.exporting.comparison import FLOAT16_TOLERANCE
-from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
 from compress.importing.importer import original_file
 from compress.tasks.task import Task
@@ -35,7 +35,7 @@ def copy_original(model: nn.Module, path: Path, task: Task) -> list[Check]:
 
 def check_baseline(file: Path, original: nn.Module, task: Task) -> Check:
     """Compare the file on the inputs that the toolkit makes with the original on the inputs that its user makes."""
-    exported, worst, limit = OnnxModel(file), 0.0, 0.0
+    exported, worst, limit = open_file(file), 0.0, 0.0
     has_float16 = (signature := signature_of(original)) is not None and signature.has_float16
     original = task.measured_part(original)  # type: ignore[assignment]
     for ours, theirs in _inputs_of_both(task):
@@ -70,7 +70,8 @@ def _inputs_of_both(task: Task) -> Iterator[tuple[Inputs, list[Inputs]]]:
             first += batch_size(given)
         return
     ours = moved(task.example(min(_CHECKED_EXAMPLES, 2 * task.answer.evaluation_batch)), "cpu")
-    if source is None or task.data.tokenizer is None or (task.data.signature and fixed_length(task.data.signature)):
+    is_one_text = source is not None and task.data.tokenizer is not None and not task.context.decoding
+    if not is_one_text or (task.data.signature and fixed_length(task.data.signature)):
         yield ours, [ours]
         return
     # A text by itself has no padding, so it shows whether the toolkit pads as the model expects.

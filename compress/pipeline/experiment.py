@@ -28,6 +28,7 @@ from compress.core.statistics import Statistics
 from compress.data.repeats import repeat_warnings
 from compress.distillation.policy import Distillation, Teachers
 from compress.errors import InputError, import_extra, under
+from compress.exporting.exporter import with_cache_settled
 from compress.exporting.replacing import require_own_axes
 from compress.pipeline.free_size import size_multiple, with_free_size
 from compress.pipeline.loading import Loaded, ModelSource
@@ -116,6 +117,8 @@ class Experiment:
         if signature := signature_of(self.initial.model):
             with under("export"):
                 require_own_axes(signature, settings)
+        if getattr(self.initial.model, "main_input_name", None) == "input_values" and self.task.kind == "transcript":
+            return {} if self.task.context.decoding else {name: [1] for name in example}  # Recordings have any length.
         if signature or not (axes and isinstance(example, Tensor) and example.ndim == 4):
             return {}
         if (multiple := size_multiple(self.initial.model, example)) is None:
@@ -132,10 +135,17 @@ class Experiment:
         }
         return recipe.model_copy(update=filled_in)
 
+    @cached_property
+    def export_settings(self) -> ExportSettings:
+        """These are the recipe's, with `cache` settled for the model as it was loaded."""
+        return with_cache_settled(self.recipe.export, self.initial.model, self.example, self.task.answer.kind)
+
     def variant(self, recipe: Recipe) -> "Experiment":
         """For a recipe that has the same model and data, so that nothing is loaded again."""
         other = copy.copy(self)
         other.recipe = self._filled_in(recipe)
+        if other.recipe.export != self.recipe.export:
+            vars(other).pop("export_settings", None)
         other.has_baseline |= bool(recipe.model.weights and not self.initial.has_new_head)
         return other
 

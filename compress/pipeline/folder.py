@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from compress.config.spelling import option, resuming
+from compress.core.bundle import bundle_bytes, possible_files
 from compress.core.files import unused_paths
 from compress.core.ownership import LEDGER, own_names
 from compress.errors import InputError
@@ -28,7 +29,16 @@ _PRODUCTS = (
     "report.json",
     "metrics.jsonl",
 )
-RUN_FILES = (*_PRODUCTS, "teacher.ckpt", "control.ckpt", "report.html", "reconstruction.png", "tensorboard")
+_COMPANIONS = [file.name for name in ("model.onnx", "baseline.onnx") for file in possible_files(Path(name))[1:]]
+RUN_FILES = (
+    *_PRODUCTS,
+    "teacher.ckpt",
+    "control.ckpt",
+    "report.html",
+    "reconstruction.png",
+    "tensorboard",
+    *_COMPANIONS,
+)
 """What a run may write into its folder, apart from a tokenizer's files."""
 
 
@@ -140,6 +150,6 @@ def finished_report(folder: Path) -> dict[str, Any] | None:
     report = read_report(folder)
     if not all(check["passed"] for check in report["checks"]) or not (model := folder / "model.onnx").exists():
         return None
-    if model.stat().st_size != report["compressed"]["bytes"]:
+    if bundle_bytes(model) != report["compressed"]["bytes"]:
         raise InputError(f"{model} is not the file that the run wrote. Move it away, and --resume writes it again.")
     return report

@@ -1,5 +1,6 @@
 """From a recipe's `model` block, or a teacher's name, to a model with its weights."""
 
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,16 +13,17 @@ from torch import Tensor, nn
 
 from compress.answers.heads import kind_of_model
 from compress.answers.sentence_modules import SentenceModules
-from compress.config.answer import DECODERS, KIND_OF_TASK, KINDS
+from compress.config.answer import DECODERS, GENERATED_KINDS, KIND_OF_TASK, KINDS
 from compress.config.data import PREPROCESSING, DataSettings
 from compress.config.models import BUILT_IN, HUB, LIBRARIES, PROGRAM, ModelSettings, is_onnx_file
 from compress.config.usercode import names_code
+from compress.core.generators import generates
 from compress.core.inputs import Inputs, call, cloned, map_tensors, shapes_of, tensors_in
 from compress.core.layers import layer_name
 from compress.core.modules import copy_model, detection_transform, explaining_refusals, preserve_state
 from compress.core.signature import Signature
 from compress.data.declared import Declared
-from compress.data.text import cached_tokenizer, load_tokenizer
+from compress.data.text import GENERATION_CONFIG, cached_tokenizer, load_tokenizer
 from compress.distiller import architectures, checkpoints
 from compress.errors import InputError, first_line, under
 from compress.importing.module import ImportedModel, signature_in
@@ -137,7 +139,23 @@ class ModelSource:
             elif "answer" not in metadata:  # versions 1 and 2 have only the task
                 by_task = KIND_OF_TASK.get(task or "") if task != "classification" or metadata.get("labels") else None
                 declared.kind = "embedding" if metadata.get("pooling") else declared.kind or by_task
+        if declared.kind in GENERATED_KINDS:
+            self._declare_generation(declared)
         return declared
+
+    def _declare_generation(self, declared: Declared) -> None:
+        model: Any = self.module
+        if model is None and self.name.startswith(HUB):
+            model = hub.skeleton(self.name.removeprefix(HUB), self.args)
+        declared.reads_audio = getattr(model, "main_input_name", None) in hub.AUDIO_INPUTS
+        if not generates(model):
+            return
+        if self.stored:
+            file = (self.stored.get("tokenizer") or {}).get(GENERATION_CONFIG)
+        else:
+            file = None if self.module else hub.generation_file(self.name.removeprefix(HUB))
+        declared.generation_file = file or model.generation_config.to_json_string().encode()
+        declared.generation = model.config.to_dict() | json.loads(declared.generation_file)
 
     @cached_property
     def expected_inputs(self) -> dict[str, Any]:
@@ -153,6 +171,9 @@ class ModelSource:
         if self.from_distiller and (self.content.get("dataset") or "arch" in self.content):
             dataset = self.content.get("dataset") or architectures.dataset_of(str(self.content["arch"]))
             return dict(architectures.PREPROCESSING.get(str(dataset), {}))
+        origin = getattr(self.module, "name_or_path", None)
+        if origin and self.declared.kind in GENERATED_KINDS:
+            return {"tokenizer": origin}
         return self.onnx.expected_inputs if self.onnx else expected_inputs(self.name, self.is_pretrained, self.args)
 
     def complete(self, data: DataSettings) -> DataSettings:
@@ -161,7 +182,8 @@ class ModelSource:
         if data.path and data.path == trained_on.get("path") and "split_by" not in data.model_fields_set:
             # Other splits would test the model on what it was trained on.
             data = data.model_copy(update={"split_by": DataSettings.parse(trained_on).split_by})
-        if data.name in ("image", "arrays") or ("tokenizer" in expected and data.name != "table"):
+        reads_text = data.name == "table" or (data.name == "folder" and self.declared.reads_audio)
+        if data.name in ("image", "arrays") or ("tokenizer" in expected and not reads_text):
             return data
         if limit := expected.get("max_length"):
             if (data.max_length or 0) > limit:

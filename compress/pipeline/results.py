@@ -1,6 +1,5 @@
 """Exporting a run's models, measuring the files, and writing the report."""
 
-import filecmp
 import json
 import logging
 from dataclasses import asdict
@@ -9,15 +8,19 @@ from typing import Any
 
 from torch import nn
 
+from compress.config.answer import GENERATED_KINDS
 from compress.config.exporting import ExportSettings
+from compress.core.bundle import bundle_bytes, is_same_bundle, onnx_files
 from compress.core.devices import collect_garbage, release_freed_memory
 from compress.core.files import write_file
+from compress.core.generators import generates
 from compress.core.inputs import moved
 from compress.core.state import is_quantized
 from compress.data.text import write_tokenizer
 from compress.deploying.folder import Deployment
 from compress.distillation.policy import Distillation
-from compress.exporting.exporter import ExportMismatch, deployable, serialize, write_checked
+from compress.exporting.cached_files import DecoderFile, open_file
+from compress.exporting.exporter import ExportMismatch, deployable, serialize, with_cache_settled, write_checked
 from compress.exporting.float16 import KEPT_KEY
 from compress.exporting.runtime import OnnxModel, operator_counts
 from compress.exporting.verification import Check
@@ -29,6 +32,7 @@ from compress.pipeline.latency import measure_latency
 from compress.pipeline.usage_check import check_usage
 from compress.quantization.quantized import quantizers_of
 from compress.reporting.batch_dependence import describe_batch_dependence
+from compress.reporting.continuations import describe_continuations
 from compress.reporting.diagnosis import SLOWER, warnings_for
 from compress.reporting.examples import describe_answers, thumbnails
 from compress.reporting.other_outputs import describe_other_outputs
@@ -67,6 +71,11 @@ class Results:
         if not self.exported:
             log.info("Exporting and checking the ONNX files.")
         baseline, compressed = deployable(baseline, self.example), deployable(compressed, self.example)
+        self.settings = with_cache_settled(self.settings, compressed, self.example, self.task.answer.kind)
+        if generates(compressed) and self.task.answer.kind in GENERATED_KINDS and not self.settings.cache:
+            self._notes_for_users.append(
+                "The file has no KV cache. Its latency is that of one pass over a text, not of generating a token."
+            )
         report = self._about_the_run(baseline)
         try:
             checks = self._export(compressed, "model.onnx", self.settings)
@@ -75,8 +84,8 @@ class Results:
             self._write_report(report | {"checks": [asdict(check) for check in mismatch.checks]})
             raise
         write_tokenizer(self.experiment.tokenizer_files, self.folder)
-        is_unchanged = filecmp.cmp(self.folder / "baseline.onnx", self.folder / "model.onnx", shallow=False)
-        exported = OnnxModel(self.folder / "model.onnx")
+        is_unchanged = is_same_bundle(self.folder / "baseline.onnx", self.folder / "model.onnx")
+        exported = open_file(self.folder / "model.onnx")
         times, latency = self._time(exported, is_unchanged)
         before, after, comparison = self._compare(exported, is_unchanged)
         report |= {
@@ -118,7 +127,9 @@ class Results:
         files["compressed"] = files["baseline"] if is_unchanged else self.folder / "model.onnx"
         if self.plain_int8:
             files["plain_int8"] = self.plain_int8
-        return measure_latency(self.experiment, files, any("length" in each.shape for each in exported.inputs))
+        return measure_latency(
+            self.experiment, self.settings, files, any("length" in each.shape for each in exported.inputs)
+        )
 
     def _retimed(self, candidates: list[dict[str, Any]], times: dict[str, float]) -> list[dict[str, Any]]:
         """Give the files that were timed again their new latencies. The others keep their ratio to the chosen one."""
@@ -173,7 +184,7 @@ class Results:
     ) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:
         """The baseline's metrics, the file's, and how the two differ. Each file passes over the test split once."""
         task, has_baseline = self.task, self.experiment.has_baseline
-        baseline = OnnxModel(self.folder / "baseline.onnx") if has_baseline or not task.has_targets else None
+        baseline = open_file(self.folder / "baseline.onnx") if has_baseline or not task.has_targets else None
         evaluation = task.comparison(baseline, "test")
         before = evaluation.baseline if has_baseline else None
         after = before if before is not None and is_unchanged else evaluation.run(exported)
@@ -188,6 +199,8 @@ class Results:
             "drop": None if before is None else asdict(evaluation.compare(before, after)),
         }
         comparison |= describe_answers(task, evaluation, before, after)
+        if isinstance(baseline, DecoderFile) and isinstance(exported, DecoderFile):
+            comparison["continuations"] = describe_continuations(task, baseline, exported)
         if baseline and has_baseline and not is_unchanged and evaluation.metric in (None, evaluation.answer):
             for key, sentence in describe_other_outputs(evaluation, baseline, exported).items():
                 comparison[key] = [*comparison.get(key, ()), sentence]
@@ -195,7 +208,7 @@ class Results:
 
     def _figures(self, model: nn.Module, file: str, latency: float, metrics: dict[str, float]) -> dict[str, Any]:
         metrics = {name: _rounded(value) for name, value in metrics.items()}
-        size = (self.folder / file).stat().st_size
+        size = bundle_bytes(self.folder / file)
         figures = {"metric": metrics.get(self.task.metric), "bytes": size, "latency_ms": latency}
         return {**figures, **total_costs(model, self.example), "sparsity": model_sparsity(model), **metrics}
 
@@ -213,7 +226,7 @@ class Results:
         } | self.summary
 
     def _about_quantization(self, model: nn.Module, exported: OnnxModel, report: dict[str, Any]) -> dict[str, Any]:
-        operators, layers = operator_counts(self.folder / "model.onnx"), report["layers"]
+        operators, layers = operator_counts(*onnx_files(self.folder / "model.onnx")), report["layers"]
         if any(layer.dynamic for layer in quantizers_of(model).layers) and hasattr(self.task, "data"):
             self._notes_for_users += describe_batch_dependence(exported, self.task)
         share_of_time = report["compressed"]["latency_ms"] / report["baseline"]["latency_ms"]

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compress.config.answer import KIND_OF_TASK
+from compress.config.answer import GENERATED_KINDS, KIND_OF_TASK
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES, is_onnx_file, with_hub_prefix
@@ -70,6 +70,10 @@ _POLICIES = {
   - prune: {sparsity: 0.5, ramp: cubic, scope: global}
     start: 20%
     end: 60%
+""",
+    "groups": """\
+  # int8 in groups, which a language model's outliers need. For half the size, add weight_bits: 4.
+  - quantize: {method: ptq, group_size: 64, calibration_samples: 32}
 """,
     "int8": """\
   # int8, after training. If it costs accuracy, add max_drop: 0.5 or use method: qat.
@@ -155,10 +159,17 @@ def suggest_recipe(
 
     with under("data"):
         form = table_form(DataSettings.parse(block | {"path": str(Path(data).expanduser().resolve())}))
+    if declared.kind == "transcript" and (declared.reads_audio or form.has_text_target):
+        return given
     is_number = form.target in ("whole", "fractions")
     if is_encoder and form.texts == 2 and is_number and (keeps_head or not target or named.answer.kind):
         return given | {"answer": {"kind": "embedding"}}
-    has_other_targets = {"tags": form.target != "lists", "span": form.target != "records", "next_token": True}
+    has_other_targets = {
+        "tags": form.target != "lists",
+        "span": form.target != "records",
+        "next_token": True,
+        "transcript": True,
+    }
     if not target and (is_encoder or (keeps_head and has_other_targets.get(declared.kind or "", False))):
         log.info(f"The model has no head for '{block['target']}', so it is compressed as it is, with no target.")
         block["target"] = None
@@ -230,6 +241,8 @@ def _amounts(experiment: "Experiment") -> tuple[dict[str, Any], list[str]]:
         batch = min(experiment.task.batch_size, 32)
         epochs, optimizer = 2 if is_hub else 5, f"{{name: adamw, lr: {rate}, weight_decay: 0.01}}"
         kinds = ["heads", "int8"] if is_hub else ["filters", "elements", "int8"]
+    if experiment.task.answer.kind in GENERATED_KINDS and experiment.has_baseline:
+        epochs, kinds = 0, ["groups" if experiment.task.answer.kind == "next_token" else "int8"]
     if not experiment.task.can_train:
         epochs, kinds = 0, ["int8"]
     pretrain = "" if experiment.has_baseline or not epochs else _PRETRAIN.format(epochs)

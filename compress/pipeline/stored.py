@@ -25,7 +25,8 @@ from compress.core.state import is_quantized, state_of
 from compress.data.text import write_tokenizer
 from compress.deploying.folder import Deployment
 from compress.errors import InputError
-from compress.exporting.exporter import deployable, write_checked
+from compress.exporting.cached_files import CachedFile, open_file
+from compress.exporting.exporter import deployable, with_cache_settled, write_checked
 from compress.exporting.runtime import OnnxModel
 from compress.exporting.verification import Check
 from compress.graph.costs import model_sparsity
@@ -33,7 +34,7 @@ from compress.importing.importer import import_onnx, made_up_inputs
 from compress.models.catalog import build_model, expected_inputs
 from compress.pipeline.experiment import Experiment, task_and_model
 from compress.pipeline.folder import finished_report, holds_search
-from compress.pipeline.loading import shape_of_one
+from compress.pipeline.loading import ModelSource, shape_of_one
 from compress.pipeline.onnx_source import OnnxSource, unknown_preprocessing
 from compress.pipeline.recipes import LoadedRecipe, load_recipe
 from compress.pipeline.results import describe_layers
@@ -106,6 +107,7 @@ def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, 
         log.warning(f"{path} names no data, so random inputs decide which operators stay in float32.")
     claim(out.parent, stored.get("tokenizer") or {})
     model = deployable(model, example)
+    settings = with_cache_settled(settings, model, example, stored["metadata"].get("answer"))
     checks = write_checked(model, example, out, settings, stored["metadata"], calibration=calibration)
     write_tokenizer(stored.get("tokenizer", {}), out.parent)
     return checks
@@ -171,7 +173,7 @@ def _compare_with_baseline(task: Task, path: Path) -> None:
     if isinstance(task, AnswerTask) and not task.has_targets:
         if not (baseline := path.with_name("baseline.onnx")).is_file():
             raise InputError(f"this data has no labels, and no baseline.onnx lies beside {path} to compare with.")
-        task.compare_with(OnnxModel(baseline))
+        task.compare_with(open_file(baseline))
 
 
 def _evaluate_onnx(
@@ -179,7 +181,7 @@ def _evaluate_onnx(
 ) -> dict[str, float]:
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
-    model, beside = OnnxModel(path), path.with_name("recipe.yaml")
+    model, beside = open_file(path), path.with_name("recipe.yaml")
     is_unnamed = recipe is None and beside.is_file()  # then it may not run code without trust
     if not (recipe or is_unnamed or overrides):
         raise InputError(f"no recipe.yaml lies beside {path} to name its data. Give --recipe, or --set data.name=...")
@@ -187,6 +189,8 @@ def _evaluate_onnx(
     settings = loaded.recipe
     code = [settings.task, settings.data.name, settings.answer.decode]
     checkpoint.require_trust(code, trust_code or not is_unnamed)
+    if isinstance(model, CachedFile) or model.metadata("answer") == "transcript":
+        return _evaluate_generator(model, path, loaded, split)
     metadata = dict(model.session.get_modelmeta().custom_metadata_map)
     source, data = OnnxSource(replace(model.ports, metadata=metadata), path), settings.data
     known = source.expected_inputs if data.name != "arrays" else {}
@@ -209,6 +213,19 @@ def _evaluate_onnx(
     task.read_model(model)
     _compare_with_baseline(task, path)
     return {name: float(value) for name, value in task.evaluate(model, split).items()}
+
+
+def _evaluate_generator(file: OnnxModel, path: Path, loaded: LoadedRecipe, split: str) -> dict[str, float]:
+    """A file that generates or listens is judged on data as its run's model reads it, so the checkpoint is needed."""
+    if not (stored := path.with_name("best.ckpt")).is_file():
+        raise InputError(f"no best.ckpt lies beside {path} to say how its data is prepared. Evaluate it in its run.")
+    source = ModelSource(ModelSettings(weights=str(stored)), "")
+    data = source.complete(loaded.recipe.data.model_copy(update={"tokenizer": None}))
+    with loaded.document.locating():
+        task = build_task(loaded.recipe, data, choose_device("cpu"), source.declared)
+    task.read_model(file)
+    _compare_with_baseline(task, path)
+    return {name: float(value) for name, value in task.evaluate(file, split).items()}
 
 
 def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:

@@ -3,6 +3,7 @@
 import io
 import re
 import tempfile
+import wave
 from collections.abc import Mapping
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from compress.config.data import PREPROCESSING, DataSettings
+from compress.core.bundle import copy_bundle
 from compress.core.files import copy_file
 from compress.core.inputs import Inputs, batch_size, call, resize_batch, with_tensors
 from compress.core.modules import relative_error
@@ -21,12 +23,14 @@ from compress.data.images import fitted_pixels, open_image
 from compress.data.standard import SAMPLES
 from compress.errors import first_line
 from compress.exporting.errors import Check
+from compress.generation.stepping import DECODER_TOKENS
 from compress.pipeline.folder import DEPLOY
 from compress.tasks.task import Task
 
 _NAME = "the usage code gives the original's answer"
 _TOLERANCE = 1e-2
 """Pillow's filters may differ from the run's by a level. A wrong crop or pooling differs by several times this."""
+_SOUND_RATE = 22_050
 _ROW = re.compile("^row = .*", re.MULTILINE)
 _PICTURE_BOX = (0, 0, 101, 75)
 """The sides are odd and unequal, so that they show a wrong crop."""
@@ -41,9 +45,13 @@ def check_usage(folder: Path, codes: tuple[str, str], original: nn.Module, task:
         try:
             shipped = _result(_execute(_with_row_of(*codes), scratch / DEPLOY))
             compressed = _result(_execute(codes[0], scratch))
-            copy_file(folder / "baseline.onnx", scratch / "model.onnx", may_link=True)
+            copy_bundle(folder / "baseline.onnx", scratch / "model.onnx", may_link=True)
             names = _execute(codes[0], scratch)
-            wanted = _originals_answer(original, task, _own_inputs(names, task, example, scratch), "embedding" in names)
+            if "seen" in names:
+                wanted = _originals_next_logits(original, task, names, scratch)
+            else:
+                inputs = _own_inputs(names, task, example, scratch)
+                wanted = _originals_answer(original, task, inputs, "embedding" in names)
         except Exception as failure:  # ONNX Runtime's errors have no common base.
             return Check(_NAME, False, first_line(failure))
     if not np.array_equal(shipped, compressed, equal_nan=True):
@@ -68,10 +76,19 @@ def _copy_layout(folder: Path, scratch: Path) -> None:
             copy_file(folder / DEPLOY / name, scratch / DEPLOY / name, may_link=True)
         if (folder / name).is_file():
             copy_file(folder / name, scratch / name, may_link=True)
-    copy_file(folder / "model.onnx", scratch / "model.onnx", may_link=True)
+    copy_bundle(folder / "model.onnx", scratch / "model.onnx", may_link=True)
     picture = open_image(SAMPLES / "cat.png").resize((128, 128)).crop(_PICTURE_BOX)
     for place in (scratch, scratch / DEPLOY):
         picture.save(place / "picture.png")
+        _write_sound(place / "speech.wav")
+
+
+def _write_sound(path: Path) -> None:
+    """Write a second of rising tone. It has two channels and an unusual rate, so it shows a wrong preparation."""
+    tone = (8000 * np.sin(np.linspace(0, 60, _SOUND_RATE) ** 2)).astype("<i2")
+    with wave.open(str(path), "wb") as file:
+        file.setparams((2, 2, _SOUND_RATE, 0, "NONE", ""))
+        file.writeframes(np.stack([tone, tone // 2], 1).tobytes())
 
 
 def _execute(code: str, folder: Path) -> dict[str, Any]:
@@ -79,11 +96,14 @@ def _execute(code: str, folder: Path) -> dict[str, Any]:
     with chdir(folder), redirect_stdout(io.StringIO()):
         exec(code, names)
     del names["session"]
+    names.pop("encoder", None)
     return names
 
 
 def _result(names: Mapping[str, Any]) -> Tensor:
     """Return the embedding where the code pools one, and else the first answer in the output that it reads."""
+    if "seen" in names:  # The code generates, and its last step depends on all that it has cached.
+        return _as_values(names["output"][0, -1])
     if "embedding" in names:
         return _as_values(names["embedding"])
     return _as_values(np.atleast_1d(names["output"] if "output" in names else names["outputs"][0])[:1])
@@ -97,6 +117,8 @@ def _as_values(values: Any) -> Tensor:
 def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: Path) -> Inputs:
     """Prepare the code's text or picture as the run does. Other inputs need no preparation, and are the code's own."""
     given, about = with_tensors(example, map(torch.from_numpy, names["inputs"].values())), task.metadata()
+    if "samples" in names:
+        return _heard(task, scratch)
     if "tokenizer" in names:
         text = names["prompt"] + names["text"] if "prompt" in names else names["text"]
         keys = {"truncation": True, "max_length": about["max_length"], "is_split_into_words": isinstance(text, list)}
@@ -111,6 +133,22 @@ def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: 
     else:
         return given
     return resize_batch(own, batch_size(given))
+
+
+def _heard(task: Task, scratch: Path) -> Inputs:
+    return task.data.listener.prepared([task.data.listener.samples(scratch / "speech.wav")])
+
+
+@torch.no_grad()
+def _originals_next_logits(original: nn.Module, task: Task, names: Mapping[str, Any], scratch: Path) -> Tensor:
+    """Return the logits that the original gives in one pass over the tokens which the code has generated."""
+    inputs = {"input_ids": torch.tensor([names["tokens"][: names["seen"]]])}
+    if "samples" in names:
+        inputs = _heard(task, scratch) | {DECODER_TOKENS: inputs["input_ids"]}
+    elif "features" in names:
+        source = task.data.tokenizer(names["text"], return_tensors="pt")["input_ids"]
+        inputs = {"input_ids": source, DECODER_TOKENS: inputs["input_ids"]}
+    return _as_values(original(**inputs).logits[0, -1])
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from compress.answers.inference import answer_of
 from compress.calibration.engine import Calibration
-from compress.calibration.hessian import Hessian
+from compress.calibration.hessian import Regression
 from compress.calibration.sensitivity import sensitivities
 from compress.core.devices import release_freed_memory, rough_products
 from compress.core.inputs import batch_size, values_per_input
@@ -33,29 +33,6 @@ _CACHE_BYTES = 3 << 27
 _LARGE_MODEL = 10_000_000
 """With more parameters than this, running the model takes most of the time, and may be a little less exact."""
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
-
-
-class _Regression(Hessian):
-    """Also Σ r·xᵀ, where r is what the layer's output lacks of the dense model's."""
-
-    def __init__(self, operation: Operation, share: float, weight: Tensor) -> None:
-        super().__init__(operation, share)
-        self.weights = weight.tensor_split(-(-weight.shape[2] // self.widest), dim=2)
-        self.moments = [torch.zeros_like(part) for part in self.weights]
-        self.lacking = weight.new_zeros(weight.shape[:2])
-
-    def compare(self, x: Tensor, dense: Tensor, shortcut_error: Tensor | None) -> None:
-        count, ones = len(self.weights), (1,) * len(self.operation.kernel)
-        own, others = (self.operation.patches(each, self.share, self.rows) for each in (x, dense))
-        pointwise = Operation("conv", groups=self.operation.groups, kernel=ones, stride=ones, dilation=ones)
-        extra = 0 if shortcut_error is None else pointwise.patches(shortcut_error, self.share, self.rows) / count
-        for moment, weight, part, other in zip(
-            self.moments, self.weights, own.tensor_split(count, 2), others.tensor_split(count, 2), strict=True
-        ):
-            lacking = (other - part) @ weight.mT + extra
-            moment.baddbmm_(lacking.mT, part)
-            self.lacking += lacking.sum(1)
-        self.add(own)
 
 
 @dataclass
@@ -142,14 +119,12 @@ class Reconstruction:
     @torch.no_grad()
     def _statistics(
         self, name: str, node: fx.Node, streams: list[Calibration], hold_out: bool
-    ) -> tuple[_Regression, _Regression | None]:
+    ) -> tuple[Regression, Regression | None]:
         operation = Operation.of_node(node, self.model)
         weight = operation.matrix(operation.outputs_first(tensor_at(streams[-1].model, name).detach().float()))
         rows = self._extent[1] * math.prod(shape_of(node) or ()) / weight.shape[:2].numel()
-        statistics = _Regression(
-            operation, max(_FEWEST_ROWS, _ROWS_PER_COLUMN * weight.shape[2]) / rows, weight.clone()
-        )
-        unseen = _Regression(operation, statistics.share, weight) if hold_out else None
+        statistics = Regression(operation, max(_FEWEST_ROWS, _ROWS_PER_COLUMN * weight.shape[2]) / rows, weight.clone())
+        unseen = Regression(operation, statistics.share, weight) if hold_out else None
         shortcut, inverse_gain = self._shortcut(node) if len(streams) > 1 else ([], 1)
         for own, *dense in zip(*(stream.values([source_of(node), *shortcut]) for stream in streams), strict=True):
             if not own[0].sum().isfinite():
@@ -193,7 +168,7 @@ class Reconstruction:
             -1, *[1] * (len(shape_of(node) or ()) - 2)
         )
 
-    def _problem(self, name: str, node: fx.Node, statistics: _Regression, sensitivity: float | None) -> LayerProblem:
+    def _problem(self, name: str, node: fx.Node, statistics: Regression, sensitivity: float | None) -> LayerProblem:
         operation, stored, rows = statistics.operation, tensor_at(self.model, name), statistics.rows
         bias, running_mean = (
             (tensor_names(node, self.model) or {}).get("bias"),

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from compress.calibration.engine import Batches, Calibration, observe
 from compress.calibration.hessian import WIDEST, Hessian, PatchStatistics
 from compress.config.quantization import QuantizeSettings
 from compress.core.progress import progress
 from compress.graph.folding import by_key
+from compress.quantization.errors import decibels, record_error
 from compress.quantization.quantized import Quantizers, quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
 from compress.quantization.ranges import Histogram
@@ -29,7 +30,7 @@ def fit_quantizers(
     """
     quantizers, nodes, refines = quantizers_of(model), by_key(graph), settings.method == "ptq"
     histograms = {} if settings.rules else {nodes[q.name]: Histogram(q) for q in quantizers.activations}
-    layers = _multiplying_layers(quantizers, graph)
+    layers = multiplying_layers(quantizers, graph)
     calibration, collector = (
         Calibration(model, graph, batches),
         Hessian if settings.rounding == "compensated" else PatchStatistics,
@@ -59,14 +60,15 @@ def fit_quantizers(
         round_recurrent_weights(model)
 
 
-def _multiplying_layers(quantizers: Quantizers, graph: fx.Graph) -> dict[fx.Node, QuantizedLayer]:
-    """An embedding has no inputs to be fitted to, so its error is that of its weights."""
+def multiplying_layers(quantizers: Quantizers, graph: fx.Graph) -> dict[fx.Node, QuantizedLayer]:
+    """Return the layers that are not embeddings. An embedding has no inputs to be fitted to, so its error is that of
+    its weights."""
     nodes = by_key(graph)
     layers = {nodes[key]: layer for key, layer in zip(quantizers.placement["layers"], quantizers.layers, strict=True)}
     for node, layer in list(layers.items()):
         if layer.operation.kind == "embedding":
             some = torch.arange(0, len(layer.weight), 1 + len(layer.weight) // 1024, device=layer.weight.device)
-            layer.error_db.copy_(_decibels(layer.weight[some].detach(), layers.pop(node)(some).detach()))
+            layer.error_db.copy_(decibels(layer.weight[some].detach().float(), layers.pop(node)(some).detach()))
     return layers
 
 
@@ -101,31 +103,15 @@ def _refine(tied: list[QuantizedLayer], seen: PatchStatistics, settings: Quantiz
             # "Data-Free Quantization" (Nagel 2019): the layer is linear, so the mean input gives the mean shift.
             lost = layer.operation.matrix(weight - layer.integer_form().dequantized()[0])
             layer.shift += (lost @ seen.mean[..., None]).flatten()
-        _record_error(layer, (weight, bias), seen.sample)
+        record_error(layer, (weight, bias), seen.sample)
 
 
 @torch.no_grad()
 def measure_errors(model: nn.Module, graph: fx.Graph, batches: Batches) -> None:
     """For a model that has been trained through its quantizers, against the float weights beneath them."""
-    layers = _multiplying_layers(quantizers_of(model), graph)
+    layers = multiplying_layers(quantizers_of(model), graph)
     seen = {node: PatchStatistics(layer.operation) for node, layer in layers.items()}
     with quantizers_of(model).only():
         observe(model, graph, batches, {node: statistics.see for node, statistics in seen.items()})
     for node, layer in layers.items():
-        _record_error(layer, layer.float_form(), seen[node].sample)
-
-
-def _record_error(layer: QuantizedLayer, float_form: tuple[Tensor, Tensor], patches: Tensor) -> None:
-    """The layer's own signal-to-noise ratio: its output on the float model's input, against float."""
-
-    def outputs(patches: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        return patches @ layer.operation.matrix(weight).mT + bias.view(len(patches), 1, -1)
-
-    rounded = layer.source(patches) if layer.source else layer.rounded_input(patches)
-    layer.error_db.copy_(
-        _decibels(outputs(patches, *float_form), outputs(rounded, *layer.integer_form().dequantized()))
-    )
-
-
-def _decibels(exact: Tensor, rounded: Tensor) -> Tensor:
-    return 10 * (exact.square().sum().clamp_min(1e-30) / (rounded - exact).square().sum().clamp_min(1e-30)).log10()
+        record_error(layer, layer.float_form(), seen[node].sample)

@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from compress.config.quantization import ActivationRule, QuantizeSettings
 from compress.config.targets import TARGETS
+from compress.core.generators import generates
 from compress.core.globs import match_parameters, select_parameters
 from compress.core.layers import layer_name, layers_of
 from compress.core.modules import tensor_at
@@ -202,7 +203,8 @@ def _choose_ranges(
             static.add(node.meta["key"])
     # A lone convolution that cuts images into tokens does little work, and all that follows would feel its noise.
     is_lone = len(static) == 1 and is_auto and any(entry.get("dynamic") for entry in layers.values())
-    return set() if is_lone else static
+    # Static ranges put a graph in the place of the model's code, and a graph has no KV cache.
+    return set() if is_lone or (is_auto and generates(model)) else static
 
 
 class _ActivationPlacer:

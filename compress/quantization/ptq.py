@@ -5,6 +5,7 @@ import logging
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,9 +16,12 @@ from torch import Tensor, fx, nn
 from compress.answers.evaluation import Evaluation
 from compress.answers.inference import answer_of
 from compress.answers.unknown import Unknown
+from compress.calibration.engine import Batches
+from compress.calibration.generated import with_generated_text
 from compress.config.quantization import QuantizeSettings
 from compress.config.times import Window
 from compress.core.answer import Answer, Examples, Reading
+from compress.core.generators import is_decoder
 from compress.core.inputs import Inputs, batch_size, call, cloned, tensors_in
 from compress.core.layers import layer_name
 from compress.core.modules import copy_model, load_state, preserve_state, relative_error, tolerance_for
@@ -25,19 +29,23 @@ from compress.core.policy import Plan, Policy
 from compress.core.probes import probe
 from compress.core.samples import Samples
 from compress.core.state import Placement, state_of
-from compress.errors import CheckError, under
+from compress.errors import CheckError, InputError, under
 from compress.graph.capture import capture
 from compress.graph.parts import graph_of, parts_of, record_calls
 from compress.quantization.equalization import equalize
-from compress.quantization.fitting import fit_quantizers
+from compress.quantization.fitting import fit_quantizers, multiplying_layers
 from compress.quantization.fragility import fragile_activations
 from compress.quantization.placement import left_in_float, place
-from compress.quantization.quantized import insert_quantizers, quantizers_of, to_float32
+from compress.quantization.quantized import insert_quantizers, quantizers_of
 from compress.quantization.quantizers import Quantizer
 from compress.quantization.ranges import calibrate_weights
+from compress.quantization.rotation import rotate
+from compress.quantization.rounding import round_recurrent_weights
+from compress.quantization.sequential import round_in_sequence
 from compress.quantization.smoothing import plan_smoothing, smoothable
 from compress.quantization.statistics import ranges_by_rule, read_records
 from compress.quantization.survey import Survey
+from compress.quantization.widening import to_float32
 
 log = logging.getLogger(__name__)
 _BATCHES_FOR_RANKING = 2
@@ -58,6 +66,11 @@ class Quantization(Policy):
         next(self.inputs())
         graphs = capture(model, samples.example(), to_run=True)
         placement = place(model, graphs, settings, target)
+        if settings.generated_text and not is_decoder(model):
+            raise InputError("needs a transformers language model. Remove this key.", ("generated_text",))
+        if settings.refit and placement["activations"]:
+            problem = "can't be combined with static ranges."
+            raise InputError(f"{problem} Remove this key, or set weights_only or activations: dynamic.", ("refit",))
         what = f"{settings.weight_bits}-bit weights" + ("" if settings.weights_only else " and 8-bit activations")
         what = "the bits that its rules give" if settings.rules else what
         if settings.statistics:
@@ -74,17 +87,26 @@ class Quantization(Policy):
     def calibrate(
         self, model: nn.Module, in_float: Collection[str] = (), settings: QuantizeSettings | None = None
     ) -> nn.Module:
-        settings, graphs = settings or self.settings, capture(model, self.samples.example(), to_run=True)
+        settings = settings or self.settings
+        batches: Batches = self.inputs
+        if settings.generated_text:
+            batches = with_generated_text(replace(self.samples, model=model), batches, settings.generated_text)
+        if settings.rotate:
+            rotate(model, self.samples.example())
+        graphs = capture(model, self.samples.example(), to_run=True)
         placement, graph = place(model, graphs, settings, self.target, in_float), graph_of(graphs["eval"].nodes)
         smooths = settings.smooth and not settings.rules
-        survey = Survey(model, graph, placement, self.inputs, smoothable(model, graph, placement) if smooths else ())
+        sampled, refits = smoothable(model, graph, placement) if smooths else {}, _refits(settings, placement)
+        # Refitting reads nothing from the survey, and looks for bad values itself.
+        surveyed = partial(self.samples.inputs, limit=1) if refits and not sampled else batches
+        survey = Survey(model, graph, placement, surveyed, sampled)
         factors = plan_smoothing(model, graph, placement, survey) if smooths else {}
         outputs = partial(_outputs_of_parts, model, list(parts_of(graph)), probe(model, self.samples.example(), 2))
         original = outputs()
         if (
             settings.equalize
             and settings.method == "ptq"
-            and (survey.peaks or not settings.per_channel or settings.overrides)
+            and (survey.peaks or not all(entry["per_channel"] for entry in placement["layers"].values()))
         ):
             saved = copy.deepcopy(model.state_dict())
             equalize(model, graphs, placement, survey.peaks)
@@ -105,10 +127,15 @@ class Quantization(Policy):
         for key, layer in zip(placement["layers"], quantizers.layers, strict=True):
             for quantizer in filter(None, (layer, layer.source)) if key in factors else ():
                 quantizer.smoothing.copy_(factors[key])
-            calibrate_weights(layer, may_clip=not settings.rules)
+            is_searched_later = refits and layer.operation.kind != "embedding"
+            calibrate_weights(layer, may_clip=not (settings.rules or is_searched_later))
         for quantizer in quantizers.activations if ranges else ():
             quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
-        fit_quantizers(model, graph, self.inputs, survey, settings)
+        if refits and (layers := multiplying_layers(quantizers, graph)):
+            round_in_sequence(model, graph, layers, batches, settings, self.samples.deadline)
+            round_recurrent_weights(model)
+        else:
+            fit_quantizers(model, graph, batches, survey, settings)
         return model
 
     def _fragile(self, model: nn.Module, graph: fx.Graph, placement: Placement, survey: Survey) -> list[str]:
@@ -165,6 +192,15 @@ class PostTrainingQuantization(Quantization):
         if isinstance(answer := answer_of(self.samples), Unknown):
             log.warning(answer.advice())
         return Evaluation(answer, lambda: map(Examples, self.inputs()), original=original)
+
+
+def _refits(settings: QuantizeSettings, placement: Placement) -> bool:
+    """Tell whether the layers are rounded one after another, which takes twice as long and pays with few bits."""
+    if settings.method != "ptq" or settings.rounding == "nearest" or placement["activations"]:
+        return False
+    grouped = [entry for entry in placement["layers"].values() if entry["group_size"] and "dynamic" in entry]
+    is_coarse = any(entry["grid"][1] <= 7 for entry in grouped)
+    return is_coarse if settings.refit is None else settings.refit
 
 
 def _outputs_of_parts(model: nn.Module, paths: list[str], inputs: Inputs) -> list[Tensor]:

@@ -1,18 +1,18 @@
 """Turning a model into its quantized form, in place, as a placement says."""
 
-import logging
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from compress.config.targets import TARGETS
-from compress.core.inputs import as_float32
-from compress.core.layers import layer_name
+from compress.core.generators import generates
+from compress.core.layers import layer_name, type_of, type_of_function
 from compress.core.modules import device_of, owner_of
 from compress.core.state import QUANTIZERS, Placement, state_of
 from compress.errors import InputError
@@ -32,7 +32,8 @@ from compress.quantization.quantizers import (
 )
 from compress.quantization.rounders import INPUT, ActivationRounder, WeightRounder
 
-log = logging.getLogger(__name__)
+_MOST_FROZEN_WEIGHTS = 1 << 28
+"""Rounded copies are kept of at most this many weights, which take a gigabyte."""
 
 
 class Quantizers(nn.Module):
@@ -43,6 +44,8 @@ class Quantizers(nn.Module):
         self.layers: Any = nn.ModuleList()
         self.hardswish = IntegerHardSwish()
         self.silu: Any = IntegerSiLU()
+        self.runs_within_own_code = False
+        """Whether some layer is reached by a redirected call, which a further trace of the model would not see."""
 
     def __iter__(self) -> Iterator[Quantizer]:
         return iter([*self.activations, *self.layers])
@@ -86,8 +89,10 @@ class Quantizers(nn.Module):
     def frozen(self) -> Iterator[None]:
         """Round each weight once for all passes inside, which must not change it. Rounding costs more than a pass."""
         layers = [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
+        room = _MOST_FROZEN_WEIGHTS
         for layer in layers:
-            layer.rounded_forms = {}
+            room -= layer.stored_weight.numel()
+            layer.rounded_forms = {} if room >= 0 else None
         try:
             yield
         finally:
@@ -111,19 +116,6 @@ class Quantizers(nn.Module):
 def quantizers_of(model: nn.Module) -> Quantizers:
     quantizers: Quantizers = getattr(model, QUANTIZERS)
     return quantizers
-
-
-def to_float32(model: nn.Module) -> None:
-    """The file computes in float32, and so must its simulation. The model goes on taking inputs of its earlier type."""
-    if others := {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()} - {
-        torch.float32
-    }:
-        log.warning(f"The model is converted from {others.pop()} to float32, in which it is quantized and exported.")
-        state_of(model.float()).hooks.append(model.register_forward_pre_hook(_inputs_as_float32, with_kwargs=True))
-
-
-def _inputs_as_float32(model: nn.Module, *arguments: Any) -> Any:
-    return as_float32(arguments)
 
 
 def insert_quantizers(model: nn.Module, placement: Placement, graphs: Graphs | None = None) -> Quantizers:
@@ -189,9 +181,40 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
     for index, key in enumerate(placement["layers"]):
         if key in alone:
             state_of(model).replace_forward(model.get_submodule(key), partial(quantizers.run_layer, index))
+        elif generates(model) and (owner := _sole_caller(model, key, graphs["eval"], placement)) is not None:
+            run_layer = partial(quantizers.run_layer, index)
+            state_of(model).replace_forward(owner, partial(_run_own_code, owner, run_layer))
+            quantizers.runs_within_own_code = True
+            alone.append(key)
     for graph in graphs.values():
         _rewrite(model, graph, placement, alone)
     Rewritten.install(model, graphs)
+
+
+def _sole_caller(model: nn.Module, key: str, graph: fx.Graph, placement: Placement) -> nn.Module | None:
+    """Return the subclass of a layer whose own code makes this call, as Gemma's embedding does before it scales."""
+    node, entry = by_key(graph)[key], placement["layers"][key]
+    module = model.get_submodule(node.meta["scopes"][-1])
+    is_own = type_of(module) and module is owner_of(model, entry["weight"])[0] and node.op == "call_function"
+    return module if is_own and not (entry["source"] or entry["norm"]) else None
+
+
+class _Redirection(TorchFunctionMode):
+    """Sends the call of a layer's function with this weight to its quantized form."""
+
+    def __init__(self, weight: Tensor, run_layer: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.weight, self.run_layer = weight, run_layer
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if type_of_function(getattr(func, "__name__", "")) and len(args) > 1 and args[1] is self.weight:
+            return self.run_layer(args[0])
+        return func(*args, **kwargs or {})
+
+
+def _run_own_code(module: Any, run_layer: Callable[[Tensor], Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    with _Redirection(module.weight, run_layer):
+        return type(module).forward(module, *args, **kwargs)
 
 
 def _references(node: fx.Node, model: nn.Module) -> dict[str, tuple[nn.Module, str]]:

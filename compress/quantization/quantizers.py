@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.core.internals import version_of
 from compress.graph.operation import Operation
 from compress.quantization.grid import SMALLEST_SCALE, Grid
 
@@ -159,6 +160,8 @@ class QuantizedLayer(Quantizer):
         self.norm_frozen = False
         self.rounded_forms: dict[bool, tuple[Tensor, Tensor]] | None = None
         """While the weights are frozen, this keeps them rounded: for a source that is enabled, and one that is not."""
+        self._on_grid: tuple[Any, ...] | None = None
+        """The versions of the weight and its grid at which rounding was found to change nothing."""
         self.register_buffer("shift", torch.zeros(len(weight)))
         self.register_buffer("error_db", torch.zeros(()))
 
@@ -238,7 +241,7 @@ class QuantizedLayer(Quantizer):
 
     def float_form(self) -> tuple[Tensor, Tensor]:
         factor, bias = self.folding()
-        return self.weight * factor if self.norm else self.weight, bias
+        return self.weight * factor if self.norm else self.weight.float(), bias
 
     def integer_form(self) -> IntegerForm:
         factor, bias = self.folding()
@@ -250,7 +253,7 @@ class QuantizedLayer(Quantizer):
             if self.integer_bias:
                 bias_scale = (scale * self.source.scale).flatten()
                 bias = (bias / bias_scale).round()
-        weight = self.weight * (factor if self.smoothing is None else factor * self.smoothing)
+        weight = self.float_form()[0] if self.smoothing is None else self.weight * (factor * self.smoothing)
         steps = self.grid.steps(weight, *(spread(each, self.group_size, weight) for each in (scale, self.zero_point)))
         return IntegerForm(steps, scale, self.zero_point, bias, bias_scale, self.group_size, self.smoothing)
 
@@ -272,15 +275,23 @@ class QuantizedLayer(Quantizer):
 
     @torch.no_grad()
     def _rounded_form(self) -> tuple[Tensor, Tensor]:
-        if self.rounded_forms is None:
-            return self.integer_form().dequantized()
-        if (key := self.source is not None and self.source.enabled) not in self.rounded_forms:
-            self.rounded_forms[key] = self.integer_form().dequantized()
-        return self.rounded_forms[key]
+        """Return the weight and the bias as the file has them. A weight that is on its grid needs no rounded copy."""
+        key, tensors = self.source is not None and self.source.enabled, (self.stored_weight, self.log_scale)
+        versions = tuple((each.data_ptr(), version_of(each)) for each in (*tensors, self.zero_point))
+        if versions == self._on_grid:
+            return self.weight.detach(), self.folding()[1]
+        if self.rounded_forms and key in self.rounded_forms:
+            return self.rounded_forms[key]
+        form = self.integer_form().dequantized()
+        if self.dynamic and self.weight.dtype == torch.float32 and torch.allclose(form[0], self.weight, 1e-6, 0):
+            self._on_grid = versions
+        elif self.rounded_forms is not None:
+            self.rounded_forms[key] = form
+        return form
 
     def _look_up(self, tokens: Tensor) -> Tensor:
         """Only the rows that are looked up are rounded."""
-        rows = self.operation(tokens, self.weight, None)
+        rows = self.operation(tokens, self.weight, None).float()
         grid = (
             spread(each[tokens], self.group_size, rows) if each.ndim else each for each in (self.scale, self.zero_point)
         )

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from compress.config.quantization import QuantizeSettings
 from compress.core.devices import seeded
 from compress.quantization.grid import Grid
-from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer
+from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer, in_groups
 
 _BINS = 8192
 _MOST_VALUES = 1 << 20
@@ -69,8 +69,11 @@ def _least_squares_range(grid: Grid, centres: Tensor, counts: Tensor, extremes: 
 
 
 @torch.no_grad()
-def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True) -> None:
-    """With few bits, clipping the largest weights can pay: take the range of least squared error."""
+def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True, importance: Tensor | None = None) -> None:
+    """Choose each scale's range. With few bits, clipping the largest weights can pay, so several ranges are tried.
+
+    The one of least squared error wins. `importance` weighs the error of each input's weights within their group.
+    """
     rows = layer.rows()
     low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
     levels = layer.grid.highest - layer.grid.lowest
@@ -78,7 +81,11 @@ def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True) -> None:
     shrinks = shrinks[:7] if layer.group_size else shrinks  # a few weights have no long tail to clip
 
     def error(shrink: Tensor) -> Tensor:
-        return layer.grid.round(rows, *layer.grid.fit(low * shrink, high * shrink)).sub_(rows).square_().sum(1)
+        errors = layer.grid.round(rows, *layer.grid.fit(low * shrink, high * shrink)).sub_(rows).square_()
+        if importance is not None and layer.group_size:
+            factors = in_groups(importance + importance.median(), layer.group_size)
+            errors.view(-1, *factors.shape).mul_(factors)
+        return errors.sum(1)
 
     best = shrinks[torch.stack(list(map(error, shrinks))).argmin(0)][:, None] if len(shrinks) > 1 else 1
     layer.cover((low * best).view_as(layer.log_scale), (high * best).view_as(layer.log_scale))

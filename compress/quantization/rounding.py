@@ -9,19 +9,32 @@ from compress.quantization.quantized import quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
 
 _BLOCK = 128
+_WEIGHTS_AT_ONCE = 1 << 23
+"""Rounding holds about ten copies of what it works on, so a large layer's outputs are taken in parts."""
 
 
 @torch.no_grad()
-def round_compensated(layer: QuantizedLayer, hessian: Hessian) -> None:
-    """Move each weight onto its grid point, so that plain rounding gives the compensated result from then on."""
-    (scale, zero_point), matrices = layer.grid_of_weights(), hessian.matrices()
-    exact, step, zero_point = (
+def round_compensated(layer: QuantizedLayer, hessian: Hessian, damping: float = 0) -> None:
+    """Move each weight onto its grid point, so that plain rounding gives the compensated result from then on.
+
+    `damping` keeps the weights nearer to their own values, as a share of the Hessian's mean diagonal.
+    """
+    scale, zero_point = layer.grid_of_weights()
+    whole = [
         layer.operation.matrix(t.expand_as(layer.weight)) for t in (layer.weight, scale / layer.gain(), zero_point)
-    )
-    # A pruned weight has nowhere to go but zero.
-    lowest, highest = ((end - zero_point) * exact.ne(0) for end in (layer.grid.lowest, layer.grid.highest))
-    slices = zip(*(t.tensor_split(len(matrices), dim=2) for t in (exact, step, lowest, highest)), matrices, strict=True)
-    rounded = torch.cat([_compensated(part, grid, matrix, hessian.rows) for part, *grid, matrix in slices], 2)
+    ]
+    rounded = torch.empty_like(whole[0])
+    for outputs in torch.arange(rounded.shape[1]).tensor_split(-(-rounded.numel() // _WEIGHTS_AT_ONCE)):
+        exact, step, zero_point = (each[:, outputs].float() for each in whole)
+        # A pruned weight has nowhere to go but zero.
+        lowest, highest = ((end - zero_point) * exact.ne(0) for end in (layer.grid.lowest, layer.grid.highest))
+        matrices = hessian.matrices()
+        for diagonal in (matrix.diagonal(dim1=1, dim2=2) for matrix in matrices):
+            diagonal += damping * diagonal.mean()
+        parts = (each.tensor_split(len(matrices), dim=2) for each in (exact, step, lowest, highest))
+        slices = zip(*parts, matrices, strict=True)
+        results = [_compensated(part, grid, matrix, hessian.rows) for part, *grid, matrix in slices]
+        rounded[:, outputs] = torch.cat(results, 2).to(rounded)
     layer.stored_weight.copy_(layer.operation.outputs_first(rounded.reshape(layer.weight.shape)))
 
 

@@ -12,6 +12,8 @@ _MOST_INPUTS = 8
 
 def describe_batch_dependence(file: OnnxModel, task: Task) -> list[str]:
     """Return a sentence with the measured change, or none if the file's ranges are not taken at run time."""
+    if task.answer.evaluation_batch == 1:
+        return []
     batch = moved(task.example(min(_MOST_INPUTS, 2 * task.answer.evaluation_batch)), "cpu")
     together, changes = _answers(file, task, batch), []
     for row in range(batch_size(batch)):

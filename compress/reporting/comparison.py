@@ -88,6 +88,12 @@ def is_pruned(report: Report) -> bool:
 def _latency_rows(report: Report, detailed: bool) -> Rows:
     latency = report["latency"]
     typical = {side: report[side]["latency_ms"] for side in ("baseline", "compressed")} | latency
+    if "prompt" in latency:
+        prompt, batch = latency["prompt"], latency["batch_size"]
+        return [
+            _rate_row("decoding (tokens a second)", batch, typical["baseline"], typical["compressed"]),
+            _rate_row("prompt (tokens a second)", batch * prompt["tokens"], prompt["baseline"], prompt["compressed"]),
+        ]
     timings = sorted([typical, *latency.get("other_lengths", ())], key=lambda each: each.get("tokens", 0))
     rows = []
     for each in timings:
@@ -95,7 +101,15 @@ def _latency_rows(report: Report, detailed: bool) -> Rows:
         rows.append(_speed_row(f"latency (ms){length}", each["baseline"], each["compressed"]))
         if "plain_int8" in each and (detailed or each is typical):
             rows.append(_speed_row(f"against plain int8 (ms){length}", each["plain_int8"], each["compressed"]))
+    if "audio_seconds" in latency:
+        times = (typical[side] + latency["preparation_ms"] for side in ("baseline", "compressed"))
+        rows.append(_rate_row("seconds of audio a second", latency["audio_seconds"], *times))
     return rows
+
+
+def _rate_row(name: str, work: float, before_ms: float, after_ms: float) -> list[str]:
+    rates = [amount(1000 * work / time) for time in (before_ms, after_ms)]
+    return [name, *rates, _speed_row(name, before_ms, after_ms)[-1]]
 
 
 def _speed_row(name: str, before: float, after: float) -> list[str]:
@@ -114,6 +128,12 @@ def latency_method(report: Report) -> str:
     method = f"Latency: batch {latency['batch_size']}, {threads}, {runtime} on {latency['cpu']}."
     if "other_lengths" in latency:
         method += f" The data's median length, at which files are compared, is {latency['tokens']} tokens."
+    if "prompt" in latency:
+        method += f" It is that of one new token after a prompt of {latency['prompt']['tokens']}, with the KV cache."
+    if "generated_tokens" in latency:
+        method += f" It covers the encoder and {latency['generated_tokens']} decoder steps, for a typical input."
+    if "audio_seconds" in latency:
+        method += f" The clip has {latency['audio_seconds']:.1f} s, and its speed includes the feature extractor."
     return method
 
 

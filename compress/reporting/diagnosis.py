@@ -12,6 +12,8 @@ _LEAST_AGREEMENT = 60
 _CLEAR_FALL, _CLEAR_FALL_WITHOUT_LABELS = 5, 15
 """By how many points a class must fall further than the rest. Without labels, every near tie counts as a loss."""
 _SIGNIFICANCE = 0.05
+_FEWEST_BOXES = 20
+"""With fewer true boxes, a single one moves a class's average precision by 5 points or more."""
 _EXTREME_SPARSITY = 0.97
 _HIGH_RATES = {"sgd": 1.0, "asgd": 1.0, "adagrad": 1.0, "adadelta": 10.0, "muon": 0.2}
 _HIGH_RATE = 0.05
@@ -68,7 +70,7 @@ def _weak_classes(report: Report, recipe: Recipe) -> str | None:
     total, weak = sum(size * fall for size, fall in zip(sizes, falls, strict=True)), []
     for row, size, fall in zip(rows, sizes, falls, strict=True):
         of_others = max((total - size * fall) / max(sum(sizes) - size, 1), 0)
-        is_clear = fall >= _LARGE_DROP
+        is_clear = fall >= _LARGE_DROP and (report.get("answer") != "boxes" or size >= _FEWEST_BOXES)
         if "lost" in row:  # among many classes, one falls a little by chance
             is_clear = _sign_test(row["lost"], row["gained"]) < _SIGNIFICANCE / (1 if is_clear else len(rows))
         if is_clear and fall >= margin + 2 * of_others:
@@ -78,7 +80,7 @@ def _weak_classes(report: Report, recipe: Recipe) -> str | None:
     weak.sort(key=lambda row: row["compressed"] - row["baseline"])
     listed = ", ".join(f"'{row['name']}' from {row['baseline']:.0f} to {row['compressed']:.0f}" for row in weak[:3])
     more = f", and {len(weak) - 3} more" if len(weak) > 3 else ""
-    measure = "Recall" if "lost" in weak[0] else "IoU"
+    measure = "Recall" if "lost" in weak[0] else "Average precision" if report.get("answer") == "boxes" else "IoU"
     return (
         f"{measure} falls clearly for some classes, which the average hides: {listed}{more}. If they matter, compress "
         "less, or give more examples of them."

@@ -3,6 +3,7 @@
 Users' names enter that code through `repr` alone.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,10 @@ import numpy as np
 from compress.core.answer import Answer
 from compress.core.inputs import Inputs
 from compress.core.signature import Port
+from compress.exporting.cache_ports import ENCODER_MASK, PAST, PRESENT
+from compress.exporting.cached_files import DecoderFile, EncoderDecoderFile
 from compress.exporting.runtime import OnnxModel
+from compress.reporting.generation_usage import decoder_usage, encoder_decoder_usage, recording_usage
 from compress.reporting.picture_usage import Preparation, resized_picture, whole_picture
 
 
@@ -21,6 +25,7 @@ class Layout:
     """Where the usage code finds its files, relative to the folder in which it runs."""
 
     model: str = "model.onnx"
+    encoder: str = "model.encoder.onnx"
     processor: str | None = None
     """The folder of a transformers processor that prepares pictures as the run did."""
     may_show_data: bool = True
@@ -30,9 +35,54 @@ def describe_usage(
     model: OnnxModel, example: Inputs, about: Mapping[str, Any], answer: Answer, layout: Layout | None = None
 ) -> dict[str, Any]:
     """`about` is the file's metadata, or empty where a task of the user's prepares the inputs."""
-    feed, layout = model.feed(example), layout or Layout()
+    layout = layout or Layout()
+    if isinstance(model, DecoderFile):
+        words, lines = decoder_usage({"end_tokens": model.metadata("end_tokens"), **about})
+    elif isinstance(model, EncoderDecoderFile):
+        has_mask = any(port.name == ENCODER_MASK for port in model.ports.inputs)
+        words, lines = encoder_decoder_usage(about, layout.encoder, has_mask)
+    else:
+        words, lines = _one_call(model, example, about, answer, layout)
+    own = [line for line in lines if not line.startswith("from ")]
+    code = [
+        *(f"import {module}" for module in ("json", "math") if any(_uses(line, module) for line in own)),
+        "import numpy as np",
+        "import onnxruntime",
+        *dict.fromkeys(line for line in lines if line.startswith("from ")),
+        "",
+        f"session = onnxruntime.InferenceSession({layout.model!r}, providers=['CPUExecutionProvider'])",
+        *own,
+    ]
+    return {
+        "inputs": _listed(model.ports.inputs),
+        "outputs": _listed(model.ports.outputs),
+        "preprocessing": words,
+        "code": "\n".join(code),
+    }
+
+
+def _listed(ports: list[Port]) -> list[dict[str, Any]]:
+    """A cache has the same tensors for each layer, so only the first layer's are listed, with N for its number."""
+    listed: dict[str, Port] = {}
+    for port in ports:
+        listed.setdefault(re.sub(rf"^({PAST}|{PRESENT})\.\d+\.", r"\1.N.", port.name), port)
+    return [port._replace(name=name)._asdict() for name, port in listed.items()]
+
+
+def _one_call(
+    model: OnnxModel, example: Inputs, about: Mapping[str, Any], answer: Answer, layout: Layout
+) -> Preparation:
+    """Return the usage of a file that gives its answer in a single call."""
+    feed = model.feed(example)
     name, first = next(iter(feed.items()))
-    if "input_ids" in feed and "max_length" in about:
+    if "sampling_rate" in about and "decoding" not in about:
+        words, lines = recording_usage(about)
+        lines += [
+            "inputs = {",
+            *(f"    {each.name!r}: features[{each.name!r}].astype({each.type!r})," for each in model.inputs),
+            "}",
+        ]
+    elif "input_ids" in feed and "max_length" in about and "decoding" not in about:
         words, lines = _text(model.inputs, about)
     elif len(feed) == 1 and first.ndim == 4 and "crop_mode" in about and answer.kind == "image":
         words, lines = whole_picture(model.inputs[0], about)
@@ -69,23 +119,7 @@ def describe_usage(
         lines.append(f"output = session.run(None, inputs)[{index}]")
     if answer.context.channels_last and len(model.ports.outputs[index].shape) == 4:
         lines.append("output = output.transpose(0, 3, 1, 2)  # channels first")
-    lines += answer.usage_lines(about)
-    own = [line for line in lines if not line.startswith("from ")]
-    code = [
-        *(f"import {module}" for module in ("json", "math") if any(_uses(line, module) for line in own)),
-        "import numpy as np",
-        "import onnxruntime",
-        *dict.fromkeys(line for line in lines if line.startswith("from ")),
-        "",
-        f"session = onnxruntime.InferenceSession({layout.model!r}, providers=['CPUExecutionProvider'])",
-        *own,
-    ]
-    return {
-        "inputs": [port._asdict() for port in model.ports.inputs],
-        "outputs": [port._asdict() for port in model.ports.outputs],
-        "preprocessing": words,
-        "code": "\n".join(code),
-    }
+    return words, lines + answer.usage_lines(about)
 
 
 def _uses(line: str, module: str) -> bool:

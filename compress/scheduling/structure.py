@@ -7,12 +7,14 @@ from torch import nn
 
 from compress.core.inputs import Inputs
 from compress.core.modules import stored_tensors
+from compress.core.norms import wrap_in_rotation
 from compress.core.state import state_of
 from compress.errors import InputError
 from compress.graph.capture import capture, install_thinned
 from compress.graph.widths import in_place_of, replace_tensors
 from compress.pruning.blocks import bypass
-from compress.quantization.quantized import insert_quantizers, to_float32
+from compress.quantization.quantized import insert_quantizers
+from compress.quantization.widening import to_float32
 
 
 def restore(
@@ -30,6 +32,8 @@ def restore(
         raise InputError(f"a block that was bypassed is not in this model: {error}.") from None
     if structure["quantization"]:
         to_float32(model)
+    for path in structure.get("rotated_norms", ()):
+        wrap_in_rotation(model, path)
     # The graph is traced first, while the model's own code still fits its widths.
     patches = structure["patches"]
     graphs = None if patches is None else capture(model, example(), to_run=not any(patches.values()))

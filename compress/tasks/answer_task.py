@@ -16,12 +16,14 @@ from compress.core.answer import NO_TARGET, Examples, Metric
 from compress.core.answer_cache import AnswerCache
 from compress.core.inputs import Inputs, batch_size, call, cloned, values_per_input
 from compress.core.modules import copy_model
+from compress.core.padding import shortened
 from compress.core.plans import Numbers, PendingBatch
 from compress.core.probes import has_gradients
 from compress.core.samples import Batch
 from compress.core.signature import signature_of
 from compress.data.dataset import Data
 from compress.exporting.writer import exportable
+from compress.generation.teacher_forcing import generated_tokens
 from compress.graph.network import Network, network_of
 from compress.models.standardize import STANDARDIZE
 from compress.tasks.task import Task
@@ -71,7 +73,7 @@ class AnswerTask(Task):
         elif (
             isinstance(model, nn.Module)
             and (self.kind == "boxes" or not self.has_targets)
-            and self.data.tokenizer is None
+            and self.context.tokenizer is None
         ):
             original = exportable(model, self.example(), self.export)
             self.can_train = original is model
@@ -89,11 +91,19 @@ class AnswerTask(Task):
         if not (self.has_targets and self.answer.fit_targets(self._target_sample())):
             self._fit_to(original)
         self._choose_metric(model)
+        if self.context.decoding:
+            self.data.force_with(partial(generated_tokens, self.original, rules=self.context.decoding))
+
+    def example(self, count: int = 2) -> Inputs:
+        """A language model's is short, unless its file is to have the example's very length."""
+        example = super().example(count)
+        is_short = self.kind == "next_token" and not self.export.free_axes and not self.data.signature
+        return shortened(nn.Identity(), example) if is_short and self.data.tokenizer else example
 
     def _raw_samples(self, size: int) -> Iterator[tuple[Inputs, Any]]:
         """Yield training examples in a fixed random order, with the data's own targets."""
         size = max(2, min(size, self.batch_size, (1 << 21) // values_per_input(self.example())))
-        if self.kind in ("next_token", "boxes"):
+        if self.kind in ("next_token", "transcript", "boxes"):
             size = 2  # Their outputs or activations are far larger than their inputs.
         return self.data.load("train", ((piece, None) for piece in self._sample_order().split(size)), self.seed)
 

@@ -58,7 +58,9 @@ def _kind_for_reading(recipe: Recipe, settings: DataSettings, declared: str | No
         return _kind_for_table(
             recipe, table_form(settings), implied, declared or (settings.pooling and "embedding") or None
         )
-    if implied is None and declared in ("mask", "image", "boxes"):
+    if implied is None and (
+        declared in ("mask", "image", "boxes") or (declared, settings.name) == ("transcript", "folder")
+    ):
         return declared
     if implied is None and settings.name == "folder" and has_boxes(Path(str(settings.path))):
         return "boxes"
@@ -70,6 +72,8 @@ def _kind_for_reading(recipe: Recipe, settings: DataSettings, declared: str | No
 def _kind_for_table(recipe: Recipe, form: TableForm, implied: str | None, declared: str | None) -> str | None:
     if declared == "score" and form.texts < 2:
         declared = "values"
+    if declared == "transcript" and not implied and (form.has_text_target or not form.texts):
+        return declared
     if form.target is None:
         if implied in (None, "class") or declared == "embedding":
             return declared or ("tags" if form.has_words else None)
@@ -93,8 +97,8 @@ def _kind_for_loaded(recipe: Recipe, data: Data, read_for: str | None, declared:
     """Return the kind as far as it is known before the model has run. None leaves it to the outputs and targets."""
     if read_for and (data.settings.name == "table" or read_for != "class"):
         return read_for
-    if declared == "score":
-        declared = None  # only the inputs show whether they are pairs
+    if declared in ("score", "transcript"):
+        declared = None  # Only the inputs show whether they are pairs, and a transcript needs recordings or texts.
     if not data.labelled:
         return declared
     has_any_targets = data.settings.name == "arrays" or usercode.names_code(str(data.settings.name))

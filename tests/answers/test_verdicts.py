@@ -21,6 +21,7 @@ from compress.answers.inference import answer_of
 from compress.config.answer import parse_answer
 from compress.core.answer import Examples
 from compress.core.samples import Samples
+from compress.exporting.cached_files import open_file
 from compress.exporting.runtime import OnnxModel
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
@@ -81,7 +82,7 @@ def test_a_language_model_is_judged_by_its_perplexity(monkeypatch, capsys):
     windows = [torch.tensor(tokens["input_ids"][16 * number : 16 * number + 16]) for number in chosen]
     perplexities, best = [], []
     for name in ("baseline", "model"):
-        file = OnnxModel(Path(f"run/{name}.onnx"))
+        file = open_file(Path(f"run/{name}.onnx"))
         logits = [
             file(input_ids=each[None], attention_mask=torch.ones_like(each)[None])["logits"][0] for each in windows
         ]
@@ -95,7 +96,7 @@ def test_a_language_model_is_judged_by_its_perplexity(monkeypatch, capsys):
         100 * float((best[0] == best[1]).float().mean()), abs=0.01
     )
     assert "% in perplexity" in report["headline"] and report["drop"]["expected"] > 5
-    assert 0 <= usage_of(report, monkeypatch, capsys)[0]["next_token"] < 13
+    assert len(usage_of(report, monkeypatch, capsys)[0]["tokens"]) > 3
 
 
 def test_a_tagger_is_judged_by_whole_entities(monkeypatch, capsys):

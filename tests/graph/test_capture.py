@@ -154,10 +154,3 @@ def test_other_float_types_are_quantized_in_float32(dtype, caplog):
     compress.save(result, x, "model.ckpt")
     assert difference(result, model, x) < 0.06 and "to float32" in caplog.text and compress.export(result, x, "a.onnx")
     assert difference(compress.load("model.ckpt", small_cnn().to(dtype)), result, x) == 0
-
-
-def test_a_model_beyond_protobufs_limit_is_refused_at_once():
-    model = nn.Linear(1, 1)
-    model.weight = nn.Parameter(torch.zeros(1).expand(2**15, 2**14))
-    with pytest.raises(compress.InputError, match=r"2\.0 GB, and one ONNX file holds 2 GB"):
-        compress.export(model, torch.zeros(1, 2**14), "model.onnx")

@@ -6,7 +6,7 @@ import pytest
 
 from compress.data.dataset import Data
 from compress.distiller.schedules import load_schedule
-from compress.exporting.runtime import latencies_ms
+from compress.exporting.latency import latencies_ms
 from compress.optimizing import search
 from tests.cli.test_runs import recipe_file, sets
 from tests.helpers import tiny_recipe

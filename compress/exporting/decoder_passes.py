@@ -1,0 +1,57 @@
+"""Passes that remove the copies and the small operators which would cost a decoder time at every step."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from compress.exporting.packed_layers import RUNTIME_DOMAIN
+from compress.exporting.passes import Rewrite, constant_of, insert, producer
+
+
+class DropIdleReshapes(Rewrite):
+    """Heads are split off and joined again around the operators that take tokens with all their heads."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        if node.op_type != "Reshape" or (result := node.outputs[0]).is_graph_output() or result.shape is None:
+            return
+        source = node.inputs[0]
+        while source is not None and source.shape != result.shape and (earlier := producer(source, "Reshape")):
+            source = earlier.inputs[0]
+        if source is not None and source.shape == result.shape and not any(map(_is_unknown, result.shape)):
+            result.replace_all_uses_with(source)
+
+
+def _is_unknown(size: Any) -> bool:
+    return not isinstance(size, int) and size.value is None
+
+
+class MergeProjections(ir.passes.InPlacePass):
+    """Layers that read the same value, such as q, k and v, become one MatMulNBits, which rounds that value once."""
+
+    def call(self, model: ir.Model) -> ir.passes.PassResult:
+        siblings: dict[Any, list[ir.Node]] = defaultdict(list)
+        for node in model.graph:
+            if node.op_type == "MatMulNBits":
+                layout = [node.attributes.get_int(name) for name in ("bits", "block_size")]
+                siblings[node.inputs[0], *layout, *(value is None for value in node.inputs)].append(node)
+        for nodes in siblings.values():
+            if len(nodes) > 1:
+                self._merge(nodes)
+        return ir.passes.PassResult(model, modified=True)
+
+    @staticmethod
+    def _merge(nodes: list[ir.Node]) -> None:
+        first, sizes = nodes[0], [node.attributes["N"].as_int() for node in nodes]
+        operands = zip(*(node.inputs[1:] for node in nodes), strict=True)
+        joined = [None if each[0] is None else np.concatenate(list(map(constant_of, each))) for each in operands]
+        attributes = {name: each.value for name, each in first.attributes.items()} | {"N": sum(sizes)}
+        product = insert(first, "MatMulNBits", first.inputs[0], *joined, **attributes)
+        split = producer(insert(first, "Split", product, np.array(sizes), axis=-1), "Split")
+        producer(product, "MatMulNBits").domain = RUNTIME_DOMAIN
+        split.resize_outputs(len(nodes))
+        for node, part in zip(nodes, split.outputs, strict=True):
+            part.name, node.outputs[0].name = node.outputs[0].name, None
+            part.shape = node.outputs[0].shape
+            node.outputs[0].replace_all_uses_with(part)

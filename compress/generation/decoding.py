@@ -1,0 +1,127 @@
+"""Choosing tokens from logits: greedily, as a transcript is judged, or by sampling, for calibration text."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from compress.core.generators import is_encoder_decoder
+from compress.errors import InputError, suggest
+from compress.generation.stepping import Stepper
+
+_MOST_TEXT_TOKENS = 128
+"""A model without a limit of its own, such as T5, generates at most this many tokens."""
+
+
+@dataclass
+class Decoding:
+    """The rules of greedy decoding. They are stored in an exported file's metadata, for the code that runs it."""
+
+    prompt: list[int | None]
+    """The tokens that every output begins with. None stands for the likeliest of `languages`."""
+    end: list[int]
+    """Any of these tokens ends the output."""
+    max_length: int
+    """The most tokens, with those of the prompt."""
+    languages: list[int] = field(default_factory=list)
+    suppressed: list[int] = field(default_factory=list)
+    suppressed_at_first: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], language: str | None = None) -> Self:
+        """Read an encoder-decoder's rules from its config and its generation config, joined into one mapping."""
+        start = config.get("decoder_start_token_id")
+        prompt = [config.get("bos_token_id") if start is None else start, *_further_prompt(config, language)]
+        if prompt[0] is None:
+            raise InputError("the model's config has no decoder_start_token_id, so it can't generate.", ("model",))
+        languages = sorted((config.get("lang_to_id") or {}).values()) if None in prompt else []
+        suppressed = (
+            [token for token in config.get(key) or () if token < config.get("vocab_size", math.inf)]
+            for key in ("suppress_tokens", "begin_suppress_tokens")
+        )
+        limit = min(_MOST_TEXT_TOKENS, config.get("max_position_embeddings") or _MOST_TEXT_TOKENS)
+        return cls(prompt, end_tokens(config), config.get("max_target_positions") or limit, languages, *suppressed)
+
+
+def end_tokens(config: Mapping[str, Any]) -> list[int]:
+    ends = config.get("eos_token_id")
+    return [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def _further_prompt(config: Mapping[str, Any], language: str | None) -> list[int | None]:
+    """Whisper's prompt goes on with the language, the task and a token that turns timestamps off."""
+    languages = config.get("lang_to_id") if config.get("is_multilingual", True) else None
+    if language and not languages:
+        raise InputError("this model has no tokens for languages. Remove this key.", ("language",))
+    forced = [token for _, token in sorted(config.get("forced_decoder_ids") or ())]
+    if "no_timestamps_token_id" not in config:
+        if config.get("forced_bos_token_id") is not None:
+            return [config["forced_bos_token_id"]]
+        return [token for token in forced if token is not None]
+    if not languages:
+        return [config["no_timestamps_token_id"]]
+    tasks, language = config["task_to_id"], language or config.get("language")
+    spoken = _language_token(language, languages) if language else _first_among(forced, languages)
+    task = tasks.get(config.get("task")) or _first_among(forced, tasks) or tasks["transcribe"]
+    return [spoken, task, config["no_timestamps_token_id"]]
+
+
+def _first_among(tokens: list[int | None], named: Mapping[str, int]) -> int | None:
+    return next((token for token in tokens if token in named.values()), None)
+
+
+def _language_token(language: str, tokens: Mapping[str, int]) -> int:
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    code = TO_LANGUAGE_CODE.get(name := language.lower().strip("<|> "), name)
+    if f"<|{code}|>" not in tokens:
+        known = [each for each, code in TO_LANGUAGE_CODE.items() if f"<|{code}|>" in tokens]
+        raise InputError(f"the model knows no language '{language}'. {suggest(name, known)}", ("language",))
+    return tokens[f"<|{code}|>"]
+
+
+@torch.no_grad()
+def greedy(step: Stepper, rules: Decoding) -> list[int]:
+    """Return the prompt and the tokens that follow it, without the one that ends the output."""
+    tokens: list[int] = []
+    seen = 0
+
+    def next_logits() -> Tensor:
+        nonlocal seen
+        logits, seen = step(torch.tensor([tokens[seen:]]))[0, -1].float().cpu(), len(tokens)
+        return logits
+
+    for token in rules.prompt:
+        tokens.append(rules.languages[next_logits()[rules.languages].argmax()] if token is None else token)
+    suppressed = rules.suppressed + rules.suppressed_at_first
+    while len(tokens) < rules.max_length:
+        logits = next_logits()
+        logits[suppressed] = -math.inf
+        if (token := int(logits.argmax())) in rules.end:
+            break
+        tokens.append(token)
+        suppressed = rules.suppressed
+    return tokens
+
+
+@torch.no_grad()
+def sample(step: Stepper, first: Tensor, length: int, generator: torch.Generator) -> Tensor:
+    """Continue a batch of tokens to this length, drawing from the model's own distribution."""
+    pieces = [first]
+    for _ in range(length - first.shape[1]):
+        cumulative = step(pieces[-1])[:, -1].float().softmax(1).cumsum(1).cpu()
+        levels = torch.rand(len(first), 1, generator=generator) * cumulative[:, -1:]
+        pieces.append(torch.searchsorted(cumulative, levels).clamp_(max=cumulative.shape[1] - 1))
+    return torch.cat(pieces, 1)
+
+
+def described_generation(model: Any) -> dict[str, Any]:
+    """Return the metadata by which code without transformers can generate from the model's exported files."""
+    own = {key: value for key, value in model.generation_config.to_dict().items() if value is not None}
+    config = model.config.to_dict() | own
+    if is_encoder_decoder(model):
+        return {"decoding": asdict(Decoding.of(config))}
+    return {"end_tokens": end_tokens(config), "max_positions": getattr(model.config, "max_position_embeddings", None)}
