@@ -25,3 +25,16 @@ const reported = report.changed.count / report.examples;
 const percent = (share) => `${Math.round(100 * share)}%`;
 console.log(`classifier, transformers.js: ${percent(changed)} of the answers change, and ${percent(reported)} in the report`);
 if (!(changed <= reported + 0.2)) process.exitCode = 1;
+
+const speech = new Float32Array(new Uint8Array(readFileSync(resolve(root, "speech.f32"))).buffer);
+for (const [name, task, input] of [
+  ["decoder", "text-generation", "The capital of France is"],
+  ["speech", "automatic-speech-recognition", speech],
+  ["text-to-text", "text2text-generation", "Translate to German: The house is old."],
+]) {
+  const generate = await pipeline(task, resolve(root, name, "deploy"));
+  const result = await generate(input, { max_new_tokens: 24, do_sample: false });
+  const text = result.text ?? result[0].generated_text;
+  console.log(`${name}, transformers.js: ${JSON.stringify(text)}`);
+  if (!text.toLowerCase().includes(expected[name])) process.exitCode = 1;
+}

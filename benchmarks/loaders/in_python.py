@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import soundfile
 import transformers
 from optimum import onnxruntime as optimum
 from sentence_transformers import SentenceTransformer
@@ -59,6 +60,28 @@ def check_pipeline(name: str, task: str, loader: Any, inputs: list[Any], **optio
     return changed <= reported + _SLACK, wanted
 
 
+def check_generator(name: str, loader: Any, inputs: Any, wanted: str) -> tuple[bool, Any]:
+    """The loader must find our files, and generate a text that has the wanted words."""
+    folder = str(ROOT / name / "deploy")
+    model, tokenizer = (
+        loader.from_pretrained(folder, subfolder="onnx"),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    if isinstance(inputs, str):
+        inputs = tokenizer(inputs, return_tensors="pt", return_token_type_ids=False)
+    text = tokenizer.decode(model.generate(**inputs, max_new_tokens=24, do_sample=False)[0], skip_special_tokens=True)
+    print(f"{name}, Optimum: {text!r}")
+    return wanted in text.lower(), wanted
+
+
+def heard() -> Any:
+    """Return Whisper's features of a clip, and leave its samples for the check in Node."""
+    samples = soundfile.read(SHARED / "speech/clips/1688-142285-0002.flac", dtype="float32")[0]
+    samples.tofile(ROOT / "speech.f32")
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(ROOT / "speech/deploy")
+    return extractor(samples, sampling_rate=16_000, return_tensors="pt")
+
+
 def answer_in(result: Any, task: str) -> Any:
     if task == "token-classification":
         return [(entity["entity_group"], entity["word"]) for entity in result]
@@ -88,6 +111,11 @@ if __name__ == "__main__":
         ),
         "qa": check_pipeline("qa", "question-answering", optimum.ORTModelForQuestionAnswering, questions),
         "images": check_pipeline("images", "image-classification", optimum.ORTModelForImageClassification, photographs),
+        "decoder": check_generator("decoder", optimum.ORTModelForCausalLM, "The capital of France is", "paris"),
+        "speech": check_generator("speech", optimum.ORTModelForSpeechSeq2Seq, heard(), "thought me so silly"),
+        "text-to-text": check_generator(
+            "text-to-text", optimum.ORTModelForSeq2SeqLM, "Translate to German: The house is old.", "haus"
+        ),
     }
     (ROOT / "expected.json").write_text(
         json.dumps({"texts": texts} | {name: each[1] for name, each in results.items()})

@@ -1,4 +1,4 @@
-"""Compress the models whose deploy/ folders the loaders are given. All but the encoder are pruned too."""
+"""Compress the models whose deploy/ folders the loaders are given. Most of them are pruned too."""
 
 import json
 import shutil
@@ -17,6 +17,11 @@ MODELS = {
     "tagger": ("dslim/bert-base-NER", "ner"),
     "qa": ("distilbert/distilbert-base-cased-distilled-squad", "squad"),
     "images": ("google/vit-base-patch16-224", "photos/images"),
+}
+GENERATORS = {
+    "decoder": ("HuggingFaceTB/SmolLM2-135M-Instruct", "wikitext/valid.txt", {"group_size": 64, "weight_bits": 8}),
+    "speech": ("openai/whisper-tiny", "speech/unlabelled", {}),
+    "text-to-text": ("google/flan-t5-small", "sst2", {"group_size": 64}),
 }
 _POLICIES = [
     {"prune": {"pattern": "filter", "sparsity": 0.1, "scope": "global", "criterion": "taylor"}},
@@ -44,4 +49,12 @@ if __name__ == "__main__":
         limit = 24 if data in ("photos/images", "squad") else 200
         settings = {"data.limit": limit, "data.batch_size": 8, "train.epochs": 0, "schedule": {"policies": _POLICIES}}
         print(finished(f"loaders/{name}", recipe, settings)["headline"])
-    (root / "originals.json").write_text(json.dumps({name: model for name, (model, _) in MODELS.items()}))
+    for name, (model, data, keys) in GENERATORS.items():
+        recipe = suggest_recipe(str(shared(data)), None, None, model, None, None, [], keeps_head=True)
+        schedule = {"policies": [{"quantize": {"calibration_samples": 8} | keys}]}
+        print(
+            finished(f"loaders/{name}", recipe, {"data.limit": 8, "train.epochs": 0, "schedule": schedule})["headline"]
+        )
+    (root / "originals.json").write_text(
+        json.dumps({name: model for name, (model, *_) in (MODELS | GENERATORS).items()})
+    )

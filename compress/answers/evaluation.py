@@ -207,7 +207,7 @@ class Evaluation:
             return None, None
         if (self.metric or self.answer).counts_decisions:
             unseen = 100.0
-        elif self.metric:
+        elif self.metric and not self.metric.changes_every_example:
             baseline, metric = self._score(before), self.metric
             unseen = spread_of_one_row(lambda rows: metric.drop(baseline, self._score(rows)), before)
         else:

@@ -23,6 +23,7 @@ class NextToken(TokenLogits):
     unit = "% in perplexity"
     higher_is_better = False
     is_own_target = True
+    changes_every_example = True
     row_name = "texts"
     enough_examples = 24
     evaluation_batch = 2

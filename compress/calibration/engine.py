@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -24,16 +23,7 @@ _NONE: Observers = {}
 class Calibration:
     """Runs a model's graph over batches, a block at a time. Between blocks it keeps only the values still needed."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        graph: fx.Graph,
-        batches: Batches,
-        cache_bytes: int = 1 << 28,
-        counted_tokens: Callable[[Inputs], list[Tensor]] | None = None,
-    ) -> None:
-        """`counted_tokens` flags the tokens of a batch that observers get. By default those are all but padding."""
-        self._counted_tokens = counted_tokens or partial(real_tokens, model)
+    def __init__(self, model: nn.Module, graph: fx.Graph, batches: Batches, cache_bytes: int = 1 << 28) -> None:
         self.model, self.graph, self.batches, self.nodes = model, graph, batches, list(graph.nodes)
         self._index = {node: index for index, node in enumerate(self.nodes)}
         self._last_read_by: dict[fx.Node, list[fx.Node]] = defaultdict(list)
@@ -64,7 +54,7 @@ class Calibration:
     def _first_values(self) -> Iterator[tuple[Values, list[Tensor]]]:
         for batch in self.batches():
             for feed in feeds(self.model, self.graph, batch):
-                yield {node: tensor.detach for node, tensor in feed.items()}, self._counted_tokens(batch)
+                yield {node: tensor.detach for node, tensor in feed.items()}, real_tokens(self.model, batch)
 
     def _run(
         self, block: list[fx.Node], kept: Values, masks: list[Tensor], inputs: Observers, outputs: Observers

@@ -9,6 +9,7 @@ WIDEST = 4608
 """Wider layers are treated in slices, which bounds the memory of each at 85 MB."""
 _SAMPLE_ROWS = 512
 _PANEL = 512
+_LARGEST_NORM = 4
 
 
 class PatchStatistics:
@@ -93,3 +94,13 @@ class Regression(Hessian):
             index, drift = self._drifts.popitem()
             self._moments[index].baddbmm_(self.weights[index], drift)
         return self._moments
+
+
+def outlier_factors(x: Tensor) -> Tensor:
+    """Return a factor for each token that limits its norm to a few times the median.
+
+    A language model's first token has activations that are a thousand times as large as the others', and would drown
+    them. But it must count, as every later token attends to it.
+    """
+    norms = x.float().norm(dim=-1, keepdim=True).clamp_min(1e-20)
+    return (_LARGEST_NORM * norms.median() / norms).clamp(1e-6, 1)

@@ -93,6 +93,8 @@ class Metric:
     higher_is_better = True
     counts_decisions = False
     """Whether one example can swing from all right to all wrong, so that an interval must allow for an unseen one."""
+    changes_every_example = False
+    """Whether each example changes a little, as a text of many tokens does, so that no unseen one would surprise."""
 
     def measure(self, outputs: Any, examples: Examples) -> Columns:
         """Return each example's statistics against its target."""

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from compress.core.generators import is_decoder
-from compress.core.inputs import Inputs, batch_size, named_inputs, tensors_in, with_tensors
+from compress.core.inputs import Inputs, batch_size, named_inputs, with_tensors
 
 _TRACED_TOKENS = 30
 """A language model is traced and checked on this many tokens, since those passes hold every value in memory."""
@@ -28,15 +27,6 @@ def _flags_padding(name: str, mask: Tensor) -> bool:
 
 def real_tokens(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     return [] if isinstance(inputs, Tensor) else list(masks_among(named_inputs(model, inputs)).values())
-
-
-def tokens_after_the_first(model: nn.Module, inputs: Inputs) -> list[Tensor]:
-    """As `real_tokens`, but without a language model's first token, whose huge activations would drown all others."""
-    masks = real_tokens(model, inputs)
-    if not is_decoder(model):
-        return masks
-    masks = masks or [torch.ones_like(tensors_in(inputs)[0], dtype=torch.bool)]
-    return [mask & (mask.cumsum(1) > 1) for mask in masks]
 
 
 def without_padding(value: Tensor, masks: list[Tensor]) -> Tensor:

@@ -5,7 +5,14 @@ from collections import Counter
 from torch import fx, nn
 
 from compress.core.modules import tensor_at
-from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names, weight_name
+from compress.graph.operators import (
+    operator_name,
+    operator_of,
+    shape_of,
+    source_of,
+    tensor_names,
+    weight_name,
+)
 from compress.graph.rewritten import Graphs
 
 
@@ -65,3 +72,14 @@ def through_relu(node: fx.Node, model: nn.Module) -> fx.Node:
 
 def by_key(graph: fx.Graph) -> dict[str, fx.Node]:
     return {node.meta["key"]: node for node in graph.nodes if "key" in node.meta}
+
+
+def shortcut_beside(node: fx.Node, model: nn.Module, end: fx.Node | None = None) -> fx.Node | None:
+    """Return the earlier value that a layer's output is added to. `end` is a batch norm that follows the layer."""
+    end = end or node
+    while len(users := readers(end, model)) == 1 and is_identity(users[0], model):
+        end = users[0]
+    others = [other for user in users for other in user.all_input_nodes if other is not end]
+    is_sum = len(users) == len(others) == 1 and operator_name(users[0], model) in ("add", "iadd")
+    fits = is_sum and others[0] < node and others[0].op != "get_attr" and shape_of(others[0]) == shape_of(node)
+    return others[0] if fits else None

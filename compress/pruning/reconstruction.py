@@ -22,9 +22,9 @@ from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.graph.capture import capture
 from compress.graph.first_token import narrow_to_first_token
-from compress.graph.folding import is_identity, readers, weight_uses
+from compress.graph.folding import readers, shortcut_beside, weight_uses
 from compress.graph.operation import Operation
-from compress.graph.operators import operator_name, operator_of, shape_of, source_of, tensor_names, weight_name
+from compress.graph.operators import operator_of, shape_of, source_of, tensor_names, weight_name
 from compress.pruning.surgeon import LeastSquares
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
@@ -153,13 +153,9 @@ class Reconstruction:
     def _shortcut(self, node: fx.Node) -> tuple[list[fx.Node], Tensor | float]:
         """What the layer's output is added to, whose error it can make up for, and the factor from there to here."""
         norm = self._norm_after(node)
-        end = readers(node, self.model)[0] if norm else node
-        while len(users := readers(end, self.model)) == 1 and is_identity(users[0], self.model):
-            end = users[0]
-        others = [other for user in users for other in user.all_input_nodes if other is not end]
-        is_sum = len(users) == len(others) == 1 and operator_name(users[0], self.model) in ("add", "iadd")
-        if not (is_sum and others[0] < node and others[0].op != "get_attr" and shape_of(others[0]) == shape_of(node)):
+        if (shortcut := shortcut_beside(node, self.model, readers(node, self.model)[0] if norm else None)) is None:
             return [], 1
+        others = [shortcut]
         if not norm:
             return others, 1
         gain = norm.get("weight", 1) * (norm["running_var"] + 1e-5).rsqrt()

@@ -14,12 +14,11 @@ from torch import Tensor, fx
 
 from compress.answers.inference import answer_of
 from compress.calibration.engine import Calibration
-from compress.calibration.hessian import Hessian
+from compress.calibration.hessian import Hessian, outlier_factors
 from compress.calibration.sensitivity import watch_gradients
 from compress.core.devices import rough_products
 from compress.core.generators import is_decoder
 from compress.core.modules import tensor_at
-from compress.core.padding import tokens_after_the_first
 from compress.core.progress import progress
 from compress.core.samples import Samples
 from compress.graph.capture import capture
@@ -38,7 +37,7 @@ def four_bit_harms(samples: Samples, inputs: int, group_size: int) -> dict[str, 
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     weights = {node: name for node in graph.nodes if (name := weight_name(node, model, ("linear", "embedding")))}
     curvatures = _curvatures(samples, graph, list(weights), inputs)
-    walk = Calibration(model, graph, batches, counted_tokens=partial(tokens_after_the_first, model))
+    walk = Calibration(model, graph, batches)
     harms, source, variances = defaultdict[str, float](float), None, torch.zeros(0)
     for node, name in progress([item for item in weights.items() if item[0] in curvatures], "Measuring"):
         samples.deadline.check()
@@ -83,7 +82,7 @@ def _unpredictable_variances(walk: Calibration, node: fx.Node, operation: Operat
     with rough_products():
         walk.advance(node)
         for (value,) in walk.values([source_of(node)]):
-            seen.see(value)
+            seen.see(value * outlier_factors(value))
     for (matrix,) in seen.matrices():
         diagonal = matrix.diagonal()
         diagonal += _DAMPING * (diagonal + diagonal.median()) + 1e-20

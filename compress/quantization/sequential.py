@@ -6,20 +6,19 @@ just after, so no copy of the model is needed. Each layer then also makes up for
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor, fx, nn
 
 from compress.calibration.engine import Batches, Calibration
-from compress.calibration.hessian import Hessian, Regression
+from compress.calibration.hessian import Hessian, Regression, outlier_factors
 from compress.config.quantization import QuantizeSettings
 from compress.core.deadline import Deadline
 from compress.core.devices import release_freed_memory, rough_products
-from compress.core.padding import tokens_after_the_first
 from compress.core.progress import progress
 from compress.errors import InputError
+from compress.graph.folding import shortcut_beside
 from compress.graph.operators import source_of
 from compress.quantization.errors import record_error
 from compress.quantization.quantized import quantizers_of
@@ -45,8 +44,8 @@ def round_in_sequence(
     settings: QuantizeSettings,
     deadline: Deadline,
 ) -> None:
-    quantizers, counted = quantizers_of(model), partial(tokens_after_the_first, model)
-    dense, rounded = (Calibration(model, graph, batches, counted_tokens=counted) for _ in range(2))
+    quantizers = quantizers_of(model)
+    dense, rounded = (Calibration(model, graph, batches) for _ in range(2))
     is_large = sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL
     products = rough_products if is_large else nullcontext
     groups = list(_siblings(layers))
@@ -90,19 +89,27 @@ def _statistics(
     rounded: Calibration,
     refits: bool,
 ) -> Hessian:
-    first, source = layers[group[0]], [source_of(group[0])]
+    first, sources = layers[group[0]], [source_of(group[0])]
     seen = Hessian(first.operation)
     if refits:
         weight = torch.cat([first.operation.matrix(layers[node].weight.float()) for node in group], 1)
         seen = Regression(first.operation, 1, weight)
-    for (own,), (original,) in zip(rounded.values(source), dense.values(source), strict=True):
+        # A layer that writes into a residual stream also makes up for the error that the stream has by then.
+        if len(group) == 1 and not first.operation.kernel and (shortcut := shortcut_beside(group[0], dense.model)):
+            sources.append(shortcut)
+    for (own, *own_stream), (original, *stream) in zip(rounded.values(sources), dense.values(sources), strict=True):
         if not own.sum().isfinite():
             raise InputError(f"the inputs of {first.name} have NaN or infinite values. Check the data and the weights.")
-        if own.numel() and isinstance(seen, Regression):
-            seen.compare(own, original)
-        elif own.numel():
-            seen.see(own)
+        factors = 1 if first.operation.kernel else outlier_factors(original)
+        if isinstance(seen, Regression):
+            seen.compare(own * factors, original * factors, _stream_error(own_stream, stream, factors))
+        else:
+            seen.see(own * factors)
     return seen
+
+
+def _stream_error(own: list[Tensor], original: list[Tensor], factors: Tensor | float) -> Tensor | None:
+    return (original[0] - own[0]) * factors * outlier_factors(original[0]) if own else None
 
 
 def _round(
