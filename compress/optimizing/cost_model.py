@@ -52,7 +52,7 @@ class Allocation:
 class CostModel:
     """`in_integers` says which kernels are timed, and is None where time doesn't count."""
 
-    has_sparsity, bits_save_time, rotates = True, False, False
+    has_sparsity, bits_save_time = True, False
     four_bits: dict[str, Any] = {"weight_bits": 4}
     """These are the keys of the `quantize` override for the layers that get 4 bits."""
     _steps = 0

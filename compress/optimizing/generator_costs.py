@@ -38,7 +38,6 @@ class GeneratorCostModel(CostModel):
         self.bits_save_time = is_decoder(model)
         super().__init__(experiment, model, batches, False, in_integers)
         self.four_bits = {"weight_bits": 4, "group_size": GROUP_SIZE, "symmetric_weights": False}
-        self.rotates = can_rotate(model, experiment.example)
         if not self.bits_save_time:
             self._steps = experiment.example[DECODER_TOKENS].shape[1]
 
@@ -55,9 +54,9 @@ class GeneratorCostModel(CostModel):
     @cached_property
     def layer_kl(self) -> Vector:
         """For each layer, the KL divergence that 4 bits add. It is infinite for a layer that can't have groups."""
-        model = copy_model(self._model) if self.rotates else self._model
-        if self.rotates:
-            rotate(model, self._experiment.example)
+        model = self._model
+        if can_rotate(model, self._experiment.example):
+            rotate(model := copy_model(model), self._experiment.example)
         harms = four_bit_harms(self._experiment.samples(model), _MEASURED_INPUTS, GROUP_SIZE)
         return np.array([harms.get(name, np.inf) for name in self.layers])
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from compress.optimizing.goal import Goal
 from compress.optimizing.recovery import distillation_policies
 from compress.optimizing.trial import FLOAT_ARITHMETIC, FLOAT_PRECISIONS, Trial
 from compress.pipeline.experiment import Experiment
+from compress.quantization.rotation import can_rotate
 
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
 """Refitting takes as long as so many passes over its inputs, and gets this share of the search's time."""
@@ -109,17 +111,20 @@ class Planner:
         quantized = replace(trial, exports=True) if self.is_decoder else trial
         if (keys := self._quantize_keys(quantized, bypassed_layers(costs, allocation))) is not None:
             if self.generates and is_narrow.any():
-                keys = self._four_bit_keys(keys, costs)
+                keys = self._four_bit_keys(keys)
             policy = quantizing_policy(costs, allocation, keys, trains)
             (plan.training if policy["quantize"]["method"] == "qat" else plan.quantization).append(policy)
         return plan
 
-    def _four_bit_keys(self, keys: dict[str, Any], costs: CostModel) -> dict[str, Any]:
+    def _four_bit_keys(self, keys: dict[str, Any]) -> dict[str, Any]:
         keys = {key: value for key, value in keys.items() if key not in ("rounding", "bias_correction")}
         if not self.is_decoder:
             return keys | {"calibration_samples": max(self.least_samples, self.samples // 2)}
-        keys |= {"calibration_samples": self._samples_for_four_bits, "generated_text": _GENERATED_TEXT}
-        return keys | ({"rotate": True} if costs.rotates else {})
+        return keys | {"calibration_samples": self._samples_for_four_bits, "generated_text": _GENERATED_TEXT}
+
+    @cached_property
+    def _can_rotate(self) -> bool:
+        return can_rotate(self.baseline, self.experiment.example)
 
     def measures(self, trial: Trial) -> bool:
         """Return whether planning this trial takes long, because the cost model has yet to be measured."""
@@ -150,6 +155,7 @@ class Planner:
             keys = {"calibration_samples": self.least_samples // 2, "rounding": "nearest"}
         if trial.precision == "in groups":  # In 8 bits, groups lose too little for compensation to pay.
             keys = {"group_size": GROUP_SIZE, "rounding": "nearest", "bias_correction": False, "calibration_samples": 2}
+            keys |= {"rotate": True} if self._can_rotate else {}
         if trial.precision == "sensitive in float":
             keys["max_drop"] = self.goal.bound / 2
         # Integer activations save no bytes, and an answer of plain numbers feels their noise.
