@@ -31,6 +31,7 @@ from compress.exporting.cached_files import CachedFile
 from compress.exporting.errors import Check, ExportMismatch, FreeAxisError, Unexportable
 from compress.exporting.float16 import KEPT_KEY, convert_to_float16
 from compress.exporting.merging import merge_branches
+from compress.exporting.original_nodes import sink_constants
 from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
 from compress.exporting.rewrites import ShortenNames
 from compress.exporting.runtime import FLOAT_INPUTS_KEY, FULL_RANGE_KEY, full_range_overflows
@@ -167,6 +168,7 @@ def _finish(exported: ir.Model, model: nn.Module, settings: ExportSettings, meta
     exported.metadata_props.update({key: json.dumps(value, separators=(",", ":")) for key, value in metadata.items()})
     if signature := signature_of(model):
         exported.metadata_props.update(signature.metadata)
+        sink_constants(exported.graph)
 
 
 def write_checked(

@@ -97,3 +97,38 @@ def _in_opset(original: onnx.ModelProto, model: ir.Model) -> ir.Model:
         return ir.from_proto(onnx.version_converter.convert_version(original, wanted))
     except RuntimeError as error:
         raise Unexportable(f"ONNX cannot convert the file's own operators to opset {wanted}: {error}") from error
+
+
+def sink_constants(graph: ir.Graph) -> None:
+    """Move each constant that only one branch or loop body reads into it, with the nodes that unpack it.
+
+    ONNX Runtime hands a subgraph all outer values on every call, which costs a small model several percent of its time.
+    """
+    subgraphs = [
+        each.value for node in graph for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH
+    ]
+    home = {node: subgraph for subgraph in subgraphs for node in subgraph.all_nodes()}
+
+    def sole_reader(values: Sequence[ir.Value]) -> ir.Graph | None:
+        homes = {home.get(node) for value in values for node in value.consumers()}
+        return homes.pop() if len(homes) == 1 and not any(value.is_graph_output() for value in values) else None
+
+    constants, unpacking = set(graph.initializers.values()), []
+    for node in graph if subgraphs else ():
+        if (
+            node.inputs
+            and constants.issuperset(filter(None, node.inputs))
+            and not node.op_type.startswith(("If", "Loop"))
+        ):
+            constants.update(node.outputs)
+            unpacking.append(node)
+    for node in reversed(unpacking):
+        if (subgraph := sole_reader(node.outputs)) is not None:
+            graph.remove(node)
+            subgraph.insert_before(subgraph[0], node)
+            home[node] = subgraph
+    for name, value in list(graph.initializers.items()):
+        if (subgraph := sole_reader([value])) is not None:
+            subgraph.register_initializer(graph.initializers.pop(name))
+    for subgraph in subgraphs:
+        sink_constants(subgraph)

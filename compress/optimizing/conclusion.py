@@ -11,7 +11,7 @@ from compress.optimizing.building import Builder
 from compress.optimizing.goal import FIGURES, Goal
 from compress.optimizing.state import SearchState
 from compress.optimizing.store import CandidateStore
-from compress.optimizing.trial import Candidate, Trial
+from compress.optimizing.trial import WEIGHTS_ONLY, Candidate, Trial
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.results import Results
 from compress.pipeline.training_summary import summarize_one_shot
@@ -108,7 +108,7 @@ def _choices(store: CandidateStore, state: SearchState) -> list[str]:
     """Return a sentence for each choice that a user may wonder about."""
     notes, goal = [], state.goal
     quantized = [each for each in store.history if each.file and each.trial.precision != "float"]
-    if quantized and state.precision in ("float", "weights only"):
+    if quantized and state.precision in ("float", *WEIGHTS_ONLY):
         is_slow = state.is_slower_than_float(quantized[0])
         why = "is no faster than float here" if is_slow else "loses more than the bound allows"
         what = (

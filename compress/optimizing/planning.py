@@ -26,7 +26,7 @@ from compress.optimizing.cost_model import CostModel
 from compress.optimizing.generator_costs import GROUP_SIZE, GeneratorCostModel
 from compress.optimizing.goal import Goal
 from compress.optimizing.recovery import distillation_policies
-from compress.optimizing.trial import FLOAT_ARITHMETIC, FLOAT_PRECISIONS, Trial
+from compress.optimizing.trial import FLOAT_ARITHMETIC, FLOAT_PRECISIONS, WEIGHTS_ONLY, Trial
 from compress.pipeline.experiment import Experiment
 from compress.quantization.rotation import can_rotate
 
@@ -46,6 +46,7 @@ _NAMES = {
     "slow in float": "int8, where it is faster",
     "sensitive in float": "int8, with the most sensitive layers in float",
     "in groups": "int8 in groups",
+    "some weights only": "int8 weights, with the most sensitive in float",
     "weights only": "int8 weights, computed in float",
 }
 
@@ -92,7 +93,7 @@ class Planner:
         name = _NAMES[trial.precision]
         if not trial.shares:
             keys = self._quantize_keys(trial)
-            if keys and keys.get("weights_only") and trial.precision != "weights only":
+            if keys and keys.get("weights_only") and trial.precision not in WEIGHTS_ONLY:
                 name = name.replace("int8", "int8 weights")
             if trial.small_embeddings:
                 name = f"{name}, with 4-bit embeddings" if trial.exports else "4-bit embeddings"
@@ -156,11 +157,11 @@ class Planner:
         if trial.precision == "in groups":  # In 8 bits, groups lose too little for compensation to pay.
             keys = {"group_size": GROUP_SIZE, "rounding": "nearest", "bias_correction": False, "calibration_samples": 2}
             keys |= {"rotate": True} if self._can_rotate else {}
-        if trial.precision == "sensitive in float":
+        if trial.precision in ("sensitive in float", "some weights only"):
             keys["max_drop"] = self.goal.bound / 2
         # Integer activations save no bytes, and an answer of plain numbers feels their noise.
         saves_only_bytes = not (self.goal.is_timed or self.experiment.task.answer.has_temperature)
-        if saves_only_bytes or trial.precision == "weights only":
+        if saves_only_bytes or trial.precision in WEIGHTS_ONLY:
             keys["weights_only"] = True
         overrides = embeddings.get("overrides", [])
         if trial.precision == "slow in float" and (slow := [name for name in self.slow_layers if name not in gone]):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from compress.optimizing.goal import Goal
-from compress.optimizing.trial import Candidate, Precision, Trial
+from compress.optimizing.trial import WEIGHTS_ONLY, Candidate, Precision, Trial
 from compress.optimizing.tuning import Tuning
 
 
@@ -75,8 +75,10 @@ class SearchState:
 
     def _without_integer_arithmetic(self) -> Precision:
         """int8 weights alone still make a file four times smaller. Under a limit, only accuracy would count."""
-        found = self.result_of(Trial("weights only"))
-        return "weights only" if not self.goal.limits and (found is None or self.goal.is_accurate(found)) else "float"
+        for precision in () if self.goal.limits else WEIGHTS_ONLY:
+            if (found := self.result_of(Trial(precision))) is None or self.goal.is_accurate(found):
+                return precision
+        return "float"
 
     def _pays_to_mix(self) -> bool:
         """Return whether int8 for only some layers is yet to be tried, or has beaten both int8 and float."""

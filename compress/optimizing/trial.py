@@ -15,6 +15,7 @@ Precision = Literal[
     "sensitive in float",
     "in groups",
     "weights only",
+    "some weights only",
     "unknown",
 ]
 """How a trial is quantized.
@@ -23,11 +24,13 @@ Precision = Literal[
 its rounding errors. The next two are careful too. With `slow in float`, the layers that int8 slows down compute in
 float, from int8 weights. `sensitive in float` leaves the layers that lose most in float altogether.
 `in groups` has a scale for each group of weights and of inputs, which the outliers of a generating model need. With
-`weights only`, all layers compute in float from int8 weights, which saves bytes and no time. `float16` takes
+`weights only`, all layers compute in float from int8 weights, which saves bytes and no time, and `some weights only`
+also leaves the weights that lose most in float. `float16` takes
 the place of all these if the recipe asks for it. `unknown` marks a file from a record of format 1, which did not say.
 """
 FLOAT_PRECISIONS = ("float", "float16")
-FLOAT_ARITHMETIC = (*FLOAT_PRECISIONS, "weights only")
+WEIGHTS_ONLY: tuple[Precision, ...] = ("weights only", "some weights only")
+FLOAT_ARITHMETIC = (*FLOAT_PRECISIONS, *WEIGHTS_ONLY)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from compress.core.answer import Answer, Examples, Reading
 from compress.core.generators import is_decoder
 from compress.core.inputs import Inputs, batch_size, call, cloned, tensors_in
 from compress.core.layers import layer_name
-from compress.core.modules import copy_model, load_state, preserve_state, relative_error, tolerance_for
+from compress.core.modules import copy_model, load_state, preserve_state, relative_error, tensor_at, tolerance_for
 from compress.core.policy import Plan, Policy
 from compress.core.probes import probe
 from compress.core.samples import Samples
@@ -40,7 +40,7 @@ from compress.quantization.quantized import insert_quantizers, quantizers_of
 from compress.quantization.quantizers import Quantizer
 from compress.quantization.ranges import calibrate_weights
 from compress.quantization.rotation import rotate
-from compress.quantization.rounding import round_recurrent_weights
+from compress.quantization.rounding import round_recurrent_weights, rounded_by_row
 from compress.quantization.sequential import round_in_sequence
 from compress.quantization.smoothing import plan_smoothing, smoothable
 from compress.quantization.statistics import ranges_by_rule, read_records
@@ -176,7 +176,9 @@ class PostTrainingQuantization(Quantization):
             return []
         plain = self.settings.model_copy(update={"rounding": "nearest", "bias_correction": False})
         batches = list(islice(self.inputs(), _BATCHES_FOR_RANKING))
-        ranked = _worst_first(self.calibrate(copy_model(model), settings=plain), batches, answer_of(self.samples))
+        ranked = _worst_first(
+            self.calibrate(copy_model(model), settings=plain), model, batches, answer_of(self.samples)
+        )
 
         def suffices(count: int) -> bool:
             return drop_of(self.calibrate(copy_model(model), ranked[:count])) <= max_drop
@@ -214,7 +216,7 @@ def _outputs_of_parts(model: nn.Module, paths: list[str], inputs: Inputs) -> lis
     return [output.nan_to_num() for output in tensors_in(results)]
 
 
-def _worst_first(model: nn.Module, batches: list[Inputs], answer: Answer) -> list[str]:
+def _worst_first(model: nn.Module, original: nn.Module, batches: list[Inputs], answer: Answer) -> list[str]:
     """Rank the weights by how much quantizing each one's layer alone changes the model's answers."""
     quantizers = quantizers_of(model)
     activations = {quantizer.name: quantizer for quantizer in quantizers.activations}
@@ -223,9 +225,19 @@ def _worst_first(model: nn.Module, batches: list[Inputs], answer: Answer) -> lis
         with quantizers.only(*enabled), preserve_state(model), torch.no_grad():
             return [answer.read(call(model, cloned(batch)), batch) for batch in batches]
 
+    def note_damage(name: str, changed: list[Reading]) -> None:
+        for reading, wanted in zip(changed, expected, strict=True):
+            damage[name] += float(answer.imitation_loss(reading, wanted, 1))
+
+    # Recurrent weights have no quantizer to switch off, so they get their float values back.
+    recurrent = {name: tensor_at(model, name).detach() for name in quantizers.placement["recurrent"]}
+    for name, weight in recurrent.items():
+        weight.copy_(tensor_at(original, name).detach())
     expected, damage = [answer.soft_targets(reading, 1) for reading in readings()], defaultdict[str, float](float)
     for layer, entry in zip(quantizers.layers, quantizers.placement["layers"].values(), strict=True):
-        changed = readings(layer, layer.source, activations.get(entry.get("result")))
-        for reading, wanted in zip(changed, expected, strict=True):
-            damage[entry["weight"]] += float(answer.imitation_loss(reading, wanted, 1))
+        note_damage(entry["weight"], readings(layer, layer.source, activations.get(entry.get("result"))))
+    for name, weight in recurrent.items():
+        weight.copy_(rounded_by_row(weight))
+        note_damage(name, readings())
+        weight.copy_(tensor_at(original, name).detach())
     return sorted(damage, key=lambda name: -damage[name])

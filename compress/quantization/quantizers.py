@@ -276,6 +276,8 @@ class QuantizedLayer(Quantizer):
     @torch.no_grad()
     def _rounded_form(self) -> tuple[Tensor, Tensor]:
         """Return the weight and the bias as the file has them. A weight that is on its grid needs no rounded copy."""
+        if torch.compiler.is_compiling() or self.weight.device.type != "cpu":  # Nothing may be read back there.
+            return self.integer_form().dequantized()
         key, tensors = self.source is not None and self.source.enabled, (self.stored_weight, self.log_scale)
         versions = tuple((each.data_ptr(), version_of(each)) for each in (*tensors, self.zero_point))
         if versions == self._on_grid:
@@ -285,7 +287,8 @@ class QuantizedLayer(Quantizer):
         form = self.integer_form().dequantized()
         if self.dynamic and self.weight.dtype == torch.float32 and torch.allclose(form[0], self.weight, 1e-6, 0):
             self._on_grid = versions
-        elif self.rounded_forms is not None:
+            return self.weight.detach(), form[1]
+        if self.rounded_forms is not None:
             self.rounded_forms[key] = form
         return form
 

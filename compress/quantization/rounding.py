@@ -78,5 +78,9 @@ def round_recurrent_weights(model: nn.Module) -> None:
     """Onto bytes, with a scale for each row that bfloat16 holds. The packer finds that grid again."""
     for name in quantizers_of(model).placement.get("recurrent", ()):
         weight = tensor_at(model, name)
-        scale = (weight.abs().amax(1, keepdim=True).float() / 127.5).clamp_min(2**-100).bfloat16().float()
-        weight.copy_((weight / scale).round().clamp(-127, 127) * scale)
+        weight.copy_(rounded_by_row(weight))
+
+
+def rounded_by_row(weight: Tensor) -> Tensor:
+    scale = (weight.abs().amax(1, keepdim=True).float() / 127.5).clamp_min(2**-100).bfloat16().float()
+    return (weight / scale).round().clamp(-127, 127) * scale

@@ -31,7 +31,12 @@ def damaged(kind):
         yield compress.prune(copy.deepcopy(model), sparsity=sparsity)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_has_a_problem():
+    """Boxes and transcripts need more than a tensor of targets, and have tests of their own."""
+    assert KINDS.keys() - PROBLEMS.keys() == {"boxes", "transcript"}
+
+
+@pytest.mark.parametrize("kind", PROBLEMS)
 def test_the_estimate_follows_the_labelled_drop(kind):
     labelled, unlabelled = evaluations(kind)
     assert not labelled.answer.is_guessing(labelled.baseline)
@@ -46,7 +51,7 @@ def test_the_estimate_follows_the_labelled_drop(kind):
     assert steps[-1][0].points > 5 * bound and steps[-1][1].points > 5 * bound
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PROBLEMS)
 def test_the_original_loses_nothing_and_its_imitation_is_least_where_it_stands(kind):
     _, unlabelled = evaluations(kind)
     same, answer = unlabelled.drop_of(copy.deepcopy(trained(kind))), unlabelled.answer
@@ -57,7 +62,7 @@ def test_the_original_loses_nothing_and_its_imitation_is_least_where_it_stands(k
     assert losses[0] == pytest.approx(0, abs=1e-5) and losses[0] < losses[1] < losses[2]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", PROBLEMS)
 def test_outputs_that_are_not_numbers_pass_no_bound(kind):
     broken = copy.deepcopy(trained(kind))
     list(broken.parameters())[-1].data[0] = torch.nan

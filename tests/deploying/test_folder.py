@@ -174,7 +174,9 @@ def test_a_tables_card_shows_no_row(no_page):
 def test_usage_code_that_prepares_wrongly_is_noticed(no_page, monkeypatch):
     monkeypatch.setattr("compress.pipeline.results.check_usage", check_usage)
     right = usage.resized_picture
-    monkeypatch.setattr(usage, "resized_picture", lambda *given: right(*given[:2], given[2] | {"mean": [0.9]}, None))
+    monkeypatch.setattr(
+        usage, "resized_picture", lambda port, about, *_: right(port, about | {"mean": [0.9]}, None, False)
+    )
     report = compress.run(tiny_recipe(), out="run")
     assert "The usage code does not give the original's answer" in str(report["warnings"])
     assert "The usage code does not give" in Path("run/deploy/README.md").read_text()

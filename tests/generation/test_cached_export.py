@@ -115,7 +115,7 @@ def test_an_encoder_decoder_generates_from_its_two_files(name, tmp_path):
     file = open_file(path := compress.export(model, inputs, tmp_path / "model.onnx", cache=True))
     rules = Decoding(**file.metadata("decoding") | {"max_length": 12})
     options = (
-        {"force_unique_generate_call": True} if name == "whisper" else {}
+        {"force_unique_generate_call": True, "task": "transcribe"} if name == "whisper" else {}
     )  # Its tiny vocabulary is all timestamps.
     wanted = model.generate(**inputs, max_new_tokens=12 - len(rules.prompt), do_sample=False, **options)[0].tolist()
     found = generated_tokens(file, inputs, rules)

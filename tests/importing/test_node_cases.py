@@ -19,6 +19,15 @@ from compress.importing.runtime_nodes import RuntimeNodes
 TRANSLATED = {*OPERATORS, *LAYER_OPERATORS, "Shape", "Size"} - {"PadForWindow", "TensorOfSizes"}
 
 
+def with_arrays(case):
+    """Some cases hold their tensors as protocol buffers."""
+    case.data_sets = [
+        [[onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in side] for side in each]
+        for each in case.data_sets
+    ]
+    return case
+
+
 def is_taken(case):
     inputs, outputs = case.data_sets[0]
     arrays = [*inputs, *outputs]
@@ -39,6 +48,11 @@ def with_stored_inputs(case):
     del model.graph.input[:]
     model.graph.input.extend(kept or [onnx.helper.make_tensor_value_info("unused", onnx.TensorProto.FLOAT, [1])])
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(given[n]), n) for n in given if n in stored)
+    if node.op_type == "LayerNormalization":  # Its further outputs serve only training.
+        del model.graph.node[0].output[1:], model.graph.output[1:], case.data_sets[0][1][1:]
+    if node.op_type in ("Shape", "Size"):  # Fixed sizes would be folded before the translation.
+        for axis, size in enumerate(model.graph.input[0].type.tensor_type.shape.dim):
+            size.dim_param = f"axis_{axis}"
     return model, [torch.from_numpy(np.array(given[each.name])) for each in kept] or [torch.zeros(1)]
 
 
@@ -46,7 +60,7 @@ def test_translated_operators_pass_the_node_cases(monkeypatch):
     monkeypatch.setattr("compress.importing.importer._compare_with_file", lambda *_: None)
     monkeypatch.setattr("compress.importing.importer.free_batch", lambda *_: False)
     with warnings.catch_warnings(action="ignore"):
-        cases = list(filter(is_taken, collect_testcases(None)))
+        cases = list(filter(is_taken, map(with_arrays, collect_testcases(None))))
     passed, wrong = Counter(), {}
     for case in cases:
         model, inputs = with_stored_inputs(case)

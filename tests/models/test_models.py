@@ -127,9 +127,9 @@ def test_a_lightning_checkpoint_loads_and_names_what_is_skipped(caplog):
     assert "argparse.Namespace" in caplog.text and "criterion.weight" in caplog.text
 
 
-def test_an_onnx_file_is_told_what_it_is_for(cli):
+def test_a_damaged_onnx_file_is_named(cli):
     Path("model.onnx").write_bytes(b"\x08")
-    assert "nncompress evaluate" in cli("summary", "model.onnx")[2]
+    assert "model.onnx is not a whole ONNX file" in cli("summary", "model.onnx")[2]
 
 
 def test_the_new_head_is_the_layer_that_makes_the_output():

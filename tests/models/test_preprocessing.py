@@ -15,6 +15,7 @@ from PIL import Image
 
 import compress
 from compress.config.data import DataSettings
+from compress.core.signature import Port
 from compress.data.dataset import Data
 from compress.deploying.hub_files import PROCESSOR, _plain_processor
 from compress.models.catalog import expected_inputs, pretrained_labels
@@ -55,7 +56,7 @@ def photographs():
 def prepared(settings, processor=None):
     """Return the input that a run makes of the picture, and the one that its usage code makes."""
     data = Data(DataSettings(name="folder", path="photos", **settings), torch.device("cpu"), None)
-    lines = resized_picture("input", 3, data.picture_metadata(), processor)[1]
+    lines = resized_picture(Port("input", "float32", [1, 3, None, None]), data.picture_metadata(), processor, False)[1]
     exec("\n".join(lines), names := {"np": np})
     return next(data.load("train", [([0], None)], 0))[0].numpy(), names["inputs"]["input"]
 
@@ -83,8 +84,9 @@ def test_other_settings_get_a_processor_that_follows_them(mode):
 
 
 def test_a_processor_that_cannot_be_matched_is_named(caplog):
-    assert "resizing" not in processor_settings(transformers.DetrImageProcessor(), 3)
-    assert "DetrImageProcessor resizes pictures in a way" in caplog.text
+    assert "resizing" not in processor_settings(transformers.DonutImageProcessor(size={"height": 64, "width": 48}), 3)
+    assert "DonutImageProcessor resizes pictures in a way" in caplog.text
+    assert processor_settings(transformers.DetrImageProcessor(), 3)["crop_mode"] == "squash"
 
 
 @pytest.mark.parametrize(
