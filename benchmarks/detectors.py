@@ -66,7 +66,7 @@ def with_onnxsim(source: Path, target: Path, calibration: torch.Tensor) -> None:
     import onnxsim
 
     feeds = [{"images": image[None].numpy()} for image in calibration]
-    simplified = onnxsim.simplify(onnx.version_converter.convert_version(onnx.load(source), 13))[0]
+    simplified = onnxsim.simplify(onnx.load(source))[0]
     onnx.save(onnxsim.quantize_static(simplified, feeds), target)
     mark_full_range(target)
 
@@ -83,10 +83,12 @@ def searched(*options: object, seconds: int) -> Callable[[Path, Path, torch.Tens
     return search
 
 
-def in_onnx_runtime(**options: object) -> Callable[[Path, Path, torch.Tensor], None]:
+def by_peer(peer: Callable[..., None], **options: object) -> Callable[[Path, Path, torch.Tensor], None]:
+    """Give a peer the file in opset 13, because older opsets can't hold a scale for each channel."""
+
     def quantize(source: Path, target: Path, calibration: torch.Tensor) -> None:
         onnx.save(onnx.version_converter.convert_version(onnx.load(source), 13), newer := FOLDER / "opset13.onnx")
-        with_onnx_runtime(newer, target, calibration, **options)
+        peer(newer, target, calibration, **options)
 
     return quantize
 
@@ -99,10 +101,11 @@ def yolox_rows(chosen: list[str]) -> list[list[object]]:
     task = Experiment(load_recipe(recipe, map(parse_assignment, YOLOX)).recipe).task
     calibration = torch.cat([batch.inputs for batch in task.samples()])[:64]
     contenders = {
-        "ort-defaults": in_onnx_runtime(),
-        "ort-per-channel": in_onnx_runtime(activation_type=QuantType.QUInt8, per_channel=True),
-        "nncf": lambda *arguments: with_nncf(*arguments, mixed=True),
-        "onnxsim": with_onnxsim,
+        "ort-defaults": by_peer(with_onnx_runtime),
+        "ort-per-channel": by_peer(with_onnx_runtime, activation_type=QuantType.QUInt8, per_channel=True),
+        "nncf": by_peer(with_nncf),
+        "nncf-mixed": by_peer(with_nncf, mixed=True),
+        "onnxsim": by_peer(with_onnxsim),
         "quantize": with_nncompress,
         "optimize-bytes": searched("--max-bytes", 1_470_000, seconds=240),
         "optimize": searched(seconds=600),

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+import onnx
 import timm
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -38,6 +39,15 @@ def resnet18(name: str, path: Path) -> list[str]:
     return settings(*scaling, "data.center_crop=0.95", "data.interpolation=bicubic", "data.resizing=torchvision")
 
 
+def without_unread_inputs(folder: Path) -> bytes:
+    """A file from PyTorch takes all that the tokenizer gives, so the two files could not be fed alike."""
+    model = onnx.load(folder / "model.onnx")
+    read = {name for node in model.graph.node for name in node.input}
+    for unread in [each for each in model.graph.input if each.name not in read]:
+        model.graph.input.remove(unread)
+    return model.SerializeToString()
+
+
 def row(case: str, seconds: int) -> list[object]:
     (name, data), folders = CASES[case][0](), [WORK / f"parity-{case}-{source}" for source in ("torch", "onnx")]
     (path := WORK / f"parity-{case}" / "model.onnx").parent.mkdir(parents=True, exist_ok=True)
@@ -46,7 +56,7 @@ def row(case: str, seconds: int) -> list[object]:
         if not (folder / "report.json").exists():
             optimized(arguments, seconds, folder)
     inputs = latency_inputs(Experiment(load_recipe(folders[1] / "recipe.yaml").recipe))
-    from_torch, from_onnx = latencies_ms([folder / "model.onnx" for folder in folders], inputs, seconds=8)
+    from_torch, from_onnx = latencies_ms(list(map(without_unread_inputs, folders)), inputs, seconds=8)
     return [case, seconds, from_torch / from_onnx, *(read_report(folder)["drop"]["points"] for folder in folders)]
 
 

@@ -139,7 +139,7 @@ class DropBoundary:
         uses = np.log(np.clip([remains * self._use(each) for each in tried], _LEAST_USE, 1 / _LEAST_USE))
         uses, aim = np.maximum.accumulate(uses), np.log(tuning.aimed_use)
         beyond = aim - np.clip(aim, uses[0], uses[-1])
-        gain = np.exp(np.interp(aim, uses, gains) + beyond / tuning.growth)
+        gain = np.exp(np.interp(aim, uses, gains) + min(beyond / tuning.growth, np.log(tuning.longest_stride)))
         return float(1 / (1 + gain))
 
     def _worth_trying(self, share: float, alike: list[Candidate]) -> float | None:

@@ -17,6 +17,10 @@ class Tuning:
     """A new trial must be predicted to be at least 3% faster. Measured: two timings of one file differ by as much."""
     growth: float = 2.0
     """Beyond the trials so far, the drop is taken to grow as this power of the gain in speed. A guess."""
+    longest_stride: float = 2.0
+    """A trial aims at no more than this many times the largest gain in speed so far. Measured: DistilBERT's drop
+    rises a thousandfold within six times the gain, so a drop near zero says little about where the bound lies.
+    """
     careful_drop: float = 0.5
     """Careful int8 is expected to lose this share of what quick int8 has lost. A guess."""
     embedding_allowance: float = 0.1

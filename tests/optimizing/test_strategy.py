@@ -97,3 +97,8 @@ def test_small_embeddings_are_used_only_if_they_cost_little():
         screened.drop = replace(screened.drop, suspected=cost)
         pruned = world.result_of(Trial("careful", {"latency_ms": 0.53}, exports=False))
         assert next_trial([*history, screened, pruned], 1000, situation).small_embeddings == is_used
+
+
+def test_a_drop_near_zero_does_not_send_the_next_trial_far_beyond_the_bound():
+    history = World(0.5, growth=12, careful_drop=0, quick_drop=0).search(A_POINT, 1000)
+    assert min(each.trial.shares["latency_ms"] for each in history if each.trial.shares) > 0.4
