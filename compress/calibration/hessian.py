@@ -102,5 +102,5 @@ def outlier_factors(x: Tensor) -> Tensor:
     A language model's first token has activations that are a thousand times as large as the others', and would drown
     them. But it must count, as every later token attends to it.
     """
-    norms = x.float().norm(dim=-1, keepdim=True).clamp_min(1e-20)
+    norms: Tensor = x.float().norm(dim=-1, keepdim=True).clamp_min(1e-20)
     return (_LARGEST_NORM * norms.median() / norms).clamp(1e-6, 1)
