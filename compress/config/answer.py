@@ -22,7 +22,7 @@ KINDS = {
     "boxes": "boxes:Boxes",
     "transcript": "transcript:Transcript",
 }
-"""Each kind's class, as module:attribute within compress.answers."""
+"""Maps each kind of answer to its class, as module:attribute within compress.answers."""
 GENERATED_KINDS = ("next_token", "transcript")
 DECODERS = ("yolov8", "yolov5", "yolox", "end_to_end", "detr")
 KIND_OF_TASK = {"classification": "class", "regression": "values", "segmentation": "mask", "siren": "image"}
@@ -58,7 +58,7 @@ class AnswerSettings(Settings):
     """How the outputs hold boxes: `yolov8` (also YOLO11), `yolov5`, `yolox`, `end_to_end`, `detr` or
     `file.py:function`. Default: what the model or its metadata shows."""
     use_targets: bool = True
-    """With false, the data's targets are left aside, and models are judged against the baseline's answers."""
+    """If false, the data's targets are ignored, and models are judged against the baseline's answers."""
 
     @model_validator(mode="after")
     def _decodes_boxes(self) -> Self:
@@ -83,5 +83,5 @@ def parse_answer(given: Any) -> AnswerSettings:
 
 
 def answer_overrides(given: Any) -> list[tuple[str, Any]]:
-    """Turn that argument into overrides of a recipe."""
+    """Convert the `answer` argument of a Python function into recipe overrides."""
     return [(f"answer.{key}", value) for key, value in parse_answer(given).model_dump(exclude_unset=True).items()]

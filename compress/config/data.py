@@ -37,7 +37,7 @@ PREPROCESSING = (
 IMAGE_KEYS = (*PREPROCESSING, "white", "memory_mb", "workers", "cache")
 PoolingMode = Literal["mean", "cls", "max", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 _WRITTEN_OUT = {"holdout", "split_seed", "limit", "memory_mb", "workers", "cache"}
-"""Only a recipe that a run has stored gives all of these."""
+"""These keys identify a recipe that a run has stored, since only such a recipe gives all of them."""
 
 
 def table_suffix(path: Path) -> str | None:
@@ -96,7 +96,7 @@ class DataSettings(Settings):
     tokenizer: str | None = None
     """A hub id or a saved folder, which for speech also has the feature extractor. Default: the model's."""
     language: str | None = None
-    """The language that Whisper is told it hears, such as `de` or `german`. Default: the one in the model's generation
+    """The spoken language to give Whisper, such as `de` or `german`. Default: the one in the model's generation
     config, or else the one that it detects in each clip."""
     max_length: PositiveCount | None = None
     """Longer text is truncated to this many tokens, and running text is cut into windows of it. Default: a
@@ -111,7 +111,7 @@ class DataSettings(Settings):
     """What is put before each text of an encoder: the name of one of its prompts, or the text itself. Default: a
     sentence-transformers model's default prompt."""
     batch_size: PositiveCount | None = None
-    """Examples an optimizer step, over all workers and accumulation. Default: 128, 32 for text, or for SIREN every
+    """Examples per optimizer step, over all workers and accumulation. Default: 128, 32 for text, or for SIREN every
     pixel."""
     size: Annotated[
         Annotated[list[PositiveCount], Field(min_length=2, max_length=2)] | None, BeforeValidator(_square)
@@ -155,14 +155,14 @@ class DataSettings(Settings):
     holdout: Annotated[Sparsity, Field(gt=0)] = 0.1
     """The share of the training data, up to 5,000 examples, that becomes a missing validation or test split."""
     split_seed: Count = 0
-    """Seeds those splits. It is apart from `seed`, so that runs with other seeds share them."""
+    """Seeds those splits. It is separate from `seed`, so that runs with other seeds share them."""
     split_by: Literal["name", "position"] = "name"
     """How image files are drawn for those splits: by a hash of each one's path below `path`, so that other files
     don't matter, or by a shuffle of their list. Other examples have no names, and are always shuffled."""
     limit: PositiveCount | None = None
     """Use at most this many examples of each split, for a quick trial. For `random`, how many there are."""
     evaluation_limit: PositiveCount | None = None
-    """The same for the validation and test splits alone."""
+    """Like `limit`, but only for the validation and test splits."""
     memory_mb: Count = 2048
     """Image files that decode to more than this are streamed, not held on the device."""
     workers: Count | None = None
@@ -173,14 +173,17 @@ class DataSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _keep_stored_splits(cls, data: Any) -> Any:
-        """Runs that were stored without `split_by` drew their splits by position."""
+        """Default to `split_by: position` for a run that was stored without that key, since it was split that way."""
         has_files = isinstance(data, dict) and data.get("name") in ("folder", "tiny-imagenet", "table")
         return {"split_by": "position"} | data if has_files and data.keys() >= _WRITTEN_OUT else data
 
     @model_validator(mode="before")
     @classmethod
     def _keep_stored_resizing(cls, data: Any) -> Any:
-        """Runs that were stored without `resizing` resized in one step, also for a pretrained model."""
+        """Default to `resizing: direct` for a run that was stored without that key.
+
+        Such runs resized in one step, even for a pretrained model.
+        """
         is_stored = isinstance(data, dict) and data.keys() >= _WRITTEN_OUT
         return {"resizing": "direct"} | data if is_stored and data.get("center_crop") else data
 
@@ -216,5 +219,5 @@ class DataSettings(Settings):
         return self
 
     def with_defaults(self, values: Mapping[str, Any]) -> Self:
-        """A copy, with these values for the keys that were left out."""
+        """Return a copy in which the keys that are None take these values."""
         return self.model_copy(update={k: v for k, v in values.items() if getattr(self, k) is None}, deep=True)

@@ -29,4 +29,4 @@ class DistillSettings(Settings):
     features: list[FeatureMatch] = []
     """Inner layers to match too, each through a learned adapter that is never exported."""
     cache: bool = True
-    """Remember the teacher's outputs wherever inputs repeat exactly."""
+    """Cache the teacher's outputs wherever inputs repeat exactly."""

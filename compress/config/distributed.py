@@ -24,13 +24,13 @@ class CompressionSettings(Named):
     ratio: Annotated[Share, Field(gt=0)] = 0.001
     """`dgc`, `topk`, `randomk`: the share of the gradient that is sent. Default for `randomk`: 0.1."""
     warmup: Time = "20%"
-    """The same three: for this long, send 25%, 6.25%, 1.6% and 0.4% in turn."""
+    """`dgc`, `topk`, `randomk`: for this long, send 25%, 6.25%, 1.6% and 0.4% in turn."""
     feedback: Share = 0.7
-    """`randomk`: the share of what was not sent that is kept at each step. Near 1, stale gradients pile up."""
+    """`randomk`: the share of the unsent gradient that is kept at each step. Near 1, stale gradients pile up."""
     clip: Positive | None = None
     """`dgc`: clip each worker's gradient, bucket by bucket, as if the sum were clipped to this norm."""
     levels: Annotated[PositiveCount, Field(le=127)] = 127
-    """`qsgd`: the magnitudes besides zero. Up to 7, a value takes half a byte."""
+    """`qsgd`: the number of nonzero magnitudes. With 7 or fewer, a value takes half a byte."""
     rank: PositiveCount = 2
     """`powersgd`: the rank of the approximation."""
 
@@ -49,7 +49,7 @@ class SyncSettings(Named):
     period: Interval = "4 steps"
     """The time between exchanges of weights."""
     elasticity: Annotated[Share, Field(gt=0)] = 0.9
-    """`easgd`: how far the centre moves towards the workers' mean. Each worker moves by this over their number."""
+    """`easgd`: how far the centre moves towards the workers' mean. Each worker moves by this / worker count."""
     averaged: bool = True
     """`downpour`: add the mean of the workers' updates to the centre, not their sum."""
 
@@ -61,6 +61,7 @@ class DistributedSettings(Settings):
     """Seconds to wait for another worker before the job ends."""
 
     def check_against(self, train: TrainSettings) -> None:
+        """Raise if the gradient compression conflicts with `sync` or with these training settings."""
         name = self.compression and self.compression.name
         if name and self.sync.name != "average":
             raise InputError(

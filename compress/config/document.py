@@ -1,4 +1,4 @@
-"""Settings together with where each of them came from."""
+"""Raw settings, with the file and line that each came from."""
 
 import copy
 import logging
@@ -18,18 +18,25 @@ Overrides = list[tuple[str, Any]]
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a value was written: `place` is shown in errors, and relative paths are resolved against `folder`."""
+
     place: str
     folder: Path = field(default_factory=Path.cwd)
 
 
 @dataclass
 class Document:
+    """Unvalidated settings, with the origin of each key."""
+
     data: Any
     origins: dict[Key, Origin]
 
     @classmethod
     def read(cls, source: str | Path | Mapping[str, Any], may_repeat: Callable[[Any], bool] = lambda _: False) -> Self:
-        """In a file whose content `may_repeat` accepts, the last of a repeated key wins."""
+        """Read a YAML file or copy a mapping.
+
+        A duplicate key is an error, unless `may_repeat` accepts the file's content. Then the last value wins.
+        """
         if isinstance(source, Mapping):
             return cls(_plain(source), {(): Origin("")})
         path = Path(source).expanduser()
@@ -44,7 +51,7 @@ class Document:
         return cls(parsed.data, {key: Origin(f"{path}:{line}", folder) for key, line in parsed.lines.items()})
 
     def origin(self, key: Key) -> Origin:
-        """Where `key` was written, or else the nearest mapping around it."""
+        """Return the origin of `key` or, if it has none, that of its nearest ancestor."""
         return next(self.origins[key[:end]] for end in range(len(key), -1, -1) if key[:end] in self.origins)
 
     def get(self, key: Key) -> Any:
@@ -57,7 +64,7 @@ class Document:
         return value
 
     def find(self, pattern: str) -> list[Key]:
-        """The keys that fit a dotted pattern, in which * stands for any list index."""
+        """Return the keys that match a dotted pattern, in which * stands for any list index."""
         keys: list[Key] = [()]
         for part in pattern.split("."):
             if part == "*":
@@ -68,12 +75,13 @@ class Document:
         return keys
 
     def graft(self, key: Key, other: "Document") -> None:
-        """Put another document in the place of `key`."""
+        """Replace the value at `key` with another document's data and origins."""
         self.get(key[:-1])[key[-1]] = other.data
         self.origins = {old: origin for old, origin in self.origins.items() if old[: len(key)] != key}
         self.origins.update({(*key, *inner): origin for inner, origin in other.origins.items()})
 
     def override(self, address: str, value: Any) -> None:
+        """Set the value at a dotted address such as `train.epochs`, creating any missing mappings on the way."""
         origin = Origin(option("set"))
         key: Key = ()
         for part in address.split("."):
@@ -92,7 +100,7 @@ class Document:
 
     @contextmanager
     def locating(self) -> Iterator[None]:
-        """Give the input errors raised inside the file and line of their key."""
+        """Add the file and line of its key to any InputError that is raised in this context."""
         try:
             yield
         except InputError as error:
@@ -102,8 +110,9 @@ class Document:
 
 
 def parse_assignment(text: str, flag: str = "--set") -> tuple[str, Any]:
+    """Split KEY=VALUE into the key and the value, which is parsed as YAML."""
     address, equals, value = text.partition("=")
-    if equals and value.strip() == ",":  # as in data.decimal=, which is no valid YAML
+    if equals and value.strip() == ",":  # a lone comma, as for data.decimal, is not valid YAML
         return address.strip(), ","
     if not equals or not address.strip():
         raise InputError(f"expected KEY=VALUE, as in train.epochs=4, but got '{text}'.", place=flag)
@@ -114,7 +123,7 @@ def parse_assignment(text: str, flag: str = "--set") -> tuple[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """A copy of Python settings, as YAML would have given them."""
+    """Return a copy of Python settings with YAML's types: dicts for mappings, lists for tuples, strings for paths."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -21,12 +21,12 @@ class MaskSettings(Settings):
     tensors: Amounts
     """Parameter names, each with its amount. `"*"` stands for every other parameter."""
     method: Literal["level", "threshold", "deviation", "splice", "two_slope"] = "level"
-    """What the amount is: a share of the tensor as it is then; a magnitude; a multiple of the first standard
-    deviation; the same above the mean magnitude, for splicing; or the final threshold of a two-slope ramp."""
+    """What the amount is: a sparsity of the current tensor; a magnitude; a multiple of the initial standard deviation;
+    the same above the mean magnitude, for splicing; or the final threshold of a two-slope ramp."""
     name: str | None = None
-    """Policies of one name share the statistics that they freeze."""
+    """Policies with the same name share their frozen statistics."""
     group: Group = "element"
-    """What goes as a whole. A `filter` lies along the first axis, and a `channel` along the second."""
+    """The unit that is masked. A `filter` lies along the first axis, and a `channel` along the second."""
     block: Annotated[list[PositiveCount], Field(min_length=2, max_length=2)] = [1, 1]
     """[r, d]: r·d consecutive inputs at one kernel position or, where d is 1, r consecutive filters."""
     criterion: Literal["l1", "l2", "max", "apoz", "activation", "gradient", "random", "bernoulli"] = "l1"
@@ -42,7 +42,7 @@ class MaskSettings(Settings):
     round_to: PositiveCount = 1
     """Round the number of removed groups down to a multiple of this."""
     band: Annotated[list[NonNegative], Field(min_length=2, max_length=2)] = [0.9, 1.1]
-    """`splice`: a weight goes below the first multiple of the threshold, and returns from the second."""
+    """`splice`: a weight is masked below the first multiple of the threshold, and unmasked from the second up."""
     growth: float = 0.0
     """`splice`: the share by which the amount grows each epoch."""
     knee: Count = 0
@@ -58,11 +58,11 @@ class MaskSettings(Settings):
     forward_only: bool = False
     """Mask before each forward pass but not after the update, so weights can grow back."""
     dense_copy: bool = False
-    """Let the update land on the weights as they were before masking."""
+    """Apply the optimizer's update to the weights as they were before masking."""
     mask_gradients: bool = False
     """With `forward_only`: masked weights get no gradient."""
     keep: bool = False
-    """With `forward_only`: the masks become lasting when the epoch before `end` is over."""
+    """With `forward_only`: the masks become permanent when the epoch before `end` is over."""
     discard: bool = False
     """Drop the masks after each step, so that only the steps that compute them are masked."""
 
@@ -105,7 +105,7 @@ class PenalizeSettings(Settings):
     method: Literal["l1", "group_lasso", "group_variance"] = "l1"
     """Σ|w|; the sum of the groups' L2 norms; or one over the variance of those norms."""
     name: str | None = None
-    """What the loss term is called."""
+    """The name of the loss term."""
     groups: Annotated[list[Literal["filter", "channel", "kernel", "tensor"]], OneOrMany] = []
     """The groupings, whose penalties add up."""
     zero_by: Literal["l1", "max"] | None = None
@@ -126,7 +126,7 @@ class PenalizeSettings(Settings):
 
 class ShrinkSettings(Settings):
     remove: Annotated[list[Literal["filters", "channels"]], Field(min_length=1), OneOrMany] = ["filters", "channels"]
-    """In this order: `filters` that write only zeros, and input `channels` that every reader gives zero weights."""
+    """In this order: `filters` that output only zeros, and input `channels` with zero weights in every consumer."""
     input_shape: list[PositiveCount] | None = None
     """The shape of one input, for tracing where the scheduler has no example."""
 

@@ -42,7 +42,7 @@ class ExportSettings(Settings):
 
     @property
     def may_cache(self) -> bool:
-        """Whether these settings leave room for a KV cache, which needs free sizes and float32."""
+        """Whether these settings allow a KV cache, which needs dynamic shapes and float32."""
         return self.cache is not False and not (self.batch or self.free_axes or self.precision == "float16")
 
     def for_baseline(self) -> Self:
@@ -62,6 +62,6 @@ class ExportSettings(Settings):
 
 
 def timing_overrides(batch: int | None, threads: int | None) -> list[tuple[str, int]]:
-    """Return the recipe's keys for the `batch` and `threads` options of `optimize`."""
+    """Convert the `batch` and `threads` options of `optimize` into recipe overrides."""
     given = {"export.latency_batch": batch, "export.latency_threads": threads}
     return [(key, value) for key, value in given.items() if value is not None]

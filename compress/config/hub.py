@@ -13,6 +13,7 @@ TRUSTED = ContextVar("trusted", default=False)
 
 @contextmanager
 def trusting(trust_code: bool) -> Iterator[None]:
+    """Allow a model's own code to run in this context, if `trust_code` is true or an outer context allows it."""
     token = TRUSTED.set(trust_code or TRUSTED.get())
     try:
         yield
@@ -22,7 +23,7 @@ def trusting(trust_code: bool) -> Iterator[None]:
 
 @contextmanager
 def loading(name: str) -> Iterator[Any]:
-    """Yields transformers, silenced, and explains what goes wrong in it."""
+    """Yield the transformers module with its warnings and progress bars off, and turn errors into InputErrors."""
     transformers = import_extra("transformers", "transformers")
     verbosity, had_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
@@ -47,7 +48,10 @@ def loading(name: str) -> Iterator[Any]:
 
 
 def _refusal(error: BaseException | None, name: str) -> str | None:
-    """Return a short message if the hub has not given the model. transformers wraps the hub's errors in long ones."""
+    """Return a short message if the model is gated, missing or unreachable on the hub, and otherwise None.
+
+    It searches the chain of causes, because transformers wraps the hub's errors in long ones.
+    """
     causes = set()
     while error is not None:
         causes.add(type(error).__name__)

@@ -29,7 +29,7 @@ BUILT_IN = {
     "unet": "unet:UNet",
     "siren": "siren:Siren",
 }
-"""Each name's factory, as module:attribute within compress.models."""
+"""Maps each built-in model's name to its factory, as module:attribute within compress.models."""
 HUB = "transformers/"
 LIBRARIES = ("torchvision/", "timm/", HUB)
 ONNX = "model.onnx"
@@ -59,6 +59,7 @@ def is_onnx_file(name: str) -> bool:
 
 
 def known_model(name: str) -> str:
+    """Return a model's name in its canonical spelling, or raise ValueError if it has none of the accepted forms."""
     name = with_hub_prefix(name)
     if names_code(name) or name.startswith(HUB) or (name.startswith(LIBRARIES) and ":" not in name):
         return name

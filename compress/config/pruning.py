@@ -24,7 +24,7 @@ def _pattern(value: Any) -> str:
 
 class PatternSettings(Settings):
     pattern: Annotated[str, BeforeValidator(_pattern)] = "element"
-    """What goes as a whole: `element`, `filter`, `channel`, `kernel`, `block`, or N:M such as `"2:4"`."""
+    """The unit of pruning: `element`, `filter`, `channel`, `kernel`, `block`, or N:M such as `"2:4"`."""
     block: Annotated[list[PositiveCount], Field(min_length=2, max_length=2)] = [1, 4]
     """The outputs and inputs that one block spans."""
     targets: Globs = []
@@ -65,7 +65,7 @@ class PruneSettings(PatternSettings):
     threshold_std: Positive | None = None
     """Instead of a share: remove the weights up to this multiple of their standard deviation at the first update."""
     initial_sparsity: Sparsity = 0.0
-    """Where a ramp starts."""
+    """The sparsity at which a ramp starts."""
     ramp: Literal["one_shot", "linear", "cubic"] = "one_shot"
     """How the target is approached. `cubic` is AGP."""
     scope: Literal["layer", "global"] = "layer"
@@ -81,7 +81,7 @@ class PruneSettings(PatternSettings):
     round_to: PositiveCount = 1
     """Round kept widths to a multiple of this."""
     refit: bool = False
-    """Refit each layer to the dense model's outputs by least squares, so that what stays stands in for what goes."""
+    """Refit each layer to the dense model's outputs by least squares, to make up for the pruned weights."""
     score_batches: PositiveCount | None = None
     """The training batches that `taylor`, `activation`, `apoz`, `reconstruction` and `refit` look at. Default: 8, and
     for the last two as many more as make 1,024 inputs."""
@@ -96,6 +96,7 @@ class PruneSettings(PatternSettings):
 
     @property
     def surviving_share(self) -> float:
+        """The least fraction of each layer that global pruning keeps: `min_keep`, or its default."""
         return (1 - (self.sparsity or 0)) / 10 if self.min_keep is None else self.min_keep
 
     @model_validator(mode="after")

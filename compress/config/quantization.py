@@ -32,7 +32,7 @@ def _power_of_two(size: int) -> int:
 
 class Rule(Settings):
     match: Annotated[str, AfterValidator(_regex)]
-    """A regular expression for a whole module name. One that equals the name wins, and otherwise the first."""
+    """A regular expression for a whole module name. One that equals the name wins, and otherwise the first match."""
 
 
 class ActivationRule(Settings):
@@ -43,7 +43,7 @@ class ActivationRule(Settings):
     clip: Clip = "minmax"
     """The range: the extremes, their average over samples, the mean ± `n_stds`, or ACIQ for either distribution."""
     n_stds: Positive | None = None
-    """For `clip: std`."""
+    """The number of standard deviations for `clip: std`."""
     half_range: bool = False
     """`gauss`, `laplace`: the values are known not to be negative."""
 
@@ -98,7 +98,7 @@ class QuantizeSettings(Settings):
     weight_bits: Bits = 8
     """From 2 to 8. With 4 or fewer, a weight takes half a byte in the file."""
     group_size: Annotated[PositiveCount, AfterValidator(_power_of_two)] | None = None
-    """A scale for each so many inputs of a linear layer or columns of an embedding: 16, 32, 64, 128 or 256."""
+    """The inputs of a linear layer, or columns of an embedding, that share one scale: 16, 32, 64, 128 or 256."""
     embedding_bits: Bits | None = 8
     """For embeddings, usually 8 or 4. null keeps them in float."""
     activations: Literal["auto", "static", "dynamic"] = "auto"

@@ -1,4 +1,4 @@
-"""A safe YAML reader that keeps line numbers and takes files as people save them."""
+"""A safe YAML reader that keeps line numbers, accepts common text encodings and explains common typos."""
 
 import re
 from pathlib import Path
@@ -21,13 +21,13 @@ _BACKSLASH = r"between double quotes a backslash starts an escape. Write a path 
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads numbers as YAML 1.2 does: `1e-4` is one, while `2:4` and dates are text."""
+    """A size-limited loader that reads numbers as YAML 1.2 does: `1e-4` is a number, but `2:4` and dates are text."""
 
     depth = values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
-        self.values += index is not None  # a key has none
+        self.values += index is not None  # a mapping's key has no index, and is not counted
         if self.depth > MAX_DEPTH or self.values > MAX_VALUES:
             problem = f"nesting is limited to {MAX_DEPTH} levels" if self.depth > MAX_DEPTH else _TOO_MANY
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=yaml.Mark("", 0, self.line, 0, None, 0))
@@ -68,7 +68,7 @@ class Parsed:
         lines, line = text.splitlines(), error.problem_mark.line if error.problem_mark else 0
         message = f"invalid YAML: {' '.join(filter(None, (error.context, error.problem)))}."
         if "expected ':'" in message or "mapping values" in message or "block end" in message:
-            # YAML takes `epochs:4` for the start of some text, and stumbles only on the next line that has any.
+            # YAML reads `epochs:4` as the start of a string, and fails only on the next line that has content.
             written = [(n, words) for n, s in enumerate(lines[: line + 1]) if (words := s.split("#")[0].strip("- "))]
             for number, words in written[-2:]:
                 if slip := typing_slip(words):
@@ -137,7 +137,7 @@ def parse_file(path: Path) -> Parsed:
 
 
 def typing_slip(text: object) -> str | None:
-    """Why this text is not the number or the `key: value` that it was meant as, if that shows."""
+    """Return an error message for a number with a comma or a `key:value` without a space, and otherwise None."""
     if re.fullmatch(r"[-+]?\d+(,\d+)+(e-?\d+)?%?", str(text)):
         return f"{text} has a comma. Write decimals with a point (0.05), and thousands without a separator (1000)."
     if glued := re.fullmatch(r"([A-Za-z_]\w+):([^\s:].*)", str(text)):

@@ -43,7 +43,7 @@ class TeacherSettings(Settings):
     train: TrainSettings | None = None
     """Train it first. It takes `train`'s keys, and inherits their values."""
     crop: Count | None = None
-    """`data.crop` while the teacher trains. The student can then learn from cached answers to plain images."""
+    """`data.crop` while the teacher trains. The student can then use cached outputs for unaugmented images."""
     flip: bool | None = None
     """`data.flip` while the teacher trains."""
 
@@ -137,7 +137,7 @@ class Recipe(Settings):
 
     @classmethod
     def json_schema(cls) -> dict[str, Any]:
-        """For editors. It describes a recipe as it is written, which allows more spellings than the fields' types."""
+        """Return the JSON schema for editors. It also accepts short forms that the fields' types alone would reject."""
         schema = cls.model_json_schema(schema_generator=AsWritten)
         schema["properties"]["schedule"]["anyOf"].append({"type": "string"})
         return schema
@@ -151,7 +151,7 @@ def to_yaml(data: Any) -> str:
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text that looks like a number to the reader, though not to PyYAML."""
+    """A YAML dumper that quotes strings such as `1e-4`, which our reader would parse as numbers but PyYAML does not."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         return self.represent_scalar("tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None)
@@ -161,7 +161,10 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _inherit(own: Any, inherited: Any) -> Any:
-    """An optimizer or schedule of another name inherits nothing, as its keys differ."""
+    """Merge `own` over `inherited`, recursively.
+
+    An optimizer or a schedule with a different `name` inherits nothing, because its keys differ.
+    """
     are_mappings = isinstance(own, dict) and isinstance(inherited, dict)
     if not are_mappings or ("name" in own and own["name"] != inherited.get("name")):
         return own

@@ -23,7 +23,7 @@ _warned: "WeakValueDictionary[int, Settings]" = WeakValueDictionary()
 
 
 def _warn_once(about: Settings, message: str) -> None:
-    """A run sets its schedule up several times."""
+    """Log at most one warning per settings object, because a run sets up its schedule several times."""
     if id(about) not in _warned:
         _warned[id(about)] = about
         log.warning(message)
@@ -47,7 +47,7 @@ class PolicySpec(Settings):
     penalize: PenalizeSettings | None = None
     """Add a penalty with a strength for each tensor, and zero the groups that it has made small."""
     shrink: ShrinkSettings | None = None
-    """Physically remove the channels whose filters, or whose readers, are zero."""
+    """Physically remove the channels whose filters, or whose weights in the consuming layers, are zero."""
     fake_quantize: FakeQuantizeSettings | None = None
     """Train with weights and ReLU outputs of few bits: DoReFa, PACT, WRPN or linear."""
     learning_rate: RateSettings | None = None
@@ -59,8 +59,8 @@ class PolicySpec(Settings):
     every: Interval | None = None
     """The time between updates. Default: about 100 a window for a ramp, and a single one otherwise."""
     epochs: Annotated[list[Count], Field(min_length=1)] | None = None
-    """Instead of those three: the epochs to act in. For `mask`, `penalize`, `shrink`, `fake_quantize` and
-    `learning_rate`, which count in whole epochs and are clipped to the run."""
+    """Instead of `start`, `end` and `every`: the epochs to act in. For `mask`, `penalize`, `shrink`, `fake_quantize`
+    and `learning_rate`, which count in whole epochs and are clipped to the run."""
 
     @property
     def removes_weights(self) -> bool:
@@ -133,6 +133,7 @@ class PolicySpec(Settings):
         return self.quantize is not None and self.quantize.method == "ptq"
 
     def window(self, timeline: Timeline, first_epoch: int = 0) -> Window:
+        """Convert this policy's times into a window of optimizer steps."""
         if self.counts_epochs:
             return self._epoch_window(timeline, first_epoch)
         if self.is_ptq:
@@ -151,9 +152,10 @@ class Schedule(Settings):
     policies: list[PolicySpec]
     """The policies. Those that act at the same step do so in this order."""
     first_epoch: Count | None = None
-    """The number of the run's first epoch, to the policies that count in whole epochs. It continues an earlier run."""
+    """The number of the run's first epoch, for the policies that count in whole epochs. It continues an earlier run."""
 
     def windows(self, timeline: Timeline, starts_pruned: bool = False) -> list[Window]:
+        """Return each policy's window, after checking that the policies act in a valid order."""
         windows = []
         for index, entry in enumerate(self.policies):
             with under("policies", index):

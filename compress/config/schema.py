@@ -74,10 +74,11 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, data: Any) -> Self:
+        """Validate the data, and raise the first problem as an InputError that carries its key."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            # A union reports once for each alternative, and the one that got furthest says the most.
+            # A union gives one error per alternative. The one with the deepest key is the most specific.
             problems = [_explain(details, data) for details in error.errors()]
             first = problems[0].key
             raise max((p for p in problems if p.key[: len(first)] == first), key=lambda p: len(p.key)) from None
@@ -90,6 +91,8 @@ class Settings(BaseModel):
 
 
 class AsWritten(GenerateJsonSchema):
+    """A JSON schema generator that also accepts the short forms that users may write, such as `90%`."""
+
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
         """Add the spellings that a validator turns into the field's type."""
         plain = super().function_before_schema(schema)
@@ -105,7 +108,7 @@ class AsWritten(GenerateJsonSchema):
 
 
 def _unquoted(value: Any) -> Any:
-    """Settings that went through PyYAML have `1e-4` as text, and people put numbers in quotes."""
+    """Convert strings that look like numbers into numbers. PyYAML reads `1e-4` as text, and people quote numbers."""
     if isinstance(value, list):
         return [_unquoted(item) for item in value]
     if not isinstance(value, str) or not NUMBER.fullmatch(value):

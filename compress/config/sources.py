@@ -1,4 +1,4 @@
-"""Where a recipe or a schedule comes from: a file, a shipped name or a mapping. And where its paths lead."""
+"""Reading a recipe or a schedule from a file, a shipped name or a mapping, and resolving the paths in it."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,13 +19,13 @@ _MAY_BE_PATHS = {
     "schedule.policies.*.distill.teacher": ("baseline", "teacher", *BUILT_IN),
     "schedule.policies.*.distill.teacher.*": ("baseline", "teacher", *BUILT_IN),
 }
-"""Keys that hold a path, each with the words that it may hold instead."""
+"""Maps each key that holds a path to the keywords that it may hold instead."""
 _MAY_BE_CODE = ("task", "data.name", "model.name", "teacher.model.name", "answer.decode")
 _MAY_BE_ON_HUB = "data.tokenizer"
 
 
 def shipped(kind: str) -> dict[str, Path]:
-    """The `recipes` or `schedules` that come with the package: inside a wheel, or beside a checkout."""
+    """Return the files of the bundled `recipes` or `schedules` by name, from the wheel or from the checkout."""
     package = Path(__file__).parents[1]
     folder = package / "shipped" / kind if (package / "shipped").is_dir() else package.parent / kind
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
@@ -34,6 +34,7 @@ def shipped(kind: str) -> dict[str, Path]:
 def read_source(
     source: RecipeSource, kind: str, folder: Path, may_repeat: Callable[[Any], bool] = lambda _: False
 ) -> Document:
+    """Read a mapping, a file relative to `folder`, or else the shipped recipe or schedule of that name."""
     if isinstance(source, Mapping):
         return Document.read(source)
     path = folder / Path(source).expanduser()
@@ -46,7 +47,10 @@ def read_source(
 
 
 def resolve_paths(document: Document) -> None:
-    """Each path is relative to the file that it was written in, or else to the working folder."""
+    """Make the document's paths absolute, in place.
+
+    Each path is relative to the file that it was written in, or else to the working folder.
+    """
     for pattern in (*_MAY_BE_PATHS, *_MAY_BE_CODE, _MAY_BE_ON_HUB):
         for key in document.find(pattern):
             if not isinstance(value := document.get(key), str):
@@ -58,7 +62,7 @@ def resolve_paths(document: Document) -> None:
                 saved = _absolute(folder, inner := value.removeprefix(HUB))
                 value = value.removesuffix(inner) + saved if Path(saved).is_dir() else value
             elif pattern.endswith("model.name") and is_onnx_file(value):
-                # The file itself may be a link, as in a hub's cache, and its tokenizer lies beside that link.
+                # Resolve only the folder. In a hub's cache the file is a symlink, and its tokenizer is beside the link.
                 value = str(Path(_absolute(folder, str(Path(value).parent)), Path(value).name))
             elif pattern in _MAY_BE_CODE:
                 value = f"{_absolute(folder, file)}:{attribute}" if colon and file.endswith(".py") else value

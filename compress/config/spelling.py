@@ -17,11 +17,12 @@ _IN_PYTHON = {
     "trust_code": "trust_code=True",
     "weights": "the override model.weights",
 }
-"""The options that are not simply a keyword argument of the same name."""
+"""The Python spelling of the options that are not simply a keyword argument of the same name."""
 
 
 @contextmanager
 def on_command_line() -> Iterator[None]:
+    """Make messages spell options as command-line flags in this context."""
     token = _ON_COMMAND_LINE.set(True)
     try:
         yield
@@ -53,11 +54,14 @@ def assignment(key: str, value: str | float | Path) -> str:
 
 
 def shell_words(*words: str | Path) -> str:
-    """Join words so that the user's shell gives them back as they are."""
+    """Join words into a command line, quoted for the user's shell."""
     return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([str(word) for word in words])
 
 
 def resuming(folder: Path) -> str:
-    """Spell what continues the run in a folder. Python has no function for that, so it gets the whole command."""
+    """Return the arguments that resume the run in a folder.
+
+    Python callers get the whole command, because there is no Python function for resuming.
+    """
     program = [] if _ON_COMMAND_LINE.get() else ["nncompress"]
     return shell_words(*program, "--resume", folder)

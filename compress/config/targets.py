@@ -5,31 +5,36 @@ from typing import Literal
 
 TargetName = Literal["portable", "vnni", "arm", "openvino", "tensorrt"]
 GROUP_SIZES = (16, 32, 64, 128, 256)
-_SAFE_WITHOUT_VNNI = 64  # x86 then adds two uint8 × int8 products in 16 bits, and 2·255·64 is the most that fits
+_SAFE_WITHOUT_VNNI = 64
+"""The largest safe weight magnitude on x86 without VNNI. Such a CPU sums two uint8 × int8 products in a signed 16-bit
+integer, and 2·255·64 is the most that fits."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """The quantization features that a deployment runtime supports."""
+
     signed_activations: bool = False
     symmetric_only: bool = False
     weight_limit: int = 127
     packs: bool = True
-    """Whether the runtime folds the operators that unpack sparse weights."""
+    """Whether the runtime constant-folds the operators that unpack sparse weights."""
     four_bits: bool = True
     """Whether it reads 4-bit weights, two to a byte, and still runs their layers in integers."""
     integer_bias: bool = True
     is_onnx_runtime: bool = True
-    """Whether it has kernels for ranges taken at run time, and folds what turns integer weights into floats."""
+    """Whether it has kernels for dynamic quantization, and constant-folds the dequantization of weights."""
     fuses_sums: bool = False
-    """Whether a convolution absorbs the residual sum after it, unless a quantizer stands between them."""
+    """Whether it fuses a convolution with the residual addition after it, if no quantizer is between them."""
     group_sizes: tuple[int, ...] = GROUP_SIZES
-    """The numbers of a linear layer's weights that may share a scale."""
+    """The supported group sizes: how many of a linear layer's weights may share a scale."""
     group_bits: int = 8
     """The most bits that weights in such groups may have."""
     opset: int = 18
 
     @property
     def full_range(self) -> bool:
+        """Whether weights may exceed the magnitude that is safe without VNNI."""
         return self.weight_limit > _SAFE_WITHOUT_VNNI
 
 

@@ -1,4 +1,4 @@
-"""From the bytes of a user's file to its text, or to a description of a file that is not text."""
+"""Decoding a user's text file, and describing the type of a file that is not text."""
 
 import logging
 import mimetypes
@@ -10,7 +10,8 @@ from compress.errors import InputError
 
 log = logging.getLogger(__name__)
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
-"""What editors and spreadsheets save. Among all code pages, a single accented letter would be anyone's guess."""
+"""The encodings to detect, which are those that editors and spreadsheets save. Other code pages are left out, because a
+single accented letter can't tell them apart."""
 _KINDS_BY_MEDIA_TYPE = {
     "spreadsheetml": "an Excel workbook",
     "opendocument.spreadsheet": "an OpenDocument spreadsheet",
@@ -57,7 +58,7 @@ def read_text(path: Path, max_bytes: int | None = None) -> str:
 
 def decode_text(content: bytes, path: Path, encoding: str | None = None, advice: str = "save it as UTF-8") -> str:
     """Decode a file's content. `advice` tells the user what to do about a file in another encoding."""
-    # chardet takes valid UTF-8 as UTF-8 before it weighs any code page.
+    # chardet prefers UTF-8 to any code page if the content is valid UTF-8.
     detected = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS, compat_names=False)
     chosen = encoding or detected["encoding"] or "utf-8"
     try:
@@ -72,7 +73,7 @@ def decode_text(content: bytes, path: Path, encoding: str | None = None, advice:
 
 
 def file_kind(path: Path, content: bytes | None = None) -> str:
-    """Say what a file seems to be, as in "a ZIP archive". Its first bytes decide, or else its suffix."""
+    """Describe a file's type, as in "a ZIP archive". A known data suffix decides, or else its first bytes."""
     start = (read_bytes(path, 65536) if content is None else content)[:65536]
     if not start:
         return "an empty file"

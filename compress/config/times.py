@@ -16,6 +16,7 @@ _UNITS = {"": "epochs", "epoch": "epochs", "step": "steps", "%": "%", "s": "s", 
 
 
 def split_time(time: Any) -> tuple[float, str]:
+    """Parse a time into its amount and its unit: `epochs`, `steps`, `%` or `s`."""
     found = re.fullmatch(r"(\d[\d_]*\.?\d*(?:e[-+]?\d+)?|\.\d+)\s*(%|[a-z]*)", str(time).strip().lower())
     unit = found and _UNITS.get(found[2], _UNITS.get(found[2].removesuffix("s")))
     if not found or not unit or not math.isfinite(float(found[1])):
@@ -44,7 +45,7 @@ ClockInterval = Annotated[int | float | str, BeforeValidator(_positive)]
 
 @dataclass(frozen=True)
 class Window:
-    """The optimizer steps from `start` up to `end`, of which every `every`-th begins with an update."""
+    """The optimizer steps in [start, end) in which a policy is active. It updates every `every` steps from `start`."""
 
     start: int = 0
     end: int = 1
@@ -61,20 +62,23 @@ class Window:
         return self.start <= step < self.end and (step - self.start) % self.every == 0
 
     def progress(self, step: int) -> float:
-        """0 at the first update and exactly 1 at the last."""
+        """Return the progress through the window: 0 at the first update and exactly 1 at the last."""
         span = self.last_update - self.start
         return min(1.0, (step - self.start) / span) if span else 1.0
 
 
 @dataclass(frozen=True)
 class EpochWindow(Window):
-    """Whole epochs, with nothing in between. Its steps stop with the run, while `epochs` and `stop` may go on."""
+    """A window that covers only the epochs in `epochs`, and updates at the first step of each.
+
+    `end` is clipped to the run, but `epochs` and `stop` may go past it.
+    """
 
     epochs: Sequence[int] = (0,)
     stop: int = 1
-    """The epoch before which it ends as written."""
+    """The exclusive end epoch as the schedule gives it, before clipping."""
     length: int = 1
-    """The steps of an epoch."""
+    """The number of steps per epoch."""
     offset: int = 0
     """The number of the run's first epoch."""
 
@@ -95,6 +99,8 @@ class EpochWindow(Window):
 
 @dataclass(frozen=True)
 class Timeline:
+    """The length of a run, which converts times into optimizer steps."""
+
     epochs: float
     steps_per_epoch: int
 
@@ -122,7 +128,7 @@ class Timeline:
 
     def window(self, start: float | str, end: float | str | None, every: float | str | None) -> Window:
         first, stop = self.steps(start), self.total if end is None else self.steps(end)
-        last_step = max(self.total - 1, 0)  # a run without training still has a moment to act in
+        last_step = max(self.total - 1, 0)  # a run without training still has step 0 for policies to act at
         if split_time(start)[1] == "%" and split_time(start)[0] < 100:
             first = min(first, last_step)
         length = f"the run has {self.epochs} epochs ({self.total} steps). Move it earlier, or raise train.epochs."
@@ -139,6 +145,9 @@ class Timeline:
 
 
 def _later_share(start: float | str, end: float | str) -> bool:
-    """Shares that differ may round to one step in a very short run, which is not the schedule's fault."""
+    """Tell whether `end` is a later percentage than `start`, which may also be 0.
+
+    In a very short run both may round to the same step, and that is not an error in the schedule.
+    """
     (first, first_unit), (last, last_unit) = split_time(start), split_time(end)
     return last_unit == "%" and (first_unit == "%" or first == 0) and last > first

@@ -23,7 +23,7 @@ class Named(Settings):
     """A block that may be written as its name alone."""
 
     own_keys: ClassVar[dict[str, tuple[str, ...]]] = {}
-    """By name, the keys that have a meaning only with some names."""
+    """Maps a name to the keys that it accepts, out of those that only some names accept."""
 
     @model_validator(mode="before")
     @classmethod
@@ -117,7 +117,7 @@ class TrainSettings(Settings):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Mixed precision. Weights stay in float32."""
     accumulate: PositiveCount = 1
-    """Compute each batch in this many parts, to save memory."""
+    """Accumulate gradients over this many parts of each batch, to save memory."""
     activation_checkpointing: PositiveCount | Globs | None = None
     """Recompute activations in the backward pass: in this many segments, or in the modules that globs name."""
     dropout: bool = True

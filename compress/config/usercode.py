@@ -14,14 +14,16 @@ from typing import Any
 from compress.errors import InputError, suggest
 
 _files: dict[str, Path] = {}
-"""By the name of their module."""
+"""Maps the module name of each imported user file to its path."""
 
 
 def names_code(name: str) -> bool:
+    """Tell whether a name has the form `file.py:name` or `package.module:name`."""
     return re.fullmatch(r"(.+\.py|[\w.]+):[A-Za-z_]\w*", name) is not None
 
 
 def resolve(name: str) -> Callable[..., Any]:
+    """Import and return the function or class that `file.py:name` or `package.module:name` refers to."""
     source, _, attribute = name.rpartition(":")
     module = _import_file(Path(source).expanduser().resolve()) if source.endswith(".py") else _import_module(source)
     found: Callable[..., Any] | None = getattr(module, attribute, None)
@@ -44,9 +46,9 @@ def _import_module(name: str) -> ModuleType:
 
 
 class ImportedFiles:
-    """Unpickling this imports the same files under the same names, for the objects that follow it in the pickle.
+    """A marker that, when unpickled, imports the user's files again under the same module names.
 
-    A worker that is spawned, and not forked, starts without them.
+    Later objects in the pickle may need those modules, which a spawned worker lacks, unlike a forked one.
     """
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -80,7 +82,11 @@ def _import_file(path: Path, name: str | None = None) -> ModuleType:
 
 
 def check_arguments(name: str, factory: Callable[..., Any], args: Mapping[str, Any]) -> None:
-    """So that a wrong argument is bad input, while an error inside the factory keeps its traceback."""
+    """Raise InputError if `args` don't fit the factory's signature.
+
+    Checking before the call reports a wrong argument as bad input, while an error inside the factory keeps its
+    traceback.
+    """
     signature = inspect.signature(factory)
     try:
         signature.bind(**args)
