@@ -1,4 +1,4 @@
-"""The bytes of a `.siren` file, as docs/codec.md describes them."""
+"""Reading and writing the `.siren` file format, which docs/codec.md describes."""
 
 import math
 import struct
@@ -66,14 +66,17 @@ def pack(network: Network) -> bytes:
 
 
 def estimate_bytes(network: Network) -> float:
-    """The length of `pack(network)` to within a few bytes, cheaply enough to steer training by."""
+    """Estimate `len(pack(network))` to within a few bytes. It is cheap enough to call during training."""
     priors = [entropy.best_prior(matrix.integers) for matrix in network.matrices]
     header = _header(network, [prior.code for prior in priors])
     return len(header) + sum(prior.bits for prior in priors) / 8 + _CODER_SLACK + _CHECKSUM
 
 
 def boundary(holds: Callable[[float], bool], safe: float, bold: float, halvings: int = 16) -> float:
-    """The value nearest to `bold` that was seen to hold, or else `safe`. It bisects on a logarithmic scale."""
+    """Bisect on a logarithmic scale for the value nearest to `bold` at which `holds` is true.
+
+    If it is true for none of the values tried, return `safe`, which is not tested.
+    """
     if holds(bold):
         return bold
     for _ in range(halvings):
@@ -129,7 +132,7 @@ def _checked_body(content: bytes) -> bytes:
         raise InputError("this is not a .siren file. Name one that `nncompress encode` wrote.")
     if len(content) <= len(MAGIC) + _CHECKSUM:
         raise _damaged("it is truncated")
-    # The version comes before the checksum, which a newer format may compute in another way.
+    # The version is checked before the checksum, which a newer format may compute in another way.
     if (version := content[len(MAGIC)]) > VERSION:
         raise InputError(
             f"the file has format version {version}, and this nncompress reads up to {VERSION}. Upgrade nncompress."
@@ -160,7 +163,7 @@ def unpack(content: bytes) -> Network:
         raise _damaged("its weights are cut short")
     try:
         integers = entropy.decode_integers(payload, layout.shapes, priors)
-    except AssertionError:  # constriction's answer to words that no encoder writes
+    except AssertionError:  # constriction raises this for an invalid stream
         raise _damaged("its weights can't be decoded") from None
     return Network(layout, [Matrix(*pair) for pair in zip(integers, steps, strict=True)], offset)
 

@@ -1,4 +1,4 @@
-"""From a picture to the bytes of a file: plan, train under the rate policies, and make sure of the size."""
+"""Encoding a picture: choose a network, train it under rate control, and pack it within the byte budget."""
 
 import logging
 import math
@@ -25,7 +25,7 @@ from compress.training.step import Step
 
 log = logging.getLogger(__name__)
 _TIMELINE = Timeline(1, 10**9)
-"""The number of steps is not known beforehand, so the schedule counts moments: billionths of the run."""
+"""The schedule counts in "moments", billionths of the run, because the number of steps is not known in advance."""
 _FEWEST_STEPS = 100
 _ROUNDING_FROM = "80%"
 _PROGRESS_LINES = 10
@@ -33,9 +33,10 @@ _PACKING_SECONDS = 0.2
 
 
 def encode(picture: Tensor, bpp: float, seconds: float = 120.0, steps: int | None = None, seed: int = 0) -> bytes:
-    """A file of at most `bpp` bits a pixel, for uint8 (channels, height, width).
+    """Encode a uint8 (channels, height, width) picture as a file of at most `bpp` bits per pixel.
 
-    `seconds` leaves time to decode the file once. `steps` takes its place, and makes the result repeatable.
+    The time limit `seconds` includes time to decode the file once. If `steps` is given, it replaces the time limit and
+    makes the result reproducible.
     """
     deadline = time.monotonic() + seconds
     _check(picture, steps)
@@ -69,7 +70,7 @@ def _check(picture: Tensor, steps: int | None) -> None:
 
 
 def _train(model: CodecSiren, pixels: PixelSampling, budget: int, moments: Iterator[int]) -> Tensor:
-    """Returns the weights, as they were before each was rounded."""
+    """Train for one step at each of the `moments`, and return the weights as they were before each was rounded."""
     rounding = GradualRounding(model, budget, Window(_TIMELINE.steps(_ROUNDING_FROM), _TIMELINE.total))
     rate = RateControl(rounding, Window(0, _TIMELINE.total))
     scheduler = PolicyScheduler([rounding, rate], Samples(model), _TIMELINE)
@@ -91,7 +92,10 @@ def _evenly(steps: int) -> Iterator[int]:
 
 
 def _by_the_clock(deadline: float) -> Iterator[int]:
-    """Each step advances the schedule by its share of the time that was left, so that it ends at the deadline."""
+    """Yield the moment of each step, paced so that the schedule ends at the deadline.
+
+    A step that takes a fraction f of the remaining time advances by f of the remaining schedule.
+    """
     moment, began, total = 0, time.monotonic(), _TIMELINE.total
     while moment < total:
         yield moment
@@ -102,7 +106,11 @@ def _by_the_clock(deadline: float) -> Iterator[int]:
 
 
 def pack_within(model: CodecSiren, weights: Tensor, budget: int) -> bytes:
-    """If the real file is too long, the closest calls are rounded towards zero instead, and at worst all weights."""
+    """Pack the weights into at most `budget` bytes.
+
+    If the file is too long, rounding is biased towards zero until it fits. That changes the weights nearest to a
+    rounding boundary first, and at worst zeroes them all.
+    """
 
     def packed(shrink: float) -> bytes:
         return pack(model.coded(weights, shrink=shrink))

@@ -15,27 +15,30 @@ TOTAL = 1 << 24
 _SYMBOLS = 2 * MAX_MAGNITUDE + 1
 _SCALES = 64
 _SHAPES = ((1, 4), (1, 32), (2, 1), (2, 2), (2, 3), (2, 5), (2, 9), (2, 32))
-"""(e, p) of the density (1 + (k / scale)^e / p)^-p, which reaches from Cauchy's to nearly Laplace's and Gauss's."""
+"""The choices of (e, p) in the density (1 + (k / scale)^e / p)^-p, from Cauchy to nearly Laplace and Gaussian."""
 
 
 class Prior(NamedTuple):
-    """Zero has a probability of its own, since pruning and L1 make it far more common than its neighbours."""
+    """The probability model of one matrix's integers.
+
+    Zero has its own probability, since pruning and L1 make it far more common than its neighbours.
+    """
 
     code: int
-    """From the top: 7 bits for the share of zeros, 3 for the shape of the rest, and 6 for its scale."""
+    """The 16-bit code, from the high end: 7 bits for the share of zeros, 3 for the tail's shape, 6 for its scale."""
     bits: float
-    """What the matrix is expected to cost."""
+    """The estimated size of the coded matrix, in bits."""
 
 
 def _tail(code: int) -> tuple[int, int, int]:
-    """The density's e and p, and 32 times its scale."""
+    """Decode a tail's code into (e, p, 32 * scale). The tail is the distribution of the nonzero values."""
     shape, scale = divmod(code, _SCALES)
     return *_SHAPES[shape], (4 + scale % 4) << (scale // 4)
 
 
 @functools.lru_cache(maxsize=512)
 def frequencies(code: int) -> NDArray[np.int64]:
-    """For each value from -MAX_MAGNITUDE up, its share of TOTAL, which is at least 1."""
+    """Return a prior's frequency table for -MAX_MAGNITUDE..MAX_MAGNITUDE. Entries are at least 1 and sum to TOTAL."""
     zeros, tail = divmod(code, len(_SHAPES) * _SCALES)
     e, p, scale = _tail(tail)
     inverses = [(p * scale**e + (32 * k) ** e) ** p for k in range(1, MAX_MAGNITUDE + 1)]
@@ -47,7 +50,10 @@ def frequencies(code: int) -> NDArray[np.int64]:
 
 @functools.cache
 def _tail_bits() -> NDArray[np.float64]:
-    """The cost of each magnitude and its sign under each tail. Floats will do, as this only guides the encoder."""
+    """Return the bits that a nonzero value and its sign cost, indexed by [magnitude - 1, tail].
+
+    Floating point is safe here, because the table only guides the encoder's choice of a prior.
+    """
     e, p, scale = np.array([_tail(code) for code in range(len(_SHAPES) * _SCALES)], np.float64).T
     density = (1 + (32 * np.arange(1, MAX_MAGNITUDE + 1)[:, None] / scale) ** e / p) ** -p
     bits: NDArray[np.float64] = -np.log2(density / density.sum(0) / 2 + 1 / TOTAL)
@@ -55,6 +61,7 @@ def _tail_bits() -> NDArray[np.float64]:
 
 
 def best_prior(integers: Integers) -> Prior:
+    """Return the prior that codes these integers in the fewest estimated bits."""
     counts = np.bincount(np.abs(integers).ravel(), minlength=2).astype(np.float64)
     zeros = min(int(128 * counts[0] / integers.size), 127)
     share = (zeros + 0.5) / 128
@@ -65,11 +72,13 @@ def best_prior(integers: Integers) -> Prior:
 
 
 def streams() -> Any:
+    """Import and return `constriction.stream`, which is an optional dependency."""
     return import_extra("constriction", "codec").stream
 
 
 def _model(code: int) -> Any:
-    # constriction gives each symbol 1 and shares out the rest in proportion. These sum to that rest: nothing rounds.
+    # constriction gives each symbol a frequency of 1, and divides the rest of TOTAL in proportion to these values.
+    # They sum to exactly that rest, so nothing is rounded.
     return streams().model.Categorical((frequencies(code) - 1).astype(np.float64), perfect=False)
 
 

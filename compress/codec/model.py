@@ -16,9 +16,9 @@ _FIRST_STEP, _DEEPEST_STEP, _OUTPUT_STEP, _BIAS_STEP = 0.018, 0.11, 0.0015, 0.02
 
 
 class CodecSiren(nn.Module):
-    """Its weights are its parameters times a gain for each tensor, so that one learning rate suits them all.
+    """A SIREN whose weights are its parameters times a gain per tensor, so that one learning rate suits them all.
 
-    Policies see the weights as one vector, in the order of `Layout.shapes`, which spares them a loop at every step.
+    Policies see the weights as one flat vector, in the order of `Layout.shapes`, which saves a loop at every step.
     """
 
     def __init__(self, layout: Layout, offset: Sequence[float], generator: torch.Generator) -> None:
@@ -26,7 +26,7 @@ class CodecSiren(nn.Module):
         self.layout, self.offset, self.shapes = layout, tuple(offset), layout.shapes
         self.sizes = [rows * columns for rows, columns in self.shapes]
         sines = self.shapes[:-2]
-        # Muon's steps grow with 0.2·√(longer side), which these gains undo.
+        # Muon scales a matrix's update by 0.2·√max(rows, columns). These gains cancel that factor.
         rates = [*(_MATRIX_RATE / (0.2 * math.sqrt(max(shape))) for shape in sines), _OUTPUT_RATE, LEARNING_RATE]
         self.gains = self.spread([rate / LEARNING_RATE for rate in rates])
         bounds = [math.sqrt((3 if index else 0.75) / inputs) for index, (_, inputs) in enumerate(sines)]
@@ -34,12 +34,12 @@ class CodecSiren(nn.Module):
         *matrices, biases = self.split(weights / self.gains)
         self.tensors = nn.ParameterList([tensor.clone() for tensor in (*matrices, biases.flatten())])
         self.trained: list[Tensor] = list(self.tensors)
-        # Early layers are the sensitive ones, so the step grows with depth.
+        # Early layers are the most sensitive, so the quantization step grows with depth.
         depths = [min(1, index / max(len(sines) - 2, 1)) ** 0.8 for index in range(len(sines))]
         self.steps = [*(_FIRST_STEP * (_DEEPEST_STEP / _FIRST_STEP) ** d for d in depths), _OUTPUT_STEP, _BIAS_STEP]
 
     def spread(self, values: Sequence[float]) -> Tensor:
-        """From a value for each tensor to one for each weight."""
+        """Expand one value per tensor into a flat vector with one value per weight."""
         return torch.tensor(values).repeat_interleave(torch.tensor(self.sizes))
 
     def split(self, vector: Tensor) -> list[Tensor]:
@@ -56,9 +56,11 @@ class CodecSiren(nn.Module):
         return evaluate(self.split(self.weights().to(features.dtype)), features)
 
     def scale_steps(self, factor: float) -> None:
+        """Multiply the quantization steps by `factor`, and round them to values that a file can store."""
         self.steps = step_values(step_codes([step * factor for step in self.steps])).tolist()
 
     def coded(self, weights: Tensor, coarseness: float = 1.0, shrink: float = 0.0) -> Network:
+        """Quantize a flat weight vector, with the steps multiplied by `coarseness`. See `rounded` for `shrink`."""
         pieces = zip(self.split(weights.detach()), self.steps, strict=True)
         matrices = [rounded(piece.numpy(), step * coarseness, shrink) for piece, step in pieces]
         return Network(self.layout, matrices, self.offset)

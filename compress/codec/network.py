@@ -24,7 +24,10 @@ MAX_PRODUCTS = 30_000_000_000_000
 
 @dataclass(frozen=True)
 class Spectrum:
-    """The encoder's inputs: sines and cosines of `count` frequencies, from ½ to `top` cycles along the longer side."""
+    """The encoder's positional encoding: sines and cosines of `count` frequencies.
+
+    The frequencies range from ½ to `top` cycles along the picture's longer side.
+    """
 
     count: int
     top: int
@@ -36,7 +39,7 @@ class Spectrum:
 
 @dataclass(frozen=True)
 class Bands:
-    """The inputs of the `siren` model: each coordinate in -1..1, and its sines and cosines at these frequencies."""
+    """The `siren` model's positional encoding: each coordinate in -1..1, and its sine and cosine at each frequency."""
 
     values: tuple[float, ...]
 
@@ -65,7 +68,7 @@ class Layout:
 
     @property
     def shapes(self) -> list[tuple[int, int]]:
-        """Each layer's matrix, and then one row with the biases of all sine layers."""
+        """The shape of each layer's weight matrix, followed by that of one row with the biases of all sine layers."""
         sizes = [self.encoding.inputs, *self.units, self.channels]
         return [*((outputs, inputs) for inputs, outputs in pairwise(sizes)), (1, sum(self.units))]
 
@@ -86,7 +89,7 @@ class Layout:
 
 
 class LimitError(InputError):
-    """A size that the format does not allow. The caller knows where it came from, and so adds the fix."""
+    """A size is outside the format's limits. The caller adds the advice, since it knows where the size came from."""
 
 
 def require_within(what: str, value: int, most: int, least: int = 1) -> None:
@@ -96,7 +99,7 @@ def require_within(what: str, value: int, most: int, least: int = 1) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Whole numbers, times one step or a step for each row. The steps are values of `step_values`."""
+    """A quantized matrix: integers times a step, per matrix or per row. The steps are values of `step_values`."""
 
     integers: Integers
     steps: Floats
@@ -108,7 +111,10 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """A layer is sin(Wx + b), with ω folded in. The last is linear, with `offset` as its bias, and gives 0..1."""
+    """The quantized SIREN that a file holds.
+
+    Each layer computes sin(Wx + b), with ω folded in. The last is linear, has `offset` as its bias, and outputs 0..1.
+    """
 
     layout: Layout
     matrices: list[Matrix]
@@ -116,27 +122,28 @@ class Network:
 
 
 def step_values(codes: ArrayLike) -> Floats:
-    """A step is an unsigned 16-bit float: five bits of exponent, and eleven of mantissa."""
+    """Decode quantization steps from unsigned 16-bit floats, with 5 bits of exponent and 11 of mantissa."""
     exponent, mantissa = np.divmod(np.asarray(codes, np.int32), 2048)
     steps: Floats = np.ldexp(2048.0 + mantissa, exponent - 37).astype(np.float32)
     return steps
 
 
 def step_codes(steps: ArrayLike) -> Integers:
+    """Encode quantization steps as the nearest 16-bit codes. This is the inverse of `step_values`."""
     fraction, exponent = np.frexp(np.maximum(np.atleast_1d(steps).astype(np.float64), 2.0**-26))
     codes: Integers = ((exponent + 24) * 2048 + np.rint(fraction * 4096)).clip(1, 65_535).astype(np.int32)
     return codes
 
 
 def rounded(values: Floats, steps: ArrayLike, shrink: float = 0.0) -> Matrix:
-    """The nearest matrix that a file can hold, after moving each value `shrink` steps towards zero."""
+    """Quantize to the nearest matrix that a file can hold, after moving each value `shrink` steps towards zero."""
     stored = step_values(step_codes(steps))
     magnitudes = np.rint(np.abs(values) / stored[:, None] - shrink).clip(0, MAX_MAGNITUDE)
     return Matrix((magnitudes * np.sign(values)).astype(np.int32), stored)
 
 
 def byte_budget(bpp: float, pixels: int, minimum: int) -> int:
-    """The most bytes that keep to a rate, which must leave room for the `minimum`."""
+    """Return the most bytes that `bpp` bits per pixel allow. Raise if that is less than `minimum`."""
     if not 0 < bpp < math.inf:
         raise InputError(f"the rate must be above 0 bits a pixel, but is {bpp}.")
     budget = int(min(bpp * pixels / 8, 2**40))

@@ -1,4 +1,4 @@
-"""From a picture's file, or a trained network, to a .siren file's content and how it compares."""
+"""Encoding an image file or a trained network as a .siren file, and comparing the result with other formats."""
 
 import logging
 import time
@@ -22,6 +22,7 @@ _COMPARING_SECONDS_PER_PIXEL = 1.5e-6
 
 
 def fit_picture(image: Path, bpp: float, deadline: float, steps: int | None, seed: int) -> tuple[bytes, Tensor]:
+    """Encode an image file, leaving time before `deadline` to compare and exit. Return the bytes and the picture."""
     picture = to_pixels(open_image(image))
     if image.is_file():  # a pipe can't be read twice
         with Image.open(image) as file:
@@ -33,6 +34,7 @@ def fit_picture(image: Path, bpp: float, deadline: float, steps: int | None, see
 
 
 def code_trained(checkpoint: Path, image: Path | None, bpp: float | None) -> tuple[bytes, Tensor]:
+    """Encode a checkpoint's SIREN. Return the bytes, and the picture to measure PSNR against."""
     trained = load_trained(checkpoint, image)
     content = encode_trained(trained, bpp)
     if trained.picture is None:
@@ -43,6 +45,7 @@ def code_trained(checkpoint: Path, image: Path | None, bpp: float | None) -> tup
 
 
 def comparison(content: bytes, picture: Tensor) -> str:
+    """Return a table of the size and PSNR of a .siren file, and of the other formats at that size."""
     own = Score(len(content), picture_psnr(picture, render(unpack(content))))
     rows: list[list[object]] = []
     for name, score in {".siren": own, **rival_scores(picture, own.bytes)}.items():

@@ -18,25 +18,30 @@ _ALWAYS_AFFORDABLE = 4000
 _DRAWS_PER_WEIGHT = 150
 _RENDERING_SHARE = 0.2
 _COST_EXPONENT = 0.75
-"""Time grows more slowly than the weights, because a narrow network spends much of it on sines."""
+"""Time is modelled as weights ** this. It is below 1 because a narrow network spends much of its time on sines."""
 _HIGHEST_BF16_RATE = 1.0
-"""Bits a pixel. Above this, the picture is better served by float32's precision than by more steps."""
+"""The most bits per pixel at which bf16 is used. Above this, float32's precision helps more than extra steps do."""
 _DEPTH_THRESHOLDS = (60, 200, 600, 2000, 4000, 6000)
 _PROBE = Layout(512, 768, 3, Spectrum(16, 60), (44,) * 7)
 
 
 @dataclass(frozen=True)
 class Effort:
+    """A plan for encoding: the network, the training precision and batch size, and the estimated time to decode."""
+
     layout: Layout
     dtype: torch.dtype
     batch_size: int
     rendering_seconds: float
     seconds_for_budget: float = 0.0
-    """What it would take to afford the largest network that the budget and the format allow."""
+    """The estimated time limit needed for the largest network that the budget and the format allow."""
 
 
 def layout_for(shape: torch.Size, weights: float) -> Layout:
-    """Small networks get fewer layers and frequencies. The ratios are those that did best on Kodak pictures."""
+    """Choose a network with about this many weights, within limits, for a picture of this shape.
+
+    Small networks get fewer layers and frequencies. The ratios are those that did best on Kodak pictures.
+    """
     channels, height, width = shape
     longer, shorter = max(height, width), min(height, width)
     weights = max(_FEWEST_WEIGHTS, min(weights, _MOST_WEIGHTS, 64 + shape.numel(), MAX_PRODUCTS / 2 / longer / shorter))
@@ -58,6 +63,7 @@ def _empty_bytes(layout: Layout) -> int:
 
 
 def minimum_bytes(shape: torch.Size) -> int:
+    """Return the smallest byte budget that the encoder accepts for a picture of this shape."""
     return _empty_bytes(layout_for(shape, _FEWEST_WEIGHTS)) + math.ceil(_FEWEST_WEIGHTS * _BITS_PER_WEIGHT / 8)
 
 
@@ -67,7 +73,7 @@ def _weights_for(shape: torch.Size, budget: int) -> float:
 
 
 def _seconds(call: Callable[[], object]) -> float:
-    """The fastest of a few calls, but of just two where they are slow, as emulated bf16 is."""
+    """Return the shortest time of up to five calls. Slow calls, such as in emulated bf16, run only twice."""
     times: list[float] = []
     while len(times) < 2 or (len(times) < 5 and sum(times[1:]) < 0.1):
         start = time.perf_counter()
@@ -77,26 +83,29 @@ def _seconds(call: Callable[[], object]) -> float:
 
 
 def _training_seconds(dtype: torch.dtype) -> float:
-    """For one pixel."""
+    """Measure the seconds per pixel of a forward and backward pass through the `_PROBE` network."""
     model, features = _untrained(_PROBE), torch.ones(TILE, _PROBE.encoding.inputs, dtype=dtype)
     return _seconds(lambda: model(features).sum().backward()) / TILE
 
 
 def _rendering_seconds(layout: Layout) -> float:
-    """For one pixel."""
+    """Measure the seconds per pixel of a forward pass through a network of this layout."""
     model, features = _untrained(layout), torch.ones(TILE, layout.encoding.inputs)
     tensors = model.split(model.weights().detach())
     return _seconds(lambda: evaluate(tensors, features)) / TILE
 
 
 def plan_steps(shape: torch.Size, budget: int) -> Effort:
-    """Measures nothing, so that the result does not depend on the clock."""
+    """Plan an encoding with a fixed number of steps. Nothing is timed, so that the result is reproducible."""
     layout = layout_for(shape, _weights_for(shape, budget))
     return Effort(layout, torch.float32, min(TILE, 4 * layout.pixels), 0.0)
 
 
 def plan_seconds(shape: torch.Size, budget: int, seconds: float) -> Effort:
-    """A network that the time is too short to train, or to decode once, gives way to a smaller one."""
+    """Plan an encoding within a time limit, from timings on this machine.
+
+    It chooses a smaller network if the time is too short to train the full one, or to decode it once.
+    """
     pixels, seconds = shape[1] * shape[2], max(seconds, 1e-3)
     dtype, cost = torch.float32, _training_seconds(torch.float32)
     if 8 * budget / pixels <= _HIGHEST_BF16_RATE and (halved := _training_seconds(torch.bfloat16)) < 0.85 * cost:
@@ -113,7 +122,7 @@ def plan_seconds(shape: torch.Size, budget: int, seconds: float) -> Effort:
 
 
 def shortfall(shape: torch.Size, budget: int, effort: Effort) -> str | None:
-    """Why the file will be far smaller than its budget, and what would change that."""
+    """Return a warning that says why the file will be far below its budget and how to change that, or else None."""
     weights, largest = _weights_for(shape, budget), plan_steps(shape, budget).layout.parameters
     asked, reasons = 8 * budget / effort.layout.pixels, []
     if effort.layout.parameters < largest / 2:

@@ -1,4 +1,4 @@
-"""The two policies that bring a network to a size in bytes: a steered L1 penalty, and gradual rounding."""
+"""The two policies that bring a network to a size in bytes: a feedback-controlled L1 penalty, and gradual rounding."""
 
 import math
 from functools import partial
@@ -17,7 +17,7 @@ _FINEST, _COARSEST = 1 / 8, 8.0
 
 
 class _Occasional(Policy):
-    """Acts every 20 optimizer steps, and more often in a run so short that this would be too seldom."""
+    """A policy that calls `act` every 20 optimizer steps, or every 0.4% of the run if that is more often."""
 
     model: CodecSiren
 
@@ -37,9 +37,9 @@ class _Occasional(Policy):
 
 
 class GradualRounding(_Occasional):
-    """Fixes a growing share of the weights on the grid, the nearest first, while the others make up for the error.
+    """Rounds and freezes a growing share of the weights, while the others train on to make up for the error.
 
-    As in "Incremental Network Quantization" (Zhou 2017).
+    The weights nearest to a grid point go first. It follows "Incremental Network Quantization" (Zhou 2017).
     """
 
     def __init__(self, model: CodecSiren, budget: int, window: Window) -> None:
@@ -49,11 +49,17 @@ class GradualRounding(_Occasional):
         self._unrounded, self._rounded, self._steps = torch.zeros(3, len(self.fixed))
 
     def unrounded(self) -> Tensor:
-        """The weights, with the fixed ones as they were before. They tell which were a close call."""
+        """Return the weights, with the frozen ones as they were before rounding.
+
+        Those values show which weights were near a rounding boundary.
+        """
         return torch.where(self.fixed, self._unrounded, self.model.weights().detach())
 
     def _begin(self) -> None:
-        """Where the penalty could not reach the budget, from above or from below, the size of the steps does."""
+        """Rescale the quantization steps to meet the budget, and start masking the gradients of frozen weights.
+
+        The rescaling corrects a size that the L1 penalty has left above or below the budget.
+        """
         model, weights = self.model, self.unrounded()
         model.scale_steps(
             boundary(lambda factor: estimate_bytes(model.coded(weights, factor)) <= self.budget, _COARSEST, _FINEST, 12)
@@ -78,7 +84,10 @@ class GradualRounding(_Occasional):
 
 
 class RateControl(_Occasional):
-    """L1 in units of the step. A PI controller sets its strength, so that the file's size glides down to the budget."""
+    """An L1 penalty on weight / quantization step, which brings the file's size gradually down to the budget.
+
+    A PI controller sets its strength.
+    """
 
     def __init__(self, rounding: GradualRounding, window: Window) -> None:
         super().__init__(rounding.model, rounding.budget, window)
@@ -95,13 +104,13 @@ class RateControl(_Occasional):
         if progress > 0.1:
             self._integral = min(3, max(-1.5, self._integral + 200 * excess * (progress - self._progress)))
         self._progress = progress
-        # Ever fewer weights can still move once rounding has begun, so they are pushed harder.
+        # The proportional gain is higher once rounding has begun, because ever fewer weights can still move.
         push = min(3, max(-3, 150 * excess)) if self.rounding.begun else min(1.5, max(-1, 25 * excess))
         steps = self.model.spread(self.model.steps)
-        # Under a Laplace prior, one step more costs 1 / mean magnitude nats.
+        # Under a Laplace prior, increasing a magnitude by one quantization step costs 1 / (mean magnitude) nats.
         magnitude = float((weights / steps).round().abs().mean()) + 0.1
         strength = 0.9 * math.exp(self._integral + push) / (8 * self.budget * math.log(2) * magnitude)
-        # Far below the budget the penalty fades, or it would wipe out a network that is slow to find anything to fit.
+        # Fade the penalty far below the budget. Otherwise it would zero a network that is slow to start learning.
         filled = max(0, self.bytes - self._header) / max(1, self.budget - self._header)
         self._strengths = strength * min(1, filled / 0.7) ** 8 / steps
 

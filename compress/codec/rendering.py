@@ -1,4 +1,4 @@
-"""From a network to pixels, a tile at a time."""
+"""Rendering a network's picture, one tile of pixels at a time."""
 
 import math
 from collections.abc import Sequence
@@ -28,13 +28,14 @@ class Features:
         return torch.cat([self.rows.index_select(0, rows), self.columns.index_select(0, columns)], 1)
 
     def of(self, numbers: Tensor) -> Tensor:
+        """Return the inputs for the pixels with these row-major indices."""
         return self.at(numbers // len(self.columns), numbers % len(self.columns))
 
 
 def _axis(layout: Layout, extent: int, samples: int) -> Tensor:
     encoding, indices = layout.encoding, torch.arange(samples)[:, None]
     if isinstance(encoding, Bands):
-        # In float32, as the model was trained: at high frequencies its rounding is part of the picture.
+        # Use float32, as in training: at high frequencies, the model has been fitted to float32's rounding errors.
         positions = centres(indices, samples)
         angles = positions * torch.tensor(encoding.values, dtype=torch.float32)
         return torch.cat([positions, angles.sin(), angles.cos()], 1)
@@ -44,7 +45,7 @@ def _axis(layout: Layout, extent: int, samples: int) -> Tensor:
 
 
 def evaluate(tensors: Sequence[Tensor], x: Tensor) -> Tensor:
-    """The outputs before the offset, for tensors in the order of `Layout.shapes`."""
+    """Run the network on `x`, without adding the output offset. `tensors` are in the order of `Layout.shapes`."""
     *matrices, last, biases = tensors
     for matrix, bias in zip(matrices, biases.flatten().split([len(matrix) for matrix in matrices]), strict=True):
         x = torch.addmm(bias, x, matrix.t()).sin()
@@ -68,7 +69,7 @@ def _scaled(layout: Layout, scale: float) -> Layout:
 
 
 def render(network: Network, scale: float = 1.0) -> Tensor:
-    """The picture as uint8 (channels, height, width)."""
+    """Render the picture as uint8 (channels, height, width)."""
     return render_tensors(network.layout, tensors_of(network), network.offset, scale)
 
 
@@ -83,7 +84,10 @@ def render_tensors(layout: Layout, tensors: Sequence[Tensor], offset: Sequence[f
 
 
 def picture_psnr(first: Tensor, second: Tensor) -> float:
-    """Between two uint8 (channels, height, width), in strips so that neither is ever held as floats."""
+    """Return the PSNR between two uint8 (channels, height, width) pictures.
+
+    It works in strips, so that neither picture is ever held as floats.
+    """
     rows = max(1, _VALUES_PER_COMPARISON // first[:, 0].numel())
     strips = zip(first.split(rows, 1), second.split(rows, 1), strict=True)
     total = sum(int((one.int() - other).square_().sum()) for one, other in strips)

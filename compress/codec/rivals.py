@@ -34,7 +34,10 @@ def _by_quality(image: Image.Image, size: int, kind: str, **options: Any) -> byt
 
 
 def _jpeg_2000(image: Image.Image, size: int) -> bytes:
-    """A bare codestream. Its rate control may overshoot a little, so it is asked again for that much less."""
+    """Encode a raw JPEG 2000 codestream, aiming for at most `size` bytes.
+
+    The encoder's rate control may overshoot a little, so each retry lowers the target by the excess and a margin.
+    """
     bands, asked = len(image.getbands()), size
     for attempt in range(5):
         ratio = max(1.0, image.width * image.height * bands / max(asked, 1))
@@ -54,7 +57,10 @@ _LONGEST_SIDE = {"JPEG": 65_500, "WebP": 16_383}
 
 
 def rival_score(picture: Tensor, name: str, size: int) -> Score | None:
-    """The format's best file of at most `size` bytes, or else its smallest. None if it can't write the picture."""
+    """Return the size and PSNR of the format's best file of at most `size` bytes, or else of its smallest file.
+
+    Return None if the format can't write the picture.
+    """
     if max(picture.shape) > _LONGEST_SIDE.get(name, max(picture.shape)):
         return None
     try:

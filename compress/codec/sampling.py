@@ -24,7 +24,7 @@ class Targets(NamedTuple):
     colours: Tensor
     cells: Tensor
     weights: Tensor
-    """These undo the bias of the draw, so that the loss remains that of the whole picture."""
+    """The importance weights, which undo the sampling bias so that the loss estimates that of the whole picture."""
 
 
 class ErrorMap:
@@ -37,7 +37,10 @@ class ErrorMap:
         self.pool, self.weights = torch.arange(len(self.errors)), torch.ones_like(self.errors)
 
     def refresh(self) -> None:
-        """List each cell in proportion to its smoothed error, so that a draw is a single look-up."""
+        """Rebuild the sampling pool, in which cells with a larger smoothed error are repeated more often.
+
+        Drawing a cell is then a single look-up.
+        """
         shares = F.avg_pool2d(F.pad(self.errors.view(1, *self.shape), [1] * 4, "replicate"), 3, 1).flatten()
         shares = (shares + 1e-12) ** 0.7
         slots = ((shares / shares.mean() * 0.85 + 0.15) * _SLOTS_PER_CELL).round_().clamp_(min=1)
@@ -45,6 +48,8 @@ class ErrorMap:
 
 
 class PixelSampling:
+    """Draws batches of pixels by importance sampling on their error, and computes their loss."""
+
     def __init__(self, picture: Tensor, model: CodecSiren, batch_size: int, dtype: torch.dtype, seed: int) -> None:
         self.layout, self.batch_size = model.layout, batch_size
         self.levels = picture.permute(1, 2, 0).reshape(-1, len(picture))
@@ -52,7 +57,7 @@ class PixelSampling:
         self.map = ErrorMap(self.layout.height, self.layout.width)
         self.generator = seeded(seed, "pixels")
         self.mse = 0.05
-        """A running mean over the latest batches."""
+        """The exponential moving average of the batches' MSE."""
 
     def _draw(self) -> Batch:
         errors, layout, size = self.map, self.layout, (self.batch_size,)
@@ -72,7 +77,10 @@ class PixelSampling:
             yield [(self._draw(), 1.0)]
 
     def loss(self, outputs: Tensor, targets: Targets) -> Tensor:
-        """Its gradient is that of log MSE, so that one strength of penalty suits any picture."""
+        """Return the weighted MSE divided by its moving average, and record the errors in the error map.
+
+        The gradient is then that of log MSE, so that one penalty strength suits any picture.
+        """
         errors = (outputs.float() - targets.colours).square().mean(1)
         self.map.errors.numpy()[targets.cells.numpy()] = errors.detach().numpy()  # torch would race on repeated cells
         mse = (errors * targets.weights).mean()

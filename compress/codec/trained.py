@@ -1,4 +1,7 @@
-"""Coding a `siren` model as a recipe has trained it: zeros stay zero, and its own grid is kept if the rate allows."""
+"""Encoding a `siren` model that a recipe has trained.
+
+Zeros stay zero, and the model's own quantization grid is kept if the rate allows.
+"""
 
 import math
 from dataclasses import dataclass
@@ -23,7 +26,7 @@ from compress.training import checkpoint
 
 _FINEST, _COARSEST = 1e-5, 1e6
 _ADDED_ERROR = 0.02
-"""Without a rate, rounding may add this share to the squared error, which is 0.09 dB."""
+"""Without a target rate, rounding may increase the MSE by this fraction, which is 0.09 dB."""
 _ERROR_WITHOUT_PICTURE = 1e-5
 _PROBE_STEP = 1e-3
 _LARGEST_OFFSET = 65_504
@@ -31,7 +34,10 @@ _LARGEST_OFFSET = 65_504
 
 @dataclass
 class Trained:
-    """A model in the file's terms, but not yet rounded. `grids` has the steps of the tensors that are quantized."""
+    """A model converted to the file's layout, but not yet rounded.
+
+    `grids` has the quantization steps of the tensors that are already quantized.
+    """
 
     layout: Layout
     tensors: list[Tensor]
@@ -44,7 +50,10 @@ class Trained:
 
 
 def load_trained(path: Path, image: Path | None = None) -> Trained:
-    """`image` defaults to the picture that the checkpoint's recipe names, if that is still there."""
+    """Load a checkpoint's `siren` model and its picture.
+
+    `image` defaults to the picture that the checkpoint's recipe names, if that still exists.
+    """
     path = checkpoint_path(path)
     stored = checkpoint.read(path)
     if (name := (stored["model"] or {}).get("name")) != "siren":
@@ -81,7 +90,7 @@ def _picture(given: Path | None, data: dict[str, Any], layout: Layout) -> Tensor
 
 
 def _effective(model: nn.Module, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A layer's weight and bias as it computes with them, and its steps if it is quantized."""
+    """Return the weight and bias that a layer computes with, and its quantization steps if a file can keep them."""
     for layer in quantizers_of(model).layers if is_quantized(model) else ():
         if layer.name == name and layer.enabled:
             form = layer.integer_form()
@@ -95,7 +104,10 @@ def _effective(model: nn.Module, name: str) -> tuple[Tensor, Tensor, Tensor | No
 
 @torch.no_grad()
 def _in_file_terms(model: Any) -> tuple[list[Tensor], list[Tensor | None], Tensor]:
-    """Folds in ω, maps the outputs from -1..1 to 0..1, and puts the row's inputs before the column's."""
+    """Convert a `siren` model into the file's tensors, their quantization steps and the output offset.
+
+    It folds in ω, maps the outputs from -1..1 to 0..1, and puts the row's inputs before the column's.
+    """
     names = [*(f"layers.{index}" for index in range(len(model.layers))), "output"]
     matrices, biases, grids = [], [], []
     for name in names:
@@ -110,7 +122,10 @@ def _in_file_terms(model: Any) -> tuple[list[Tensor], list[Tensor | None], Tenso
 
 
 class _Rounder:
-    """Gives each tensor the step at which one bit less does the same harm as anywhere else, judged on some pixels."""
+    """Chooses each tensor's quantization step so that saving one bit adds the same output error in every tensor.
+
+    The error is measured on a random sample of pixels.
+    """
 
     def __init__(self, trained: Trained) -> None:
         self.trained, layout, generator = trained, trained.layout, seeded("rounding")
@@ -138,14 +153,14 @@ class _Rounder:
         trained, matrices = self.trained, list[Matrix]()
         for tensor, grid, unit in zip(trained.tensors, trained.grids, self.steps, strict=True):
             step = max(unit * coarseness, float(tensor.abs().max()) / MAX_MAGNITUDE)
-            # A new grid adds an error that the old one doesn't, so it has to be clearly coarser to pay.
+            # Requantizing adds error, so keep the model's own grid unless the new step is at least 1.5 times as large.
             steps = grid.numpy() if grid is not None and step < 1.5 * float(grid.mean()) else step
             matrices.append(rounded(tensor.numpy(), steps))
         return Network(trained.layout, matrices, trained.offset)
 
 
 def encode_trained(trained: Trained, bpp: float | None = None) -> bytes:
-    """The most exact file within `bpp`, or else the smallest that loses about 0.1 dB at most."""
+    """Return the most accurate file within `bpp` or, without `bpp`, the smallest that loses at most about 0.1 dB."""
     rounder = _Rounder(trained)
     if bpp is None:
         limit = rounder.tolerable_error()
