@@ -18,7 +18,10 @@ PREPROCESSING: dict[str, dict[str, Any]] = {
 
 
 def model_name(arch: str) -> str:
-    """Distiller looks in its own models first and then in torchvision's. It never names code."""
+    """Return our model name for a Distiller `arch`.
+
+    As in Distiller, built-in models come before torchvision's. The result never refers to user code.
+    """
     is_own = arch in BUILT_IN or dataset_of(arch) != "imagenet"
     return arch if is_own and arch.isidentifier() else f"torchvision/{arch.replace(':', ' ')}"
 

@@ -1,4 +1,4 @@
-"""Reading an instance's arguments so that none goes unnoticed, and the names of its tensors."""
+"""Reading the arguments of an instance in a Distiller schedule, such as a pruner, and translating its tensor names."""
 
 import logging
 import re
@@ -28,11 +28,12 @@ _MOVED_IN_TORCHVISION = (
 
 
 def without_module(name: str) -> str:
-    """DataParallel put `module` before the whole model or, in AlexNet and VGG, inside `features`."""
+    """Remove the `module` that DataParallel adds to a name: at its start or, in AlexNet and VGG, after `features`."""
     return f".{name}".replace(".module.", ".", 1)[1:]
 
 
 def tensor_name(name: Any) -> str:
+    """Translate a Distiller parameter name: remove `module`, and follow torchvision's renaming of detector layers."""
     plain = without_module(str(name))
     for old, new in _MOVED_IN_TORCHVISION:
         plain = re.sub(old, new, plain)
@@ -40,13 +41,15 @@ def tensor_name(name: Any) -> str:
 
 
 class Arguments:
+    """A mapping of arguments that checks their types and records which were read, so unknown ones can be reported."""
+
     def __init__(self, given: Any) -> None:
         if not isinstance(given, dict):
             raise InputError(f"should be a mapping of keys to values, but is {given!r:.80}.")
         self.given, self.asked = {str(key): value for key, value in given.items()}, list[str]()
 
     def take(self, key: str, kind: type | tuple[type, ...] = object, default: Any = _REQUIRED) -> Any:
-        """A value of null counts as left out."""
+        """Return the value of `key`, which must be of type `kind`. A null value counts as missing."""
         self.asked.append(key)
         if (value := self.given.get(key)) is None:
             if default is _REQUIRED:
@@ -60,7 +63,7 @@ class Arguments:
         return value
 
     def bits(self, key: str, default: int | None) -> int | None:
-        """Here null means float, and only a missing key takes the default."""
+        """Return a bit width, or None for float. Unlike in `take`, null means float and does not select the default."""
         bits: int | None = self.take(key, int, None if key in self.given else default)
         return bits
 
@@ -75,6 +78,7 @@ class Arguments:
         return {tensor_name(name): value for name, value in self.take(key, dict).items()}
 
     def refuse(self, key: str, harmless: Any, fix: str) -> None:
+        """Raise if `key` is given with any value but `harmless`."""
         if self.take(key, object, harmless) != harmless:
             raise InputError(f"this is not supported. {fix}", (key,))
 
@@ -83,15 +87,18 @@ class Arguments:
         return [key for key in self.given if key not in self.asked]
 
     def finish(self) -> None:
+        """Raise if any argument has not been read."""
         for key in self.unknown:
             raise InputError(f"unknown argument. {suggest(key, dict.fromkeys(self.asked))}", (key,))
 
 
 Translator = Callable[[Arguments], list[Keys]]
-"""An instance whose tensors have different kinds of groups becomes several policies."""
+"""Translates an instance into a list of policy settings: several if its tensors have different kinds of groups."""
 
 
 def unsupported(fix: str) -> Translator:
+    """Return a translator that rejects its class, with `fix` as the advice."""
+
     def refuse(args: Arguments) -> list[Keys]:
         raise InputError(f"{args.given['class']} is not supported. {fix}", ("class",))
 

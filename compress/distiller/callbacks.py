@@ -51,12 +51,12 @@ class ParameterMasker(NamedTuple):
 
 class _Maskers(dict[str, ParameterMasker]):
     def __missing__(self, name: str) -> ParameterMasker:
-        """A name is found with or without `module`."""
+        """Look the name up again, ignoring DataParallel's `module`."""
         return {without_module(key): masker for key, masker in self.items()}[without_module(name)]
 
 
 def _without_wrappers(model: nn.Module) -> nn.Module:
-    """The model itself or, where a child is in DataParallel, a view of it that shares all its layers."""
+    """Return the unwrapped model or, if a child is in DataParallel, an unwrapped view that shares all its layers."""
     model = unwrap(model)
     if all(unwrap(child) is child for child in model.children()):
         return model
@@ -69,7 +69,10 @@ def _without_wrappers(model: nn.Module) -> nn.Module:
 
 
 class CompressionScheduler:
-    """It knows neither the number of epochs nor their length until the loop's calls tell it."""
+    """Runs compression policies from Distiller's callbacks, such as `on_epoch_begin`.
+
+    It learns the number of epochs and their length only from those calls.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self._factory = model, PolicyFactory(Samples(_without_wrappers(model)), _ENDLESS)
@@ -95,7 +98,7 @@ class CompressionScheduler:
         self._timed.append((policy, policy.window.epochs))
         self._core.add(policy)
         if entry.fake_quantize and not is_quantized(inner := unwrap(self.model)):
-            # The view has got the quantizers, but it is the model that is saved and that switches modes.
+            # The quantizers were added to the view. The model needs them too, for saving and for train()/eval().
             inner.add_module(QUANTIZERS, quantizers_of(self._core.model).train(inner.training))
 
     def _splits_batches(self) -> bool:
@@ -214,7 +217,7 @@ class CompressionScheduler:
         return {"masks_dict": masks, "nncompress": self._core.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any], normalize_dataparallel_keys: bool = True) -> None:
-        """This also repeats any thinning, so load the model's and the optimizer's states after it."""
+        """Restore the scheduler's state. It repeats any thinning, so load the model and the optimizer afterwards."""
         if "masks_dict" not in state:
             raise InputError("this is not a scheduler's state: it has no masks_dict.")
         own = state.get("nncompress")
@@ -233,6 +236,10 @@ def file_config(
     scheduler: CompressionScheduler | None = None,
     resumed_epoch: int | None = None,
 ) -> CompressionScheduler:
+    """Add a schedule's policies to `scheduler`, or to a new one, and return it.
+
+    With `resumed_epoch`, the learning rate is set to its value after that epoch.
+    """
     schedule, document = load_schedule(filename if isinstance(filename, Mapping) else Path(filename))
     scheduler = scheduler or CompressionScheduler(model)
     with document.locating(), under("schedule"):

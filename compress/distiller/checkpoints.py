@@ -15,12 +15,13 @@ from compress.scheduling.structure import fit_widths
 
 log = logging.getLogger(__name__)
 PICKLED_PACKAGES = ("torch.optim.", "distiller.", "numpy.")
-"""Where the optimizer's class, thinning recipes, quantizer settings and scores come from. None is needed."""
+"""The packages of a checkpoint's pickled objects: the optimizer's class, thinning recipes, quantizer settings and
+scores. None of these objects is needed."""
 _OWN_KEYS = {"arch", "compression_sched", "thinning_recipes", "quantizer_metadata"}
 
 
 def is_checkpoint(content: Any) -> bool:
-    """A plain training script saves `arch` too, so that alone doesn't tell."""
+    """Tell whether this is a Distiller checkpoint. `arch` alone is not enough, as plain training scripts save it."""
     if not (isinstance(content, Mapping) and isinstance(content.get("state_dict"), Mapping)):
         return False
     marks = content.keys() & {*_OWN_KEYS, "is_parallel", "optimizer_type", "extras"}
@@ -42,6 +43,10 @@ def load(model: nn.Module, content: Mapping[str, Any]) -> bool:
 
 
 def masks_for(model: nn.Module, saved: Mapping[str, Tensor | None], strict: bool) -> dict[str, Tensor]:
+    """Convert saved masks into boolean masks by the model's parameter names.
+
+    A mask that fits no parameter is an error if `strict`, and is otherwise dropped with a warning.
+    """
     parameters, masks = dict(model.named_parameters()), {}
     for written, mask in saved.items():
         name = without_module(written)
@@ -61,7 +66,7 @@ def _fit(model: nn.Module, state: Mapping[str, Tensor]) -> None:
     head, weight = list(layer_weights(model).items())[-1]
     for name in (head, f"{head.removesuffix('weight')}bias"):
         if name in shapes:
-            shapes[name][0] = len(weight)  # the classes are the data's
+            shapes[name][0] = len(weight)  # keep the model's number of classes, which comes from the data
     fit_widths(model, shapes)
 
 

@@ -56,7 +56,7 @@ def recipe_for(args: argparse.Namespace) -> Keys:
 
 
 def _continue(recipe: Keys, path: Path) -> None:
-    """Train the epochs after the checkpoint's, with its optimizer's settings."""
+    """Change the recipe to train only the epochs after the checkpoint's, with the checkpoint's optimizer settings."""
     from compress.distiller import checkpoints
     from compress.models.weights import read_tensors
 

@@ -34,7 +34,7 @@ class KnowledgeDistillationPolicy:
         self._logits: tuple[Tensor, Tensor] | None = None
 
     def forward(self, *inputs: Any) -> Any:
-        """The student's outputs. In the policy's epochs, the teacher sees the inputs too."""
+        """Return the student's outputs. While the policy is active, also run the teacher and keep both for `blend`."""
         if not self.active:
             return self.student(*inputs)
         with torch.no_grad():
@@ -44,7 +44,7 @@ class KnowledgeDistillationPolicy:
         return outputs
 
     def blend(self, loss: Tensor) -> tuple[Tensor, Tensor]:
-        """The new loss, and the divergence without its factor T²."""
+        """Return the weighted sum of `loss` and the distillation loss, and the KL divergence without its factor T²."""
         if self._logits is None:
             raise InputError(
                 "distillation has seen no batch. Call the policy's forward(inputs) in the place of the model."

@@ -7,7 +7,7 @@ from compress.distiller.architectures import PREPROCESSING
 from compress.distiller.arguments import NUMBER, Arguments, Keys, Translator, choose, tensor_name, unsupported
 from compress.errors import InputError, under
 
-# `Rows` is a linear layer's inputs to a ranked pruner, but its outputs to a regularizer.
+# `Rows` means a linear layer's inputs in a ranked pruner, but its outputs in a regularizer.
 _RANKED_GROUPS = {"Filters": "filter", "3D": "filter", "Channels": "channel", "Rows": "channel", "Blocks": "block"}
 _GROUPS = {
     "2D": "kernel",
@@ -83,7 +83,7 @@ def _magnitude(args: Arguments) -> list[Keys]:
 
 
 def _regimes(args: Arguments) -> dict[tuple[str, ...], Keys]:
-    """The tensors and their strengths, by their groups."""
+    """Parse `reg_regims` into {group types: {tensor name: strength}}."""
     regimes: dict[tuple[str, ...], Keys] = {}
     for name, regime in args.take("reg_regims", dict).items():
         if not isinstance(regime, list) or len(regime) != 2:
@@ -130,6 +130,7 @@ PRUNERS: dict[str, Translator] = {
 
 
 def with_pruner_args(keys: Keys, args: Arguments) -> Keys:
+    """Return a pruner's settings, updated with the `args` of the policy that uses it."""
     flags: Keys = {ours: True for theirs, ours in _POLICY_FLAGS.items() if args.take(theirs, bool, False)}
     if steps := args.take("mini_batch_pruning_frequency", int, 0):
         flags["refresh_steps"] = steps
@@ -160,6 +161,7 @@ REGULARIZERS: dict[str, Translator] = {
 
 
 def with_regularizer_args(keys: Keys, args: Arguments) -> Keys:
+    """Return a regularizer's settings, updated with the `args` of the policy that uses it."""
     # Without a threshold there is no mask to keep.
     return keys | {"keep": True} if args.take("keep_mask", bool, False) and "zero_by" in keys else keys
 

@@ -89,7 +89,8 @@ def _layer(args: Arguments, inherited: Keys, bits_key: str) -> Keys:
 
 def _override(defaults: Keys, args: Arguments) -> Keys:
     keys = _layer(args, defaults, "bits_weights")
-    # Whether integers are simulated, and who rounds a value between two layers, is the placement's business here.
+    # These two are accepted and ignored. Our placement of quantizers decides whether integers are simulated, and
+    # which of two layers rounds the value between them.
     args.take("fake", bool, False), args.take("quantize_inputs", bool, True)
     args.refuse("bits_bias", 32, "Biases have 32 bits.")
     for index, settings in args.take("input_overrides", dict, {}).items():
@@ -130,7 +131,10 @@ def _post_training(args: Arguments) -> list[Keys]:
 
 
 def find_statistics(written: str | None, folder: Path) -> str | None:
-    """Distiller counts the path from the working folder. The schedule's own surroundings come next."""
+    """Return the absolute path of the activation statistics file, or None if the schedule names none.
+
+    As in Distiller, the path is relative to the working folder. The schedule's `folder` and its parent are tried next.
+    """
     if written is None:
         log.warning("There is no model_activation_stats, so fixed ranges are measured in the place of dynamic ones.")
         return None

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class Family(NamedTuple):
+    """A section of a Distiller schedule: our policy kind for it, and the translators of its classes and `args`."""
+
     kind: str
     classes: Mapping[str, Translator]
     with_args: Callable[[Keys, Arguments], Keys] = lambda keys, _: keys
@@ -35,7 +37,10 @@ Instances = dict[tuple[str, str], list[Keys]]
 
 
 def load_schedule(source: RecipeSource) -> tuple[Schedule, Document]:
-    """The document has the schedule under the key `schedule`, as a recipe does."""
+    """Load a schedule in our format or Distiller's, and return it with its document.
+
+    The document has the schedule under the key `schedule`, as a recipe does.
+    """
     document = Document.read({"schedule": None})
     document.graft(("schedule",), read_source(source, "schedules", Path(), is_distiller))
     with document.locating():
@@ -46,7 +51,10 @@ def load_schedule(source: RecipeSource) -> tuple[Schedule, Document]:
 
 
 def translate_schedule(document: Document) -> None:
-    """After the overrides, which address a Distiller schedule by its own keys."""
+    """Replace a Distiller schedule in the document with its translation.
+
+    Call this after applying overrides, because they address a Distiller schedule by its own keys.
+    """
     if not is_distiller(written := document.get(("schedule",))):
         return
     with under("schedule"):
@@ -65,7 +73,7 @@ def is_distiller(data: Any) -> bool:
 
 
 def translate(data: Keys, folder: Path) -> list[tuple[Keys, Key]]:
-    """The policies, each with the key of the instance that it came from."""
+    """Translate a Distiller schedule into our policies, each paired with the key of the instance it came from."""
     top = Arguments(data)
     top.take("version", object, None)
     instances = _instances(top)
@@ -108,14 +116,14 @@ def _validated(entry: Keys) -> Keys:
     try:
         PolicySpec.parse(entry)
     except InputError as error:
-        # The key is one of ours, which the file doesn't have.
+        # The error's key is from the translation and is not in the user's file, so it goes into the message.
         where = dotted(error.key[1:] or error.key)
         raise InputError(f"{where}: {error.message}" if where else error.message) from None
     return entry
 
 
 def _outside_policies(instances: Instances, folder: Path) -> list[tuple[Keys, Key]]:
-    """The post-training quantizer is found by its class."""
+    """Return the entry for a post-training quantizer, which is found by its class and needs no policy to name it."""
     entries: list[tuple[Keys, Key]] = []
     for (family, name), parts in instances.items():
         if parts and parts[0].get("method") == "ptq":
