@@ -1,4 +1,4 @@
-"""How active each filter is, read at the first ReLU module that runs after its layer."""
+"""Activation statistics for each filter, measured at the first ReLU module that runs after its layer."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,7 +18,7 @@ _BATCHES = 8
 
 
 class _Hook:
-    """A forward hook that a copy of the model drops, so that only the model itself feeds the statistics."""
+    """A forward hook that does nothing in a deep copy of the model, so that only the original feeds the statistics."""
 
     def __init__(self, action: Callable[[nn.Module, Any], None]) -> None:
         self.action = action
@@ -31,13 +31,17 @@ class _Hook:
 
 
 class Activity:
-    """Given data, it runs its own passes. Without, it watches the user's, and prefers their latest validation."""
+    """Collects the activation statistics by which filters are ranked.
+
+    If `samples` has data, it runs its own forward passes. Otherwise it hooks into the user's passes, and prefers their
+    latest validation to their training passes.
+    """
 
     def __init__(self, samples: Samples, weights: Iterable[str], criterion: str) -> None:
         self.model, self.samples = samples.model, samples
         self.weights, self.measure = list(weights), ACTIVATION_CRITERIA[criterion]
         self.totals: dict[str, dict[bool, Tensor]] = {}
-        """By weight, and by whether the passes were training."""
+        """The summed scores, keyed by the weight's name and then by whether the model was in training mode."""
         self._modes: dict[str, bool] = {}
         self._waiting: set[str] = set()
         self._hooks: list[RemovableHandle] = []
@@ -69,6 +73,7 @@ class Activity:
             totals[training], self._modes[name] = totals[training] + scores if continues else scores, training
 
     def collect(self) -> None:
+        """Measure the statistics anew if there is data. In either case, later passes start new sums."""
         if self.samples.data is not None:
             self.totals, self._modes = {}, {}
             self._attach()

@@ -1,4 +1,4 @@
-"""The biases and batch norms that would let a zeroed filter still write something."""
+"""Finding the biases and batch norms that can make a zeroed filter's output nonzero."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -16,18 +16,20 @@ from compress.graph.operators import module_of, operator_of
 
 
 class Companions:
+    """Finds the batch norm and the per-channel parameters that belong to each of the named weights."""
+
     def __init__(self, samples: Samples, weights: Iterable[str]) -> None:
         self.model = samples.model
         chains = _chains(samples)
         self._chains = {name: chains.get(name.rpartition(".")[0], []) for name in weights}
 
     def norm(self, weight: str) -> nn.Module | None:
-        """The batch norm that reads the layer's output."""
+        """Return the batch norm that reads the layer's output, if there is one."""
         modules = [self.model.get_submodule(path) for path in self._chains[weight][:1]]
         return next((module for module in modules if isinstance(module, BATCH_NORMS)), None)
 
     def shifts(self, weight: str) -> list[str]:
-        """The parameters that have one entry for each of this weight's filters, and must be zero with it."""
+        """Return the names of the parameters that have one entry per filter and must be zeroed with the filter."""
         layer, attribute = owner_of(self.model, weight)
         if attribute != "weight" or not ((found := type_of(layer)) and not found.output_axis):
             return []
@@ -40,7 +42,10 @@ class Companions:
 
 
 def _chains(samples: Samples) -> dict[str, list[str]]:
-    """For each layer, the modules that alone take its channels on, one by one."""
+    """Map each layer to the chain of channel-wise modules after it, each the sole consumer of the value before it.
+
+    If the model can't be traced, pair each batch norm with the module that is registered before it.
+    """
     model = samples.model
     try:
         graph = capture(model, samples.example())["eval"] if samples.has_example else trace_without_example(model)

@@ -28,7 +28,10 @@ class FakeQuantization(EpochPolicy):
         self.plan.notes.append("The model is quantized from the first step to the last, whatever the window.")
 
     def bind_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """PACT's clips get a group of their own, unless the optimizer has them already and their decay is its own."""
+        """Give PACT's learned clipping values their own parameter group.
+
+        Nothing changes if the optimizer already has them and `clip_decay` is not set.
+        """
         clips, decay = list(quantizers_of(self.model).parameters()), self.settings.clip_decay
         own = set(map(id, clips))
         if own <= {id(p) for group in optimizer.param_groups for p in group["params"]} and (decay is None or not own):

@@ -1,4 +1,4 @@
-"""Setting the optimizer's rate at the end of an epoch, to a curve's value at the next one."""
+"""The `learning_rate` policy: at the end of an epoch, it sets the rate to a curve's value for the next epoch."""
 
 import logging
 import warnings
@@ -28,7 +28,7 @@ class RatePolicy(EpochPolicy):
         self.optimizer: torch.optim.Optimizer | None = None
         self.plateau: Any = None
         self.awaited: int | None = None
-        """The epoch whose validation the plateau rule has yet to hear of."""
+        """The epoch whose validation result ReduceLROnPlateau is still waiting for."""
         self._warned = False
         self.plan = Plan(f"set the learning rate ({settings.scheduler or settings.curve})")
         if settings.scheduler:
@@ -53,14 +53,14 @@ class RatePolicy(EpochPolicy):
         self.catch_up(self.window.offset)
 
     def catch_up(self, epoch: int) -> None:
-        """Set the rate that the epochs before this one would have left."""
+        """Set the rate to its value at the start of `epoch`, as if the earlier epochs had run."""
         if self.plateau is None and (past := bisect_left(self.window.epochs, epoch)):
             self.end_epoch(self.window.epochs[past - 1])
 
     def rate(self, initial: float, epoch: int) -> float:
         if not self.settings.scheduler:
             return initial * Decay(**self.settings.model_dump(exclude_defaults=True)).at(epoch)
-        # Stepping a replica up from epoch 0 gives the closed form, which few of torch's classes expose.
+        # Few of torch's schedulers have a closed form, so step a fresh one from epoch 0.
         replica = self._replica(initial)
         with warnings.catch_warnings(action="ignore"):
             for _ in range(min(epoch, getattr(replica, "total_steps", epoch + 1) - 1)):

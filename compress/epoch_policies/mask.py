@@ -25,12 +25,12 @@ class Masker(EpochPolicy):
         self.needs_gradients = settings.needs_gradients
         self.idle_between_updates = not (settings.forward_only or settings.refresh_steps or settings.discard)
         self.passing: dict[str, Tensor] = {}
-        """Masks that last for a forward pass or a step, and so stay out of the model's store."""
+        """The temporary masks. They last for a forward pass or a step, so they are not in the model's mask store."""
         self.gains: dict[str, float] = {}
-        """What `bernoulli` multiplies the surviving filters by."""
+        """The factors by which `bernoulli` scales the surviving filters."""
         self.dense: dict[str, Tensor] = {}
         self.silenced: dict[str, Tensor] = {}
-        """The values that biases and batch norms had, for filters that return."""
+        """The values of biases and batch norms before masking, to restore when a filter is unmasked."""
         self.begun = False
         amounts = "/".join(f"{amount:g}" for amount in sorted(set(self.rule.amounts.values())))
         ramp = "" if settings.initial_sparsity is None else f", cubic ramp from {settings.initial_sparsity:g}"
@@ -63,7 +63,10 @@ class Masker(EpochPolicy):
 
     @torch.no_grad()
     def _make_lasting(self, masks: Mapping[str, Tensor]) -> None:
-        """A filter's bias and batch norm are masked with it, so that removing it later changes no output."""
+        """Put the masks into the model's mask store.
+
+        A filter's bias and batch norm are masked with it, so that removing it later changes no output.
+        """
         store = self.masks
         shifts: dict[str, Tensor] = {}
         if self.settings.group == "filter" and self.rule.companions:
@@ -71,7 +74,7 @@ class Masker(EpochPolicy):
                 shifts |= dict.fromkeys(self.rule.companions.shifts(name), mask.flatten(1).any(1))
         for name in shifts:
             values = self._tensor(name)
-            # A returning filter behind a zeroed norm would never get a gradient.
+            # Restore the values for unmasked filters, which would get no gradient through a zeroed batch norm.
             if name in store and name in self.silenced and self.silenced[name].shape == values.shape:
                 self.silenced[name] = torch.where(store[name] == 0, self.silenced[name], values)
                 values.copy_(torch.where(shifts[name], self.silenced[name], values))
@@ -97,6 +100,7 @@ class Masker(EpochPolicy):
             self.masks.apply()
 
     def apply_passing(self) -> None:
+        """Multiply the weights by the temporary masks and by the `bernoulli` gains."""
         self._multiply(self.passing)
         self._multiply(self.gains)
         if not self.settings.dense_copy:
@@ -116,7 +120,7 @@ class Masker(EpochPolicy):
             self._tensor(name).copy_(values)
 
     def end_batch(self, epoch: int) -> None:
-        self._restore_dense()  # still there if mixed precision skipped the optimizer
+        self._restore_dense()  # needed if mixed precision skipped the optimizer step
         if self.settings.discard:
             if not self.settings.forward_only:
                 self._multiply(self.passing)

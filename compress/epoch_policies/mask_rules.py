@@ -21,6 +21,8 @@ from compress.pruning.selection import SMALLEST_SCORE, keep_flags, lowest_flags
 
 
 class MaskRule:
+    """Computes the masks of a `mask` policy. `memory` holds the statistics that it reuses across epochs."""
+
     def __init__(
         self, settings: MaskSettings, window: EpochWindow, samples: Samples, seed: int, memory: dict[str, Any]
     ) -> None:
@@ -52,7 +54,7 @@ class MaskRule:
                 )
 
     def masks(self, epoch: int, index: int, previous: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Flags of the weights that stay. A tensor that is left out keeps the mask that it has."""
+        """Return the masks by tensor name, true where a weight is kept. A tensor that is left out keeps its mask."""
         if self.activity:
             self.activity.collect()
         if self.settings.criterion == "gradient":
@@ -88,7 +90,10 @@ class MaskRule:
         return amount
 
     def _led(self, epoch: int, index: int) -> Tensor | None:
-        """The leader is ranked again only when the share changes."""
+        """Return the keep flags of the first tensor's groups, which all the tensors share.
+
+        The ranking is reused until the sparsity or the tensor's shape changes.
+        """
         self._check_followers()
         leader = next(iter(self.amounts))
         asked = [self._share(leader, epoch, index), list(tensor_at(self.model, leader).shape)]
@@ -127,7 +132,7 @@ class MaskRule:
         return {name: weight.detach() * weight.grad for name, weight in weights.items() if weight.grad is not None}
 
     def _frozen(self, name: str, values: Tensor) -> list[float]:
-        """The mean and the standard deviation, as they were at first use."""
+        """Return the mean and the standard deviation of the values, as cached at the first call for this name."""
         if name not in self.memory:
             self.memory[name] = [float(values.mean()), float(values.std()) if values.numel() > 1 else 0.0]
         moments: list[float] = self.memory[name]
@@ -151,7 +156,10 @@ class MaskRule:
         return magnitudes > limit
 
     def _two_slope(self, final: float, elapsed: int) -> float:
-        """From "Exploring Sparsity in Recurrent Neural Networks" (Narang 2017)."""
+        """Return the threshold after `elapsed` epochs of a two-slope ramp.
+
+        The ramp is from "Exploring Sparsity in Recurrent Neural Networks" (Narang 2017).
+        """
         knee, span = self.settings.knee, self.window.stop - self.window.epochs[0]
         rise = 2 * final / (2 * knee + 3 * (span - knee))
         return rise * (elapsed + 1 if elapsed < knee else knee + 1 + self.settings.slope * (elapsed - knee + 1))
@@ -160,6 +168,6 @@ class MaskRule:
 def _by_level(weight: Tensor, share: float, previous: Tensor | None) -> Tensor:
     scores = weight.abs().clamp_(min=SMALLEST_SCORE)
     if previous is not None:
-        # Of the weights that are zero, those that were masked go first.
+        # Among weights that are zero, prune the previously masked ones first.
         scores.masked_fill_((previous == 0) & (weight == 0), 0)
     return keep_flags(scores.reshape(1, -1), int(share * weight.numel())).view(weight.shape)

@@ -1,4 +1,4 @@
-"""The `penalize` policy: a strength for each tensor, which is also the size below which its groups are zeroed."""
+"""The `penalize` policy: a sparsity penalty whose strength for each tensor is also its threshold for zeroing groups."""
 
 from itertools import product
 from typing import Any
@@ -38,7 +38,7 @@ class Penalty(EpochPolicy):
 
     def _term(self, weight: Tensor) -> Tensor:
         method, groups = self.settings.method, self.settings.groups
-        # Distiller smooths the norms of a convolution's channels, and no others.
+        # As in Distiller, only the norms of a convolution's channels are smoothed with an epsilon.
         terms = [
             penalty(method, self.tilings[g].rows(weight), 1e-8 * (g == "channel" and weight.ndim > 2)) for g in groups
         ]

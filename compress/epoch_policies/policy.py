@@ -43,7 +43,10 @@ class EpochPolicy(Policy):
             self.end_epoch(epoch)
 
     def last_update_in_run(self, at_its_end: bool = False) -> int:
-        """The first or the last step of the last epoch that it acts in, or -1 if the run has none."""
+        """Return the first step of the last epoch that the policy acts in, or with `at_its_end` the last step.
+
+        Return -1 if it acts in no epoch of the run.
+        """
         return (
             self.window.last_update + at_its_end * (self.window.length - 1)
             if self.window.start < self.window.end
@@ -52,7 +55,7 @@ class EpochPolicy(Policy):
 
 
 def named_amounts(model: nn.Module, amounts: Mapping[str, float]) -> dict[str, float]:
-    """The amounts under the names that the mask store knows, with `*` spelled out."""
+    """Return the amounts by canonical parameter name, as the mask store uses, with `*` expanded to all the others."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     canonical = {id(parameter): name for name, parameter in model.named_parameters()}
     found = {}
@@ -66,7 +69,10 @@ def named_amounts(model: nn.Module, amounts: Mapping[str, float]) -> dict[str, f
 
 
 def first_axis_tiling(model: nn.Module, names: Iterable[str], group: str, block: Sequence[int] = (1, 1)) -> Tiling:
-    """Groups as Distiller has them: a filter lies along the first axis, whatever the layer."""
+    """Return the tiling for a kind of group, after checking that it fits the named tensors.
+
+    As in Distiller, a filter lies along the first axis, whatever the layer's type.
+    """
     tiling = Tiling((1, block[0] * block[1], 1), wraps=True) if block[1] > 1 else Tiling.of(group, block)
     for name in names:
         weight = tensor_at(model, name)

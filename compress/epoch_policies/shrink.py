@@ -1,4 +1,4 @@
-"""The `shrink` policy: thinning from one side, at the first step of each of its epochs."""
+"""The `shrink` policy: it removes zero filters or zero input channels at the first step of each of its epochs."""
 
 import logging
 
