@@ -23,7 +23,7 @@ PRETRAINED_ARGUMENTS: dict[str, dict[str, Any]] = {
     "torchvision/inception_v3": {"transform_input": True},
     "torchvision/vit_h_14": {"image_size": 518},
 }
-"""What torchvision changes about these models when it loads their weights."""
+"""The arguments that torchvision sets for these models when it loads their pretrained weights."""
 _LOADING_ARGUMENTS = (
     "weights",
     "weights_backbone",
@@ -35,7 +35,7 @@ _LOADING_ARGUMENTS = (
 
 
 def build(name: str, **args: Any) -> nn.Module:
-    """A newly initialized model, for anything that a recipe's `model.name` may be."""
+    """Build a newly initialized model from any name that a recipe's `model.name` accepts."""
     return build_model(name, args)
 
 
@@ -89,7 +89,7 @@ def _factory(name: str) -> Callable[..., Any]:
 
 
 def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    """`args`, completed with those facts about the data that the model has a parameter for."""
+    """Return `args`, completed with the facts about the data, such as `num_classes`, that the model accepts."""
     if name.startswith(HUB):
         return hub.fitted_arguments(name.removeprefix(HUB), args, facts)
     if name.startswith("timm/"):
@@ -102,7 +102,7 @@ def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any
 
 
 def expected_inputs(name: str, pretrained: bool, args: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The preprocessing that a library's model needs, as values for the `data` block."""
+    """Return the preprocessing that a library's model needs, as values for the `data` block."""
     library, _, inner = name.partition("/")
     if name.startswith(HUB):
         return hub.expected_inputs(inner, args or {}, pretrained)
@@ -136,7 +136,7 @@ def _preset(name: str) -> dict[str, Any]:
 
 
 def pretrained_labels(name: str, args: Mapping[str, Any]) -> list[str] | None:
-    """What the outputs of a model with published weights stand for."""
+    """Return the class names of a pretrained model's outputs, or None if they are unknown."""
     library, _, inner = name.partition("/")
     if name.startswith(HUB):
         return hub.labels_of(hub.config_of(inner, args))
@@ -146,7 +146,7 @@ def pretrained_labels(name: str, args: Mapping[str, Any]) -> list[str] | None:
 
 
 def _timm_labels(config: Any) -> list[str] | None:
-    """timm knows the names of ImageNet's classes, and tells its subsets apart by their sizes."""
+    """Return ImageNet's class names if timm recognizes a subset by the number of classes, or else the indices."""
     data, count = import_module("timm.data"), config.num_classes or 0
     if subset := data.infer_imagenet_subset({"num_classes": count}):
         return list(data.ImageNetInfo(subset).label_descriptions())
@@ -168,7 +168,10 @@ def pretrained_state(name: str) -> dict[str, Tensor]:
 
 
 def _unfrozen_state(model: nn.Module) -> dict[str, Tensor]:
-    """torchvision builds trained detectors with frozen batch norms, some with an epsilon of 0. Ours have 1e-5."""
+    """Return the state dict, with frozen batch norms rescaled to give the same outputs at an epsilon of 1e-5.
+
+    torchvision builds pretrained detectors with frozen batch norms, some with an epsilon of 0. Ours have 1e-5.
+    """
     norm: Any
     for norm in model.modules():
         if type(norm).__name__ == "FrozenBatchNorm2d":

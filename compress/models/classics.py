@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 def _pixels_left(input_size: Sequence[int]) -> int:
-    """After two 5×5 convolutions, each with its pooling."""
+    """Return the number of pixels left after two 5×5 convolutions, each followed by 2×2 pooling."""
     rows, columns = (((size - 4) // 2 - 4) // 2 for size in input_size)
     if min(rows, columns) < 1:
         raise ValueError("it needs images of at least 16×16 pixels")
@@ -53,7 +53,7 @@ class CifarVgg16(nn.Module):
 
 
 class MobileNet(nn.Module):
-    """Version 1, from "MobileNets" (Howard 2017)."""
+    """MobileNet version 1, from "MobileNets" (Howard 2017)."""
 
     def __init__(self, num_classes: int = 1000, in_channels: int = 3) -> None:
         super().__init__()
@@ -101,7 +101,7 @@ class AlexNetBN(nn.Module):
 
 
 class LeNet5(nn.Module):
-    """In the widths that the pruning literature uses."""
+    """LeNet-5, by default with the layer widths that the pruning literature uses."""
 
     def __init__(
         self,

@@ -26,7 +26,10 @@ _OWN_ARGUMENTS = ("config", "architecture", "num_classes")
 
 
 def config_of(name: str, args: Mapping[str, Any]) -> dict[str, Any]:
-    """As plain data, which a checkpoint stores among the arguments. Other arguments replace its values."""
+    """Return the model's config as plain data, which a checkpoint stores among the model's arguments.
+
+    The other arguments override the config's values.
+    """
     config: dict[str, Any] = args.get("config") or json.loads(from_hub("AutoConfig", name).to_json_string(False))
     changes = {key: value for key, value in args.items() if key not in (*_OWN_ARGUMENTS, STANDARDIZE)}
     if unknown := [key for key in changes if key not in (*config, "attn_implementation")]:
@@ -48,14 +51,20 @@ def kind_of(args: Mapping[str, Any], config: Mapping[str, Any]) -> str | None:
 
 
 def labels_of(config: Mapping[str, Any]) -> list[str] | None:
-    """Every config has two labels, also that of a model without a classifier."""
+    """Return the class names in the config, or None for a model without a classifier.
+
+    The architecture decides, because even the config of such a model has two default labels.
+    """
     if not any(word in str(config.get("architectures")) for word in ("Classification", "Segmentation", "Detection")):
         return None
     return [label for _, label in sorted(config["id2label"].items(), key=lambda item: int(item[0]))]
 
 
 def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any]) -> dict[str, Any]:
-    """The head is the one that the config names, unless the data's targets need another kind."""
+    """Return `args`, completed with the architecture, config and number of classes that suit the data.
+
+    The head is the one that the config names, unless the data's targets need another kind.
+    """
     config = config_of(name, args)
     named, head = _architecture(config), facts.get("head", "")
     fitted = {"architecture": named if head in named else f"AutoModel{head}", "config": config}
@@ -64,14 +73,14 @@ def fitted_arguments(name: str, args: Mapping[str, Any], facts: Mapping[str, Any
     if facts.get("kind") == "labels":
         config["problem_type"] = "multi_label_classification"
     if config.get("pad_token_id") is None and "pad_token_id" in facts:
-        config["pad_token_id"] = facts["pad_token_id"]  # a decoder's classifier finds the last token by it
+        config["pad_token_id"] = facts["pad_token_id"]  # a decoder's classifier needs it to find the last token
     if labels := facts.get("labels"):
         config |= {"id2label": {str(n): label for n, label in enumerate(labels)}, "label2id": None}
     return fitted | {key: facts[key] for key in ["num_classes"] if key in facts} | dict(args) | {"config": config}
 
 
 def build(name: str, args: Mapping[str, Any]) -> nn.Module:
-    # These keys can name kernels on the hub, which are code too.
+    # The `*_implementation` keys can name kernels on the hub. Those are remote code, so they need trust.
     values = {
         key: value
         for key, value in config_of(name, args).items()
@@ -95,7 +104,10 @@ def build(name: str, args: Mapping[str, Any]) -> nn.Module:
 
 
 def load_pretrained(model: Any, name: str) -> bool:
-    """Returns whether the model had to keep a new head. transformers knows how its weights were named over time."""
+    """Load the published weights into the model, and return whether it had to keep a newly initialized head.
+
+    The weights go through `from_pretrained`, because transformers knows their older names.
+    """
     with loading(name):
         keys = {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": torch.float32}
         trained, outcome = type(model).from_pretrained(name, config=model.config, **keys)
@@ -118,7 +130,7 @@ def as_published(model: Any, name: str, args: Mapping[str, Any]) -> nn.Module:
 
 
 def skeleton(name: str, args: Mapping[str, Any]) -> Any:
-    """Return the model without any weights, which takes no time to build."""
+    """Build the model on the meta device, which is fast because no weights are allocated."""
     with torch.device("meta"):
         return build(name, args)
 
@@ -128,6 +140,7 @@ def generation_file(name: str) -> bytes | None:
 
 
 def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dict[str, Any]:
+    """Return the tokenizer or the image preprocessing that the model needs, as values for the `data` block."""
     model = skeleton(name, args)
     if model.main_input_name in AUDIO_INPUTS:
         return {"tokenizer": name}
@@ -146,7 +159,7 @@ def expected_inputs(name: str, args: Mapping[str, Any], pretrained: bool) -> dic
 
 
 def _positions(model: Any) -> int:
-    """RoBERTa and its kin count positions from after the padding's."""
+    """Return the longest sequence that the model accepts. RoBERTa-style models start positions at padding_idx + 1."""
     tables = [module for path, module in model.named_modules() if path.endswith("position_embeddings")]
     skipped = [table.padding_idx + 1 for table in tables if getattr(table, "padding_idx", None) is not None]
     return int(max(getattr(model.config, "max_position_embeddings", 0), 0) or 512) - int(max(skipped, default=0))

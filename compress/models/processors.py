@@ -1,6 +1,7 @@
-"""What a transformers image processor does to a picture, as values for a recipe's `data` block.
+"""Translating a transformers image processor into values for a recipe's `data` block.
 
-Each family has its own rule for resizing and scaling. So the values are read off what the processor makes of probes.
+Each model family has its own rules for resizing and scaling, so the values are inferred from the processor's outputs on
+test images.
 """
 
 import logging
@@ -15,15 +16,16 @@ from compress.core.resizing import resize_picture
 
 log = logging.getLogger(__name__)
 _PROBE_SHAPE = (217, 301)
-"""The probe's sides are odd and unequal, so that it shows how a crop is rounded."""
+"""The shape of the test image. Its sides are odd and unequal, so that it shows how a crop is rounded."""
 _MOST_LEVELS_APART = 2.5
-"""A processor may round between its steps. On noise, a wrong crop differs by dozens."""
+"""The tolerance, in 8-bit levels, for matching the processor, which may round between its steps. On a noise image, a
+wrong crop differs by dozens of levels."""
 INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
-"""These are Pillow's numbers, by which processors name them."""
+"""Maps Pillow's resampling codes, which processors use, to the names of the interpolations."""
 
 
 def processor_settings(processor: Any, channels: int) -> dict[str, Any]:
-    """Return the settings. Their `resizing` is `transformers` only if they reproduce the processor."""
+    """Return the processor's `data` settings. `resizing` is `transformers` only if they reproduce the processor."""
     mode = "L" if channels == 1 else "RGB"
     plain = _processed(processor, [Image.new(mode, (64, 64), colour) for colour in ("black", "white")])
     black, white = plain[:, :, plain.shape[2] // 2, plain.shape[3] // 2]
@@ -58,7 +60,10 @@ def _processed(processor: Any, pictures: list[Image.Image]) -> np.ndarray:
 
 
 def _possible_crops(processor: Any, height: int) -> Iterator[dict[str, Any]]:
-    """Processors resize to their `size`, or enlarge it by `crop_pct` as ConvNeXt does, or by 256/224 as LeViT does."""
+    """Yield the crop settings that might reproduce the processor.
+
+    Processors resize to their `size`, or to size / `crop_pct` as ConvNeXt does, or to size * 256/224 as LeViT does.
+    """
     sizes = dict(processor.size or {})
     edge = sizes.get("height") or sizes.get("shortest_edge") or height
     enlarged = int(edge / (getattr(processor, "crop_pct", None) or 1)), int(256 / 224 * edge)

@@ -16,7 +16,10 @@ _MOST_STACKED = 1 << 16
 
 
 class Siren(nn.Module):
-    """From (row, column) in -1..1 to a pixel's channels in -1..1, through `depth` sine layers and a linear one."""
+    """An MLP that maps (row, column) in -1..1 to a pixel's channels in -1..1.
+
+    It has `depth` sine layers and a linear one.
+    """
 
     bands: Tensor
 
@@ -56,7 +59,10 @@ class Siren(nn.Module):
 
 
 def _can_fuse(x: Any, linears: list[nn.Linear]) -> bool:
-    """Only where nobody could tell: no tracing, autocast, hooks or gradients for the coordinates."""
+    """Tell whether the layers can run as one autograd node without any visible difference.
+
+    That needs plain linear layers, and no tracing, autocast, hooks or gradients for the coordinates.
+    """
     if type(x) is not Tensor or x.requires_grad or x.ndim != 2 or torch.compiler.is_compiling():
         return False
     watched = any(forward_hooks(layer) or forward_pre_hooks(layer) or type(layer) is not nn.Linear for layer in linears)
@@ -94,7 +100,7 @@ class _SineLayers(torch.autograd.Function):
 
 
 class _StackedLayers(torch.autograd.Function):
-    """The same for small layers of one width, whose calls cost more than their arithmetic.
+    """A variant of `_SineLayers` for small layers of equal width, where call overhead outweighs the arithmetic.
 
     All layers share one tensor, so their cosines and their weights' gradients take one call each. An extra unit that
     is always sin(π/2) = 1 carries the biases.

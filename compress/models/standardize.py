@@ -1,4 +1,4 @@
-"""Standardizing inside a model, so that it takes and gives a table's own units."""
+"""Standardization inside a model, so that its inputs and outputs are in a table's original units."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 STANDARDIZE = "standardize"
-"""The key of the moments among a model's arguments."""
+"""The model argument that holds the means and standard deviations."""
 
 
 class Standardize(nn.Module):
@@ -26,9 +26,10 @@ class Standardize(nn.Module):
 
 
 def standardized(model: nn.Module, moments: Mapping[str, Any] | None) -> nn.Module:
-    """`moments` has the means and standard deviations of the `inputs`, the `targets` or both.
+    """Wrap the model so that it standardizes its inputs and returns its predictions in the original units.
 
-    For a model that returns more than a tensor, its `head` names the layer that gives the prediction.
+    `moments` has the means and standard deviations of the `inputs`, the `targets` or both. For a model that returns
+    more than a tensor, `moments["head"]` names the layer that gives the prediction, and only that layer is wrapped.
     """
     if not moments or any(isinstance(module, Standardize) for module in model.modules()):
         return model

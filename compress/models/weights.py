@@ -1,4 +1,4 @@
-"""Loading state dicts as people save them."""
+"""Loading state dicts from the various layouts in which they are commonly saved."""
 
 import logging
 import pickle
@@ -24,7 +24,7 @@ _WRAPPERS = ("module", "_orig_mod")
 
 
 class Inert:
-    """Takes the place of a pickled class or function, and drops whatever it is given."""
+    """A placeholder for a pickled class or function, which ignores its arguments and state."""
 
     def __init__(self, *_: object, **__: object) -> None:
         pass
@@ -34,17 +34,17 @@ class Inert:
 
 
 def _verify_checksums(path: Path) -> None:
-    """torch writes a checksum for each tensor, or 0 if told not to, but never reads it."""
+    """Check the CRCs in a torch ZIP file. torch writes one per tensor, or 0 if told not to, but never checks them."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             for entry in filter(lambda entry: entry.CRC, archive.infolist()):
                 with archive.open(entry) as file:
-                    while file.read(1 << 20):  # raises at the end
+                    while file.read(1 << 20):  # zipfile raises at the end of an entry if its CRC is wrong
                         pass
 
 
 def _load_torch(path: Path, inert: tuple[str, ...] | None) -> Any:
-    # Files of torch's older format can't be asked for their globals, so each attempt reveals one.
+    # The globals in a file of torch's older format can't be listed, so each failed attempt reveals one more.
     names: list[str] = []
     while True:
         try:
@@ -64,9 +64,10 @@ def _load_torch(path: Path, inert: tuple[str, ...] | None) -> Any:
 
 
 def read_tensors(path: Path, inert: tuple[str, ...] | None = None) -> Any:
-    """The content of a `.safetensors` or torch file. Pickled code is never run.
+    """Return the content of a `.safetensors` or torch file. Pickled code is never run.
 
-    With `inert`, objects become placeholders where they would be refused. Those of its packages go unmentioned.
+    If `inert` is given, pickled objects become placeholders instead of causing an error. A warning lists them, except
+    those from the packages that `inert` names.
     """
     if not path.is_file():
         raise InputError(f"{path} {'is a folder, not a file' if path.is_dir() else 'does not exist'}.")
@@ -88,6 +89,7 @@ def read_tensors(path: Path, inert: tuple[str, ...] | None = None) -> Any:
 
 
 def find_state_dict(content: Any) -> dict[str, Tensor]:
+    """Return the state dict in a checkpoint, searching nested mappings but skipping the optimizer's state."""
     if not isinstance(content, Mapping):
         return {}
     for key in (*_NESTINGS, *content):
@@ -97,7 +99,7 @@ def find_state_dict(content: Any) -> dict[str, Tensor]:
 
 
 def without_wrappers(state: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Undo the names that DataParallel, torch.compile or a module around the model have added."""
+    """Remove the parts of names that DataParallel, torch.compile or a module around the model have added."""
     state = {
         name if name in wanted else ".".join(part for part in name.split(".") if part not in _WRAPPERS): value
         for name, value in state.items()
@@ -112,7 +114,7 @@ def load_weights(model: nn.Module, content: Any, example: Inputs | None = None) 
     wanted = model.state_dict()
     state = without_wrappers(find_state_dict(content), wanted)
     missing = [name for name in wanted if name not in state and not name.endswith("num_batches_tracked")]
-    # A whole other module, such as a loss, is no part of the model. Another layer inside one is a misfit.
+    # An unknown top-level module, such as a loss, is skipped. An unknown layer inside a known module is an error.
     parts = {name.partition(".")[0] for name in wanted}
     extra = [
         name for name in state if (part := name.partition(".")[0]) not in parts and not part.isdigit() and not missing
@@ -136,19 +138,22 @@ def load_weights(model: nn.Module, content: Any, example: Inputs | None = None) 
 
 
 def head_of(model: nn.Module, example: Inputs | None) -> str:
-    """The weight of the layer that makes the first output: the last one to run that the output depends on."""
+    """Return the name of the head's weight. The head is the last layer to run that the first output depends on."""
     probe, called = copy_model(model).eval().requires_grad_(), list[str]()
     weights = layer_weights(probe)
     for name in weights:
         owner_of(probe, name)[0].register_forward_hook(lambda *_, name=name: called.append(name))
     if example is not None:
-        with torch.enable_grad(), suppress(RuntimeError, IndexError):  # the check of the model says what is wrong
+        with torch.enable_grad(), suppress(RuntimeError, IndexError):  # the model check reports such errors
             tensors_in(call(probe, cloned(moved(example, device_of(probe)))))[0].sum().backward()
     return next((name for name in reversed(called) if weights[name].grad is not None), next(reversed(weights), ""))
 
 
 def _is_head(name: str, last: str, model: nn.Module, state: Mapping[str, Tensor]) -> bool:
-    """A layer that has as many outputs as the `last` one, here and in the file, and the same inputs in both."""
+    """Tell whether a tensor belongs to a head whose number of outputs may differ between the model and the file.
+
+    Its layer must have as many outputs as `last`, both in the model and in the file, and the same inputs in both.
+    """
     weights, own = layer_weights(model), f"{name.rpartition('.')[0]}.weight"
     if last not in state or own not in weights or own not in state:
         return False
