@@ -1,4 +1,4 @@
-"""The command line. A verb checks its arguments, calls the layers below and prints. It imports torch late."""
+"""The command line. A verb (subcommand) checks its arguments, calls the library and prints. It imports torch late."""
 
 import gc
 import io
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             return _dispatch(arguments)
         except CompressError as error:
-            if not is_follower() or error.exit_status == 1:  # the first worker reports what all of them meet
+            if not is_follower() or error.exit_status == 1:  # only the first worker reports shared errors
                 print(error if error.exit_status == 130 else f"error: {error}", file=sys.stderr)
             return error.exit_status
         except KeyboardInterrupt:
@@ -78,7 +78,10 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 class _Messages(logging.Handler):
-    """Each warning shows once, though a command may load its data or set up its schedule several times."""
+    """A log handler that prints to stderr, and shows each warning only once.
+
+    A command may load its data or set up its schedule several times, which would repeat the warnings.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -95,7 +98,7 @@ class _Messages(logging.Handler):
 
 @contextmanager
 def _terminal() -> Iterator[None]:
-    """Progress goes to stderr, results to stdout, and SIGTERM means what Ctrl-C does."""
+    """Log progress to stderr, leaving stdout for results, and treat SIGTERM like Ctrl-C."""
     logger, handler = logging.getLogger("compress"), _Messages()
     logger.addHandler(handler)
     logger.setLevel(logging.ERROR if is_follower() else logging.INFO)
@@ -114,7 +117,11 @@ def _terminal() -> Iterator[None]:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Importing torch and tracing a model create millions of objects. By default Python scans them every 700."""
+    """Run the garbage collector less often in this context.
+
+    Importing torch and tracing a model create millions of objects, and by default Python collects every 700
+    allocations.
+    """
     earlier = gc.get_threshold()
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:

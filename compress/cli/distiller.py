@@ -135,7 +135,7 @@ def classifier(args: Namespace) -> int | None:
 
 
 def _other_verb(args: Namespace) -> tuple[Verb | None, list[str]]:
-    """The verb that does this in the place of a run, if any, and its arguments."""
+    """Return the verb that handles --summary, --sense or --dry-run, and its arguments. It is None for a normal run."""
     if sum(map(bool, (args.summary, args.sense, args.dry_run))) > 1:
         raise InputError("give only one of --summary, --sense and --dry-run.")
     if args.sense_range and not args.sense:

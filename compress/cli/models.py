@@ -104,7 +104,10 @@ def export(args: Namespace) -> None:
 
 
 def _deploy(args: Namespace, stored: Path, keys: dict[str, object]) -> None:
-    """The default folder is a new one, since the user may have edited the model card in a run's own deploy/."""
+    """Write the deployment folder for `export --deploy`.
+
+    The default is a new folder, since the user may have edited the model card in the run's own deploy/.
+    """
     folder = next(unused_paths(stored.parent / DEPLOY))
     if args.out and args.deploy is not True:
         raise InputError("--deploy and --out both name the folder to write. Give one of them.")

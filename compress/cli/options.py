@@ -16,11 +16,13 @@ Action = Callable[[Namespace], int | None]
 
 @dataclass(frozen=True)
 class Verb:
+    """A subcommand of the command line."""
+
     name: str
     purpose: str
     options: Sequence[Option]
     action: Action
-    """Its docstring heads the verb's --help, and it returns the exit status."""
+    """The function that runs the verb and returns the exit status. Its docstring heads the verb's --help."""
 
     def parse(self, arguments: Sequence[str], epilog: str | None = None) -> Namespace:
         parser = argparse.ArgumentParser(
@@ -36,6 +38,7 @@ class Verb:
 
 
 def verb(name: str, purpose: str, *options: Option) -> Callable[[Action], Verb]:
+    """Return a decorator that turns a function into a Verb."""
     return lambda action: Verb(name, purpose, options, action)
 
 
@@ -62,6 +65,7 @@ def count(text: str) -> int:
 
 
 def option(*names: str, **keys: Any) -> Option:
+    """Return a function that adds this argument to a parser."""
     return lambda parser: parser.add_argument(*names, **keys)
 
 

@@ -1,4 +1,4 @@
-"""The verbs that find a schedule themselves. Both are faces of one search."""
+"""The `optimize` and `search` verbs, which find a schedule automatically. Both run the same search."""
 
 import time
 from argparse import Namespace
@@ -89,7 +89,7 @@ def optimize(args: Namespace) -> int:
     TRUST,
 )
 def search(args: Namespace) -> int:
-    """As optimize, with a recipe's model, data and training. Only the validation split decides."""
+    """Search like optimize, with a recipe's model, data and training. Only the validation split decides."""
     limits = {key: limit for key in ("bytes", "macs", "latency_ms") if (limit := getattr(args, f"max_{key}"))}
     if not limits and args.max_drop is None:
         raise InputError("give a budget: --max-bytes, --max-macs, --max-latency-ms or --max-drop.")
