@@ -1,4 +1,4 @@
-"""Inputs that are prepared already, from a NumPy .npz file: an array for each input, with the examples first."""
+"""Reading preprocessed inputs from a NumPy .npz file. Each input is an array with the examples along axis 0."""
 
 import zipfile
 from pathlib import Path
@@ -58,7 +58,7 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 def _for_file(arrays: dict[str, Tensor], signature: Signature, path: Path) -> dict[str, Tensor]:
-    """Return the arrays in the file's order. One array for one input may have any name."""
+    """Fit the arrays to the ONNX file's inputs in order, type and shape. A lone input's array may have any name."""
     names = [port.name for port in signature.inputs]
     if len(arrays) == len(names) == 1:
         arrays = {names[0]: next(iter(arrays.values()))}
@@ -89,12 +89,12 @@ def _whole(array: Tensor, port: Port) -> Tensor:
 
 
 def _as_batch(array: Tensor, port: Port) -> Tensor:
-    """Calls that were saved one by one still have their own batch axis of 1."""
+    """Remove the batch axis of size 1 that examples still have if they were saved one call at a time."""
     return array[:, 0] if array.ndim == len(port.shape) + 1 > 1 and array.shape[1] == 1 else array
 
 
 def _stacked(array: Tensor, port: Port, count: int, path: Path) -> Tensor:
-    """Return the array with a whole call of the file in each row, adding the call's batch axis where it is lacking."""
+    """Return the array with the input of one whole model call in each row. Add the call's batch axis if missing."""
     options = [array, array.expand(count, *array.shape)]
     batch_axes = [axis for axis, size in enumerate(port.shape) if not isinstance(size, int) or size == 1]
     if array.ndim == len(port.shape) and batch_axes:

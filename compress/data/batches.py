@@ -23,8 +23,12 @@ _CHECKED_BATCHES = 3
 
 
 class Batches:
-    """Rows of different lengths are padded further only to train or calibrate together, on the user's side and with
-    the model's token. They are judged in batches of equal length, exactly as they came."""
+    """A source of examples made from batches that the user passed in Python.
+
+    Rows of different lengths get more padding only when they share a training or calibration batch. It goes on the side
+    that the user padded, and uses the model's padding token. Evaluation batches hold rows of equal length, exactly as
+    they came.
+    """
 
     repeats_exactly = True
 
@@ -36,9 +40,9 @@ class Batches:
         if any((batch.targets is not None) != self.is_labelled for batch in batches):
             raise InputError("some batches have targets and others have none. Give them to all, or to none.")
         self.first_batches = [batch.inputs for batch in batches[:_CHECKED_BATCHES]]
-        """As the user gave them, to check the baseline with."""
+        """The inputs of the first few batches as the user gave them. They are used to check the baseline."""
         self.is_prepared = model is not None and runs_on(model, moved(batches[0].inputs, device_of(model)))
-        """Whether the model takes them as they are, so that even uint8 images must not be normalized."""
+        """Whether the model runs on the batches as they are. If so, even uint8 images must not be normalized."""
         named = [named_inputs(model or nn.Identity(), batch.inputs) for batch in batches]
         sizes = [batch_size(batch.inputs) for batch in batches]
         self._shared = {name: tensor for name, tensor in named[0].items() if tensor.shape[:1] != (sizes[0],)}
@@ -105,7 +109,7 @@ class Batches:
 
 
 def _with_targets(batch: Batch) -> Batch:
-    """transformers' batches keep their targets among the inputs."""
+    """Move any labels out of the inputs, where transformers' batches keep them, and make the targets one tensor."""
     inputs: Inputs = batch.inputs
     targets = batch.targets
     if isinstance(inputs, Mapping):
@@ -125,7 +129,7 @@ def _stacked(tensors: list[Tensor], what: str) -> Tensor:
 
 
 def _padding_values(named: list[dict[str, Tensor]], model: nn.Module | None) -> dict[str, int]:
-    """Find what each input holds where the user has padded it. A model's config may name the token too."""
+    """Return each input's padding value, read from the user's padded positions or the model's `pad_token_id`."""
     token = getattr(getattr(model, "config", None), "pad_token_id", None)
     values = {"input_ids": token} if isinstance(token, int) else {}
     for name, real in masks_among(named[0]).items():
@@ -139,7 +143,7 @@ def _padding_values(named: list[dict[str, Tensor]], model: nn.Module | None) -> 
 
 
 def _groups(fields: Mapping[str, Tensor]) -> Tensor | None:
-    """Group pairs of texts by their first, if that repeats as a query does."""
+    """Group text pairs by their first text if it repeats, as a reranker's query does. Otherwise return None."""
     if not fields.keys() >= {"input_ids", "token_type_ids"} or not fields["token_type_ids"].any():
         return None
     is_first = (fields["token_type_ids"] == 0) & (fields.get("attention_mask", torch.ones(())) != 0)

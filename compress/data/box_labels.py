@@ -14,14 +14,16 @@ from compress.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 Box = tuple[float, float, float, float, int, bool]
-"""These are x1, y1, x2 and y2 as shares of the picture's sides, the class's number, and whether it is a crowd."""
+"""A box is (x1, y1, x2, y2, class number, is_crowd). The coordinates are fractions of the picture's sides."""
 _YAML_SUFFIXES = (".yaml", ".yml")
 _MARGIN = 0.02
-"""Labelling tools let a box stick out of the picture by a little."""
+"""A box may extend beyond the picture by this fraction of a side, since labelling tools allow that."""
 
 
 @dataclass
 class LabelledPictures:
+    """A detection data set. `splits` holds the boxes of each picture file, by split."""
+
     splits: dict[str, dict[Path, list[Box]]]
     names: dict[int, str] = field(default_factory=dict)
     """The classes' names by their numbers, if the data has them."""
@@ -30,6 +32,7 @@ class LabelledPictures:
 
 
 def has_boxes(path: Path) -> bool:
+    """Tell whether the file or folder holds detection labels in YOLO's or COCO's format."""
     if path.is_file():
         return path.suffix.lower() in _YAML_SUFFIXES or _is_coco_file(path)
     return path.is_dir() and bool(_yolo_folders(path) or _description_in(path) or _coco_files_in(path))
@@ -114,7 +117,11 @@ def _described_yolo(file: Path) -> LabelledPictures:
 
 
 def _pictures_at(description: Path, root: str, place: str) -> list[Path]:
-    """A description's `path` often names the machine that wrote it, and Roboflow begins each place with `../`."""
+    """Return the pictures in a folder or list file that data.yaml names.
+
+    Several locations are tried, because its `path` is often valid only on the machine that wrote it, and Roboflow
+    begins each entry with `../`.
+    """
     folder = description.parent
     for path in (folder / root / place, folder / place, folder / place.removeprefix("../")):
         if path.is_dir():
@@ -125,7 +132,7 @@ def _pictures_at(description: Path, root: str, place: str) -> list[Path]:
 
 
 def _yolo_split(pictures: list[Path]) -> dict[Path, list[Box]]:
-    """A picture without a label file has no objects."""
+    """Read the boxes of each picture. A picture without a label file has no objects."""
     if not pictures:
         raise InputError("a folder of the detection data has no pictures. Add some, or remove it.", ("path",))
     return {each: _yolo_boxes(file) if (file := _label_file(each)).is_file() else [] for each in pictures}
@@ -139,7 +146,7 @@ def _label_file(picture: Path) -> Path:
 
 
 def _yolo_boxes(file: Path) -> list[Box]:
-    """Each line has a class, and then either a box's centre and sides or a polygon's points."""
+    """Read a YOLO label file. Each line has a class, then a box's centre and size or a polygon's points."""
     boxes = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         if not line.strip():
@@ -180,7 +187,7 @@ def _is_coco_file(path: Path) -> bool:
 
 
 def _coco_files_in(root: Path) -> dict[str, Path]:
-    """Look in the folder itself, in annotations/, and in the folder of each split."""
+    """Return each split's COCO file, looking in the folder itself, in annotations/ and in the splits' folders."""
     folders = [each for each in subfolders(root) if each.name == "annotations" or _split_named(each.name)]
     files = [each for folder in (root, *folders) for each in entries(folder) if "keypoints" not in each.name]
     found: dict[str, Path] = {}
@@ -223,7 +230,7 @@ def _coco_split(file: Path, content: dict[str, Any]) -> dict[Path, list[Box]]:
 
 
 def _folder_of_pictures(file: Path, names: list[str]) -> Path:
-    """COCO's files don't say where their pictures are, so the usual places are tried."""
+    """Find the folder of a COCO file's pictures. The file doesn't name it, so the usual places are tried."""
     roots = [file.parent, file.parent.parent] if file.parent.name == "annotations" else [file.parent]
     inner = [each for root in roots for each in subfolders(root)]
     places = [*roots, *inner, *(each for folder in inner if folder.name == "images" for each in subfolders(folder))]

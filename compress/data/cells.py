@@ -1,4 +1,4 @@
-"""A table's cells. Every cell is held as text, and may spell a number, a list or a mapping."""
+"""Parsing a table's cells. Every cell is held as text, which may represent a number, a list or a mapping."""
 
 import ast
 import json
@@ -39,11 +39,12 @@ def cell_text(value: Any) -> str:
 
 
 def _json_substitute(value: Any) -> Any:
-    """Binary content is replaced by a record of its size, so that it is never taken for text."""
+    """Replace a value that JSON can't hold. Bytes become a record of their size, so they are never read as text."""
     return {"bytes": len(value)} if isinstance(value, bytes) else str(value)
 
 
 def as_number(cell: str, decimal: str) -> float | None:
+    """Parse a cell with this decimal mark, allowing thousands separators. Return None if it is no finite number."""
     if isinstance(cell, StoredNumber):
         value = float(cell)
     elif _NUMBER[decimal].fullmatch(cell := cell.replace("\N{MINUS SIGN}", "-")):
@@ -69,7 +70,10 @@ def as_collection(cell: str) -> list[Any] | dict[str, Any] | None:
 
 
 def _python_to_json(cell: str) -> str:
-    """NumPy prints arrays without commas. They are put back, because Python would read ['a' 'b'] as ['ab']."""
+    """Convert a Python or NumPy printout to JSON.
+
+    NumPy prints arrays without commas. They are put back, because Python would read ['a' 'b'] as ['ab'].
+    """
     tokens: list[str] = []
     for match in _PYTHON_TOKEN.finditer(cell):
         if match["numpy"]:

@@ -1,4 +1,4 @@
-"""Chats as a language model's data. Each goes through the model's own template."""
+"""Tokenizing chats for a language model, with the model's own chat template."""
 
 from typing import Any
 

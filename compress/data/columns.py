@@ -45,13 +45,13 @@ def infer_columns(
     has_target: bool = True,
     model: Declared | None = None,
 ) -> Columns:
-    """Fill in what is not given, and say so. Where more than one reading is sensible, the error asks for it."""
+    """Infer and log the inputs, the target and the task, where not given. An ambiguous table raises an error."""
     table = read_table(table_files(path.resolve())["train"], encoding)
     structured = structured_columns(table, target)
     if structured and (not inputs or {*map(str.casefold, inputs)} == {*map(str.casefold, structured[0])}):
         inputs, target = inputs or structured[0], structured[1] if has_target else None
     elif model and model.kind == "labels" and model.labels and has_label_columns(table, model.labels):
-        target = target or model.labels[0]  # it stands for the columns of all labels
+        target = target or model.labels[0]  # This one name stands for all the label columns.
         others = Table(table.path, ["" if name in model.labels else name for name in table.header], table.rows)
         inputs = inputs or infer_inputs(others, None)
     else:
@@ -66,7 +66,10 @@ def infer_columns(
 
 
 def _is_amount(values: list[float]) -> bool:
-    """Whole numbers are classes if they are few, or could be those of ImageNet."""
+    """Tell whether the values are regression targets rather than classes.
+
+    Integers count as classes if at most 20 are distinct, or if all lie in 0..999, as ImageNet's do.
+    """
     distinct = set(values)
     return not all(map(float.is_integer, distinct)) or (len(distinct) > 20 and not distinct <= set(range(1000)))
 
@@ -103,7 +106,7 @@ def table_data(settings: DataSettings, kind: str | None, model: Declared) -> Col
 
 
 def _as_in_training(table: Table, settings: DataSettings, trained_on: list[str] | None) -> list[str]:
-    """Return the input columns. A model gets those that it was trained on in the same order, in any letter case."""
+    """Return the input columns. Those that the model was trained on come in its order, whatever their letter case."""
     if settings.inputs is None and trained_on and all(table.find(name) for name in trained_on):
         return [table.header[table.find(name)[0]] for name in trained_on]
     inputs = input_columns(table, settings)
@@ -175,7 +178,7 @@ def _split_tables(settings: DataSettings) -> dict[str, Table]:
     tables = {split: read_table(file, settings.encoding) for split, file in files.items()}
     if settings.target and (test := tables.get("test")) and tables["train"].find(settings.target):
         cells = {row[index] for index in test.find(settings.target) for row in test.rows.values()}
-        if cells <= {"", "-1"}:  # as benchmarks publish it
+        if cells <= {"", "-1"}:  # Benchmarks hide their test labels in this way.
             log.warning(f"{tables.pop('test').path} has no values for '{settings.target}', and is left out.")
     if "validation" in tables and "test" not in tables:
         # Published figures are on this file, so nothing may be selected on it.
@@ -198,8 +201,10 @@ def _file_paths(table: Table, column: str) -> list[Path]:
 def _targets(
     tables: dict[str, Table], settings: DataSettings, kind: str | None, known: list[str] | None, form: TableForm
 ) -> tuple[dict[str, Tensor], list[str] | None]:
-    """Return a target for each row, and the labels. Tags, spans and transcripts get theirs when the texts are
-    tokenized."""
+    """Return each row's target, and the class labels.
+
+    Tags, spans and transcripts get placeholders here. Their targets are made when the texts are tokenized.
+    """
     if (
         (name := settings.target) is None
         or kind == "transcript"

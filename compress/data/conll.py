@@ -91,7 +91,10 @@ def _is_iob(column: Sequence[str]) -> bool:
 
 
 def _tag_column(columns: list[Sequence[str]], first: int) -> int:
-    """Choose the first column of IOB tags that are not syntactic chunks. Without any, choose by the tag O."""
+    """Choose the tag column, which is the first column of IOB tags that are not syntactic chunks.
+
+    The fallbacks are the last IOB column, the last column that has the tag O, and the last column.
+    """
     candidates = range(first, len(columns))
     iob = [index for index in candidates if _is_iob(columns[index])]
     entities = [index for index in iob if not any(map(_CHUNK_TAG.fullmatch, set(columns[index])))]

@@ -23,6 +23,7 @@ _BY_COUNT = {1: ("train",), 2: ("train", "test"), 3: ("train", "validation", "te
 
 
 def factory_data(settings: DataSettings) -> Collection:
+    """Call the user's factory. It may return one data set, a tuple of up to three, or a mapping by split."""
     factory = usercode.resolve(str(settings.name))
     args = settings.args | ({"path": settings.path} if settings.path else {})
     usercode.check_arguments(str(settings.name), factory, args)
@@ -64,7 +65,7 @@ def as_split(given: Any, model: nn.Module | None) -> Any:
 
 
 def _pair(item: Any) -> tuple[Any, Any]:
-    """The inputs and the target, or None. transformers' data sets keep it among the inputs."""
+    """Split an item into its inputs and its target, which may be None. transformers keeps it among the inputs."""
     if isinstance(item, Mapping):
         inputs = dict(item)
         return inputs, inputs.pop("labels", inputs.pop("label", None))
@@ -72,7 +73,10 @@ def _pair(item: Any) -> tuple[Any, Any]:
 
 
 def _class_names(dataset: Any) -> list[str] | None:
-    """Its `classes`, or else numbers up to its highest target, where that is known without reading every example."""
+    """Return the data set's `classes`, or else the numbers up to its highest target.
+
+    Return None if that can't be known without reading every example.
+    """
     if isinstance(dataset, Subset | ConcatDataset):
         parts = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
         return max((_class_names(part) or [] for part in parts), key=len) or None
@@ -87,7 +91,7 @@ def _class_names(dataset: Any) -> list[str] | None:
 
 
 def _with_image_format(settings: DataSettings, dataset: Any) -> DataSettings:
-    """PIL images may differ in size and mode, so a sample of them settles both."""
+    """Fill in the image size, channels and white level from a sample, since PIL images may differ in them."""
     items = [dataset[index] for index in range(0, len(dataset), -(-len(dataset) // _SAMPLED))]
     pictures = [_pair(item)[0] for item in items]
     if not isinstance(pictures[0], Image.Image):
@@ -101,12 +105,14 @@ def _source(dataset: Any, settings: DataSettings) -> Source:
         return dataset
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2:
         return InMemory(*dataset.tensors)
-    repeats_exactly = getattr(dataset, "repeats_exactly", False)  # any other may augment
+    repeats_exactly = getattr(dataset, "repeats_exactly", False)  # A data set that doesn't say may augment.
     return Streamed(_AsTensors(usercode.ImportedFiles(), dataset, settings), settings.workers or 0, repeats_exactly)
 
 
 @dataclass
 class _AsTensors:
+    """Wraps a user's data set so that each item is (inputs, target), with PIL images converted to tensors."""
+
     code: usercode.ImportedFiles
     dataset: Any
     settings: DataSettings

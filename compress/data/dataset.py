@@ -1,4 +1,4 @@
-"""A data set ready for a task: three splits, settled preprocessing, and batches that depend on the step alone."""
+"""A data set ready for a task: three splits, fixed preprocessing, and batches that depend only on the step."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -50,9 +50,11 @@ _ROWS_FOR_STATISTICS = 8192
 
 
 class Data:
-    """Inputs that are uint8 images are resized, augmented and normalized. Any others are passed on as they are.
+    """A data set's train, validation and test splits, with their preprocessing.
 
-    The data is read for a `kind` of answer, if that is known, and to fit what a trained `model` declares. `given` has
+    Inputs that are uint8 images are resized, augmented and normalized. Any others are passed on as they are.
+
+    The data is read for a `kind` of answer, if that is known, and to fit what a trained `model` declares. `given` holds
     splits that were passed in Python.
     """
 
@@ -90,7 +92,7 @@ class Data:
         self._collection, self._modules = collection, model.sentence_modules if kind == "embedding" else None
         source, first = self.splits["train"].source, self._raw(1)
         self.keeps_padding = isinstance(source, Batches)
-        """Whether the rows came padded, and must be judged with that very padding."""
+        """Whether the rows came padded, so that they must be evaluated with exactly that padding."""
         is_image = isinstance(first, Tensor) and first.dtype == torch.uint8 and first.ndim == 4
         self.is_pixels = is_image and not (isinstance(source, Batches) and source.is_prepared)
         self.signature = model.signature
@@ -130,8 +132,7 @@ class Data:
         return replace(context, channels_last=self.has_channels_last)
 
     def text_files(self) -> dict[str, bytes]:
-        """Return the tokenizer's files, with any sentence-transformers modules, feature extractor or generation
-        config."""
+        """Return the files of the tokenizer, sentence-transformers modules, feature extractor and generation config."""
         if (tokenizer := self.tokenizer or self._collection.context.tokenizer) is None:
             return {}
         files = tokenizer_files(tokenizer) | (self._modules.files if self._modules else {})
@@ -140,7 +141,7 @@ class Data:
         return files | ({GENERATION_CONFIG: self._generation_file} if self._generation_file else {})
 
     def force_with(self, generate: Callable[[Inputs], list[int]]) -> None:
-        """Give an encoder-decoder's examples the tokens that this function generates, as the decoder's inputs."""
+        """Set the function that generates an encoder-decoder's decoder inputs, for teacher forcing."""
         for source in self._collection.splits.values():
             if isinstance(source, TeacherForced):
                 source.generate = generate
@@ -180,7 +181,10 @@ class Data:
         return images.flip(1) if self.settings.channel_order == "bgr" else images
 
     def picture_metadata(self) -> dict[str, Any]:
-        """Return the settings that give a picture file what these images get. Tensors are stretched, never cropped."""
+        """Return the settings that preprocess a picture file in the same way as this data's images.
+
+        Images that came as tensors of another size are stretched, never cropped.
+        """
         usual = {"center_crop": 1, "crop_mode": "center", "interpolation": "bilinear"}
         known = usual | self.settings.model_dump(include=set(PREPROCESSING) - {"channels"}, exclude_none=True)
         if self.has_channels_last:
@@ -190,20 +194,25 @@ class Data:
         )
 
     def moments(self, columns_of: Callable[[Inputs, Any], Tensor]) -> Tensor:
-        """The mean and the standard deviation of each column, over training examples. A constant one gets 1."""
+        """Return the mean and standard deviation of each column, over a sample of the training examples.
+
+        A constant column gets a standard deviation of 1.
+        """
         order = torch.randperm(len(self.splits["train"]), generator=seeded("statistics"))[:_ROWS_FOR_STATISTICS]
         batches = self.load("train", ((piece, None) for piece in order.split(256)), 0)
         std, mean = torch.std_mean(torch.cat([columns_of(*batch) for batch in batches]).float(), 0, correction=0)
         return torch.stack([mean, std.where(std > 0, 1)])
 
     def repeats_exactly(self) -> bool:
+        """Tell whether each training example gives the same input in every epoch."""
         return self.splits["train"].source.repeats_exactly and not self.augments
 
     def load(self, split: str, requests: Iterable[tuple[Any, int | None]], seed: int) -> Iterator[tuple[Inputs, Any]]:
+        """Yield (inputs, targets) on the device for each request. The arguments are those of `pending`."""
         return (batch.ready(self.device)[:2] for batch in self.pending(split, requests, seed))
 
     def pending(self, split: str, requests: Iterable[tuple[Any, int | None]], seed: int) -> Iterator[PendingBatch]:
-        """A batch for each (positions in the split, epoch). Without an epoch, nothing is augmented."""
+        """Yield a batch for each request of (positions in the split, epoch). An epoch of None means no augmentation."""
         chosen, has_graphs = self.splits[split], devices.has_graphs(self.device)
         ahead, behind = tee((np.asarray(positions), epoch) for positions, epoch in requests)
         numbers, drawn_for, draws = chosen.numbers.numpy(), None, np.empty(0)
@@ -219,7 +228,7 @@ class Data:
                     self._mix_words, **self._word_mixer.draw(len(positions), seed, epoch, int(positions[0]))
                 )
                 continue
-            # Drawn for the example, not the batch, so that workers and accumulation change nothing.
+            # Random numbers are drawn per example, so that workers and gradient accumulation don't change them.
             if epoch != drawn_for:
                 drawn_for, draws = epoch, torch.rand(len(chosen), 3, generator=seeded(seed, "augment", epoch)).numpy()
             yield batch.then(self._preprocess, draws=draws[positions])
@@ -253,7 +262,7 @@ class Data:
         if "draws" in numbers:
             how = numbers["draws"], self.settings.crop or 0, bool(self.settings.flip)
             inputs = crop_and_flip(inputs, *how)
-            if self.has_masks:  # shifted by one in uint8, so that the padding's zeros become pixels without a label
+            if self.has_masks:  # Adding 1 in uint8 makes the padding's zeros end up as 255, which is unlabelled.
                 targets = crop_and_flip(targets.to(torch.uint8)[:, None] + 1, *how)[:, 0] - 1
         if self._collection.has_picture_targets:
             targets = self._scaled(targets)
@@ -283,7 +292,7 @@ def _collection(settings: DataSettings, kind: str | None, model: Declared) -> Co
 
 
 def _has_only_recordings(folder: Path) -> bool:
-    """The first media file decides, which spares a walk through a large folder of images."""
+    """Tell whether the folder has audio and no images. If the first media file is an image, the search ends there."""
     media = (path for path in folder.rglob("*") if is_audio(path) or is_image(path))
     return is_audio(next(media, folder)) and not images_below(folder)
 
@@ -306,7 +315,7 @@ def _labels(collection: Collection, settings: DataSettings) -> list[str] | None:
 
 
 def conform(images: Tensor, channels: int, size: list[int], interpolation: str) -> Tensor:
-    """Images with these channels and this size, still in 0..255."""
+    """Resize the images and convert them to this number of channels. Their values stay in 0..255."""
     if list(images.shape[2:]) != size:
         images = resize_tensors(images.float(), size, interpolation).clamp_(0, 255)
     if images.shape[1] == 3 and channels == 1:
@@ -316,7 +325,10 @@ def conform(images: Tensor, channels: int, size: list[int], interpolation: str) 
 
 
 def crop_and_flip(images: Tensor, draws: Tensor, padding: int, flip: bool) -> Tensor:
-    """`draws` has three uniform numbers for each image: the two offsets, and whether to mirror it."""
+    """Apply a random crop of the zero-padded image and a random horizontal flip.
+
+    `draws` has three uniform random numbers for each image: two for the offsets, and one for the flip.
+    """
     count, _, height, width = images.shape
     if padding:
         top, left = (draws[:, :2] * (2 * padding + 1)).long().unbind(1)

@@ -44,9 +44,9 @@ def detection_data(settings: DataSettings, model: Declared) -> Collection:
 def _classes(
     found: LabelledPictures, settings: DataSettings, model: Declared
 ) -> tuple[list[str] | None, dict[int, int]]:
-    """Return the names of the model's classes, and the model's number for each of the data's.
+    """Return the model's class names, and a map from the data's class numbers to the model's.
 
-    Names decide where both sides have them. Otherwise the data's classes are the model's, in their order.
+    Classes are matched by name if both sides have names, and otherwise by order.
     """
     used = {box[4] for split in found.splits.values() for boxes in split.values() for box in boxes}
     if unnamed := sorted(used - found.names.keys()) if found.names else []:
@@ -77,6 +77,7 @@ def _letters(name: str) -> str:
 def _rows(
     boxes: list[Box], count: int, number_of: dict[int, int], size: tuple[int, int], settings: DataSettings
 ) -> Tensor:
+    """Return `count` rows of (x1, y1, x2, y2, class, is_crowd) in input pixels. Padding rows have the class -1."""
     assert settings.size
     width, height = letterbox_size(size, settings.size) if settings.crop_mode == "letterbox" else settings.size[::-1]
     rows = [

@@ -73,12 +73,13 @@ def image_folder(settings: DataSettings, known: list[str] | None, classifies: bo
 
 
 def passed_over(settings: DataSettings, used: Iterable[Path]) -> list[str]:
+    """Return the relative paths of the files in the data folder that are not among `used`."""
     root = Path(str(settings.path))
     return sorted(path.relative_to(root).as_posix() for path in set(files_below(root)).difference(used))
 
 
 def tiny_imagenet(settings: DataSettings) -> Collection:
-    """Its `test` images have no labels, so its `val` images are the test split."""
+    """Read Tiny ImageNet. Its `test` images have no labels, so its `val` images are the test split."""
     root = Path(str(settings.path))
     root = root / "tiny-imagenet-200" if (root / "tiny-imagenet-200").is_dir() else root
     train, annotations = _by_class(root / "train"), root / "val" / "val_annotations.txt"
@@ -109,7 +110,7 @@ def _collect(
 def with_images(
     collection: Collection, paths: dict[str, list[Path]], targets: dict[str, Tensor], settings: DataSettings
 ) -> Collection:
-    """Give the collection these files as its splits."""
+    """Add these image files as the collection's splits. They are held in memory if they fit, and else streamed."""
     every = [path for listed in paths.values() for path in listed]
     sizes, modes = zip(*map(size_and_mode, every), strict=True)
     deep = [path for path, mode in zip(every, modes, strict=True) if is_deep(mode)]
@@ -142,6 +143,8 @@ def _labels(listings: dict[str, Listing], settings: DataSettings) -> list[str]:
 
 @dataclass
 class ImageFiles:
+    """A data set that decodes image files to uint8 tensors, or reads them from a `cache` file of decoded pixels."""
+
     paths: list[str]
     targets: Tensor
     settings: DataSettings
@@ -152,7 +155,7 @@ class ImageFiles:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one image."""
+        """The (channels, height, width) of one image."""
         assert self.settings.channels and self.settings.size
         return self.settings.channels, *self.settings.size
 
@@ -162,13 +165,13 @@ class ImageFiles:
             pixels = torch.from_numpy(np.fromfile(self.cache, np.uint8, count, offset=number * count)).view(self.shape)
         else:
             settings = self.settings
-            is_direct = settings.resizing in (None, "direct")  # The libraries decode all pixels.
+            is_direct = settings.resizing in (None, "direct")  # Other modes copy libraries that decode at full size.
             draft = draft_side(self.shape[1:], settings.center_crop or 1) if is_direct else None
             pixels = fitted_pixels(open_image(Path(self.paths[number]), draft, settings.white), settings)
         return pixels, self.targets[number]
 
     def _decoded(self) -> Iterator[Tensor]:
-        """Pillow releases the interpreter lock, so threads suffice. The chunks bound what waits in memory."""
+        """Yield the images, decoded in threads since Pillow releases the GIL. Chunks bound the memory in use."""
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for start in range(0, len(self), 256):
                 yield from (pixels for pixels, _ in pool.map(self.__getitem__, range(len(self))[start : start + 256]))

@@ -16,11 +16,14 @@ from compress.generation.stepping import DECODER_MASK, DECODER_TOKENS
 from compress.generation.teacher_forcing import decoder_inputs
 
 _FEWEST_TOKENS = 4
-"""A graph that is traced on a single token would take that length for a constant."""
+"""Decoder inputs are padded to this length, since tracing on a single token would make the length a constant."""
 
 
 class TeacherForced:
-    """The decoder gets what the original model generates for each example. That is found when it is first needed."""
+    """A source that adds decoder inputs for teacher forcing.
+
+    They are the tokens that the original model generates for each example, computed on first use and then cached.
+    """
 
     repeats_exactly = True
 
@@ -29,7 +32,7 @@ class TeacherForced:
         self._source, self._generated = source, dict[int, list[int]]()
         self._prompt = [rules.languages[0] if token is None else token for token in rules.prompt]
         self.generate: Callable[[Inputs], list[int]] | None = None
-        """This is set once the model has been built. Until then, the decoder gets the prompt alone."""
+        """Generates an example's tokens. It is set once the model is built. Until then, the decoder gets the prompt."""
 
     def __len__(self) -> int:
         return len(self._source)

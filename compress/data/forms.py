@@ -16,7 +16,7 @@ class TableForm(NamedTuple):
     has_words: bool
     """Whether the input is a list of words."""
     target: str | None
-    """`whole` or `fractions` for numbers, `names`, `lists`, `records` or `images`."""
+    """The target's form: `whole` or `fractions` for numbers, or else `names`, `lists`, `records` or `images`."""
     has_text_target: bool = False
     """Whether the target is free text, which `target` counts as names."""
 

@@ -24,11 +24,12 @@ _LARGEST_DEFAULT_SIDE = 224
 _T = Image.Transpose
 _QUARTER_TURNS = (_T.TRANSPOSE, _T.ROTATE_270, _T.TRANSVERSE, _T.ROTATE_90)
 _TURNS = dict(enumerate((_T.FLIP_LEFT_RIGHT, _T.ROTATE_180, _T.FLIP_TOP_BOTTOM, *_QUARTER_TURNS), start=2))
-"""By EXIF orientation."""
+"""The transposition that makes an image upright, for each EXIF orientation."""
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[Image.Image]:
+    """Open an image file, and turn any failure to read it into an InputError."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             yield file
@@ -39,26 +40,32 @@ def opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _turn(file: Image.Image) -> Image.Transpose | None:
-    """What its EXIF orientation asks for. Pillow turns a TIFF itself, and a viewer ignores a broken tag."""
+    """Return the transposition that the EXIF orientation asks for, or None.
+
+    Pillow turns a TIFF itself. A broken tag is ignored, as a viewer ignores it.
+    """
     with suppress(Exception):  # damaged EXIF fails in many ways
-        # A PNG's own method would decode the pixels.
+        # The base class's getexif is called, since a PNG's override would decode the pixels.
         return None if file.format == "TIFF" else _TURNS.get(Image.Image.getexif(file).get(Base.Orientation, 1))
     return None
 
 
 def upright(file: Image.Image) -> Image.Image:
-    """Unlike `exif_transpose`, this doesn't write the other tags again, which fails on one of an unexpected type."""
+    """Return a copy of the image with its EXIF orientation applied.
+
+    `exif_transpose` is avoided because it rewrites the other tags, which fails on a tag of an unexpected type.
+    """
     return file.copy() if (turn := _turn(file)) is None else file.transpose(turn)
 
 
 def size_and_mode(path: Path) -> tuple[tuple[int, int], str]:
-    """Of the upright image, from its header."""
+    """Return the (width, height) and the mode of the upright image, reading only its header."""
     with opened(path) as file:
         return (file.height, file.width) if _turn(file) in _QUARTER_TURNS else file.size, file.mode
 
 
 def open_image(path: Path, at_least: int | None = None, white: float | None = None) -> Image.Image:
-    """An upright, 8-bit grey or sRGB image. What is transparent lies on white."""
+    """Read an image as upright, 8-bit grey or sRGB. Transparent parts are composited onto white."""
     with opened(path) as file:
         if at_least:
             file.draft(None, (at_least, at_least))  # a JPEG can be decoded at a fraction of its size
@@ -66,11 +73,16 @@ def open_image(path: Path, at_least: int | None = None, white: float | None = No
 
 
 def is_deep(mode: str) -> bool:
+    """Tell whether a Pillow mode has more than 8 bits per channel."""
     return mode.startswith(("I", "F"))
 
 
 def white_of(image: Image.Image) -> float | None:
-    """PNG and PGM define it. Elsewhere it is the lowest usual value that holds the image, as for 12 bits in 16."""
+    """Return the pixel value that means white in an image of more than 8 bits, and None for other images.
+
+    PNG and PGM define it. For other formats it is the lowest usual maximum that covers the image's values, such as 4095
+    for 12-bit data stored in 16 bits.
+    """
     if not is_deep(image.mode):
         return None
     if image.format in ("PNG", "PPM") and image.mode != "F":
@@ -83,7 +95,7 @@ def white_of(image: Image.Image) -> float | None:
 
 
 def white_of_files(paths: Iterable[Path]) -> float | None:
-    """One for all, so that a dark image stays darker than a bright one."""
+    """Return one white level for all the files, so that a dark image stays darker than a bright one."""
     whites = []
     for path in paths:
         with opened(path) as file:
@@ -92,6 +104,7 @@ def white_of_files(paths: Iterable[Path]) -> float | None:
 
 
 def as_shown(image: Image.Image, white: float | None = None) -> Image.Image:
+    """Convert an image to 8-bit grey or sRGB. Apply its ICC profile, and composite any transparency onto white."""
     profile, mode = image.info.get("icc_profile"), "L" if image.mode in GREY_MODES else "RGB"
     if is_deep(image.mode):
         values = np.nan_to_num(np.asarray(image, np.float64) / (white or white_of(image) or 1))
@@ -107,7 +120,10 @@ def as_shown(image: Image.Image, white: float | None = None) -> Image.Image:
 
 @lru_cache(16)
 def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that changes nothing, whatever its name, and for a broken one, which a viewer ignores too."""
+    """Return the transform from an ICC profile to sRGB.
+
+    Return None if the profile barely changes any colour, whatever its name, or is broken, which a viewer ignores too.
+    """
     with suppress(OSError, ImageCms.PyCMSError):
         source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
         # Little CMS's shortcut for 8 bits is coarse in the shadows of a grey profile.
@@ -120,7 +136,7 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 def to_pixels(image: Image.Image, channels: int | None = None) -> Tensor:
-    """As uint8 (channels, height, width)."""
+    """Return the image as a uint8 tensor of (channels, height, width)."""
     if channels not in (None, 1, 3):
         raise InputError("images have 1 or 3 channels.", ("channels",))
     array = np.array(image.convert("L" if channels == 1 else "RGB") if channels else image)
@@ -140,6 +156,7 @@ def with_usual_format(settings: DataSettings, sizes: Sequence[tuple[int, int]], 
 
 
 def fitted_pixels(image: Image.Image, settings: DataSettings) -> Tensor:
+    """Return the image as a uint8 tensor, with the size and channels that the settings ask for."""
     if settings.size:
         image = image.convert("RGB") if settings.channels == 3 else image
         mean = [round(255 * value) for value in settings.mean or [0]]

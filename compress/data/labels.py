@@ -65,7 +65,10 @@ def _match_names(labels: list[str], found: list[str]) -> dict[str, int]:
 
 
 def _paired_with(known: list[str], found: list[str]) -> list[str]:
-    """Give each class the output of its own name, else the one that it abbreviates, else the next free one."""
+    """Return the model's labels, with the data's classes in the places of the outputs that they are paired with.
+
+    A class gets the output of the same name, else one where either name abbreviates the other, else the next free one.
+    """
     # Numbers that don't all fit are shifted or on another scale, so only their order counts.
     matches = {} if all(map(_is_integer, found)) else _match_names(known, found)
     paired = {index: name for name, index in matches.items()}

@@ -25,6 +25,7 @@ _COMPANION = re.compile(
 
 
 def entries(folder: Path) -> list[Path]:
+    """List a folder in sorted order, without hidden files, __MACOSX and __pycache__."""
     try:
         return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "__pycache__")))
     except OSError as error:
@@ -52,7 +53,7 @@ def images_below(folder: Path) -> list[Path]:
 
 
 def only_folder_of_images(folder: Path) -> Path | None:
-    """The one folder below this that has all its images, if they are in no classes."""
+    """Return the single nested folder that holds all the images, or None if there are others, such as classes."""
     while len(inner := subfolders(folder)) == 1 and not any(map(is_image, entries(folder))):
         if not subfolders(folder := inner[0]):
             return folder if any(map(is_image, entries(folder))) else None
@@ -108,7 +109,7 @@ def _tables_in(folder: Path) -> list[Path]:
 
 
 def _may_be_notes(file: Path) -> bool:
-    """Data sets of every kind come with .txt and .json files, so these count as tables only where nothing else does."""
+    """Tell whether this is a .txt or .json file. Any data set may have those, so they are the last choice of table."""
     return table_suffix(file) in (".txt", ".json")
 
 
@@ -121,13 +122,16 @@ def _stem(table: Path) -> str:
 
 
 def _preferred(tables: list[Path]) -> list[Path]:
-    """A CSV file often lies beside the workbook or the archive that it came from, and is read in its place."""
+    """Return the tables of the preferred format: CSV, TSV or JSON Lines first, and .txt or .json last.
+
+    A CSV file often lies beside the workbook or the archive that it came from, and is read in its place.
+    """
     plain = [file for file in tables if file.suffix.lower() in (".csv", ".tsv", ".jsonl")]
     return plain or [file for file in tables if not _may_be_notes(file)] or tables
 
 
 def _by_split(tables: list[Path], exactly: bool) -> dict[str, list[Path]]:
-    """Group tables by the split that their name is or, if not `exactly`, contains, as `train-v2.0.json` does."""
+    """Group tables by the split that they are named after. Unless `exactly`, a name like `train-v2.0.json` counts."""
     groups: dict[str, list[Path]] = {}
     for file in tables:
         words = [_stem(file)] if exactly else re.findall(r"[a-z]+", _stem(file))
@@ -137,7 +141,11 @@ def _by_split(tables: list[Path], exactly: bool) -> dict[str, list[Path]]:
 
 
 def split_folders(settings: DataSettings) -> dict[str, Path]:
-    """By split. A run that draws splits by position began when only the exact names counted, and keeps to that."""
+    """Return the folder of each split.
+
+    With `split_by: position`, only exact names such as `train` count. Older runs use that setting, and must keep their
+    splits.
+    """
     root, is_lenient = Path(str(settings.path)), settings.split_by == "name"
     inner = subfolders(root := _unwrapped(root) if is_lenient else root)
     found = {SPLIT_NAMES[name]: path for path in inner if (name := path.name.lower()) in SPLIT_NAMES}
@@ -152,7 +160,7 @@ def split_folders(settings: DataSettings) -> dict[str, Path]:
 
 
 def _unwrapped(folder: Path) -> Path:
-    """Archives add folders that hold nothing but the next one."""
+    """Descend through wrapper folders that hold only one other folder, as unpacked archives often do."""
     while len(inner := subfolders(folder)) == 1 and not any(map(is_image, entries(folder))):
         if not (below := subfolders(inner[0])) or (len(below) == 1 and any(map(is_image, entries(inner[0])))):
             break
@@ -161,7 +169,11 @@ def _unwrapped(folder: Path) -> Path:
 
 
 def _with_likely_splits(exact: dict[str, Path], inner: list[Path]) -> dict[str, Path]:
-    """`steam_train` and `test_tube` may be classes. Splits have classes in common, or nothing beside them."""
+    """Add the folders whose names contain a split's name, such as `seg_train`, to the exact matches.
+
+    Names like `steam_train` and `test_tube` may be classes. So the folders count as splits only if they have a class in
+    common, or if no other folder lies beside them.
+    """
     found = dict(exact)
     for path in sorted(inner, key=lambda path: "eval" in path.name.lower()):
         words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])|(?i:set|data)", " ", path.name).lower())

@@ -66,7 +66,7 @@ def _read(image: Path, mask: Path, settings: DataSettings) -> Tensor:
 
 
 def mask_pixels(mask: Image.Image, settings: DataSettings, name: str = "a mask") -> Tensor:
-    """The class numbers, which are grey levels or a palette's indices, cropped and resized as the image is."""
+    """Return a mask's class numbers (its grey levels or palette indices), cropped and resized as its image is."""
     values = np.atleast_3d(np.asarray(mask))[..., : 1 if mask.mode == "LA" else 3].astype(np.int64)
     if (values != values[..., :1]).any() or values.max() > UNLABELLED_PIXEL:
         raise InputError(f"{name} has colours, not class numbers up to 255. Save it as a grey or palette PNG.")
@@ -77,7 +77,7 @@ def mask_pixels(mask: Image.Image, settings: DataSettings, name: str = "a mask")
 
 
 def shapes(settings: DataSettings) -> Collection:
-    """A disc and a square on noise. Their colours are random, so only their outlines tell them apart."""
+    """Generate images of a disc and a square on noise, with masks. Colours are random, so only the shapes differ."""
     generator, count, side = seeded("shapes"), 1200, 32
     grid = torch.stack(torch.meshgrid(torch.arange(side), torch.arange(side), indexing="ij"))
     images, masks = torch.zeros(count, 3, side, side), torch.zeros(count, side, side, dtype=torch.uint8)

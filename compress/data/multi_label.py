@@ -23,7 +23,10 @@ def has_label_columns(table: Table, labels: list[str] | None) -> bool:
 def label_targets(
     tables: dict[str, Table], settings: DataSettings, known: list[str] | None
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """The labels may have a column each. Otherwise a cell lists them: by name, by number, or as zeros and ones."""
+    """Return the multi-hot targets of each split, and the label names.
+
+    The labels may have a column each. Otherwise one cell lists them: by name, by number, or as zeros and ones.
+    """
     name, train = str(settings.target), tables["train"]
     listed = settings.classes if isinstance(settings.classes, list) else known
     kind = column_kind(train, name)
@@ -60,7 +63,7 @@ def _flags(table: Table, columns: list[str], settings: DataSettings) -> Tensor:
 
 
 def _items(table: Table, column: str, kind: str) -> list[list[str]]:
-    """An empty cell has no labels."""
+    """Return the labels that each cell lists. An empty cell has none."""
     if kind == "lists":
         return [[item if isinstance(item, str) else f"{item:g}" for item in row] for row in table.values(column)]
     if kind in ("records", "images"):

@@ -21,7 +21,7 @@ _INPUT = re.compile(r"inputs?|noisy|lr|lq|low|lowres|blur|blurry|blurred|degrade
 _TARGET = re.compile(r"targets?|clean|hr|hq|high|highres|sharp|gt|groundtruth|truth|outputs?|references?|originals?")
 _LARGEST_DEFAULT_SIDE = 256
 _MULTIPLE = 8
-"""Networks that halve their pictures three times need sides that are multiples of this."""
+"""Default crop sides are rounded down to a multiple of this, as networks that downsample three times need."""
 
 
 def paired_folders(folder: Path) -> tuple[Path, Path] | None:
@@ -38,13 +38,16 @@ def paired_folders(folder: Path) -> tuple[Path, Path] | None:
 
 
 def has_pairs(root: Path) -> bool:
-    """Tell pairs from two classes that happen to be called `noisy` and `clean`: pairs have the same file names."""
+    """Tell whether the folder holds input and target pictures.
+
+    Pairs have matching file names, unlike two classes that happen to be called `noisy` and `clean`.
+    """
     folders = paired_folders(root / "train" if (root / "train").is_dir() else root)
     return folders is not None and _by_stem(folders[0]).keys() == _by_stem(folders[1]).keys()
 
 
 def _by_stem(folder: Path) -> dict[str, Path]:
-    """An upscaler's inputs often have their factor at the end, as in 0001x4.png."""
+    """Return the images by relative path, without the extension or an upscaling factor, as in 0001x4.png."""
     stems = (path.relative_to(folder).with_suffix("").as_posix() for path in images_below(folder))
     return {re.sub(r"(?<=\d)x\d$", "", stem): path for stem, path in zip(stems, images_below(folder), strict=True)}
 

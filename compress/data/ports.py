@@ -24,11 +24,13 @@ def picture_layout(signature: Signature) -> str | None:
 
 
 def fixed_length(signature: Signature) -> int | None:
+    """Return the sequence length that the file's `input_ids` must have, or None if it is dynamic."""
     lengths = (port.shape[1] for port in signature.inputs if port.name == "input_ids" and len(port.shape) == 2)
     return next((length for length in lengths if isinstance(length, int)), None)
 
 
 def require_inputs(signature: Signature, is_pixels: bool, is_text: bool) -> None:
+    """Raise an InputError if the data is pictures or text, and the file's inputs can't take that."""
     names = {port.name for port in signature.inputs}
     takes_text = {"input_ids", "attention_mask"} <= names <= set(TOKEN_INPUTS)
     if (is_pixels and not picture_layout(signature)) or (is_text and not takes_text):
@@ -47,6 +49,7 @@ def as_pictures(pixels: Tensor, signature: Signature) -> Tensor:
 
 
 def as_tokens(tokens: Mapping[str, Tensor], signature: Signature, pad_token_id: int) -> dict[str, Tensor]:
+    """Return the token inputs that the file takes, padded to any fixed length, with default type and position ids."""
     ids = tokens["input_ids"]
     extra = (fixed_length(signature) or ids.shape[1]) - ids.shape[1]
     padded = {
@@ -58,4 +61,5 @@ def as_tokens(tokens: Mapping[str, Tensor], signature: Signature, pad_token_id: 
 
 
 def as_token_targets(targets: Any, signature: Signature) -> Any:
+    """Pad per-token targets to the file's fixed sequence length, if it has one."""
     return F.pad(targets, (0, (fixed_length(signature) or targets.shape[1]) - targets.shape[1]), value=NO_TARGET)

@@ -38,7 +38,10 @@ def _answers(table: Table, column: str) -> list[list[tuple[str, int | None]]]:
 
 
 def span_tokens(table: Table, tokenizer: Any, settings: DataSettings) -> Tokens:
-    """A long context is cut off, as the usage code does it, so an answer beyond the cut counts as missed."""
+    """Tokenize questions with their contexts. Each target is the first and the last token of the answer.
+
+    A long context is truncated, as it is in the usage code, so an answer beyond the cut counts as missed.
+    """
     if len(settings.inputs or ()) != 2:
         raise InputError("must be two columns for a span: the question, and then its context.", ("inputs",))
     require_fast(tokenizer, "spans")
@@ -67,7 +70,10 @@ def span_tokens(table: Table, tokenizer: Any, settings: DataSettings) -> Tokens:
 def _answer_tokens(
     context: str, offsets: list[tuple[int, int] | None], text: str, start: int | None
 ) -> tuple[int, int]:
-    """Cells lose their outer spaces when they are read, so the answer is looked for near its given start."""
+    """Return the answer's first and last token, or NO_TARGET twice if it was truncated.
+
+    Cells are stripped when they are read, which may shift offsets. So the answer is searched for near its given start.
+    """
     text = text.strip()
     before = context.rfind(text, 0, (start or 0) + len(text) + 1)
     first = before if before >= 0 else context.find(text)
@@ -77,8 +83,11 @@ def _answer_tokens(
 
 
 def as_ranking(table: Table, settings: DataSettings) -> Table:
-    """Pair each question with its own paragraph, as the relevant one, and with its neighbours in the file. Those are
-    mostly of the same article, which makes them hard to tell apart."""
+    """Turn a question-answering table into reranking rows of (question, paragraph, relevance).
+
+    A question's own paragraph is the relevant one. Its neighbours in the file are hard negatives, as they mostly come
+    from the same article.
+    """
     assert settings.inputs and settings.target
     questions, contexts = (table.column(name) for name in settings.inputs)
     paragraphs = list(dict.fromkeys(contexts))

@@ -26,7 +26,7 @@ def read_json(text: str, path: Path) -> tuple[list[str], Rows]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
-        if error.msg == "Extra data" and text.lstrip().startswith("{"):  # the datasets library saves JSON Lines so
+        if error.msg == "Extra data" and text.lstrip().startswith("{"):  # `datasets` saves JSON Lines as .json
             return read_json_lines(text, path)
         problem = f"this is not valid JSON: {error.msg}, at character {error.colno}. Correct it."
         raise InputError(problem, place=f"{path}, line {error.lineno}") from None

@@ -12,9 +12,10 @@ from compress.data.sources import Request, Split, Streamed
 from compress.data.text import Tokens
 
 _NOTABLE_SHARE = 0.01
-"""Real data sets have a few repeats by accident. Fewer than this share can move a metric by a point at most."""
+"""Repeats are reported from this share of a split on. Real data sets have a few by accident, and a smaller share can
+move a metric by one point at most."""
 _MOST_STREAMED = 2000
-"""A data set that must be read example by example is compared by this many examples of each split."""
+"""At most this many examples of each split are compared if the data set is streamed."""
 
 
 def repeat_warnings(splits: Mapping[str, Split]) -> list[str]:
@@ -31,7 +32,7 @@ def repeat_warnings(splits: Mapping[str, Split]) -> list[str]:
 
 
 def _identities(split: Split) -> list[Hashable]:
-    """Return what makes each example the same as another. Examples that are judged as a group count as one."""
+    """Return a key for each example that is equal for duplicates. A group of examples gets a single key."""
     identities = _of_examples(split)
     if (groups := split.groups) is None or len(identities) < len(groups):
         return identities

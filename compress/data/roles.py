@@ -42,7 +42,7 @@ _LINK_CELL = re.compile(r"https?://\S+")
 def column_kind(table: Table, column: str) -> str:
     """Return "numbers", "images", "audio", "lists", "records", "names" (a few short, repeated values) or "text".
 
-    Most of the cells decide, so that a slip in one is later reported with its row.
+    The majority of the cells decides, so that a single bad cell is later reported with its row.
     """
     cells = [cell for cell in _sample(table, column) if cell]
     if 2 * sum(map(is_number, cells)) > len(cells):
@@ -152,7 +152,7 @@ def _kinds(table: Table) -> dict[str, str]:
     for name in table.header:
         kind = column_kind(table, name)
         if not _is_bookkeeping(_words(name), kind, _sample(table, name)):
-            # Short queries repeat as the names of classes do.
+            # Short, repeated queries look like class names, so the column's name decides.
             kinds[name] = "text" if kind == "names" and _TEXT.fullmatch(_words(name)) else kind
     return kinds
 
@@ -174,7 +174,7 @@ def _is_bookkeeping(words: str, kind: str, cells: list[str]) -> bool:
 
 
 def _are_identifiers(cells: list[str]) -> bool:
-    """Identifiers are unique single words. As numbers they ascend or are dense, which measurements rarely do."""
+    """Tell whether the cells are unique single words. If numeric, they must ascend or be dense, unlike measurements."""
     if len(set(cells)) < len(cells) or not all(re.fullmatch(r"[\w-]{1,64}", cell) for cell in cells):
         return False
     if not all(map(is_number, cells)):

@@ -85,7 +85,10 @@ def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
 
 
 def _is_one_column(rows: list[list[str]], delimiter: str, is_tsv: bool) -> bool:
-    """A first line without the delimiter is either the header of the only column, or a title above a wider table."""
+    """Tell whether the file has a single column.
+
+    A first line without the delimiter is either the header of the only column, or a title above a wider table.
+    """
     width, count = _usual_width(rows)
     if not count:
         return True
@@ -113,13 +116,13 @@ def _is_name(cell: str) -> bool:
 
 
 def _names_column(name: str, cells: tuple[str, ...]) -> bool:
-    """A header differs from the cells below it: they are numbers, or a few repeated values that it is not among."""
+    """Tell whether `name` looks like a header: the cells are numbers, or a few repeated values other than it."""
     is_numeric = 2 * sum(is_number(cell.strip()) for cell in cells) > len(cells)
     return is_numeric or (name not in cells and 2 * len(set(cells)) <= len(cells))
 
 
 def _is_one_row_a_line(text: str, is_one_column: bool) -> bool:
-    """In a TSV file whose lines are whole rows, a quotation mark is text unless a pair of them encloses the cell."""
+    """Tell whether each line of a TSV file is a whole row. If so, quotes are text unless they enclose a whole cell."""
     if is_one_column:
         return "\t" not in text
     below_title = dropwhile(lambda line: "\t" not in line, _lines(text))

@@ -27,15 +27,19 @@ SPLIT_NAMES = {name: split for split, others in _SPELLINGS.items() for name in (
 
 
 class Request(NamedTuple):
+    """A request for one batch from a source."""
+
     numbers: np.ndarray
-    """Of the examples."""
+    """The indices of the examples in the source."""
     seed: int = 0
-    """For whatever is random about them."""
+    """The seed for any random transforms of these examples."""
     few_shapes: bool = False
     """Whether to pad more than is needed, so that a few CUDA graphs serve all batches."""
 
 
 class Source(Protocol):
+    """Examples that can be fetched in batches. With `repeats_exactly`, an index always gives the same input."""
+
     repeats_exactly: bool
 
     def __len__(self) -> int: ...
@@ -45,6 +49,8 @@ class Source(Protocol):
 
 @dataclass
 class InMemory:
+    """A source whose inputs and targets are two tensors. They move to the device on the first fetch."""
+
     inputs: Tensor
     targets: Tensor
     repeats_exactly: bool = True
@@ -63,6 +69,8 @@ class InMemory:
 
 @dataclass
 class Streamed(Dataset[Any]):
+    """A source that reads a map-style data set through a DataLoader. The profiler sets `lap` to time the phases."""
+
     dataset: Any
     workers: int
     repeats_exactly: bool
@@ -75,12 +83,12 @@ class Streamed(Dataset[Any]):
     def __getitem__(self, request: tuple[list[int], int]) -> Any:
         numbers, seed = request
         state = random_state(torch.device("cpu"))
-        # So that a data set's own random transforms don't depend on workers or a resume.
+        # Seeding each batch makes the data set's random transforms independent of workers and of resuming.
         seed_everything(derive_seed(seed, numbers[0]))
         try:
             return default_collate([self.dataset[number] for number in numbers])
         except InputError as error:
-            return error  # a worker would bury a raised one in its traceback
+            return error  # Raising it here would wrap the message in a worker's traceback.
         finally:
             set_random_state(state, torch.device("cpu"))
 
@@ -109,21 +117,29 @@ def _unwatched(phase: str) -> None:
 
 @functools.cache
 def _exit_flag() -> Any:
-    """Shared with the workers. It is set before multiprocessing, as Python exits, sends them SIGTERM and waits."""
-    importlib.import_module("multiprocessing.util")  # registers that, and the last to register runs first
+    """Return a flag, shared with the workers, that is set when Python exits.
+
+    It is set before multiprocessing's exit handler sends the workers SIGTERM and waits for them.
+    """
+    importlib.import_module("multiprocessing.util")  # This registers its exit handler first, so ours runs before it.
     flag = multiprocessing.RawValue("b", 0)
     atexit.register(setattr, flag, "value", 1)
     return flag
 
 
 def _leave_signals_to_the_trainer(exiting: Any, worker: int) -> None:
-    """A terminal or a job scheduler signals every process, and the trainer needs its workers until it has saved."""
+    """Make a worker ignore SIGINT, and SIGTERM too until the main process exits.
+
+    A terminal or a job scheduler signals every process, but the trainer needs its workers until it has saved.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: exiting.value and os._exit(0))
 
 
 @dataclass
 class Split:
+    """A subset of a source's examples. `numbers` maps each position in the split to an index in the source."""
+
     source: Source
     numbers: Tensor
 
@@ -132,13 +148,13 @@ class Split:
 
     @property
     def lengths(self) -> Tensor | None:
-        """Of each example in tokens, if they are text."""
+        """Each example's sequence length, in tokens or audio frames, or None if the source has no lengths."""
         lengths: Tensor | None = getattr(self.source, "lengths", None)
         return None if lengths is None else lengths[self.numbers]
 
     @property
     def groups(self) -> Tensor | None:
-        """A number that examples share if they are judged together, as a query's candidates are."""
+        """Each example's group number, or None. A group, such as a query's candidates, is evaluated together."""
         groups: Tensor | None = getattr(self.source, "groups", None)
         return None if groups is None else groups[self.numbers]
 
@@ -148,7 +164,7 @@ class Split:
         return [records[number] for number in self.numbers[positions].tolist()] if records else None
 
     def name_of(self, position: int) -> str | None:
-        """What a user knows an example by: its text, or its file."""
+        """Return the text or the file name by which a user knows an example."""
         names: list[str] | None = getattr(self.source, "names", None)
         return names[self.numbers[position]] if names else None
 
@@ -166,7 +182,7 @@ class Collection:
     listener: Any = None
     """The `Listener` that prepares recordings. Their tokenizer only decodes, so it is in `context` alone."""
     files: list[str] | None = None
-    """Where each training example is a file: its path below the data's folder."""
+    """Each training example's path below the data's folder, if the examples are files."""
     passed_over: list[str] = field(default_factory=list)
     inputs: list[str] | None = None
     """A table's input columns, in the order in which the model gets them."""

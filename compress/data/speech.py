@@ -24,7 +24,8 @@ from compress.errors import InputError, import_extra, under
 log = logging.getLogger(__name__)
 ONLY_FOR_TRANSCRIPTS = "recordings are data for a trained model that transcribes them, such as Whisper or wav2vec2."
 _LONGEST_SECONDS = 30
-"""This is Whisper's window. A model without one gets the same, as its attention grows with the square of the length."""
+"""Recordings are cut to this length if the model has no window of its own. It equals Whisper's window. A limit is
+needed because the cost of attention grows with the square of the length."""
 _SHORTEST_SECONDS = 0.1
 _FRAMES_A_SECOND = 50
 _BATCH_SIZE = 4
@@ -42,7 +43,7 @@ class Listener:
         self.seconds = self.extractor.chunk_length if self.has_window else _LONGEST_SECONDS
 
     def samples(self, path: Path) -> np.ndarray:
-        """Return the start of a recording in one channel, at the model's rate."""
+        """Return a recording in mono at the model's sampling rate, cut to `seconds`."""
         soundfile, soxr = import_extra("soundfile", "audio"), import_extra("soxr", "audio")
         try:
             with soundfile.SoundFile(path) as file:
@@ -56,12 +57,15 @@ class Listener:
         return samples[: self.seconds * self.rate]
 
     def prepared(self, clips: Sequence[np.ndarray]) -> dict[str, Tensor]:
+        """Run the feature extractor on the clips, and return a padded batch."""
         padding = {} if self.has_window else {"padding": True}
         return dict(self.extractor(list(clips), sampling_rate=self.rate, return_tensors="pt", **padding))
 
 
 @dataclass
 class Recordings:
+    """A source that decodes audio files and extracts their features each time that a batch is fetched."""
+
     paths: list[Path]
     listener: Listener
     lengths: Tensor

@@ -1,4 +1,4 @@
-"""Drawing the splits that a data set lacks, and saying what it then consists of."""
+"""Drawing the splits that a data set lacks, and describing the result."""
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ _FEWEST_THAT_MEAN_MUCH = 30
 
 
 def complete_splits(collection: Collection, settings: DataSettings) -> dict[str, Split]:
+    """Return all three splits. Missing ones are held out from `train`, and the size limits are applied."""
     splits = {name: Split(source, torch.arange(len(source))) for name, source in collection.splits.items()}
     train, generator = splits["train"], seeded("splits", settings.split_seed)
     rest, count = _shuffled(train, generator), round(settings.holdout * len(train))
@@ -20,7 +21,7 @@ def complete_splits(collection: Collection, settings: DataSettings) -> dict[str,
     for name in ("validation", "test"):
         if name in splits:
             continue
-        if draws is not None:  # from opposite ends, so that a file's split depends on no other file
+        if draws is not None:  # The splits take opposite ends of the hash range, so no file affects another's.
             distances = draws if name == "validation" else 1 - draws
             rest, count = rest[distances[rest].argsort()], int((distances[rest] < settings.holdout).sum())
         count = max(1, min(count, _LARGEST_HOLDOUT))
@@ -65,13 +66,13 @@ def _whole_groups(split: Split, order: Tensor, count: int) -> int:
 
 
 def _draws(names: list[str], settings: DataSettings) -> Tensor:
-    """A number in 0..1 for each name."""
+    """Hash each name, with the split seed, to a number in [0, 1)."""
     hashes = [derive_seed("splits", settings.split_seed, name) % 2**31 for name in names]
     return torch.tensor(hashes, dtype=torch.float64) / 2**31
 
 
 def describe(splits: dict[str, Split], labels: list[str] | None, passed_over: list[str]) -> str:
-    """The plan's lines about the data."""
+    """Return the lines that describe the data in a run's plan."""
     sizes = {name: len(splits[name]) for name in ("train", "validation", "test")}
     lines = [f"Examples: {', '.join(f'{size:,} {name}' for name, size in sizes.items())}."]
     if labels:

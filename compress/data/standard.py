@@ -28,6 +28,7 @@ def fashion_sample(settings: DataSettings) -> Collection:
 
 
 def idx_data(settings: DataSettings) -> Collection:
+    """Read MNIST or Fashion-MNIST from its IDX files."""
     fashion = settings.name == "fashion-mnist"
     inside = ("", f"{_TORCHVISION_NAMES[str(settings.name)]}/raw", "raw")
     folder = _locate(settings, inside, "train-images?idx3-ubyte*", [_SYSTEM_FASHION] * fashion)
@@ -35,7 +36,7 @@ def idx_data(settings: DataSettings) -> Collection:
 
 
 def _locate(settings: DataSettings, inside: tuple[str, ...], pattern: str, elsewhere: list[Path]) -> Path:
-    """The folder with the files. Only the cache is ever downloaded to."""
+    """Return the folder that holds the data set's files. Without `data.path`, download them to the cache if needed."""
     roots = [Path(settings.path)] if settings.path else [cache_folder(), *elsewhere]
 
     def search() -> Path | None:
@@ -93,6 +94,8 @@ def cifar(settings: DataSettings) -> Collection:
 
 
 class _ArraysOnly(pickle.Unpickler):
+    """An unpickler that builds only plain data and NumPy arrays, since a CIFAR file may be untrusted."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("numpy") and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
             return super().find_class(module.replace("numpy.core", "numpy._core"), name)

@@ -23,6 +23,8 @@ TABLE_FORMATS = f"{', '.join(TABLE_SUFFIXES[:-1])} or {TABLE_SUFFIXES[-1]}"
 
 @dataclass
 class Table:
+    """A header and rows of text cells, read from a file."""
+
     path: Path
     header: list[str]
     rows: Rows
@@ -66,6 +68,7 @@ class Table:
         return values
 
     def numbers(self, name: str, decimal: str | None) -> list[float]:
+        """Parse a column of numbers. If `decimal` is None, infer the decimal mark, and raise if that is ambiguous."""
         cells = self.column(name)
         read = {mark: [as_number(cell, mark) for cell in cells] for mark in decimal or ".,"}
         mark = min(read, key=lambda mark: read[mark].count(None))
@@ -83,7 +86,7 @@ class Table:
 
     @cached_property
     def _decimal_marks(self) -> set[str]:
-        """The marks of those numbers in the table that can be read in only one way."""
+        """The decimal marks used by the table's unambiguous numbers."""
         marks = set()
         for row in self.rows.values():
             for cell in row:

@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 def tag_numbers(
     tables: list[Table], settings: DataSettings, known: list[str] | None
 ) -> tuple[list[str], list[str], dict[str, int]]:
-    """Return the model's labels, the data's tags that it lacks, and the number of each tag among both together.
+    """Return the model's labels, the data's tags that the model lacks, and each tag's index in both lists joined.
 
-    A tag that the model lacks still counts against it. Only data that shares no tag with it gets a new head.
+    A tag that the model lacks still counts against its score. The model gets a new head only if the data shares no tag
+    with it.
     """
     found = sorted({str(tag) for table in tables for tags in table.values(str(settings.target)) for tag in tags})
     given = settings.classes if isinstance(settings.classes, list) else None
@@ -58,7 +59,7 @@ def _meanings(tags: list[str]) -> set[str]:
 def tagged_tokens(
     table: Table, has_words: bool, number_of: dict[str, int] | None, tokenizer: Any, settings: DataSettings
 ) -> Tokens:
-    """Each word's tag goes on its first token. Without tags that token gets a 0, which still marks it."""
+    """Tokenize the words, and put each word's tag on its first token. Without tags, that token is marked with a 0."""
     assert settings.inputs
     require_fast(tokenizer, "tags")
     column, keys = settings.inputs[0], {"truncation": True, "max_length": settings.max_length}

@@ -27,11 +27,11 @@ from compress.errors import InputError, under
 
 log = logging.getLogger(__name__)
 _ROWS_PER_CALL = 256
-"""The tokenizer's output is many times larger than the text, so it is made and packed in pieces."""
+"""Rows are tokenized and packed this many at a time, as the tokenizer's output is many times larger than the text."""
 _CHARACTERS_PER_TOKEN = 6
-"""This is a generous first guess. It is doubled for the texts that need more."""
+"""A generous first guess of the characters per token, for cutting long texts. It is doubled where that is too few."""
 _SPARE_CHARACTERS = 128
-"""Cutting a text changes the tokens of the word at the cut, so the cut must lie this far from the tokens in use."""
+"""A cut must lie this many characters beyond the tokens in use, since it changes the tokens of the word it hits."""
 GENERATION_CONFIG, PROCESSOR = "generation_config.json", "preprocessor_config.json"
 _TOKENIZER_FILES = (
     *("tokenizer", "vocab", "merges", "special_tokens", "added_tokens", "spiece", "sentencepiece"),
@@ -41,7 +41,7 @@ _TOKENIZER_FILES = (
 
 @dataclass
 class Tokens:
-    """Each of the tokenizer's fields holds all rows end to end. Padding goes on the right."""
+    """A source of tokenized texts. Each field holds all rows end to end, and batches are padded on the right."""
 
     fields: dict[str, Tensor]
     padding: dict[str, int]
@@ -80,6 +80,7 @@ class Tokens:
 
 
 def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSettings, prompt: str = "") -> Tokens:
+    """Tokenize a table's input columns, as single texts or as pairs. `prompt` goes before each first text."""
     assert settings.inputs and settings.max_length
     columns, limit = [table.column(name) for name in settings.inputs], settings.max_length
     groups = None
@@ -110,7 +111,7 @@ def tokenized(table: Table, targets: Tensor, tokenizer: Any, settings: DataSetti
 
 
 def packed(encoded: Mapping[str, list[list[int]]], tokenizer: Any, targets: Tensor, names: list[str]) -> Tokens:
-    """Make a source of a tokenizer's output for all rows."""
+    """Pack a tokenizer's output for all rows into a `Tokens` source."""
     fields = {name: torch.from_numpy(np.fromiter(chain(*rows), np.int32)) for name, rows in encoded.items()}
     lengths = torch.tensor(list(map(len, encoded["input_ids"])))
     return Tokens(fields, _padding_of(tokenizer), lengths, targets, names=names)
@@ -201,7 +202,10 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def is_text_file(name: str) -> bool:
-    """Tell whether a tokenizer or a sentence encoder has a file of this name. A stranger's checkpoint may name any."""
+    """Tell whether this is the name of a tokenizer's or a sentence encoder's file.
+
+    The check is needed because an untrusted checkpoint may hold any file name.
+    """
     is_tokenizers = name == Path(name).name and name.startswith(_TOKENIZER_FILES) and not name.endswith(".py")
     return is_tokenizers or bool(MODULE_FILE.fullmatch(name))
 
@@ -212,7 +216,7 @@ def write_tokenizer(files: Mapping[str, bytes], folder: Path) -> None:
 
 
 def cached_tokenizer(files: Mapping[str, bytes]) -> Path:
-    """A folder to load a checkpoint's tokenizer from."""
+    """Write a checkpoint's tokenizer files to the cache, and return the folder to load them from."""
     folder = cache_folder() / "tokenizers" / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:24]
     write_tokenizer({name: content for name, content in files.items() if not (folder / name).exists()}, folder)
     return folder

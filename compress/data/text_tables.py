@@ -30,7 +30,7 @@ def add_texts(
     model: Declared,
     has_words: bool,
 ) -> None:
-    """Give the collection its tokenizer and its splits. `targets` are those of the kinds that have one for a row."""
+    """Give the collection its tokenizer and its splits. `targets` is used by the kinds that have one target per row."""
     tokenizer = collection.tokenizer = load_tokenizer(settings.tokenizer)
     collection.defaults |= {
         "max_length": min(tokenizer.model_max_length, 256 if kind == "next_token" else 512),
@@ -71,7 +71,10 @@ def add_texts(
 
 
 def _padding_token(tokenizer: Any, of_model: int | None) -> int:
-    """The model's own padding token wins. The tokenizer follows if that can't change how it splits a text."""
+    """Return the padding token's id, preferring the model's own to the tokenizer's.
+
+    The tokenizer is switched to that token too, if this can't change how it splits a text.
+    """
     if of_model is None or not 0 <= of_model < len(tokenizer):
         return int(tokenizer.pad_token_id)
     if of_model in tokenizer.all_special_ids and tokenizer.pad_token_id == tokenizer.eos_token_id:
@@ -138,7 +141,7 @@ def _prompt_length(tokenizer: Any, prompt: str) -> int:
 
 
 def _group_by_query(sources: dict[str, Tokens], tables: dict[str, Table], settings: DataSettings) -> None:
-    """The first column is a query if it repeats in every split."""
+    """Group text pairs by their first column, if its values repeat in every split as queries do."""
     assert settings.inputs
     groups = {split: groups_of(table.column(settings.inputs[0])) for split, table in tables.items()}
     if len(settings.inputs) == 2 and all(each is not None for each in groups.values()):

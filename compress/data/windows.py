@@ -15,7 +15,7 @@ _SHORTEST_WINDOW = 8
 
 
 def windows_of(table: Table, tokenizer: Any, settings: DataSettings) -> Tokens:
-    """The windows don't overlap. Each begins with the token that the tokenizer puts before any text, if it has one."""
+    """Cut the text into windows that don't overlap. Each begins with the BOS token, if the tokenizer adds one."""
     assert table.text is not None and settings.max_length
     tokens = tokenizer(table.text, add_special_tokens=False, verbose=False)["input_ids"]
     start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]

@@ -15,7 +15,7 @@ from compress.core.devices import derive_seed
 from compress.core.plans import Numbers
 
 _SHORTEST_SPAN, _LONGEST_SPAN = 0.2, 0.6
-"""The spliced span takes between these shares of a text. A guess."""
+"""The spliced span covers between these fractions of a text. The values are a guess."""
 _MASKED = 0.1
 """Each token is masked with this probability, as in the paper."""
 
