@@ -22,7 +22,7 @@ Figures = dict[str, Tensor]
 NameOf = Callable[[int], str]
 """Gives the text or file name of the example at a position of the split."""
 
-# A metric counts as guessing until it has closed this share of the gap between chance and a perfect score. The share
+# A model counts as guessing until it has closed this share of the gap between chance and a perfect score. The share
 # grows from the first figure to the second as the examples get fewer. Both are judgement, not measurement.
 _LEAST_SKILL, _MOST_SKILL = 0.1, 0.35
 
@@ -54,27 +54,27 @@ class Examples(NamedTuple):
 
 @dataclass
 class AnswerContext:
-    """What is known of a model and its data, for an answer to read the outputs by."""
+    """The facts about a model and its data that an answer needs in order to read the outputs."""
 
     output: str | None = None
     """The name of the output to read, if it is not the kind's usual one."""
     axis: int = 1
     """The output's axis that counts classes or channels."""
     gives_probabilities: bool = False
-    """Whether the model ends in a softmax or a sigmoid, where most give logits."""
+    """Whether the model ends in a softmax or a sigmoid, and so gives probabilities rather than logits."""
     labels: list[str] | None = None
     tokenizer: Any = None
     has_groups: bool = False
     allows_no_answer: bool = False
     """Whether a question may have no answer in its context, as in SQuAD 2."""
     annotated_tags: list[str] | None = None
-    """The tags that occur in the data. Data that never marks a type of entity can't judge a model's finds of it."""
+    """The tags that occur in the data. Predictions of an entity type that the data never marks can't be scored."""
     pooling: Any = None
     """The `Pooling` that turns an encoder's token outputs into one embedding."""
     decode: str | None = None
-    """How the outputs hold boxes, as a recipe's `answer.decode` says it."""
+    """The format of the boxes in the outputs, as given by a recipe's `answer.decode`."""
     finish: Callable[[Sequence[Tensor], Inputs], Any] | None = None
-    """Runs a detector's own post-processing on its network's outputs, where the file ends before that."""
+    """Runs a detector's own post-processing on its network's outputs, if the exported file doesn't include it."""
     decoding: Any = None
     """The `Decoding` by which an encoder-decoder generates."""
     channels_last: bool = False
@@ -84,17 +84,19 @@ class AnswerContext:
 
 
 class Metric:
-    """A score against the data's targets. It collects statistics for each example, and is a function of those."""
+    """A score against the data's targets. It is computed from statistics that are collected for each example."""
 
     metric: str
     """The name of the figure that ranks models."""
     unit: str
-    """What a drop is counted in, as it follows a number in a sentence."""
+    """The unit of a drop in the metric, as it is written after a number."""
     higher_is_better = True
     counts_decisions = False
-    """Whether one example can swing from all right to all wrong, so that an interval must allow for an unseen one."""
+    """Whether one example can flip from fully right to fully wrong. A confidence interval must then allow for a flip
+    that the sample did not show."""
     changes_every_example = False
-    """Whether each example changes a little, as a text of many tokens does, so that no unseen one would surprise."""
+    """Whether every example changes a little, as a text of many tokens does. A confidence interval then needs no
+    allowance for rare, large changes."""
 
     def measure(self, outputs: Any, examples: Examples) -> Columns:
         """Return each example's statistics against its target."""
@@ -105,7 +107,7 @@ class Metric:
         return rows
 
     def metrics(self, rows: Statistics) -> Figures:
-        """Return `metric` and its companions, from what `measure` has collected."""
+        """Return `metric` and the secondary metrics, from what `measure` has collected."""
         raise NotImplementedError
 
     def drop(self, before: Tensor, after: Tensor) -> Tensor:
@@ -149,13 +151,13 @@ class Answer(Metric):
     is_own_target = False
     """Whether the inputs are their own targets, as a text is for a language model."""
     enough_examples = 500
-    """How many examples give a usable verdict, when there is no time for all. It is a guess."""
+    """How many examples are enough to evaluate on when there is no time for all. The value is a guess."""
     evaluation_batch = 32
     """How many texts go through the model at once."""
     free_axes: tuple[int, ...] = ()
-    """The input's axes that the file should leave free, if the model allows it."""
+    """The input axes that should be dynamic in the exported file, if the model allows it."""
     distance_unit = 1.0
-    """What a plain distance between two outputs is divided by, so that its size matches the task's loss."""
+    """The scale by which distillation divides a plain distance between outputs, so that it matches the task's loss."""
 
     def __init__(self, context: AnswerContext) -> None:
         self.context = context
@@ -180,6 +182,7 @@ class Answer(Metric):
         return output.movedim(3, 1) if self.context.channels_last and output.ndim == 4 else output
 
     def read(self, outputs: Any, inputs: Inputs) -> Reading:
+        """Extract the answers from a model's outputs, with the mask of real tokens if there is one."""
         values = self.select(outputs).float()
         return Reading((values,), self.mask_for(values, inputs))
 
@@ -197,6 +200,7 @@ class Answer(Metric):
         raise NotImplementedError
 
     def misfit(self, shape: Sequence[int], wanted: str) -> InputError:
+        """Return the error for outputs whose shape doesn't fit this kind of answer."""
         problem = f"the model gives outputs of shape {list(shape)}, but the answer '{self.kind}' needs {wanted}."
         return InputError(f"{problem} Check the model, or name the right kind of answer.", ("model",))
 
@@ -204,7 +208,7 @@ class Answer(Metric):
         """Learn the scale of the original's answers from a sample. Kinds that need none leave the sample unread."""
 
     def fit_targets(self, targets: Iterable[Tensor]) -> bool:
-        """Learn that scale from the targets instead, which also suits an untrained model. Return whether it did."""
+        """Learn the answers' scale from the targets, which also works for an untrained model. Return whether it did."""
         return False
 
     # Losses
@@ -222,12 +226,15 @@ class Answer(Metric):
         return soft_targets[0] if len(soft_targets) == 1 else tuple(soft_targets)
 
     def imitation_loss(self, student: Reading, soft_targets: list[Tensor], temperature: float) -> Tensor:
-        """Return the batch's mean loss between two models' answers."""
+        """Return the batch's mean distillation loss between the student's answers and the soft targets."""
         raise NotImplementedError
 
     def fisher_projection(self, reading: Reading, generator: torch.Generator) -> Tensor:
-        """Return a random sum of the answers whose squared gradient is, on average, the curvature of the imitation
-        loss. Pruning uses it to weigh the errors of different layers against each other."""
+        """Return a random projection of the answers, for estimating the Fisher information.
+
+        In expectation, its squared gradient is the curvature of the imitation loss. Pruning uses it to weigh the errors
+        of different layers against each other.
+        """
         raise NotImplementedError
 
     # Comparing with the original
@@ -237,12 +244,15 @@ class Answer(Metric):
         return original
 
     def compare(self, reading: Reading, original: Reading, examples: Examples) -> Columns:
-        """Return each example's statistics against the original. They include `divergence`, the mean imitation loss,
-        and `change`, which is 0 for an unchanged answer and larger the more a changed one deserves a look."""
+        """Return each example's statistics against the original.
+
+        They include `divergence`, the mean imitation loss, and `change`, which ranks examples for the report. `change`
+        is 0 for an unchanged answer, and larger for a more notable change.
+        """
         raise NotImplementedError
 
     def agreement(self, rows: Statistics) -> Figures:
-        """Return `agreement` in percent, which stands in for the metric without targets, and its companions."""
+        """Return `agreement` in percent, and related figures. It replaces the metric when there are no targets."""
         raise NotImplementedError
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
@@ -254,8 +264,11 @@ class Answer(Metric):
         return False
 
     def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:
-        """Return the drop that the changed outputs suggest. A search leans on it as far as the measured one is
-        uncertain. An estimate without targets errs high, so half of it counts against a measurement."""
+        """Return the drop in the metric that the change in the outputs suggests.
+
+        A search gives it more weight the more uncertain the measured drop is. `estimate` is made without targets and
+        tends to be too high, so it is halved when there are targets to measure with.
+        """
         return estimate / 2 if has_targets else estimate
 
     # Reporting
@@ -281,8 +294,10 @@ class Answer(Metric):
         return []
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
-        """Return Python that decodes `output` for a batch of one. `about` is the file's metadata, and users' text may
-        enter the code through `repr` alone."""
+        """Return lines of Python that decode `output` for a batch of one.
+
+        `about` is the file's metadata. Text from users may enter the code only through `repr`.
+        """
         return ["print(output)"]
 
     def metadata(self) -> dict[str, Any]:

@@ -36,7 +36,10 @@ def bundle_bytes(path: Path) -> int:
 
 
 def is_same_bundle(one: Path, other: Path) -> bool:
-    """A file with external data holds the name of that data, so only its weights are compared."""
+    """Tell whether two bundles have the same content.
+
+    A file with external data contains the name of that data, so only its weights are compared.
+    """
 
     def contents(path: Path) -> list[Path]:
         return [weights_path(file) if weights_path(file).exists() else file for file in onnx_files(path)]
@@ -48,7 +51,7 @@ def is_same_bundle(one: Path, other: Path) -> bool:
 
 
 def copy_bundle(source: Path, path: Path, may_link: bool = False) -> None:
-    """Copy a bundle in the place of another one of the toolkit's. The main file comes last."""
+    """Copy a bundle to `path`, replacing any that the toolkit wrote there. The main file is written last."""
     for old, new in zip(possible_files(source), possible_files(path), strict=True):
         if not old.exists():
             new.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""A time limit that long loops ask about. Nothing interrupts them from outside."""
+"""A cooperative time limit. Long loops check it, and nothing interrupts them from outside."""
 
 import math
 import time

@@ -25,16 +25,20 @@ def choose_device(name: str) -> torch.device:
 
 
 def reads_are_free(device: torch.device) -> bool:
-    """Whether the host can look at a tensor without stalling a queue of kernels."""
+    """Tell whether the host can read a tensor's values without waiting for queued kernels."""
     return device.type == "cpu"
 
 
 def has_graphs(device: torch.device) -> bool:
+    """Tell whether the device supports CUDA graphs."""
     return device.type == "cuda"
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Only a copy from pinned memory to CUDA may be left to finish later. Any other could read freed memory."""
+    """Copy a tensor to the device, asynchronously if it goes from the CPU to CUDA.
+
+    Only a copy from pinned memory to CUDA is safe without blocking. Any other could read freed memory.
+    """
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -71,13 +75,16 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """After blocks of one size have given way to those of another, which can't reuse the gaps."""
+    """Return freed heap memory to the system, under glibc.
+
+    This helps when blocks of one size have been freed, and the next ones have another size and can't reuse the gaps.
+    """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def collect_garbage() -> None:
-    """Free the traced, quantized and trained copies of a model, which refer to themselves and so outlive their use."""
+    """Free unused traced, quantized and trained copies of a model, which reference cycles keep alive."""
     gc.collect()
     release_freed_memory()
 
@@ -97,9 +104,9 @@ def quick_collections() -> Iterator[None]:
 
 @contextmanager
 def rough_products() -> Iterator[None]:
-    """Let a CPU that has bfloat16 multiply float32 matrices in it, which is about 2.5 times as fast.
+    """Let a CPU that supports bfloat16 use it for float32 matrix products, which is about 2.5 times as fast.
 
-    This suits estimates whose own noise is far above the 0.3% that it adds.
+    This adds an error of 0.3%, so it suits estimates whose own noise is far larger.
     """
     matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
@@ -110,11 +117,12 @@ def rough_products() -> Iterator[None]:
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on its parts alone, so that a resumed run draws the same numbers."""
+    """Hash the parts to a seed. It depends on nothing else, so a resumed run draws the same numbers."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
 
 
 def seeded(*parts: object, device: torch.device | str = "cpu") -> torch.Generator:
+    """Return a random generator whose seed is derived from the parts."""
     return torch.Generator(device).manual_seed(derive_seed(*parts))
 
 

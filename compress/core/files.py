@@ -14,7 +14,7 @@ from compress.errors import CompressError, InputError
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path, which takes the place of `path` once it is whole and on the disk."""
+    """Write a file atomically: yield a temporary path, then sync it to the disk and rename it to `path`."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
     scratch = path.with_name(f".{path.name}.partial")
@@ -44,7 +44,7 @@ def write_file(path: Path, content: bytes | memoryview | str) -> None:
 
 
 def copy_file(source: Path, path: Path, may_link: bool = False) -> None:
-    """A hard link saves the time and the room of a large copy, where the file system has them."""
+    """Copy a file atomically. With `may_link`, make a hard link if possible, which saves time and disk space."""
     with replacing(path) as scratch:
         if may_link:
             with suppress(OSError):
@@ -71,7 +71,7 @@ def cache_folder() -> Path:
 
 
 def require_destination(out: Path, *inputs: Path | None) -> None:
-    """Whatever is wrong with the name of an output has to show before the work, not after."""
+    """Raise an InputError if `out` is an input, is a folder or lies below a file. Call this before the work starts."""
     if any(out.resolve() == given.resolve() for given in inputs if given):
         raise InputError(f"{out} is the input itself. Name another file to write, with -o.")
     if out.is_dir():
@@ -81,6 +81,6 @@ def require_destination(out: Path, *inputs: Path | None) -> None:
 
 
 def unused_paths(first: Path) -> Iterator[Path]:
-    """Those of `first`, `first-2`, `first-3`, ... that don't exist."""
+    """Yield those of the paths `first`, `first-2`, `first-3`, ... that don't exist."""
     numbered = (first.with_name(f"{first.name}-{number}") for number in count(2))
     return (path for path in chain([first], numbered) if not path.exists())

@@ -10,15 +10,15 @@ from compress.errors import InputError, suggest
 
 
 def usual_weights(model: nn.Module) -> list[str]:
-    """Those that are pruned unless others are named."""
+    """Return the names of the weights that are pruned by default: all but embedding and recurrent weights."""
     return [name for name, layer in layers_of(model).items() if layer.type.kind not in ("embedding", "recurrent")]
 
 
 def match_parameters(model: nn.Module, globs: Sequence[str], key: str, usual: Sequence[str] | None = None) -> list[str]:
-    """The parameters that globs name, directly or through a module around them.
+    """Return the names of the parameters that the globs match, directly or through a module that contains them.
 
-    A glob picks among the `usual` ones (conv and linear weights). Only if it finds none there does it reach
-    other matrices, such as recurrent and embedding weights, or any parameter by its exact name.
+    A glob picks among the `usual` ones (conv and linear weights). Only if it matches none of those can it match other
+    matrices, such as recurrent and embedding weights, or any parameter by its exact name.
     """
     parameters = dict(model.named_parameters())
     spellings: dict[int, set[str]] = {}

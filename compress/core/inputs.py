@@ -23,7 +23,7 @@ def call(model: Callable[..., Any], inputs: Inputs) -> Any:
 
 
 def as_inputs(given: Any) -> Inputs:
-    """Inputs as users give them: in any kind of mapping or sequence, and with arrays for tensors."""
+    """Convert a user's inputs to `Inputs`. They may be any mapping, list or tuple, and may hold arrays for tensors."""
     if isinstance(given, Mapping):
         inputs: Inputs = {name: _as_argument(value) for name, value in given.items()}
     else:
@@ -68,7 +68,7 @@ def moved(tree: Any, device: torch.device | str) -> Any:
 
 
 def cloned(tree: Any) -> Any:
-    """For a model that overwrites its input."""
+    """Clone every tensor in the tree, to protect it from a model that overwrites its input."""
     return map_tensors(Tensor.clone, tree)
 
 
@@ -85,7 +85,7 @@ def values_per_input(inputs: Inputs) -> int:
 
 
 def _map_batched(function: Callable[[Tensor], Tensor], inputs: Inputs) -> Inputs:
-    """A tensor of another length, such as a mask that all inputs share, has no batch axis."""
+    """Apply a function to the batched tensors. Those of another length, such as a shared mask, stay as they are."""
     size = batch_size(inputs)
     return map_tensors(lambda tensor: function(tensor) if tensor.shape[:1] == (size,) else tensor, inputs)
 
@@ -99,7 +99,10 @@ def split_batch(inputs: Inputs, size: int) -> list[Inputs]:
 
 
 def resize_batch(example: Inputs, size: int) -> Inputs:
-    """A batch of `size` inputs. Where the example has too few it is repeated, with real values moved about."""
+    """Return a batch of `size` inputs, cutting or repeating the example.
+
+    If all its tensors are floating point, each repeat is rolled along the last axis so that the rows differ.
+    """
     may_move = all(tensor.is_floating_point() for tensor in tensors_in(example))
 
     def resized(tensor: Tensor) -> Tensor:
@@ -112,7 +115,7 @@ def resize_batch(example: Inputs, size: int) -> Inputs:
 
 
 def shapes_of(inputs: Inputs) -> str:
-    """For messages."""
+    """Format the shapes of the inputs for a message."""
     return str(map_tensors(lambda tensor: list(tensor.shape), inputs))
 
 
@@ -123,7 +126,7 @@ def arguments_of(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def by_name(module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's arguments in one spelling: by name, in the order of `forward`, without those at their default."""
+    """Return a call's arguments by name, in the order of `forward`, without those that are at their default."""
     positional, defaults = _parameters_of(type(module).forward)
     positional = positional or vars(module).get("input_names", [])  # An imported ONNX file names its inputs so.
     names = [*positional, *(f"input_{index}" for index in range(len(positional), len(args)))]
@@ -140,7 +143,7 @@ def _parameters_of(forward: Callable[..., Any]) -> tuple[list[str], dict[str, An
 
 
 def named_tensors(tree: Any, name: str = "") -> dict[str, Tensor]:
-    """In the order of `tensors_in`, each under the keys and positions that lead to it."""
+    """Return a tree's tensors in the order of `tensors_in`, each named by the keys and positions that lead to it."""
     if isinstance(tree, Tensor):
         return {name: tree}
     items = [(f"{name}_{key}" if name else str(key), item) for key, item in _children(tree)]
@@ -155,14 +158,14 @@ def named_outputs(outputs: Any) -> dict[str, Tensor]:
 
 
 def named_inputs(model: nn.Module, inputs: Inputs) -> dict[str, Tensor]:
-    """By the mapping's keys or the parameters of `forward`. One plain tensor is `input`."""
+    """Name the input tensors by the mapping's keys or the parameters of `forward`. A lone tensor is called `input`."""
     if isinstance(inputs, Tensor):
         return {"input": inputs}
     return named_tensors(inputs if isinstance(inputs, Mapping) else by_name(model, inputs, {}))
 
 
 def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
-    """The tree with others in the places of its tensors."""
+    """Return the tree with its tensors replaced by these, in order."""
     others = iter(tensors)
     return map_tensors(lambda _: next(others), tree)
 

@@ -17,7 +17,10 @@ tree_map_only = _pytree.tree_map_only
 
 
 def written_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """What an ATen operator changes in place. Batch norm's schemas don't admit to the running statistics."""
+    """Return the arguments that an ATen operator changes in place.
+
+    Batch norm's running statistics are included by name, since its schemas don't mark them as written.
+    """
     return [
         args[index] if index < len(args) else kwargs.get(argument.name)
         for index, argument in enumerate(operator._schema.arguments)
@@ -34,17 +37,17 @@ def forward_pre_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """Several times as quick as looking up the module's attributes."""
+    """Return the module's own parameter dict, which is several times as fast as looking up its attributes."""
     return module._parameters
 
 
 def replace_children(module: nn.Module, children: dict[str, nn.Module | None]) -> None:
-    """For a shallow copy, which would otherwise share its table of children with the original."""
+    """Give the module a new dict of children. A shallow copy would otherwise share the original's."""
     module._modules = children
 
 
 def remove_ddp_hooks(wrapper: nn.parallel.DistributedDataParallel) -> None:
-    """They would otherwise last until the garbage collector finds the wrapper."""
+    """Remove DDP's autograd hooks, which would otherwise stay until the wrapper is garbage collected."""
     wrapper._remove_autograd_hooks()
 
 
@@ -54,15 +57,16 @@ def clear_cublas_workspaces() -> None:
 
 
 def compiler_error() -> type[Exception]:
-    """The base of torch.compile's errors. Asking for it imports the compiler."""
+    """Return the base class of torch.compile's errors. This imports the compiler."""
     error: type[Exception] = import_module("torch._dynamo.exc").TorchDynamoException
     return error
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It rises whenever the tensor, or a view of it, is written to."""
+    """Return the tensor's version counter, which rises whenever the tensor or a view of it is written to."""
     return tensor._version
 
 
 def takes_keywords(module: nn.Module, hook: int) -> bool:
+    """Tell whether the forward hook or pre-hook with this id was registered with `with_kwargs=True`."""
     return hook in module._forward_pre_hooks_with_kwargs or hook in module._forward_hooks_with_kwargs

@@ -14,22 +14,24 @@ from compress.core.internals import own_parameters
 
 @dataclass(frozen=True)
 class LayerType:
+    """A family of modules that apply their weight in the same way. Lists of names are separated by spaces."""
+
     kind: str
     """How the weight is applied: as a `conv`, a `transposed_conv`, a `linear` map or an `embedding`."""
     package: str
     classes: str
     functions: str = ""
-    """torch's functions that do the same with (input, weight, bias)."""
+    """The names of torch's functions that compute the same from (input, weight, bias)."""
     output_axis: int = 0
-    """The weight's first or second axis. The other has the inputs, and any further ones a kernel."""
+    """The weight's output axis, 0 or 1. The other of the two has the inputs, and any further axes are the kernel."""
     widths: tuple[str, ...] = ()
-    """The module's attributes for its numbers of outputs and inputs."""
+    """The names of the module's attributes that hold its numbers of outputs and inputs."""
     weights: str = "weight"
-    """Their attributes, or a glob of them."""
+    """The attribute names of the module's weights, or globs that match them."""
 
     @property
     def modules(self) -> tuple[type[nn.Module], ...]:
-        """Nothing is imported for this, as a package that isn't loaded has no instances."""
+        """The module classes, or none if their package isn't imported, since no instances can exist then."""
         package = sys.modules.get(self.package)
         return tuple(getattr(package, name) for name in self.classes.split()) if package else ()
 
@@ -69,7 +71,7 @@ def type_of(module: nn.Module) -> LayerType | None:
 
 
 def plain_type_of(module: nn.Module) -> LayerType | None:
-    """Of a module that computes what its type does, as a subclass with its own `forward` may not."""
+    """Return the module's layer type, or None if it has none or overrides `forward` and so may compute otherwise."""
     found = type_of(module)
     return found if found and any(type(module).forward is base.forward for base in found.modules) else None
 
@@ -89,7 +91,7 @@ class Layer:
         return int(getattr(self.module, "groups", 1))
 
     def outputs_first(self, tensor: Tensor) -> Tensor:
-        """A tensor of the weight's shape as (outputs, inputs of a group, kernel...), or the other way round."""
+        """Rearrange a weight-shaped tensor to (outputs, inputs per group, kernel...). A second call undoes it."""
         return swap_axes(tensor, self.groups) if self.type.output_axis else tensor
 
 
@@ -101,7 +103,7 @@ def swap_axes(weight: Tensor, groups: int = 1) -> Tensor:
 
 
 def layers_of(model: nn.Module) -> dict[str, Layer]:
-    """By the name of the weight. A tied one appears once, as the layer that holds it first."""
+    """Return the model's layers by the name of their weight. A tied weight appears once, with its first layer."""
     found: dict[int, Layer] = {}
     for module in model.modules():
         if row := type_of(module):
@@ -116,7 +118,7 @@ def layers_of(model: nn.Module) -> dict[str, Layer]:
 
 
 def _stored(module: nn.Module, attribute: str) -> nn.Parameter | None:
-    """The weight or, under weight norm, spectral norm and the like, the tensor behind it."""
+    """Return the weight's parameter. Under weight norm, spectral norm and the like, return the underlying one."""
     if parametrize.is_parametrized(module, attribute):
         return max(module.get_submodule(f"parametrizations.{attribute}").parameters(), key=Tensor.numel)
     own = dict(module.named_parameters(recurse=False))
@@ -124,7 +126,7 @@ def _stored(module: nn.Module, attribute: str) -> nn.Parameter | None:
 
 
 def layer_weights(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The weights that are multiplied, and so counted: all but embeddings."""
+    """Return the weights that are multiplied with inputs, and so count towards sparsity: all but embeddings."""
     return {name: layer.weight for name, layer in layers_of(model).items() if layer.type.kind != "embedding"}
 
 

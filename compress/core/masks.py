@@ -13,9 +13,9 @@ from compress.core.modules import device_of
 
 
 class Masks:
-    """Masks of ones and zeros by parameter name, all of them views of one buffer.
+    """Pruning masks of ones and zeros by parameter name. All of them are views of one buffer.
 
-    A zero that `narrow` makes is final. One that `assign` makes is replaceable: the next `assign` may bring it back.
+    A zero that `narrow` makes is final. One that `assign` makes is replaceable: the next `assign` may unmask it.
     """
 
     resets = 0
@@ -40,12 +40,12 @@ class Masks:
         return self._masks.items()
 
     def replace(self, masks: Mapping[str, Tensor]) -> None:
-        """Discards all masks for these, whose zeros are replaceable."""
+        """Replace all masks with these. Their zeros are replaceable."""
         self._lay_out(masks)
         self._replaceable = {name: mask == 0 for name, mask in self._masks.items()}
 
     def refresh(self, cuts: Mapping[str, Callable[[Tensor], Tensor]] | None = None) -> None:
-        """Follows the model's parameters after they were moved, removed, or cut by these functions."""
+        """Update the masks after the model's parameters were moved, removed, or sliced by the functions in `cuts`."""
         parameters, cuts = dict(self.model.named_parameters()), cuts or {}
 
         def followed(held: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -71,6 +71,7 @@ class Masks:
         self.resets += 1
 
     def reserve(self, names: Iterable[str]) -> None:
+        """Add a mask of ones for each of these parameters that has none."""
         if missing := [name for name in names if name not in self._masks]:
             self._lay_out(self._masks | {name: torch.ones(()) for name in missing})
 
@@ -85,7 +86,10 @@ class Masks:
         self.apply()
 
     def assign(self, masks: Mapping[str, Tensor]) -> None:
-        """Puts these in the place of the tensors' replaceable zeros. Final zeros stay. Nothing is applied yet."""
+        """Replace these tensors' replaceable zeros with the given masks.
+
+        Final zeros stay. The masks are not yet applied to the weights.
+        """
         self.reserve(masks)
         for name, mask in masks.items():
             allowed = self._masks[name].bool()
@@ -98,13 +102,14 @@ class Masks:
         self._sparsity = None
 
     def release(self, names: Iterable[str]) -> None:
-        """Lets the tensors' replaceable zeros return, and drops each mask that has no zero left."""
+        """Unmask these tensors' replaceable zeros, and drop each mask that has no zero left."""
         if held := [name for name in names if name in self._masks]:
             self.assign(dict.fromkeys(held, torch.ones(())))
             gone = {name for name in held if self._masks[name].all()}
             self._lay_out({name: mask for name, mask in self._masks.items() if name not in gone})
 
     def apply(self) -> None:
+        """Multiply each masked parameter by its mask, in place."""
         if self._views:
             if self._views[0].device != self._parameters[0].device:
                 self.refresh()
@@ -113,19 +118,20 @@ class Masks:
 
     @property
     def sparsity(self) -> Tensor:
-        """The share of the original weights that is masked or removed. It stays on the device, so nothing waits."""
-        # A replayed step changes the masks without running any of this class.
+        """The fraction of the original weights that is masked or removed. It stays on the device to avoid a sync."""
+        # Replaying a CUDA graph changes the masks without calling this class, so the cache is only used on the CPU.
         if self._sparsity is None or not devices.reads_are_free(self._sparsity.device):
             total = max(self.original_weights, 1)
             self._sparsity = (total - self._unmasked - self._of_weights.count_nonzero()) / total
         return self._sparsity
 
     def trained_by(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Tell whether the optimizer updates any masked parameter."""
         masked = set(map(id, self._parameters))
         return any(id(parameter) in masked for group in optimizer.param_groups for parameter in group["params"])
 
     def outline(self) -> dict[str, Any]:
-        """A state that only names the masked tensors. Loading it takes their zeros for the masks."""
+        """Return a state dict that only names the masked tensors. Loading it rebuilds the masks from their zeros."""
         return {
             "masks": dict.fromkeys(self._masks),
             "replaceable": dict.fromkeys(self._replaceable),
@@ -134,7 +140,8 @@ class Masks:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """Under `replaceable`, None stands for all of a mask's zeros."""
+        """Return the masks and their flags. Under `replaceable`, None means that all of a mask's zeros are
+        replaceable."""
         replaceable = {
             name: None if torch.equal(flags, self[name] == 0) else flags.to("cpu", copy=True)
             for name, flags in self._replaceable.items()
@@ -156,5 +163,5 @@ class Masks:
 
 
 def _shaped_like(flat: Tensor, parameter: Tensor) -> Tensor:
-    """A view in the parameter's memory format, which keeps batched operations on their fast path."""
+    """View a flat tensor in the parameter's shape and memory format, which keeps foreach operations fast."""
     return flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())

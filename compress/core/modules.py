@@ -20,7 +20,7 @@ _DROP_RATES = ("dropout", "attention_dropout", "dropout_prob", "drop_prob", "lay
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DataParallel, DDP and torch.compile."""
+    """Return the model inside any DataParallel, DDP and torch.compile wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     inner = dict(model.named_children()).get("_orig_mod")
@@ -55,14 +55,14 @@ def copy_model(model: nn.Module, shares_weights: bool = False) -> nn.Module:
 
 
 def load_state(model: nn.Module, state: Mapping[str, Any]) -> None:
-    """Some modules insist on the version numbers that a plain dict doesn't carry."""
+    """Load a state dict with the model's own version metadata, which some modules need and a plain dict lacks."""
     versioned = OrderedDict(state)
     vars(versioned).update(vars(model.state_dict()))
     model.load_state_dict(versioned)
 
 
 def detection_transform(model: nn.Module) -> nn.Module | None:
-    """The module in which one of torchvision's detectors resizes and normalizes its list of images."""
+    """Return the module in which a torchvision detector resizes and normalizes its images, or None."""
     return next((child for child in model.children() if type(child).__name__ == "GeneralizedRCNNTransform"), None)
 
 
@@ -71,6 +71,7 @@ def device_of(model: nn.Module) -> torch.device:
 
 
 def owner_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the module that holds the tensor of this dotted name, and the tensor's attribute name there."""
     path, _, attribute = name.rpartition(".")
     return model.get_submodule(path), attribute
 
@@ -81,12 +82,13 @@ def tensor_at(model: nn.Module, name: str) -> Tensor:
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The live parameters and buffers of the state dict. A tied one appears under each of its names."""
+    """Return the state dict's parameters and buffers, not detached. A tied one appears under each of its names."""
     return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
 
 
 @contextmanager
 def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    """Put the model in training or evaluation mode, and restore each module's own mode afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     model.train(training)
     try:
@@ -113,12 +115,13 @@ def preserve_state(model: nn.Module, training: bool = False) -> Iterator[None]:
 
 
 def predict(model: nn.Module, inputs: Inputs, training: bool = False) -> list[Tensor]:
+    """Return the model's output tensors, without gradients. Its state and the inputs stay unchanged."""
     with preserve_state(model, training), torch.no_grad():
         return tensors_in(call(model, cloned(inputs)))
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest difference, as a share of the largest expected value. Infinite where shapes differ or NaN occurs."""
+    """Return the largest max|actual - expected| / max|expected| of any pair, or infinity for NaN or unequal shapes."""
     if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
         return float("inf")
     errors = [
@@ -130,14 +133,14 @@ def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> floa
 
 
 def tolerance_for(outputs: Sequence[Tensor]) -> float:
-    """How far two ways to compute the same may differ, as a share of the largest output."""
+    """Return the `relative_error` that is allowed between two ways of computing these outputs."""
     coarse = any(output.dtype in (torch.float16, torch.bfloat16) or output.device.type != "cpu" for output in outputs)
     return 2e-2 if coarse else 1e-3  # GPUs convolve in TF32
 
 
 @contextmanager
 def explaining_refusals(model: nn.Module, inputs: Inputs) -> Iterator[None]:
-    """Around the first call of a model with a user's inputs."""
+    """Wrap the first call of a model on a user's inputs, and turn a failure into an InputError that explains it."""
     try:
         args, kwargs = arguments_of(inputs)
         inspect.signature(type(model).forward).bind(model, *args, **kwargs)
@@ -156,7 +159,7 @@ def explaining_refusals(model: nn.Module, inputs: Inputs) -> Iterator[None]:
 
 
 def remove_dropout(model: nn.Module) -> None:
-    """Wherever a layer holds its rate: dropout, that of attention and recurrent layers, and stochastic depth."""
+    """Set all dropout rates to zero, including those of attention, recurrent layers and stochastic depth."""
     for module in model.modules():
         drops = "Dropout" in type(module).__name__ or type(module).__name__ == "StochasticDepth"
         for name in ("p", *_DROP_RATES) if drops else _DROP_RATES:
@@ -165,7 +168,7 @@ def remove_dropout(model: nn.Module) -> None:
 
 
 class Bypass(nn.Module):
-    """Stands where a block was. Unlike nn.Identity, it takes the masks and options that the block was given."""
+    """Replaces a removed block, and returns its input. Unlike nn.Identity, it accepts the block's other arguments."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return x

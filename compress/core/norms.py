@@ -63,9 +63,10 @@ class Rotation(nn.Module):
 
 
 class RotatedNorm(nn.Module):
-    """A norm within a rotated residual stream, whose gain can't be folded into the layer that reads it.
+    """Wraps a norm in a rotated residual stream: it undoes the rotation, applies the norm and rotates again.
 
-    That layer is the output layer, which may share its weight with the embedding.
+    It is used where the norm's gain can't be folded into the next layer. That layer is the output layer, which may
+    share its weight with the embedding.
     """
 
     def __init__(self, norm: nn.Module) -> None:

@@ -16,6 +16,7 @@ LEDGER = ".nncompress"
 
 
 def own_names(folder: Path) -> set[str]:
+    """Return the file names that the folder's list records as the toolkit's."""
     path = folder / LEDGER
     return set(path.read_text(encoding="utf-8", errors="replace").splitlines()) if path.is_file() else set()
 
@@ -35,6 +36,7 @@ def foreign_files(folder: Path, names: Iterable[str] | Mapping[str, bytes]) -> l
 
 
 def require_unclaimed(folder: Path, names: Iterable[str] | Mapping[str, bytes], remedy: str | None = None) -> None:
+    """Raise an InputError if writing these names would overwrite something that the toolkit did not write."""
     if foreign := foreign_files(folder, names):
         remedy = remedy or f"choose another {option('out')}"
         raise InputError(
@@ -50,7 +52,7 @@ def claim(folder: Path, names: Iterable[str] | Mapping[str, bytes]) -> None:
 
 
 def adopt(folder: Path, names: Iterable[str]) -> None:
-    """Record names without a check, as for the files of a run that a release without this list has made."""
+    """Record names as the toolkit's own without a check, as is needed for runs from releases that kept no list."""
     own = own_names(folder)
     if new := set(names) - own:
         write_file(folder / LEDGER, "".join(f"{name}\n" for name in sorted(own | new)))
@@ -59,7 +61,7 @@ def adopt(folder: Path, names: Iterable[str]) -> None:
 def remove_own_files(folder: Path) -> None:
     """Delete the files in the folder that the toolkit wrote, and its claim to their names."""
     for name in own_names(folder):
-        # The list may come from a stranger, so a name that leads out of the folder is passed over.
+        # The list is untrusted, so a name that leads out of the folder is skipped.
         if (path := folder / name).is_file() and path.resolve().is_relative_to(folder.resolve()):
             path.unlink()
     if (folder / LEDGER).exists():

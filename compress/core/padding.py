@@ -12,7 +12,7 @@ _TRACED_TOKENS = 30
 
 
 def masks_among(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The inputs of (batch, tokens) that are called a mask, as flags of the real tokens."""
+    """Return the (batch, tokens) inputs that have "mask" in their name, as booleans that are True at real tokens."""
     return {
         name: (tensor == 0) if _flags_padding(name, tensor) else (tensor != 0)
         for name, tensor in named.items()
@@ -21,16 +21,17 @@ def masks_among(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _flags_padding(name: str, mask: Tensor) -> bool:
-    """torch's `key_padding_mask` marks the padding, where transformers' `attention_mask` marks the tokens."""
+    """Tell whether a mask is True at the padding, like torch's `key_padding_mask` and unlike an `attention_mask`."""
     return "pad" in name.lower() and mask.dtype == torch.bool
 
 
 def real_tokens(model: nn.Module, inputs: Inputs) -> list[Tensor]:
+    """Return each padding mask among the inputs, as booleans that are True at real tokens."""
     return [] if isinstance(inputs, Tensor) else list(masks_among(named_inputs(model, inputs)).values())
 
 
 def without_padding(value: Tensor, masks: list[Tensor]) -> Tensor:
-    """A value of (batch, tokens, ...) or (tokens, batch, ...) as (real tokens, ...). Any other stays as it is."""
+    """Flatten (batch, tokens, ...) or (tokens, batch, ...) to (real tokens, ...). Other shapes stay as they are."""
     for turn in (lambda mask: mask, Tensor.t):
         if fitting := [turn(mask) for mask in masks if value.ndim > 2 and turn(mask).shape == value.shape[:2]]:
             return value[torch.stack(fitting).all(0)]
@@ -38,7 +39,10 @@ def without_padding(value: Tensor, masks: list[Tensor]) -> Tensor:
 
 
 def mean_without_padding(values: Tensor, masks: list[Tensor]) -> Tensor:
-    """Of values that are (batch, tokens, ...), or of all. No size depends on the masks, so nothing is read back."""
+    """Return the mean over the real tokens of (batch, tokens, ...) values, or over all values if no mask fits.
+
+    No tensor's size depends on the masks, so the host doesn't have to wait for the device.
+    """
     if not (fitting := [mask for mask in masks if mask.shape == values.shape[:2]]):
         return values.mean()
     real = torch.stack(fitting).all(0)
@@ -46,14 +50,17 @@ def mean_without_padding(values: Tensor, masks: list[Tensor]) -> Tensor:
 
 
 def sequences_among(named: Mapping[str, Tensor]) -> list[str]:
-    """The inputs whose second axis may count tokens: whole numbers of (batch, n), masks, and what a mask fits."""
+    """Name the inputs whose axis 1 may count tokens: 2-D integer tensors, masks, and tensors that a mask fits."""
     masked = {mask.shape for mask in masks_among(named).values()}
     whole = [name for name, tensor in named.items() if tensor.ndim == 2 and not tensor.is_floating_point()]
     return [name for name, tensor in named.items() if name in whole or tensor.shape[:2] in masked]
 
 
 def with_other_length(model: nn.Module, inputs: Inputs) -> Inputs:
-    """Shorter, as a model may have no positions beyond the example's. Only very short sequences grow."""
+    """Return the inputs with another sequence length.
+
+    They get shorter, as a model may have no positions beyond the example's. Only sequences of up to 4 tokens grow.
+    """
     named = named_inputs(model, inputs)
     for name in sequences_among(named):
         length = named[name].shape[1]
@@ -70,7 +77,7 @@ def shortened(model: nn.Module, inputs: Inputs) -> Inputs:
 
 
 def with_padding(model: nn.Module, inputs: Inputs) -> Inputs:
-    """With the end of the last sequence masked, since an example without padding can't show a mask at work."""
+    """Return the inputs with the end of the last sequence masked, since an unpadded example can't test a mask."""
     named = named_inputs(model, inputs)
     for name in masks_among(named):
         named[name] = named[name].clone()
@@ -86,7 +93,7 @@ def with_all_tokens_real(model: nn.Module, inputs: Inputs) -> Inputs:
 
 
 def _with_a_real_token(named: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Cutting the end off a left-padded sequence can leave nothing but padding, for which no output is defined."""
+    """Unmask the rows that are all padding, for which no output is defined. Truncating left-padded rows makes those."""
     return named | {
         name: _unmasked(name, named[name], ~real.any(1, keepdim=True)) for name, real in masks_among(named).items()
     }

@@ -1,4 +1,4 @@
-"""What the host's half of a step hands to the device's half."""
+"""The data that the host's part of a training step passes to the device's part, which a CUDA graph may replay."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,13 +10,16 @@ from compress.core.devices import send
 from compress.core.samples import Batch
 
 Numbers = dict[str, Any]
-"""What changes from one step to the next, by name. A replayed step finds a tensor in the place of each float, int and
-array, so the device's half may compute with those but not branch on them. It may branch on a bool."""
+"""The values that change from one step to the next, by name.
+
+In a CUDA graph, each float, int and array is replaced by a tensor. So the device's part of a step may compute with
+those but not branch on them. It may branch on a bool.
+"""
 Stage = Callable[[Numbers, Batch], Batch]
 
 
 class PendingBatch(NamedTuple):
-    """A batch of which the host has done its part. On the device, `stages` make the rest from what was `fetched`."""
+    """A batch whose work on the host is done. On the device, `stages` turn `fetched` into the final batch."""
 
     fetched: Batch
     stages: tuple[Stage, ...]
@@ -32,10 +35,11 @@ class PendingBatch(NamedTuple):
         return cls(batch, (), {}, None if batch.ids is None else batch.ids.numpy(force=True))
 
     def then(self, stage: Stage, **numbers: Any) -> "PendingBatch":
-        """A number called `ids` is what a stage makes `Batch.ids` of."""
+        """Return this batch with one more stage and its numbers. A stage makes `Batch.ids` from the number `ids`."""
         return PendingBatch(self.fetched, (*self.stages, stage), self.numbers | numbers, numbers.get("ids", self.ids))
 
     def ready(self, device: torch.device) -> Batch:
+        """Send the arrays among `numbers` to the device, run the stages, and return the batch."""
         batch, numbers = self.fetched, dict(self.numbers)
         for name, value in numbers.items():
             if isinstance(value, np.ndarray):

@@ -36,13 +36,16 @@ class Policy:
 
     plan: Plan
     after_training = False
+    """Whether it acts on the model once training is over, as post-training quantization does."""
     idle_between_updates = False
     needs_gradients = False
     needs_thinned_model = False
     """Whether masked channels have to be removed before it acts."""
     replayable = False
-    """Whether `adjust_loss`, `before_optimizer` and `after_step` change only tensors, in place, and take all that
-    varies from `planned`. A CUDA graph then repeats what they do without calling them."""
+    """Whether a CUDA graph can replay `adjust_loss`, `before_optimizer` and `after_step` without calling them.
+
+    They must then change only tensors, in place, and read everything that varies between steps from `planned`.
+    """
     planned: Numbers
 
     def __init__(self, model: nn.Module, window: Window) -> None:
@@ -53,31 +56,31 @@ class Policy:
         return state_of(self.model).masks
 
     def own_parameters(self) -> list[nn.Parameter]:
-        """Those that it trains outside the model. Workers average their gradients."""
+        """Return the parameters that the policy trains outside the model. Workers average their gradients."""
         return []
 
     def bind_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        """Called once with the optimizer, before its first step."""
+        """Receive the optimizer. This is called once, before its first step."""
 
     def update(self, step: int) -> None:
         """Act before the forward pass, at each of the window's updates."""
 
     def plan_update(self, step: int) -> Numbers | None:
-        """For an update that a CUDA graph can hold: the numbers with which `apply_update` does what `update` would."""
+        """Return the numbers with which `apply_update` does what `update` would, or None if a CUDA graph can't."""
         return None
 
     def apply_update(self, numbers: Numbers) -> None:
-        """The device's half of an update."""
+        """Do the device's part of an update, with the numbers from `plan_update`."""
 
     def plan_step(self, step: int, ids: np.ndarray | None) -> Numbers:
-        """The host's half of every step of the window, which becomes `planned`. `ids` are those of the batch."""
+        """Do the host's part of each step of the window. The result becomes `planned`. `ids` are the batch's."""
         return {}
 
     def before_step(self, step: int) -> None:
         """Act before the forward pass and after all policies' updates, at every step of the window."""
 
     def around_pass(self) -> AbstractContextManager[None]:
-        """Speed up a forward and backward pass. A user's own loop does without it."""
+        """Return a context that speeds up a forward and backward pass. A user's own loop doesn't enter it."""
         return nullcontext()
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
@@ -88,7 +91,7 @@ class Policy:
         """Act between the backward pass and the optimizer. Called only where `needs_gradients` is set."""
 
     def observe(self, steps_done: int, figures: Mapping[str, Any]) -> None:
-        """Hear of a validation's `loss` and `metric`."""
+        """Receive a validation's `loss` and `metric`."""
 
     def after_step(self, step: int) -> None:
         """Act after the optimizer, at every step of the window."""
@@ -103,13 +106,13 @@ class Policy:
         """Act on the model that was chosen after training."""
 
     def cut(self, cuts: Mapping[str, Cut]) -> None:
-        """Cut what it holds in the shape of the tensors that thinning has replaced."""
+        """Slice the policy's own tensors to match the model's tensors that thinning has replaced."""
 
     def restructured(self) -> None:
         """Drop whatever depends on the model's shapes or graph."""
 
     def reached_after(self) -> int:
-        """The step whose update meets this policy's target, or -1 if it has none."""
+        """Return the step whose update meets this policy's target, or -1 if it has none."""
         return -1
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,10 +130,11 @@ class SideOptimizer:
         self.adam = torch.optim.Adam(self.parameters, lr, eps=1e-12, fused=True)
 
     def step(self, progress: Tensor | float) -> None:
+        """Take an Adam step at the learning rate lr * (1 - progress), and clear the gradients."""
         if gradients := [parameter.grad.view(-1) for parameter in self.parameters if parameter.grad is not None]:
             # Adam cancels a loss scale, but an overflow must not reach its moments.
             foreach_copy_(gradients, torch.cat(gradients).nan_to_num_(0, 0, 0).split(list(map(len, gradients))))
         self.adam.param_groups[0]["lr"] = self.lr * (1 - progress)
         self.adam.step()
-        self.adam.param_groups[0]["lr"] = self.lr  # a checkpoint holds no view of a step's numbers
+        self.adam.param_groups[0]["lr"] = self.lr  # This keeps a step's tensor out of checkpoints.
         self.adam.zero_grad()

@@ -1,4 +1,4 @@
-"""Inputs to check a model on. The example alone won't do: it may be zeros, and has one size and no padding."""
+"""Making inputs to check a model on. The example is not enough: it may be zeros, and has one size and no padding."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from compress.core.padding import masks_among, sequences_among, with_other_lengt
 
 
 def probe(model: nn.Module, example: Inputs, size: int = 3, lengths: bool = True) -> Inputs:
-    """A batch of `size` with other values, with padding, and of another length if the model takes one."""
+    """Return a batch of `size` with perturbed values and padding, and of another length if the model takes one."""
     inputs = resize_batch(example, size)
     named = named_inputs(model, inputs)
     masks = masks_among(named)
@@ -21,7 +21,7 @@ def probe(model: nn.Module, example: Inputs, size: int = 3, lengths: bool = True
 
 
 def _shaken(tensor: Tensor) -> Tensor:
-    """Real values move towards random ones within their own range, where the model is sure to be defined."""
+    """Move floating-point values towards random ones within their own range, where the model is sure to be defined."""
     if not tensor.is_floating_point() or not tensor.isfinite().all() or tensor.numel() < 2:
         return tensor
     low, high = tensor.aminmax()
@@ -30,7 +30,10 @@ def _shaken(tensor: Tensor) -> Tensor:
 
 
 def takes_other_lengths(model: nn.Module, inputs: Inputs) -> bool:
-    """A table's categories are whole numbers too, but a model reads a fixed number of them."""
+    """Tell whether the inputs are sequences, and the model runs on another length of them.
+
+    This has to be tried: a table's categorical features are integers too, but a model reads a fixed number of them.
+    """
     return bool(sequences_among(named_inputs(model, inputs))) and runs_on(model, with_other_length(model, inputs))
 
 

@@ -15,7 +15,7 @@ def shows_bars() -> bool:
 
 
 def progress(items: Sequence[Item], action: str, costs: Sequence[float] | None = None) -> Iterator[Item]:
-    """`costs` say how long each item takes, relative to the others. Quick work shows no bar."""
+    """Yield the items while showing a progress bar, unless the work is quick. `costs` are their relative durations."""
     costs, layout = costs or [1.0] * len(items), "{desc}: {percentage:3.0f}%|{bar}| {remaining} left"
     with tqdm(desc=action, total=sum(costs), disable=not shows_bars(), leave=False, delay=2, bar_format=layout) as bar:
         for item, cost in zip(items, costs, strict=True):

@@ -13,7 +13,10 @@ from compress.errors import InputError
 
 
 def ramp_value(ramp: str, initial: float, final: float, progress: float) -> float:
-    """The cubic one is AGP, from "To prune, or not to prune" (Zhu and Gupta 2017)."""
+    """Interpolate from `initial` to `final` as `progress` goes from 0 to 1. `one_shot` gives `final` at once.
+
+    The cubic ramp is automated gradual pruning (AGP), from "To prune, or not to prune" (Zhu and Gupta 2017).
+    """
     return (
         final if ramp == "one_shot" else final + (initial - final) * (1 - progress) ** {"linear": 1, "cubic": 3}[ramp]
     )
@@ -21,7 +24,7 @@ def ramp_value(ramp: str, initial: float, final: float, progress: float) -> floa
 
 @dataclass(frozen=True)
 class Decay:
-    """The share of the initial rate that is left at a time. Times are all steps, or all epochs."""
+    """A decay curve, which gives the fraction of the initial rate left at a time. Times are all steps or all epochs."""
 
     curve: str
     gamma: float = 1.0
@@ -46,7 +49,7 @@ _CURVES: dict[str, Callable[[Decay, int], float]] = {
 
 
 class LearningRate:
-    """A closed form of the step, so it keeps its place through thinning and resuming."""
+    """A learning rate schedule. The rate is computed from the step number, so it survives thinning and resuming."""
 
     def __init__(self, settings: LrScheduleSettings, base: float, timeline: Timeline) -> None:
         self.settings, self.base = settings, base

@@ -22,7 +22,7 @@ def rebind_forwards(original: nn.Module, copy: nn.Module) -> nn.Module:
 
 
 def _rebound(value: Any, copies: dict[int, Any]) -> Any:
-    """Returns the value itself unless it leads to one of the original's modules."""
+    """Return the value with the original's modules replaced by their copies, or itself if it refers to none."""
     if isinstance(value, MethodType):
         parts = [value.__func__, value.__self__]
         return MethodType(*new) if (new := _changed(parts, copies)) else value
@@ -42,7 +42,7 @@ def _changed(values: list[Any], copies: dict[int, Any]) -> list[Any] | None:
 
 
 def _rebound_function(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
-    """A function can hold a module in its closure, in a default argument or in a global variable."""
+    """Return the function with the modules in its closure, default arguments and globals replaced by their copies."""
 
     def replacements(named: dict[Any, Any]) -> dict[Any, Any]:
         return {key: new for key, old in named.items() if (new := _rebound(old, copies)) is not old}

@@ -45,7 +45,7 @@ def letterbox_size(size: tuple[int, int], target: Sequence[int]) -> tuple[int, i
 
 
 def size_before_crop(size: Sequence[int], center_crop: float) -> list[int]:
-    """Return the [height, width] of which `size` is the central share. The epsilon undoes the share's own rounding."""
+    """Return the [height, width] whose centre crop by this fraction is `size`. The epsilon absorbs rounding error."""
     return [int(side / center_crop + 1e-6) for side in size]
 
 
@@ -68,7 +68,7 @@ def _margin(excess: int, rounds_down: bool) -> int:
 
 
 def _resize_in_torch(image: Image.Image, size: tuple[int, int], interpolation: str) -> Image.Image:
-    """transformers resizes in torch, whose result differs from Pillow's by a few levels in some of the values."""
+    """Resize in torch, as transformers does. Some pixels then differ from Pillow's result by a few levels."""
     pixels = torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None]
     resized = resize_tensors(pixels, size[::-1], interpolation)
     return Image.fromarray(resized[0].permute(1, 2, 0).squeeze(2).numpy())

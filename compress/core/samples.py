@@ -37,16 +37,19 @@ class Batch(NamedTuple):
     inputs: Inputs
     targets: Any = None
     ids: Tensor | None = None
-    """Numbers of the examples, given only where a number always stands for exactly the same input."""
+    """The examples' indices. They are given only if an index always stands for exactly the same input."""
 
 
 Loss = Callable[[Any, Any], Tensor]
-"""Of (outputs, targets)."""
+"""A loss function, which takes (outputs, targets)."""
 
 
 @dataclass
 class Samples:
-    """What is missing is reported when a policy asks for it. All of it comes on the device of `model`."""
+    """The example input, calibration data and loss that a policy may use.
+
+    A missing example or missing data is reported only when a policy asks for it. Tensors come on the device of `model`.
+    """
 
     model: nn.Module
     given_example: Inputs | None = None
@@ -54,23 +57,24 @@ class Samples:
     """Training batches for scoring and calibration: inputs, or (inputs, targets)."""
     loss: Loss | None = None
     broadcast: Callable[[Tensor], Tensor] = lambda scores: scores
-    """Gives every worker the first one's version of something that was computed from data."""
+    """Gives every worker the first worker's copy of a tensor that was computed from data."""
     scores: dict[tuple[Any, ...], Any] | None = None
-    """Costly ones that were computed from this data, if runs share them. The key holds all else that they depend on."""
+    """A cache of costly scores computed from this data, if runs share them. The key holds all else that they need."""
     answer: Answer | None = None
-    """What the model's outputs mean. Read it through `answer_of`, which settles it where no task has."""
+    """What the model's outputs mean. Read it through `answer_of`, which infers it if no task has set it."""
     declared: AnswerSettings = field(default_factory=AnswerSettings)
-    """What the user has said about that."""
+    """The user's settings for the answer."""
     grouped: Callable[[int | None, int], Iterable[Inputs]] | None = None
-    """Gives the inputs of so many batches of `data`, up to a limit, in pieces that need little padding."""
+    """Takes (number of batches, most inputs), and yields those inputs of `data` in pieces that need little padding."""
     deadline: Deadline = field(default_factory=Deadline)
-    """Work on this data gives up once it has passed."""
+    """Reading batches raises OutOfTime once this deadline has passed."""
 
     @property
     def has_example(self) -> bool:
         return self.given_example is not None or self.data is not None
 
     def example(self) -> Inputs:
+        """Return a batch to trace the model with: the given example, or else the first two inputs of the data."""
         if not self.has_example:
             raise InputError("this needs the model's graph. Pass example=, a batch of inputs to trace it with.")
         if self.given_example is None:
@@ -106,7 +110,7 @@ class Samples:
             raise InputError("the calibration data is empty. Give at least one batch of inputs.")
 
     def inputs(self, batches: int | None = None, limit: int = sys.maxsize) -> Iterator[Inputs]:
-        """Up to so many batches and inputs, in pieces that bound the memory which large images take."""
+        """Yield at most `limit` inputs from the first `batches` batches, in pieces that bound the memory in use."""
         if self.grouped:
             for piece in self.grouped(batches, limit):
                 self.deadline.check()

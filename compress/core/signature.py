@@ -23,7 +23,7 @@ class Port(NamedTuple):
     type: str
     """The element type, by its name in NumPy and torch, such as float32."""
     shape: list[Any]
-    """Each axis has its size or, if it is free, its label or None. An output of unknown rank has no axes."""
+    """The size of each axis or, for a dynamic axis, its name or None. An output of unknown rank has no axes."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,7 +45,7 @@ class Port(NamedTuple):
 
 @dataclass
 class Signature:
-    """What a file must keep in order to replace another."""
+    """An ONNX file's inputs, outputs and metadata, which another file must keep in order to replace it."""
 
     inputs: list[Port]
     outputs: list[Port]
@@ -66,6 +66,7 @@ class Signature:
 
     @property
     def is_batch_first(self) -> bool:
+        """Whether the inputs' first axes are all dynamic or all of one size, and so count as the batch axis."""
         return len(self._first_sizes) == 1
 
     @property
@@ -73,6 +74,7 @@ class Signature:
         return self._first_sizes.pop() if self.is_batch_first else None
 
     def is_stacked(self, tensors: Sequence[Tensor]) -> bool:
+        """Tell whether each tensor has one more axis than its input, so that each row is a whole call."""
         return all(each.ndim == len(port.shape) + 1 for port, each in zip(self.inputs, tensors, strict=True))
 
     def ordered(self, inputs: Inputs) -> list[Tensor]:

@@ -21,14 +21,14 @@ _ATTRIBUTE = "_nncompress"
 _held: "weakref.WeakSet[CompressionState]" = weakref.WeakSet()
 
 Patches = dict[str, dict[str, list[Any]]]
-"""By mode and node key, the sizes that replace literals in the code."""
+"""The sizes that replace literals in the model's code, by mode and node key."""
 Placement = dict[str, Any]
 """Where the quantizers are, as plain data."""
 
 
 @dataclass
 class Cut:
-    """A tensor that thinning replaced. `take` cuts anything of the old shape in the same way."""
+    """A tensor that thinning replaced. `take` slices any tensor of the old shape in the same way."""
 
     old: Tensor
     new: Tensor
@@ -36,12 +36,14 @@ class Cut:
 
 
 class CompressionState:
+    """A model's pruning masks, patched sizes, quantizer placement and hooks. `state_of` returns it."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model, self.masks = model, Masks(model)
         self.patches: Patches | None = None
-        """None while the model runs its own code."""
+        """The patched sizes, or None while the model runs its own code."""
         self.rewritten: Any = None
-        """The graphs that run in its place otherwise."""
+        """The rewritten graphs that run in place of the model's own code, if it is patched."""
         self.placement: Placement | None = None
         self.hooks: list[RemovableHandle] = []
         self._replaced: list[nn.Module] = []
@@ -49,7 +51,7 @@ class CompressionState:
         self._holds_masks = False
 
     def replace_forward(self, module: nn.Module, forward: Callable[..., Any] | None) -> None:
-        """The module keeps its identity, class and names. With None, it runs its own code again."""
+        """Replace a module's `forward`, keeping its identity, class and names. None restores its own `forward`."""
         vars(module).pop("forward", None)
         self._replaced = [other for other in self._replaced if other is not module]
         if forward is not None:
@@ -61,11 +63,11 @@ class CompressionState:
         self.model.add_module(QUANTIZERS, quantizers.train(self.model.training))
 
     def observe_edits(self, method: Callable[[Mapping[str, Cut]], None]) -> None:
-        """For the scheduler that trains this model. It stops hearing of edits when it is gone, and of a copy's."""
+        """Register the scheduler's method for `edited` to call. It is held weakly, and copies of the model drop it."""
         self._observer = weakref.WeakMethod(method)
 
     def edited(self, cuts: Mapping[str, Cut] | None = None) -> None:
-        """To be called after the model's shapes or graph have changed."""
+        """Notify the observer. Call this after the model's shapes or graph have changed."""
         if method := self._observer and self._observer():
             method(cuts or {})
 
@@ -76,7 +78,7 @@ class CompressionState:
         _held.add(self)
 
     def structure(self) -> dict[str, Any]:
-        """The edits as plain data, which `scheduling.structure.restore` repeats on a newly built model."""
+        """Return the edits as plain data, which `scheduling.structure.restore` repeats on a newly built model."""
         shapes = {name: list(tensor.shape) for name, tensor in stored_tensors(self.model).items()}
         edits: dict[str, Any] = {"shapes": shapes, "patches": self.patches, "quantization": self.placement}
         for key, kind in (("bypassed", Bypass), ("rotated_norms", RotatedNorm)):
@@ -88,7 +90,7 @@ class CompressionState:
         return {"structure": self.structure(), "masks": self.masks.state_dict()}
 
     def detach(self) -> None:
-        """Leave a plain model that runs its own code. It keeps its widths and its zeros."""
+        """Remove this state, leaving a plain model that runs its own code. It keeps its widths and its zeros."""
         for module in self._replaced:
             del module.forward
         for hook in self.hooks:
@@ -108,6 +110,7 @@ class CompressionState:
 
 
 def state_of(model: nn.Module) -> CompressionState:
+    """Return the model's compression state, creating it on first use."""
     if _ATTRIBUTE not in vars(model):
         setattr(model, _ATTRIBUTE, CompressionState(model))
     state: CompressionState = getattr(model, _ATTRIBUTE)
@@ -120,7 +123,10 @@ def is_quantized(model: nn.Module) -> bool:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """A user's optimizer may not exist yet when the model is pruned, so only torch's hook on all of them can tell."""
+    """Register a global hook that applies the held masks after each optimizer step.
+
+    The hook is global because a user's optimizer may not exist yet when the model is pruned.
+    """
 
     def apply_masks(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for state in _held:

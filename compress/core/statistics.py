@@ -13,7 +13,7 @@ Columns = dict[str, Any]
 
 @dataclass
 class Statistics:
-    """A table of statistics. With `weights`, every figure that is computed from it comes once for each resample."""
+    """A table of statistics. With `weights`, each figure is computed once for each bootstrap resample."""
 
     columns: Columns
     weights: Tensor | None = None
