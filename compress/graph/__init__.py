@@ -1,1 +1,1 @@
-"""One capture of a model's graph, which serves channel groups, folding and quantizer placement."""
+"""Graph capture with torch.fx. One capture serves channel coupling, batch norm folding and quantizer placement."""

@@ -1,4 +1,4 @@
-"""torch's attention modules, spelled out in operators that the graph can see into."""
+"""Decompositions of torch's attention modules into basic operators that can be traced."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,7 +14,10 @@ _SPELLED_OUT = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transforme
 
 
 def spell_out(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-    """Returns an equivalent of this call. Cross-attention, and attention with a mask for each head, have none."""
+    """Return a function that computes this call from basic operators, or None if there is no such decomposition.
+
+    Cross-attention, and attention with a mask for each head, are not decomposed.
+    """
     if type(module) not in _SPELLED_OUT:
         return None
     given = _arguments(module, args, kwargs)
@@ -40,27 +43,27 @@ def _arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def is_masked(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a call that can be spelled out has a mask."""
+    """Return whether a call that `spell_out` can decompose has a mask."""
     return any(value is not None for name, value in _arguments(module, args, kwargs).items() if "mask" in name)
 
 
 def module_result(value: Any) -> Any:
-    """Marks what a masked attention module returns, under the module's own key.
+    """Mark the result of a masked attention module with an identity node that has the module's own key.
 
-    Stored checkpoints know such a module as a single node, and find their quantizers' places by its key.
+    Stored checkpoints treat such a module as a single node, and locate their quantizers by its key.
     """
     return value
 
 
 def is_inside_torch_attention(model: nn.Module, path: str) -> bool:
-    """Whether a layer belongs to one of torch's attention modules, whose code reads its weight without calling it."""
+    """Return whether a layer is inside one of torch's attention modules, which use its weight without calling it."""
     steps = path.split(".")
     return any(type(model.get_submodule(".".join(steps[:depth]))) in _SPELLED_OUT for depth in range(len(steps)))
 
 
 @contextmanager
 def encoders_spelled_out(model: nn.Module) -> Iterator[None]:
-    """Makes each nn.TransformerEncoder run code that torch can export, and that gives what evaluation does."""
+    """Temporarily give each nn.TransformerEncoder an exportable `forward` that matches its results in eval mode."""
     encoders = [each for each in model.modules() if type(each) is nn.TransformerEncoder and "forward" not in vars(each)]
     for encoder in encoders:
         vars(encoder)["forward"] = partial(_encoder, encoder)
@@ -124,7 +127,7 @@ def _encoder_layer(layer: nn.TransformerEncoderLayer, x: Any, mask: Any, padding
 def _encoder(
     encoder: nn.TransformerEncoder, src: Any, mask: Any = None, src_key_padding_mask: Any = None, is_causal: Any = None
 ) -> Any:
-    """`is_causal` is only a hint about `mask`, which is applied as it is."""
+    """Run an nn.TransformerEncoder layer by layer. `is_causal` is only a hint about `mask`, so it is ignored."""
     x, padding = src, src_key_padding_mask
     masks = {"src_mask": mask, "src_key_padding_mask": padding} if mask is not None or padding is not None else {}
     for layer in encoder.layers:

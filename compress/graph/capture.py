@@ -1,4 +1,4 @@
-"""A model's graphs for training and for evaluation, with the shape of every value."""
+"""Capture of a model's training and evaluation graphs, with the shape of every value."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -30,10 +30,10 @@ _WITHOUT_A_GRAPH = (
 
 
 def capture(model: nn.Module, example: Inputs, to_run: bool = False) -> Graphs:
-    """Both modes, because tracing freezes `self.training`. The graphs are copies, free to be edited.
+    """Trace the model in both modes, because tracing freezes `self.training`. The graphs are copies, free to edit.
 
-    Graphs that are `to_run` in the place of the model's code must also give its outputs on other inputs than the
-    example. A module for which they don't is left to run its own code.
+    Set `to_run` if the graphs will run in place of the model's code. The evaluation graph is then checked on inputs
+    other than the example, and a module whose graph fails that check keeps running its own code.
     """
     batch = resize_batch(example, 2)
     if rewritten := Rewritten.of(model):
@@ -59,7 +59,7 @@ def capture(model: nn.Module, example: Inputs, to_run: bool = False) -> Graphs:
 
 
 def _first_calls(model: nn.Module, batch: Inputs) -> list[Call]:
-    """Of the model, and of each module that has a layer in it."""
+    """Return the first call of the model, and of each module that contains a layer."""
     paths = [path for path, module in model.named_modules() if not path or any(map(type_of, module.modules()))]
     with explaining_refusals(model, batch):
         calls = record_calls(model, batch, paths)
@@ -70,7 +70,7 @@ def _first_calls(model: nn.Module, batch: Inputs) -> list[Call]:
 
 
 def _trace_parts(model: nn.Module, calls: list[Call], mode: str, opaque: dict[str, str]) -> fx.Graph:
-    """Each node gets a `key` that is the same in every trace."""
+    """Trace these calls into one graph, and give each node a `key` that is the same in every trace."""
     with preserve_state(model, training=mode == "train"), torch.no_grad(), constants_as_buffers(model):
         graph = graph_of([node for call in calls for node in trace(model, call, opaque).nodes])
     seen: Counter[str] = Counter()
@@ -87,13 +87,13 @@ def _trace_parts(model: nn.Module, calls: list[Call], mode: str, opaque: dict[st
 
 @contextmanager
 def constants_as_buffers(model: nn.Module) -> Iterator[None]:
-    """torch.fx leaves constant tensors on the model. As unsaved buffers they follow it to other devices."""
+    """Turn the constants that torch.fx leaves on the model into non-persistent buffers, so that `.to()` moves them."""
     before = set(vars(model))
     attributes = [(vars(module), dict(vars(module))) for module in model.modules()]
     try:
         yield
     finally:
-        for now, earlier in attributes:  # a forward pass that stores its results has stored stand-ins
+        for now, earlier in attributes:  # remove the proxies that a forward pass has stored on its module
             now.update({name: earlier.get(name) for name, value in now.items() if _holds_proxy(value)})
         for name in set(vars(model)) - before:
             if isinstance(constant := getattr(model, name), Tensor) and name.startswith(CONSTANT):
@@ -106,6 +106,7 @@ def _holds_proxy(value: Any) -> bool:
 
 
 def _require_faithful(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> None:
+    """Raise `Untraceable` unless each part's graph gives the same outputs as its code on these inputs."""
     parts = parts_of(graph)
     for call in record_calls(model, inputs, parts):
         nodes, values = parts[call.path], dict[fx.Node, Any]()
@@ -122,18 +123,21 @@ def _require_faithful(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> None
 
 
 def trace_without_example(model: nn.Module) -> fx.Graph:
-    """Which module reads which, without shapes. It fails on any branch."""
+    """Return a graph without shapes that shows which module reads which. Any branch on an input makes it fail."""
     if rewritten := Rewritten.of(model):
         return rewritten.graphs["eval"]
     try:
         with preserve_state(model), constants_as_buffers(model):
             return fx.Tracer().trace(model)
-    except Exception as error:  # the model's code may fail on a stand-in in any way
+    except Exception as error:  # the model's code may fail on a proxy in any way
         raise InputError(f"cannot trace {type(model).__name__} without an example: {first_line(error)}") from error
 
 
 def install_thinned(model: nn.Module, graphs: Graphs, patches: Patches, example: Inputs) -> None:
-    """Graphs that were captured while the model was wider. A guard that now fails on the example was about a width."""
+    """Patch the sizes in graphs that were captured before thinning, and install them in the thinned model.
+
+    A guard that now fails on the example was checking a layer's width, so it is disabled.
+    """
     apply_patches(graphs, patches)
     guards = {node: node.args for graph in graphs.values() for node in graph.nodes if node.target is guard}
     for node, args in guards.items():
@@ -163,6 +167,6 @@ def _run(model: nn.Module, nodes: Iterable[fx.Node], values: dict[fx.Node, Any])
 
 
 def opaque_modules(graphs: Graphs) -> dict[str, str]:
-    """The modules that run their own code, each with the reason."""
+    """Return the paths of the modules that are not traced and run their own code, each with the reason."""
     found: dict[str, str] = next(iter(graphs["eval"].nodes)).meta["opaque_modules"]
     return found

@@ -49,7 +49,10 @@ _RULES: dict[str, Callable[[Flow, fx.Node], Value]] = {
 
 
 def find_coupling(model: nn.Module, graphs: Graphs) -> Coupling:
-    """Walk both graphs: a head that only runs in training couples channels too."""
+    """Find the channels that must be removed together.
+
+    Both graphs are walked, because a head that runs only in training couples channels too.
+    """
     coupling = Coupling()
     flow = Flow(model, coupling, opaque_modules(graphs))
     for flow.mode, graph in graphs.items():

@@ -22,7 +22,7 @@ class LayerCost:
     weights: int
     nonzeros: int
     macs: int
-    """For one input, counting zeros too: a dense kernel multiplies them."""
+    """The multiply-accumulates for one input. Zero weights count too, because a dense kernel multiplies them."""
 
     @property
     def sparsity(self) -> float:
@@ -55,6 +55,7 @@ class _MacCounter(TorchFunctionMode):
 
 
 def weight_macs(model: nn.Module, example: Inputs) -> dict[str, int]:
+    """Return the multiply-accumulates for one input, by the name of each layer's weight."""
     with _MacCounter() as counter:
         predict(model, resize_batch(example, 2))
     return {name: counter.macs[id(weight)] // 2 for name, weight in layer_weights(model).items()}
@@ -75,13 +76,13 @@ def layer_costs(model: nn.Module, example: Inputs) -> list[LayerCost]:
 
 
 def model_sparsity(model: nn.Module) -> float:
-    """The share of the original weights that is zero or removed."""
+    """Return the fraction of the original weights that are zero or removed."""
     nonzeros = sum(int(weight.count_nonzero()) for weight in layer_weights(model).values())
     return 1 - nonzeros / max(state_of(model).masks.original_weights, 1)
 
 
 def total_costs(model: nn.Module, example: Inputs) -> dict[str, int]:
-    """`params` counts every parameter of the network. The others count the weights that are multiplied."""
+    """Return the model's totals. `params` counts all of the network's parameters, the rest only layers' weights."""
     layers = layer_costs(model, example)
     params = sum(parameter.numel() for name, parameter in model.named_parameters() if not name.endswith(".log_scale"))
     return {"params": params} | {

@@ -1,7 +1,7 @@
-"""Which channels must be removed together.
+"""The record of which channels must be removed together.
 
-Every channel that a layer writes gets a label. Operators carry labels along, join the ones that must go
-together, and pin the ones that can't go. A *unit* is a set of joined labels.
+Every output channel of a layer gets an integer *label*. Operators propagate labels, *join* those that must be removed
+together, and *pin* those that can't be removed. A *unit* is a set of joined labels.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,7 +26,7 @@ class Slot:
     """One axis of a stored tensor, and the label of each of its positions.
 
     A layer's rows are its "filter" slot and its columns its "input" slot. Biases and norm weights are "affine":
-    they are masked with their channel. A "follower", such as a running mean, is only cut.
+    they are masked with their channel. A "follower", such as a running mean, is never masked, only cut by thinning.
     """
 
     tensor: str
@@ -34,22 +34,23 @@ class Slot:
     role: Role
     labels: Labels
     parts: int = 1
-    """The groups of a grouped convolution, whose columns stand for other channels in each group."""
+    """The number of groups of a grouped convolution, where a column reads a different channel in each group."""
 
     def rows(self, tensor: Tensor) -> Tensor:
-        """The tensor as a matrix with a row for each label."""
+        """Return the tensor as a matrix with a row for each label."""
         if self.parts > 1:
             return torch.unflatten(tensor, 0, (self.parts, -1)).transpose(1, 2).reshape(len(self.labels), -1)
         return tensor.movedim(self.dim, 0).reshape(len(self.labels), -1)
 
     def spread(self, values: Tensor, like: Tensor) -> Tensor:
-        """One value for each label, expanded to the tensor's shape."""
+        """Expand one value per label to the shape of `like`."""
         if self.parts > 1:
             values = values.view(self.parts, -1).repeat_interleave(len(like) // self.parts, 0)
             return values.view(*values.shape, *[1] * (like.ndim - 2)).expand_as(like)
         return values.view([-1 if dim == self.dim else 1 for dim in range(like.ndim)]).expand_as(like)
 
     def take(self, tensor: Tensor, keep: Tensor) -> Tensor:
+        """Return the tensor with only the positions along this axis where `keep` is True."""
         shape = list(tensor.shape)
         shape[self.dim] = int(keep.sum()) // self.parts
         return tensor[self.spread(keep.to(tensor.device), tensor)].view(shape)
@@ -57,7 +58,7 @@ class Slot:
 
 @dataclass
 class WrittenSize:
-    """A size written in the code. `patch` gives its new value from the flags of the labels that stay."""
+    """A size that is hard-coded in the model. `patch` computes its new value from the flags of the kept labels."""
 
     mode: str
     key: str
@@ -67,21 +68,24 @@ class WrittenSize:
 
 @dataclass
 class Coupling:
+    """The channel labels of a model, the tensor axes that carry them, and the constraints on removing them."""
+
     count: int = 1
     slots: dict[tuple[str, int], Slot] = field(default_factory=dict)
     literals: list[WrittenSize] = field(default_factory=list)
     balances: list[Labels] = field(default_factory=list)
-    """Matrices whose rows must each lose the same number of channels."""
+    """Matrices of labels. All rows of a matrix must lose the same number of channels."""
     pieces: list[Labels] = field(default_factory=list)
     """Parts of a split tensor, none of which may become empty."""
     noisy: list[Labels] = field(default_factory=list)
-    """Labels that reach a layer as something other than zero even when their filters are all zero."""
+    """Labels whose channels can be nonzero at a layer's input even when their filters are all zero."""
     activations: dict[str, tuple[int, Labels]] = field(default_factory=dict)
-    """By node key, the channel axis and the labels of each value in the evaluation graph."""
+    """The channel axis and the labels of each value in the evaluation graph, by node key."""
     pins: list[tuple[Labels, str]] = field(default_factory=list)
     _joins: list[tuple[Labels, Labels]] = field(default_factory=list)
 
     def fresh(self, size: int) -> Labels:
+        """Allocate `size` new labels."""
         self.count += size
         return np.arange(self.count - size, self.count)
 
@@ -93,7 +97,7 @@ class Coupling:
         self.pins.append((labels, reason))
 
     def attach(self, tensor: str, dim: int, role: Role, labels: Labels, parts: int = 1) -> None:
-        """A tensor met twice, as in a shared module, couples the channels of both uses."""
+        """Record the labels of a tensor's axis. A tensor used twice, as in a shared module, couples both uses."""
         slot = self.slots.setdefault((tensor, dim), Slot(tensor, dim, role, labels, parts))
         if slot.parts != parts:
             self.pin(np.concatenate([slot.labels, labels]), f"{tensor} is used with different groups")
@@ -104,7 +108,7 @@ class Coupling:
         return [slot for slot in self.slots.values() if slot.role == role]
 
     def units(self) -> Labels:
-        """The unit of each label."""
+        """Return the unit of each label, identified by the unit's lowest label."""
         return components(self.count, self._joins)
 
     def pin_reasons(self) -> dict[int, str]:
@@ -118,9 +122,9 @@ class Coupling:
         return np.isin(self.units(), list(self.pin_reasons()))
 
     def bundles(self, scores: Scores) -> Labels:
-        """Units, merged until any choice of them leaves every balance intact.
+        """Return each label's bundle: a set of units that can be removed without violating any of `balances`.
 
-        The weakest channel of each part is paired with the weakest of the others, and so on upwards.
+        In each balance, the lowest-scoring channels of all rows form one bundle, the second lowest the next, and so on.
         """
         bundles = self.units()
         for balance in sorted(self.balances, key=len, reverse=True):
@@ -132,7 +136,7 @@ class Coupling:
         return bundles
 
     def groups(self) -> list[list[str]]:
-        """The weights whose filters are coupled, group by group."""
+        """Return the names of the weights, grouped so that those with coupled filters are together."""
         filters, units = self.with_role("filter"), self.units()
         free = ~self.pinned()
         links = [units[slot.labels[free[slot.labels]]] for slot in filters]
@@ -145,7 +149,7 @@ class Coupling:
 
 
 def components(count: int, edges: Iterable[tuple[Labels, Labels]]) -> Labels:
-    """For each of `count` vertices, the lowest vertex that it is connected to."""
+    """Find connected components: return, for each of `count` vertices, the lowest vertex connected to it."""
     roots = np.arange(count)
     pairs = [np.stack(edge) for edge in edges]
     ends = np.concatenate(pairs, axis=1) if pairs else np.zeros((2, 0), np.int64)

@@ -1,4 +1,4 @@
-"""A classifier that reads only its first token needs only that token from its last block."""
+"""A graph optimization for classifiers that read only the first token: the last block skips the other tokens."""
 
 from operator import getitem
 
@@ -13,7 +13,7 @@ _ALL = slice(None)
 
 
 def narrow_to_first_token(graph: fx.Graph, model: nn.Module) -> None:
-    """In an evaluation graph, cut the other tokens off where they last mix with the first."""
+    """Edit an evaluation graph to drop the other tokens after the last operator that mixes them with the first."""
     live = set(ancestors(graph, graph.find_nodes(op="output")))
     for pick in [node for node in graph.nodes if node in live and _picks_first_token(node)]:
         tokens, region = (shape_of(source_of(pick)) or ())[:2], {pick}
@@ -22,7 +22,7 @@ def narrow_to_first_token(graph: fx.Graph, model: nn.Module) -> None:
             if readers and readers <= region and _is_row_wise(node, model, tokens):
                 region.add(node)
         for node in [node for node in reversed(graph.nodes) if node not in live and _descends_from(node, region)]:
-            graph.erase_node(node)  # questions about sizes that nothing came of
+            graph.erase_node(node)  # size queries whose results are unused
         cuts: dict[fx.Node, fx.Node] = {}
         for node in [node for node in graph.nodes if node in region and node is not pick]:
             for source in node.all_input_nodes:

@@ -1,4 +1,4 @@
-"""The state of one walk over a graph, as channel labels flow through it."""
+"""The state of one pass that propagates channel labels through a graph."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Channels:
     dim: int
     labels: Labels
     quiet: bool = True
-    """Whether a channel is zero here when its filters and affine terms are."""
+    """Whether a channel is zero here if its filters and affine terms are zero."""
 
     def at(self, dim: int) -> "Channels":
         return replace(self, dim=dim)
@@ -29,6 +29,8 @@ Value = Channels | list[Channels | None] | None
 
 
 class Flow:
+    """Holds the labels of each node visited so far, and lets the operators' rules record constraints in `coupling`."""
+
     def __init__(self, model: nn.Module, coupling: Coupling, opaque: dict[str, str]) -> None:
         self.model, self.coupling, self.opaque = model, coupling, opaque
         self.mode = "eval"
@@ -50,7 +52,7 @@ class Flow:
         return argument(node, self.model, position, name, default)
 
     def labels_along(self, source: fx.Node, dim: int, user: fx.Node) -> Labels:
-        """The labels of one axis. Labels on another axis are pinned, since a value carries only one set."""
+        """Return the labels of one axis. Labels on any other axis are pinned, as a value has only one labelled axis."""
         found = self.channels(source)
         if found and found.dim == dim:
             return found.labels
@@ -64,9 +66,11 @@ class Flow:
             self.coupling.pin(labels, f"{tensor} is not in the state dict")
 
     def written_size(self, node: fx.Node, labels: Labels, patch: Callable[[Flags], list[Any]]) -> None:
+        """Record that the node has a hard-coded size, which must be patched when these channels are removed."""
         self.coupling.literals.append(WrittenSize(self.mode, node.meta["key"], labels, patch))
 
     def reason(self, node: fx.Node, problem: str) -> str:
+        """Return the message that tells the user why this node pins channels."""
         if node.op == "output" or isinstance(node.target, type):
             if not (path := node.meta["scopes"][-1]):
                 return "its channels are outputs of the model"
@@ -92,7 +96,7 @@ class Flow:
                     self.coupling.pin(channels.labels, self.reason(user, problem))
 
     def block(self, node: fx.Node, problem: str) -> Value:
-        """Pin everything that enters a node."""
+        """Pin the channels of all of a node's inputs."""
         self.pin(node.all_input_nodes, node, problem)
         return None
 

@@ -1,4 +1,4 @@
-"""Finding the batch norm and the ReLU that can become part of the layer before them."""
+"""Finding the batch norms and ReLUs that can be folded into the layer before them."""
 
 from collections import Counter
 
@@ -17,17 +17,18 @@ from compress.graph.rewritten import Graphs
 
 
 def readers(node: fx.Node, model: nn.Module) -> list[fx.Node]:
-    """The users of a value, without those that only ask for its shape."""
+    """Return the users of a value, except those that only ask for its shape."""
     return [user for user in node.users if operator_of(user, model).kind != "size"]
 
 
 def is_identity(node: fx.Node, model: nn.Module) -> bool:
-    """Whether the node does nothing in evaluation, as dropout doesn't."""
+    """Return whether the node is an identity in evaluation mode, as dropout is."""
     operator = operator_of(node, model)
     return operator.kind == "pointwise" and operator.keeps_grid and operator_name(node, model) != "relu"
 
 
 def weight_uses(graph: fx.Graph, model: nn.Module) -> Counter[int]:
+    """Count how often the graph uses each weight, by the tensor's `id`."""
     names = [(tensor_names(node, model) or {}).get("weight") for node in graph.nodes]
     # A weight may also be read directly, as a tied decoder reads the encoder's.
     names += [
@@ -39,7 +40,7 @@ def weight_uses(graph: fx.Graph, model: nn.Module) -> Counter[int]:
 
 
 def foldable_norms(graphs: Graphs, model: nn.Module) -> dict[str, str]:
-    """The key of each layer's batch norm, wherever folding it leaves the float result unchanged."""
+    """Map each layer's key to its batch norm's key, wherever folding leaves the float result unchanged."""
     in_evaluation, in_training = (_foldable(graphs[mode], model) for mode in ("eval", "train"))
     return {layer: norm for layer, norm in in_evaluation.items() if in_training.get(layer) == norm}
 
@@ -59,7 +60,7 @@ def _foldable(graph: fx.Graph, model: nn.Module) -> dict[str, str]:
 
 
 def through_relu(node: fx.Node, model: nn.Module) -> fx.Node:
-    """The ReLU that alone reads this value, or else the value itself."""
+    """Return the ReLU that is this value's only reader, skipping identities, or else the value itself."""
     current = node
     while len(users := readers(current, model)) == 1:
         current = users[0]

@@ -1,4 +1,7 @@
-"""Users' hooks. One that changes a value keeps its module out of the graph. The graph itself calls the others."""
+"""Support for users' forward hooks.
+
+A module whose hook changes a value is not traced. All other hooks are called by the graph itself.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +17,7 @@ from compress.errors import InputError
 
 
 def modules_changed_by_hooks(model: nn.Module, inputs: Inputs) -> dict[str, str]:
-    """Those with a hook that returns or overwrites something, each with the reason."""
+    """Return the paths of the modules whose hooks return a value or modify one in place, each with the reason."""
     found: dict[str, str] = {}
 
     def watched(path: str, hook: Callable[..., Any], module: nn.Module, *values: Any) -> Any:
@@ -39,7 +42,7 @@ def hooks_of(module: nn.Module) -> tuple[dict[int, Callable[..., Any]], ...]:
 
 
 def absorbed_modules(graph: fx.Graph) -> list[str]:
-    """Those whose code a part's graph holds, so that they are never called themselves."""
+    """Return the paths of the modules that are inlined in a part's graph, and so are never called themselves."""
     own = graph.output_node().meta["part"].path
     called = {node.target for node in graph.nodes if node.op == "call_module"}
     paths = [path for node in graph.nodes for path in (*node.meta["scopes"], *node.meta.get("ends", ()))]
@@ -47,7 +50,7 @@ def absorbed_modules(graph: fx.Graph) -> list[str]:
 
 
 def call_hooks(graph: fx.Graph, path: str, module: nn.Module) -> None:
-    """Make a graph call the hooks of a module that it has absorbed, where the module takes and gives one tensor."""
+    """Make a graph call the hooks of a module that it has inlined. The module must take and return one tensor."""
     ends = [node for node in graph.nodes if path in node.meta.get("ends", ())]
     inside = [node for node in graph.nodes if path in node.meta["scopes"]]
     taken = {

@@ -1,4 +1,4 @@
-"""How channel labels pass through layers and arithmetic."""
+"""Rules that propagate channel labels through layers and arithmetic."""
 
 from dataclasses import replace
 from operator import getitem
@@ -22,7 +22,7 @@ from compress.graph.operators import (
 
 
 def stored_tensor(flow: Flow, node: fx.Node) -> Value:
-    """A vector used in arithmetic, such as a layer scale, follows the channels that it meets."""
+    """Label a stored vector that is used in arithmetic, such as a layer scale, so that it is cut with its channels."""
     name = str(node.target)
     uses = [user for user in node.users if operator_of(user, flow.model).kind != "size"]
     if name not in flow.canonical or not (uses := [user for user in uses if tensor_names(user, flow.model) is None]):
@@ -39,12 +39,13 @@ def stored_tensor(flow: Flow, node: fx.Node) -> Value:
 
 
 def looks_up_rows(node: fx.Node) -> bool:
+    """Return whether the node indexes a tensor with a tensor of integers."""
     index = node.args[1].meta["value"] if node.target is getitem and isinstance(node.args[1], fx.Node) else None
     return isinstance(index, Tensor) and index.dtype != torch.bool
 
 
 def embedding(flow: Flow, node: fx.Node) -> Value:
-    """Its columns follow the channels that they meet, unless another layer is tied to it."""
+    """Label an embedding's columns so that they are cut with their channels, unless another layer shares the weight."""
     name = weight_name(node, flow.model, ["embedding"])
     if name is None or list(flow.canonical.values()).count(flow.canonical[name]) > 1:
         return unknown(flow, node, "shares its weight")
@@ -81,7 +82,7 @@ def weighted_layer(flow: Flow, node: fx.Node) -> Value:
 
 
 def per_channel_layer(flow: Flow, node: fx.Node) -> Value:
-    """Batch norm, instance norm and PReLU."""
+    """Propagate labels through batch norm, instance norm or PReLU."""
     names, found = tensor_names(node, flow.model), flow.incoming(node)
     if names is None:
         return unknown(flow, node, "computes its weights")
@@ -122,7 +123,7 @@ def broadcast(flow: Flow, node: fx.Node) -> Value:
 
 
 def join_operands(flow: Flow, node: fx.Node, operands: list[fx.Node], rank: int) -> Channels | None:
-    """Couple operands that meet element by element, aligned at their last axes."""
+    """Couple the channels of an elementwise operator's operands, which are aligned at their last axes."""
     labelled = [
         (found, found.dim + rank - len(shape(source))) for source in operands if (found := flow.channels(source))
     ]
@@ -142,12 +143,12 @@ def join_operands(flow: Flow, node: fx.Node, operands: list[fx.Node], rank: int)
 
 
 def matmul(flow: Flow, node: fx.Node) -> Value:
-    """Attention heads lie on a batch axis of the product, so whole heads can go."""
+    """Propagate labels along the batch axes of a matrix product, which lets whole attention heads be removed."""
     operands = [source for source in node.all_input_nodes if shape_of(source) is not None]
     if any((found := flow.channels(source)) and found.dim >= len(shape(source)) - 2 for source in operands):
         return flow.block(node, "multiplies matrices along these channels")
     shared: list[fx.Node] = []
-    if node.kwargs.get("enable_gqa"):  # each key and value serves several queries, which go with it
+    if node.kwargs.get("enable_gqa"):  # a key/value head is removed with all the query heads that share it
         query, shared = operands[0], operands[1:3]
         for source in shared:
             heads, served = (flow.labels_along(each, len(shape(node)) - 3, node) for each in (source, query))
@@ -157,7 +158,7 @@ def matmul(flow: Flow, node: fx.Node) -> Value:
 
 
 def spatial(flow: Flow, node: fx.Node) -> Value:
-    """Pooling, resampling and padding, which mix or extend trailing axes only."""
+    """Propagate labels through pooling, resampling and padding, which mix or extend only the trailing axes."""
     operator, found, rank = operator_of(node, flow.model), flow.incoming(node), len(shape(source_of(node)))
     if found is None:
         return None
@@ -171,7 +172,7 @@ def spatial(flow: Flow, node: fx.Node) -> Value:
 
 
 def reduce(flow: Flow, node: fx.Node) -> Value:
-    """Reductions and softmax, over axes other than the channels."""
+    """Propagate labels through a reduction or softmax over other axes. One over the channel axis pins them."""
     found, rank = flow.incoming(node), len(shape(source_of(node)))
     over = flow.argument(node, 1, "dim", None)
     over = flow.argument(node, 1, "axis", None) if over is None else over
@@ -198,6 +199,7 @@ def glu(flow: Flow, node: fx.Node) -> Value:
 
 
 def unknown(flow: Flow, node: fx.Node, problem: str = "is not an operator whose channels are known") -> Value:
+    """Pin the input channels of a node that no rule can handle, and keep the shapes of its stored tensors fixed."""
     if opaque := node.meta.get("opaque"):
         problem = f"can't be traced ({opaque})"
     if node.op == "call_module" and not opaque:  # what an opaque module calls has a graph of its own

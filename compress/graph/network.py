@@ -35,7 +35,7 @@ from compress.graph.tracer import Tracer, is_sized_by_values
 
 
 class Network(nn.Module):
-    """Takes the model's inputs, and gives the outputs of its last traced parts, by their names."""
+    """A detector's network. It takes the model's inputs and returns the outputs of its last traced parts by name."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class Network(nn.Module):
         return bool(are_mappings and found and found[0].keys() >= {"boxes", "scores", "labels"})
 
     def finish(self, outputs: Sequence[Tensor], inputs: Inputs) -> Any:
-        """Return the whole model's result for these inputs, with the given outputs in the place of its network's."""
+        """Run the whole model on these inputs, with `outputs` substituted for its network's, and return the result."""
         remaining = list(outputs)
         by_module: dict[str, list[Any]] = {name: [] for name in self.names}
         with torch.no_grad():
@@ -94,7 +94,7 @@ def _next_of(results: list[Any], *hook_arguments: Any) -> Any:
 
 
 class _ValueWatcher(TorchFunctionMode):
-    """Notices code that looks at a tensor's values, which takes far less time than to trace it."""
+    """Detects code that depends on a tensor's values. This is much faster than tracing the model."""
 
     read_values = False
 
@@ -105,7 +105,11 @@ class _ValueWatcher(TorchFunctionMode):
 
 
 def network_of(model: nn.Module, example: Inputs) -> Network | None:
-    """None for a model that has no code beyond tracing, or where layers for the whole batch follow that code."""
+    """Return the network that runs before the model's data-dependent code, such as the filtering of boxes.
+
+    Return None if the model has no such code, if the network can't be traced, or if layers that process the whole batch
+    follow that code.
+    """
     with _ValueWatcher() as watcher:
         predict(model, example)
     if not watcher.read_values:
@@ -124,7 +128,7 @@ def network_of(model: nn.Module, example: Inputs) -> Network | None:
         seeing_through_proxies(model),
         suppress(Exception),
     ):
-        tracer.trace(model)  # as far as it gets
+        tracer.trace(model)  # keeps the nodes up to the first untraceable line
     if not (calls := [node for node in tracer.graph.nodes if node.meta.get("opaque")]):
         return None
     reached = {node.target for node in calls}
@@ -143,7 +147,10 @@ def network_of(model: nn.Module, example: Inputs) -> Network | None:
 
 
 def _for_whole_batches(transform: Any, example: Tensor) -> Callable[[Tensor], Tensor]:
-    """torchvision's detectors prepare one image after another, which would fix the file's batch size."""
+    """Return a batched version of a torchvision detector's preprocessing.
+
+    torchvision's own version loops over the images, which would fix the batch size of an exported file.
+    """
     with in_mode(transform, False):
         images, _ = transform(example[:1])
     (height, width), padded = images.image_sizes[0], images.tensors.shape[2:]

@@ -18,11 +18,15 @@ from compress.graph.operators import argument, layer_type, tensor_names
 
 @dataclass(frozen=True)
 class Operation:
-    """Its weight has the outputs first, whichever way the layer stores it. An embedding's has a row for each token."""
+    """A linear layer, convolution or embedding, as a function of its input, weight and bias.
+
+    It takes the weight with the output axis first, however the layer stores it. An embedding's weight has a row for
+    each token.
+    """
 
     kind: str = "linear"
     swapped: bool = False
-    """Whether the layer stores its inputs first."""
+    """Whether the layer stores its weight with the input axis first."""
     groups: int = 1
     kernel: tuple[int, ...] = ()
     stride: tuple[int, ...] = ()
@@ -31,7 +35,7 @@ class Operation:
     padding_mode: str = "constant"
     output_padding: tuple[int, ...] = ()
     lookup: tuple[Any, ...] = ()
-    """An embedding's further arguments."""
+    """The arguments of `F.embedding` that follow the weight."""
 
     @classmethod
     def of_node(cls, node: fx.Node, model: nn.Module) -> Self:
@@ -41,7 +45,7 @@ class Operation:
 
     @classmethod
     def of(cls, layer: LayerType, weight: Tensor, given: Callable[[int, str, Any], Any]) -> Self:
-        """`given` looks an argument up by its position, name and default."""
+        """Build a layer's operation. `given(position, name, default)` returns one of the layer's arguments."""
         if layer.kind == "embedding":
             defaults = {"padding_idx": None, "max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False}
             return cls(layer.kind, lookup=tuple(given(2 + n, *item) for n, item in enumerate(defaults.items())))
@@ -63,11 +67,11 @@ class Operation:
         return cls(layer.kind, transposed, given(6, "groups", 1), kernel, stride, dilation, sides, mode, extra)
 
     def outputs_first(self, weight: Tensor) -> Tensor:
-        """From the stored weight to this operation's, or back."""
+        """Convert a weight from the stored layout to the layout with the output axis first, or back."""
         return swap_axes(weight, self.groups) if self.swapped else weight
 
     def matrix(self, weight: Tensor) -> Tensor:
-        """This operation's weight as (groups, outputs of a group, weights of one output)."""
+        """Reshape a weight that has its output axis first to (groups, outputs per group, weights per output)."""
         return weight.reshape(self.groups, len(weight) // self.groups, -1)
 
     def __call__(
@@ -94,7 +98,10 @@ class Operation:
         return result
 
     def _spread(self, x: Tensor) -> Tensor:
-        """A transposed convolution is a plain one over this, with its kernel reversed."""
+        """Insert zeros into and around the input of a transposed convolution.
+
+        A plain convolution of the result with the flipped kernel equals the transposed convolution.
+        """
         spread = x.new_zeros(
             *x.shape[:2], *((size - 1) * step + 1 for size, step in zip(x.shape[2:], self.stride, strict=True))
         )
@@ -117,7 +124,10 @@ class Operation:
         return F.pad(x, amounts, self.padding_mode) if any(amounts) else x
 
     def patches(self, x: Tensor, share: float = 1.0, seed: int = 0) -> Tensor:
-        """What the matrix is multiplied by, as (groups, patches, weights of one output): all, or a share."""
+        """Return the input patches (im2col) that `matrix` multiplies, as (groups, patches, weights per output).
+
+        With `share` < 1, only that fraction of the patches is returned, chosen at random.
+        """
         if self.kernel:
             x = self._spread(x) if self.output_padding else self._padded(x)
             for axis, (size, stride, spacing) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True)):

@@ -1,4 +1,4 @@
-"""The one table of operator facts. Whatever it doesn't know pins its channels and stays in float."""
+"""The table of operators' properties. An operator that is not in it pins its channels and stays in float."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from compress.core.modules import tensor_at
 class Operator:
     kind: str
     keeps_zero: bool = True
-    """A channel of zeros stays zero."""
+    """Whether a channel of zeros stays zero."""
     keeps_grid: bool = False
-    """It only moves or selects values, so quantized ones stay quantized."""
+    """Whether it only moves or selects values, so that quantized values stay on their grid."""
     scales: bool = False
-    """f(s·x) = s·f(x) for a positive factor s per channel."""
+    """Whether f(s·x) = s·f(x) for a positive factor s per channel."""
     integer: bool = False
-    """ONNX Runtime has an integer kernel for it."""
+    """Whether ONNX Runtime has an integer kernel for it."""
     spatial: int = 0
     """How many trailing axes it mixes."""
 
@@ -80,7 +80,7 @@ UNKNOWN = Operator("unknown", keeps_zero=False)
 
 
 def operator_name(node: fx.Node, model: nn.Module) -> str:
-    """One spelling for the module, function and method forms of an operator."""
+    """Return a normalized name that is the same for the module, function and method forms of an operator."""
     if node.op == "call_module":
         name = type(module_of(node, model)).__name__
     else:
@@ -120,7 +120,7 @@ def shape_of(node: Any) -> tuple[int, ...] | None:
 
 
 def source_of(node: fx.Node) -> fx.Node:
-    """The node that gives an operator its main input."""
+    """Return the node that produces an operator's main input."""
     return node.all_input_nodes[0]
 
 
@@ -129,7 +129,7 @@ def raw_argument(node: fx.Node, position: int, name: str, default: Any = None) -
 
 
 def argument(node: fx.Node, model: nn.Module, position: int, name: str, default: Any = None) -> Any:
-    """The value of a function's argument, or of the module attribute of the same name."""
+    """Return the value of a function's argument, or of the module attribute of the same name."""
     if node.op == "call_module":
         return getattr(module_of(node, model), name, default)
     return fx.node.map_arg(raw_argument(node, position, name, default), lambda given: given.meta["value"])
@@ -145,7 +145,7 @@ _TENSOR_ARGUMENTS = {
 
 
 def tensor_names(node: fx.Node, model: nn.Module) -> dict[str, str] | None:
-    """The names of a layer's stored tensors by role, or None if it is no layer or computes one of them."""
+    """Return the names of a layer's stored tensors by role, or None if it is not a layer or computes one of them."""
     roles = _TENSOR_ARGUMENTS.get(operator_of(node, model).kind)
     if roles is None:
         return None
@@ -164,6 +164,6 @@ def tensor_names(node: fx.Node, model: nn.Module) -> dict[str, str] | None:
 
 
 def weight_name(node: fx.Node, model: nn.Module, kinds: Collection[str] = ("conv", "linear")) -> str | None:
-    """Of a layer of one of these kinds, if it reads a stored weight."""
+    """Return the name of the node's stored weight, or None if it has none or is not a layer of one of these kinds."""
     names = tensor_names(node, model) if operator_of(node, model).kind in kinds else None
     return names.get("weight") if names else None

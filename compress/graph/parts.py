@@ -1,6 +1,7 @@
-"""The modules that are traced: the whole model or, where its code can't be, the modules that this code calls.
+"""The *parts* of a model, which are the modules that are traced separately.
 
-A model's graph is that of each part in turn, from its placeholders to its output.
+If the whole model can be traced, it is the only part. Otherwise the parts are the modules that its untraceable code
+calls. A model's graph is the concatenation of its parts' graphs, each with its own placeholders and output node.
 """
 
 from collections import Counter
@@ -28,7 +29,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     caller: str | None = None
-    """The nearest recorded module that was running."""
+    """The path of the innermost recorded module that was running when this call began."""
     result: Any = None
 
 
@@ -36,7 +37,7 @@ class Call:
 class Part:
     path: str
     arguments: dict[str, Any]
-    """Those that it was traced with, by name, with `...` for each tensor."""
+    """The arguments that the part was traced with, by name, with `...` in place of each tensor."""
 
     @classmethod
     def of(cls, model: nn.Module, call: Call) -> Self:
@@ -44,18 +45,19 @@ class Part:
 
 
 def outline(tree: Any) -> Any:
+    """Return a nested structure with `...` in place of each tensor."""
     return map_tensors(lambda _: ..., tree)
 
 
 def is_plain(tree: Any) -> bool:
-    """Whether it holds nothing but tensors and constants."""
+    """Return whether a nested structure holds only tensors and constants."""
     if isinstance(tree, dict | list | tuple):
         return all(map(is_plain, tree.values() if isinstance(tree, dict) else tree))
     return tree is None or isinstance(tree, Tensor | int | float | str | Enum | torch.dtype | torch.device)
 
 
 def parts_of(graph: fx.Graph) -> dict[str, list[fx.Node]]:
-    """Each part's nodes, by its path."""
+    """Return each part's nodes, by the part's path."""
     parts, nodes = {}, []
     for node in graph.nodes:
         nodes.append(node)
@@ -65,6 +67,7 @@ def parts_of(graph: fx.Graph) -> dict[str, list[fx.Node]]:
 
 
 def graph_of(nodes: Iterable[fx.Node]) -> fx.Graph:
+    """Copy these nodes into a new graph."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -72,7 +75,7 @@ def graph_of(nodes: Iterable[fx.Node]) -> fx.Graph:
 
 
 def record_calls(model: nn.Module, inputs: Inputs, paths: Iterable[str]) -> list[Call]:
-    """Run the model, and note what `forward` of these modules takes and gives, inside any hooks of theirs."""
+    """Run the model and record the arguments and results of these modules, as `forward` sees them inside any hooks."""
     calls: list[Call] = []
     running: list[Call] = []
 
@@ -93,14 +96,15 @@ def record_calls(model: nn.Module, inputs: Inputs, paths: Iterable[str]) -> list
 
 
 def feeds(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> list[dict[fx.Node, Tensor]]:
-    """The placeholders' values for one batch. Where a part is called again, a further feed has values for it alone."""
+    """Return the placeholders' values for one batch. Feed n holds the values for the n-th call of each part."""
     parts = parts_of(graph)
     if list(parts) == [""] and not forward_pre_hooks(model):
         return [feed_of(model, parts[""], Call("", *arguments_of(cloned(inputs))))]
     found: list[dict[fx.Node, Tensor]] = []
     turns = Counter[str]()
     for call in record_calls(model, inputs, parts):
-        # transformers passes a mask on only where it masks something. For statistics, its loss does little harm.
+        # transformers passes a mask only if it masks something, so a call may have one that the trace lacks.
+        # Such a mask is dropped, which has little effect on calibration statistics.
         traced = parts[call.path][-1].meta["part"].arguments
         given = by_name(model.get_submodule(call.path), call.args, call.kwargs)
         if outline(kept := {name: given.get(name) for name in traced}) == traced:
@@ -122,7 +126,7 @@ def feed_of(model: nn.Module, nodes: list[fx.Node], call: Call) -> dict[fx.Node,
 
 
 def tensors_for(module: nn.Module, part: Part, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors of a call, which has to be one like that which was traced."""
+    """Return the tensors of a call. Raise `GuardError` if its structure or constants differ from the traced call's."""
     given = by_name(module, args, kwargs)
     if outline(given) != part.arguments:
         traced, now = (
@@ -137,7 +141,10 @@ def tensors_for(module: nn.Module, part: Part, args: tuple[Any, ...], kwargs: di
 
 
 def runner_for(model: nn.Module, values: dict[fx.Node, Any]) -> fx.Interpreter:
-    """Its `run_node` computes a node from these values. It is built around an empty module, which takes no time."""
+    """Return an interpreter whose `run_node` computes a node from these values.
+
+    It is constructed on an empty module, because that takes almost no time.
+    """
     runner = fx.Interpreter(nn.Identity(), garbage_collect_values=False, graph=_EMPTY)
     runner.module, runner.env = model, values
     return runner
@@ -153,7 +160,7 @@ def subgraph(inputs: list[fx.Node], nodes: Iterable[fx.Node], outputs: list[fx.N
 
 
 def ancestors(graph: fx.Graph, ends: Iterable[fx.Node], given: Collection[fx.Node] = ()) -> list[fx.Node]:
-    """All that these nodes are computed from, and themselves, in the graph's order."""
+    """Return `ends` and all nodes that they depend on, in graph order. The search stops at the `given` nodes."""
     needed = set(ends)
     for node in reversed(graph.nodes):
         needed.update(node.all_input_nodes if node in needed and node not in given else ())

@@ -13,7 +13,7 @@ from compress.graph.rewritten import Graphs
 
 
 def override_sizes(shape: Sequence[Any], sizes: Sequence[int | None]) -> list[Any]:
-    """`shape`, with its last entries replaced wherever `sizes` has a number."""
+    """Return `shape` with its last entries replaced wherever `sizes` has a number."""
     padded = [None] * (len(shape) - len(sizes)) + list(sizes)
     return [old if new is None else new for old, new in zip(shape, padded, strict=True)]
 

@@ -1,4 +1,4 @@
-"""The stand-ins that a model's code runs on while it is traced. Each knows its value on the example."""
+"""The torch.fx proxies that a model's code runs on while it is traced. Each knows its value on the example."""
 
 import operator
 import sys
@@ -23,7 +23,7 @@ _guards_apply = True
 
 @contextmanager
 def ignoring_guards() -> Iterator[None]:
-    """Lets a graph take the example's path on every input, as a file that was exported from it does."""
+    """Disable guards, so that a graph takes the example's path on every input, as a file exported from it does."""
     global _guards_apply
     earlier, _guards_apply = _guards_apply, False
     try:
@@ -33,6 +33,7 @@ def ignoring_guards() -> Iterator[None]:
 
 
 def guard(value: Any, expected: Any, where: str) -> None:
+    """Raise `GuardError` if a value that the model's code used, such as a size, differs from the traced one."""
     if _guards_apply and (bool(value) if isinstance(expected, bool) else value) != expected:
         raise GuardError(
             f"this model was traced with an example for which its code got {expected} at {where}, and this input gives "
@@ -41,17 +42,21 @@ def guard(value: Any, expected: Any, where: str) -> None:
 
 
 def assigned(target: Tensor, index: Any, value: Any) -> Tensor:
+    """Perform `target[index] = value` as a function that a graph can call."""
     target[index] = value
     return target
 
 
 def overwritten(value: Tensor, by: Any) -> Tensor:
-    """Marks a value that has changed because another, which shares its memory, was written to."""
+    """Mark a value that has changed through an in-place write to another tensor that shares its memory."""
     return value
 
 
 class Proxy(fx.Proxy):
-    """Answers Python's questions about shapes from the example, under a guard. Those about values are untraceable."""
+    """A proxy that takes sizes from the example when Python needs a concrete number, and records a guard for them.
+
+    Code that needs a tensor's values can't be traced.
+    """
 
     tracer: Any
 
@@ -76,7 +81,10 @@ class Proxy(fx.Proxy):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = None, kwargs: Any = None) -> Any:
-        """torch converts sizes to find out whether they are numbers, but then passes them on. That needs no guard."""
+        """Remove the guards that torch's argument parsing has just caused, and then record the call.
+
+        torch converts sizes only to check that they are numbers, and passes the proxies on, so no guard is needed.
+        """
         found: list[Proxy] = []
         fx.node.map_aggregate((args, kwargs), lambda item: found.append(item) if isinstance(item, Proxy) else None)
         for tracer in {item.tracer for item in found}:
@@ -113,7 +121,7 @@ class Proxy(fx.Proxy):
         return self._updated(operator.truediv(self, other))
 
     def _updated(self, result: "Proxy") -> "Proxy":
-        """Every other name for this tensor sees the result too."""
+        """Record the result of an in-place operator, so that every other reference to this tensor sees it too."""
         self.tracer.supersede(self._example(), result.node)
         return result
 
@@ -138,5 +146,8 @@ def _len(value: Any) -> Any:
 
 
 def seeing_through_proxies(model: nn.Module) -> AbstractContextManager[None]:
-    """No class can answer `isinstance` or give a symbolic `len`, so the model's code gets versions that do."""
+    """Temporarily give the model's code versions of `isinstance` and `len` that understand proxies.
+
+    The proxy class itself can't answer `isinstance` for its value, or return a symbolic `len`.
+    """
     return standing_in(model, {"isinstance": _isinstance, "len": _len})

@@ -1,4 +1,4 @@
-"""Activation checkpointing that moves running statistics once, not twice."""
+"""Activation checkpointing that updates running statistics only once, although the forward pass runs twice."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -27,7 +27,7 @@ def regions_of(graph: fx.Graph, regions: Regions) -> list[list[fx.Node]]:
 
 
 def _boundaries(nodes: list[fx.Node], segments: int) -> list[int]:
-    """Segments of about equal activation memory, cut where the fewest values cross."""
+    """Return the indices that split the nodes into segments of similar activation memory, with few values crossing."""
     sizes = [value.numel() if isinstance(value := node.meta.get("value"), Tensor) else 0 for node in nodes]
     before = list(accumulate(sizes, initial=0))
     position = {node: index for index, node in enumerate(nodes)}

@@ -1,4 +1,4 @@
-"""Edited graphs in the place of a model's own `forward`.
+"""Running edited graphs in place of a model's own `forward`.
 
 The model keeps its identity, class and parameter names, so optimizers, masks and checkpoints don't notice.
 """
@@ -22,7 +22,7 @@ from compress.graph.proxy import assigned
 from compress.graph.recompute import Regions, recompute, regions_of
 
 Graphs = dict[str, fx.Graph]
-"""By mode: "eval" and "train"."""
+"""A model's graphs by mode, which is "eval" or "train"."""
 
 
 class _Generated(NamedTuple):
@@ -30,10 +30,12 @@ class _Generated(NamedTuple):
     part: Part
     absorbed: list[nn.Module]
     hooks: list[int]
-    """How many each of those had when the code was generated."""
+    """The numbers of hooks that the `absorbed` modules had when the code was generated."""
 
 
 class Rewritten:
+    """Holds the graphs installed in a model, and generates and runs the code of the parts at `paths`."""
+
     def __init__(self, model: nn.Module, graphs: Graphs, paths: list[str]) -> None:
         self.model, self.graphs, self.paths = model, graphs, paths
         self._functions: dict[tuple[str, bool], _Generated] = {}
@@ -46,7 +48,10 @@ class Rewritten:
 
     @staticmethod
     def install(model: nn.Module, graphs: Graphs, patches: Patches | None = None, everywhere: bool = False) -> None:
-        """A part that has no `edited` node goes on running its own code, which takes any call."""
+        """Replace the `forward` of each part that has an `edited` node by its graph, or of all parts if `everywhere`.
+
+        The other parts keep their own code, which is not limited to calls like the traced one.
+        """
         state, nodes = state_of(model), [parts_of(graph) for graph in graphs.values()]
         for path in nodes[0] if everywhere else ():
             nodes[0][path][-1].meta["edited"] = True
@@ -123,7 +128,10 @@ def _hook_counts(modules: list[nn.Module]) -> list[int]:
 
 
 def as_function(graph: fx.Graph) -> Callable[..., Any]:
-    """Users' names of modules and tensors are passed as data, and never become code."""
+    """Compile a graph into a Python function.
+
+    Paths of modules and tensors that are not plain names are passed as data, so that they can't inject code.
+    """
     for node in [node for node in graph.nodes if node.op in ("call_module", "get_attr")]:
         if not re.fullmatch(r"[\w.]+", path := str(node.target), re.ASCII) or any(map(iskeyword, path.split("."))):
             with graph.inserting_before(node):
@@ -141,6 +149,7 @@ def as_function(graph: fx.Graph) -> Callable[..., Any]:
 
 
 def _outline_recomputed(graph: fx.Graph, regions: list[list[fx.Node]], model: nn.Module) -> None:
+    """Replace each region of the graph by one call that runs it with activation checkpointing."""
     for region in regions:
         members = set(region)
         inputs = list(

@@ -1,4 +1,4 @@
-"""How channel labels pass through operators that only move values about."""
+"""Rules that propagate channel labels through operators that only rearrange values."""
 
 import math
 from dataclasses import replace
@@ -17,7 +17,11 @@ from compress.graph.operators import operator_name, operator_of, raw_argument, s
 
 
 def reshape(flow: Flow, node: fx.Node) -> Value:
-    """Merged axes repeat the labels. Of split axes one stays prunable, and labels are joined along the others."""
+    """Propagate labels through a reshape.
+
+    Merging axes repeats the labels. When the channel axis is split, one of the new axes stays prunable, and the labels
+    are joined along the others.
+    """
     found, name = flow.incoming(node), operator_name(node, flow.model)
     before, after = shape(source_of(node)), shape(node)
     if found is None:
@@ -59,7 +63,7 @@ def reshape(flow: Flow, node: fx.Node) -> Value:
 
 
 def _matching_axes(before: tuple[int, ...], after: tuple[int, ...], dim: int) -> tuple[range, range]:
-    """The shortest runs of old and new axes that hold the same elements, around old axis `dim`."""
+    """Return the shortest ranges of old and new axes that hold the same elements and include old axis `dim`."""
     old, new = (list(accumulate(sizes, mul, initial=1)) for sizes in (before, after))
     low = max(size for size in old[: dim + 1] if size in new)
     high = min(size for size in old[dim + 1 :] if size in new)
@@ -88,7 +92,7 @@ def expand(flow: Flow, node: fx.Node) -> Value:
 
 
 def permute(flow: Flow, node: fx.Node) -> Value:
-    """Find where the axis goes by applying the operator to a stand-in whose axes all differ in size."""
+    """Find the channel axis's new position by applying the operator to a dummy tensor whose axes all differ in size."""
     if (found := flow.incoming(node)) is None:
         return None
     probe = torch.empty(tuple(range(2, 2 + len(shape(node)))), device="meta")

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 Namespace = dict[str, Any]
 _callers_of_len: dict[int, Namespace] = {}
-"""The globals of each file that has been seen to call `len` on a tensor, by their identity."""
+"""The globals of each file that has been seen to call `len` on a tensor, by the dict's `id`."""
 
 
 def note_caller_of_len(frame: FrameType | None) -> None:
@@ -45,7 +45,7 @@ def _symbolic_len(value: Any) -> Any:
 
 @contextmanager
 def free_lengths() -> Iterator[None]:
-    """For torch.export, once the model has run under a `LenWatcher`."""
+    """Keep `len(tensor)` symbolic during torch.export. The model must have run under a `LenWatcher` first."""
     with _shadowing_builtins({"len": _symbolic_len}, list(_callers_of_len.values())):
         yield
 

@@ -1,4 +1,4 @@
-"""Tracing with torch.fx, made to get past branches on shapes and modules that can't be traced."""
+"""A torch.fx tracer that also handles branches on shapes, and submodules that can't be traced."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from compress.graph.proxy import Proxy, guard, overwritten, seeing_through_proxi
 from compress.graph.stand_ins import known_callers_of_len
 
 CONSTANT = "_tensor_constant"
-"""How the names begin under which torch.fx leaves constant tensors on the model."""
+"""The prefix of the attribute names under which torch.fx stores constant tensors on the model."""
 _RANDOM_DEPTH_MODULES = ("DropPath", "StochasticDepth")
 _SIZED_BY_VALUES = ("item", "tolist", "nonzero", "argwhere", "unique", "maskedselect", "nms", "equal", "allclose")
 
@@ -35,7 +35,7 @@ class Untraceable(Exception):
 
 
 class Tracer(fx.Tracer):
-    """Runs each operator on the example as it records it."""
+    """A tracer that also runs each operator on the example, so that every node has a concrete value."""
 
     proxy_buffer_attributes = True
 
@@ -44,7 +44,7 @@ class Tracer(fx.Tracer):
         self.call, self.opaque, self.paths = call, opaque, ["", call.path] if call.path else [""]
         self.values: dict[fx.Node, Any] = {}
         self.depend_on_values: set[fx.Node] = set()
-        """Nodes whose very size follows from a tensor's values."""
+        """The nodes whose size or Python value depends on a tensor's values, as with `nonzero` or `item`."""
         self._superseded: dict[int, fx.Node] = {}
         self._overwritten: dict[fx.Node, fx.Node] = {}
         self._evaluating = False
@@ -53,7 +53,7 @@ class Tracer(fx.Tracer):
         return Proxy(node, self)
 
     def create_args_for_root(self, root_fn: Any, is_module: bool, concrete_args: Any = None) -> Any:
-        """Pass what the example has, so that further arguments of `forward` keep their defaults."""
+        """Pass only the example's arguments, so that the other parameters of `forward` keep their defaults."""
         module = self.root.get_submodule(self.call.path)
         args, kwargs = cloned((self.call.args, self.call.kwargs))
         proxies = {}
@@ -70,7 +70,10 @@ class Tracer(fx.Tracer):
         return run, []
 
     def _as_returned(self, value: Any) -> Any:
-        """torch.fx would turn every mapping into a dict. Objects such as a decoder's cache are left out."""
+        """Prepare a result for the graph's output, keeping mapping types that torch.fx would turn into dicts.
+
+        A cache object, such as a decoder's KV cache, is replaced by None.
+        """
         if isinstance(value, Mapping):
             items = {key: self._as_returned(item) for key, item in value.items()}
             if type(value) is dict:
@@ -114,11 +117,12 @@ class Tracer(fx.Tracer):
             self.depend_on_values.add(node)
 
     def supersede(self, tensor: Any, node: fx.Node) -> None:
+        """Make later readers of this tensor read `node` instead."""
         if isinstance(tensor, Tensor):
             self._superseded[id(tensor)] = node
 
     def _note_write(self, written: Tensor, writer: fx.Node) -> None:
-        """From here on, readers of that memory read the writer. So the graph's edges show all that flows."""
+        """Record an in-place write, so that later readers of that memory depend on `writer` in the graph."""
         memory = written.untyped_storage().data_ptr()
         for node, value in self.values.items():
             if isinstance(value, Tensor) and value.untyped_storage().data_ptr() == memory and node is not writer:
@@ -186,13 +190,13 @@ class Tracer(fx.Tracer):
 
 
 def trace(model: nn.Module, call: Call, opaque: Mapping[str, str]) -> fx.Graph:
-    """The graph of one module's `forward`, in its present mode. Its nodes name tensors and modules from the top."""
+    """Trace one module's `forward` in its current mode. The nodes' paths are relative to `model`, not that module."""
     callers, constants = known_callers_of_len(), set(vars(model))
     with _blaming(call.path), seeing_through_proxies(model):
         if not is_plain((call.args, call.kwargs)):
             raise fx.proxy.TraceError("it takes objects that a graph can't see into")
         graph = Tracer(call, opaque).trace(model)
-    if known_callers_of_len() > callers:  # A further file has called len(x). The next trace keeps that size free.
+    if known_callers_of_len() > callers:  # Another file has called len(x). Retrace to keep that size symbolic.
         for name in vars(model).keys() - constants:
             if name.startswith(CONSTANT):
                 delattr(model, name)
@@ -207,6 +211,7 @@ def trace(model: nn.Module, call: Call, opaque: Mapping[str, str]) -> fx.Graph:
 
 @contextlib.contextmanager
 def _blaming(path: str) -> Iterator[None]:
+    """Raise `Untraceable` for this module if the enclosed code fails or draws random numbers outside the graph."""
     marks = _random_marks()
     try:
         yield
@@ -221,7 +226,7 @@ def _blaming(path: str) -> Iterator[None]:
 
 
 def _may_vary(node: fx.Node) -> bool:
-    """Whether an answer depends on a size of the input, and not only on ranks, devices and the model's own tensors."""
+    """Return whether a value depends on a size of the input, and not only on ranks, devices and stored tensors."""
     if isinstance(node.meta["value"], Tensor):
         return node.op != "get_attr"
     about = node.args[1] if node.target is getattr else node.target
@@ -229,11 +234,13 @@ def _may_vary(node: fx.Node) -> bool:
 
 
 def is_sized_by_values(operator: str, arguments: list[Any]) -> bool:
+    """Return whether a call's result has a size or Python value that depends on a tensor's values."""
     picks = operator == "getitem" and any(index.dtype == torch.bool for index in tensors_in(arguments[1:]))
     return picks or operator in _SIZED_BY_VALUES or (operator == "where" and len(arguments) == 1)
 
 
 def without_data(value: Any) -> Any:
+    """Return a nested value with each tensor replaced by a meta tensor of the same shape and dtype."""
     if isinstance(value, Tensor):
         return torch.empty(value.shape, dtype=value.dtype, device="meta")
     if isinstance(value, list | tuple):
@@ -253,7 +260,7 @@ def _random_marks() -> tuple[object, ...]:
 
 
 def _own_line(frames: traceback.StackSummary) -> str:
-    """The last line of the model's own code that ran."""
+    """Describe the last line of the model's own code in this stack."""
     machinery = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", contextlib.__file__)
     frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(machinery)), frames[-1])
     return f"{Path(frame.filename).name}, line {frame.lineno}, `{frame.line}`"

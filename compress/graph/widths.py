@@ -1,4 +1,4 @@
-"""Giving a model's tensors other shapes, and its layers the attributes to match."""
+"""Replacing a model's tensors by ones of other shapes, and updating attributes such as `out_channels` to match."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,7 @@ _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 
 
 def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor]) -> None:
-    """Put each tensor in the place of the named one, under all of its names, so that ties hold."""
+    """Replace the named tensors, under all of their names, so that tied weights stay tied."""
     stored = stored_tensors(model)
     by_identity = {id(stored[name]): tensor for name, tensor in replacements.items()}
     changed: dict[nn.Module, Tensor] = {}
@@ -26,7 +26,7 @@ def replace_tensors(model: nn.Module, replacements: Mapping[str, Tensor]) -> Non
 
 
 def in_place_of(old: Tensor, values: Tensor) -> Tensor:
-    """`values` as the same kind of tensor as `old`."""
+    """Return `values` as a parameter if `old` is one, and otherwise unchanged."""
     return nn.Parameter(values, old.requires_grad) if isinstance(old, nn.Parameter) else values
 
 
@@ -43,7 +43,7 @@ def _refit(module: nn.Module, changed: Tensor) -> None:
 
 def _refit_layer(module: Any, layer: LayerType) -> None:
     groups, (outputs, inputs) = getattr(module, "groups", 1), (getattr(module, name) for name in layer.widths)
-    if 1 < groups == inputs:  # depthwise, so its groups go with its channels
+    if 1 < groups == inputs:  # depthwise, so the number of groups follows the number of channels
         groups = module.groups = len(module.weight) // (1 if layer.output_axis else outputs // groups)
     widths = (len(module.weight), module.weight.shape[1] * groups)
     vars(module).update(zip(layer.widths, (widths[layer.output_axis], widths[layer.input_axis]), strict=True))
