@@ -1,4 +1,4 @@
-"""The one walk over a graph with data."""
+"""The calibration engine, which runs a model's graph over data and passes its values to observers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -33,8 +33,10 @@ class Calibration:
         self._position, self._cache = 0, list[tuple[Values, list[Tensor]]]()
 
     def advance(self, stop: fx.Node | None, inputs: Observers = _NONE, outputs: Observers = _NONE) -> None:
-        """Run up to `stop`, showing observers what their nodes take and give. Without one, it ends with the last
-        observed node and keeps nothing."""
+        """Run the nodes before `stop`, and pass their inputs and outputs to the observers.
+
+        If `stop` is None, the run ends with the last observed node and caches no values.
+        """
         end = self._index[stop] if stop else max((self._index[node] + 1 for node in (*inputs, *outputs)), default=0)
         block, cache = self.nodes[self._position : end], []
         with preserve_state(self.model), torch.no_grad():
@@ -46,7 +48,7 @@ class Calibration:
         self._position, self._cache = end, cache
 
     def values(self, nodes: Sequence[fx.Node]) -> Iterator[list[Tensor]]:
-        """For each batch, values from before the last stop that are read after it."""
+        """Yield these nodes' values for each batch. They must be computed before the last stop, and read after it."""
         for kept, masks in self._cache:
             if all(node in kept for node in nodes):
                 yield [self._counted(node, kept[node](), masks) for node in nodes]
@@ -59,14 +61,14 @@ class Calibration:
     def _run(
         self, block: list[fx.Node], kept: Values, masks: list[Tensor], inputs: Observers, outputs: Observers
     ) -> dict[fx.Node, Any]:
-        """Takes what the block reads out of `kept`, and returns what later blocks will read."""
+        """Run the block on the values that it pops from `kept`, and return those that later blocks will read."""
         values: dict[fx.Node, Any] = {}
         runner = runner_for(self.model, values)
         for node in block:
             needed = [node] if node.op == "placeholder" else node.all_input_nodes
             values |= {read: kept.pop(read)() for read in needed if read in kept}
             if not all(read in values for read in needed):
-                continue  # this part was not called so often
+                continue  # This batch called this part of the model fewer times than others.
             if node in inputs:
                 inputs[node](self._counted(source_of(node), values[source_of(node)], masks))
             if node.op != "placeholder":
@@ -78,7 +80,10 @@ class Calibration:
         return values
 
     def _counted(self, node: fx.Node, value: Tensor, masks: list[Tensor]) -> Tensor:
-        """Padding enters no statistic. Around a convolution, the second axis has channels and not tokens."""
+        """Return the value without its padding tokens, which must not enter any statistic.
+
+        The input and the output of a convolution stay whole, since their axis 1 has channels and not tokens.
+        """
         near = (operator_of(other, self.model).kind for other in (node, *node.users))
         return value if not masks or any(kind.endswith("conv") for kind in near) else without_padding(value, masks)
 
@@ -86,5 +91,5 @@ class Calibration:
 def observe(
     model: nn.Module, graph: fx.Graph, batches: Batches, inputs: Observers = _NONE, outputs: Observers = _NONE
 ) -> None:
-    """One pass, for statistics that are small enough to be held all at once."""
+    """Run the observers in a single pass. Their statistics must be small enough to fit in memory together."""
     Calibration(model, graph, batches).advance(None, inputs, outputs)

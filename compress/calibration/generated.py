@@ -15,13 +15,13 @@ from compress.generation.decoding import sample
 from compress.generation.stepping import Stepper, steppers_of
 
 _TEXTS_AT_ONCE = 32
-"""A step takes about as long for this many texts as for a few, since it is bound by reading the weights."""
+"""Texts are generated this many at once. A step is bound by reading the weights, so fewer would be hardly faster."""
 _TEXTS_IN_A_BATCH = 4
 _SHORTEST_TEXT = 32
 
 
 def with_generated_text(samples: Samples, batches: Batches, share: float) -> Batches:
-    """Return the batches, and after them so many generated ones that those hold this share of all tokens."""
+    """Return the batches, followed by enough generated ones to make up `share` of all tokens."""
     given = [_tokens_of(samples, batch) for batch in batches()]
     length = max(_SHORTEST_TEXT, *(each.shape[1] for each in given))
     length = min(length, getattr(samples.model.config, "max_position_embeddings", None) or length)
@@ -46,7 +46,7 @@ def _tokens_of(samples: Samples, batch: Inputs) -> Tensor:
 
 @rough_products()
 def _generate(samples: Samples, count: int, length: int) -> Tensor:
-    """Each text begins with a random token, which leads the model to many subjects and styles."""
+    """Sample `count` texts from the model. Each begins with a random token, which varies the subjects and styles."""
     model: Any = samples.model
     generator = seeded("generated text")
     first = torch.randint(model.get_input_embeddings().num_embeddings, (count, 1), generator=generator)
@@ -65,7 +65,7 @@ def _generate(samples: Samples, count: int, length: int) -> Tensor:
 
 
 def _in_form_of(batch: Inputs, tokens: Tensor) -> Inputs:
-    """Return the tokens with the same further inputs as the batch has, since the model's graph expects those."""
+    """Return the tokens as a batch with the same inputs as `batch`, since the model's graph expects all of them."""
     if not isinstance(batch, Mapping):
         others = iter([tokens])
         return map_tensors(lambda _: next(others, torch.ones_like(tokens)), batch)

@@ -1,4 +1,4 @@
-"""The second moments of a layer's inputs, by which rounding and pruning make up for their errors."""
+"""Hessians and other statistics of a layer's inputs, with which rounding and pruning compensate their errors."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,17 @@ from torch import Tensor
 from compress.graph.operation import Operation
 
 WIDEST = 4608
-"""Wider layers are treated in slices, which bounds the memory of each at 85 MB."""
+"""A layer with more inputs than this gets a block-diagonal Hessian. Each block, or slice, takes at most 85 MB."""
 _SAMPLE_ROWS = 512
 _PANEL = 512
 _LARGEST_NORM = 4
 
 
 class PatchStatistics:
-    """The mean of the patches that a weight is multiplied by, and a few of them. It looks at `share` of them."""
+    """Collects the mean of a layer's input patches, and a small sample of them.
+
+    A patch is an input vector that the weight matrix multiplies. Only the fraction `share` of them is used.
+    """
 
     def __init__(self, operation: Operation, share: float = 1.0) -> None:
         self.operation, self.share = operation, share
@@ -34,7 +37,7 @@ class PatchStatistics:
 
 
 class Hessian(PatchStatistics):
-    """Also Σ x·xᵀ, which is the Hessian of the layer's squared error."""
+    """Collects H = Σ x·xᵀ, the Hessian of the layer's squared error, in addition to the patch statistics."""
 
     def __init__(self, operation: Operation, share: float = 1.0) -> None:
         super().__init__(operation, share)
@@ -45,33 +48,36 @@ class Hessian(PatchStatistics):
         parts = patches.tensor_split(-(-patches.shape[2] // self.widest), dim=2)
         self._lower = self._lower or [part.new_zeros(len(part), part.shape[2], part.shape[2]) for part in parts]
         for lower, part in zip(self._lower, parts, strict=True):
-            for start in range(0, part.shape[2], _PANEL):  # it is symmetric, so half of the products will do
+            for start in range(0, part.shape[2], _PANEL):  # H is symmetric, so only its lower half is computed.
                 stop = start + _PANEL
                 lower[:, start:stop, :stop] += part[:, :, start:stop].mT @ part[:, :, :stop]
 
     def diagonal(self) -> Tensor:
-        """Return each input's summed square, over all groups."""
+        """Return the Hessian's diagonal, Σ x² for each input, summed over the groups."""
         return torch.cat([lower.diagonal(dim1=1, dim2=2).sum(0) for lower in self._lower])
 
     def matrices(self) -> list[Tensor]:
-        """For each slice, (groups, width, width)."""
+        """Return the full Hessian of each slice, with the shape (groups, width, width)."""
         return [lower.tril().add_(lower.tril(-1).mT) for lower in self._lower]
 
 
 class Regression(Hessian):
-    """Also Σ r·xᵀ, where r is what the layer's output lacks of the dense model's."""
+    """Collects Σ r·xᵀ in addition to the Hessian. The residual r is the dense model's output minus the layer's."""
 
     def __init__(self, operation: Operation, share: float, weight: Tensor) -> None:
         super().__init__(operation, share)
         self.weights = weight.tensor_split(-(-weight.shape[2] // self.widest), dim=2)
         self.lacking = weight.new_zeros(weight.shape[:2])
-        """Σ r."""
+        """The sum of the residuals, Σ r."""
         self._moments = [torch.zeros_like(part) for part in self.weights]
         self._drifts: dict[int, Tensor] = {}
         """For each slice, Σ (dense input - x)·xᵀ that has yet to be multiplied by the weight."""
 
     def compare(self, x: Tensor, dense: Tensor, shortcut_error: Tensor | None = None) -> None:
-        """Add a batch, given the dense model's input too. The layer can also make up for an error in its shortcut."""
+        """Add a batch, given the layer's input `x` and its input in the dense model.
+
+        `shortcut_error` is added to the residual, so that the layer also compensates the error of its shortcut.
+        """
         count, ones = len(self.weights), (1,) * len(self.operation.kernel)
         own, others = (self.operation.patches(each, self.share, self.rows) for each in (x, dense))
         pointwise = Operation("conv", groups=self.operation.groups, kernel=ones, stride=ones, dilation=ones)
@@ -89,7 +95,7 @@ class Regression(Hessian):
 
     @property
     def moments(self) -> list[Tensor]:
-        """Σ r·xᵀ for each slice."""
+        """Return Σ r·xᵀ for each slice."""
         while self._drifts:
             index, drift = self._drifts.popitem()
             self._moments[index].baddbmm_(self.weights[index], drift)
@@ -99,8 +105,8 @@ class Regression(Hessian):
 def outlier_factors(x: Tensor) -> Tensor:
     """Return a factor for each token that limits its norm to a few times the median.
 
-    A language model's first token has activations that are a thousand times as large as the others', and would drown
-    them. But it must count, as every later token attends to it.
+    A language model's first token has activations that are a thousand times as large as the others', and would dominate
+    the statistics. It can't be left out, since every later token attends to it.
     """
     norms: Tensor = x.float().norm(dim=-1, keepdim=True).clamp_min(1e-20)
     return (_LARGEST_NORM * norms.median() / norms).clamp(1e-6, 1)

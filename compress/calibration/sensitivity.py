@@ -1,4 +1,4 @@
-"""How much a model's output suffers from noise in what a layer writes."""
+"""Estimating how sensitive a model's output is to noise in each layer's output."""
 
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -26,11 +26,11 @@ def sensitivities(
     batches: Iterable[Inputs],
     find_answer: Callable[[], Answer],
 ) -> dict[fx.Node, float]:
-    """For each layer, the harm of noise of variance 1 in one of its outputs, by the Fisher information.
+    """Estimate for each layer the loss from noise of variance 1 in one output channel, by the Fisher information.
 
-    Harm is the answer's imitation loss, such as the KL divergence of logits, so it needs no labels. A layer's
-    errors at neighbouring positions are alike and add up, so the noise has the pattern of the layer's own outputs.
-    All outputs of a layer share one figure: their own would favour what the few samples happen to show.
+    The loss is the answer's imitation loss, such as the KL divergence of logits, so it needs no labels. A layer's
+    errors at neighbouring positions are correlated and add up, so the noise has the spatial pattern of the layer's own
+    outputs. All channels of a layer share one estimate, since separate ones would overfit the few samples.
     """
     totals: dict[fx.Node, Tensor] = {}
 
@@ -87,14 +87,20 @@ def watch_gradients(
 
 
 def _inputs_per_pass(model: nn.Module, batch: Inputs) -> int:
-    """All activations of a pass are held for its gradients. A token is one value, but becomes thousands."""
+    """Return how many inputs to backpropagate at once, given that all their activations are held in memory.
+
+    Text has a lower limit, since a token is one input value but becomes thousands of activations.
+    """
     if masks := real_tokens(model, batch):
         return max(1, _TOKENS_PER_PASS // masks[0].shape[1])
     return max(1, _VALUES_PER_PASS // values_per_input(batch))
 
 
 def _pattern(outputs: Tensor) -> Tensor:
-    """Each channel gets its neighbour's, as its own would follow the gradient through the ReLU."""
+    """Return the spatial pattern of each channel's noise, which is the standardized output of the channel before it.
+
+    A channel's own output would be correlated with its gradient through the ReLU.
+    """
     if outputs.shape[2] == 1:
         return outputs.new_ones(())
     deviation, mean = torch.std_mean(outputs, (0, 2), keepdim=True)
@@ -102,13 +108,18 @@ def _pattern(outputs: Tensor) -> Tensor:
 
 
 def _kept_safe(tensor: Tensor) -> Tensor:
-    """A model that is only ever run may overwrite in place what the backward pass needs. Weights it leaves alone."""
+    """Copy a tensor that is saved for the backward pass, unless it is a leaf such as a weight.
+
+    A model that was written for inference only may overwrite its activations in place.
+    """
     return tensor.detach() if tensor.is_leaf else tensor.detach().clone()
 
 
 def _relative_projection(outputs: Any, masks: list[Tensor], generator: torch.Generator) -> Tensor:
-    """Stand in for the answer's projection where a graph ends before the model does. The harm of its outputs' errors
-    is then their squared size, relative to the outputs' own."""
+    """Return a random projection of the outputs, for a graph that has no answer to take the Fisher projection of.
+
+    This is the case where a graph ends before the model does. The loss is then the outputs' relative squared error.
+    """
     total = torch.zeros(())
     for output in filter(Tensor.is_floating_point, tensors_in(outputs)):
         values = without_padding(output, masks).float().nan_to_num(0, 0, -1e4)

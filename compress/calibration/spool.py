@@ -1,4 +1,4 @@
-"""Keeping tensors for later: in memory up to a bound, and on the disk beyond it."""
+"""Storing tensors for later: in memory up to a limit, and on the disk beyond it."""
 
 import tempfile
 import weakref
@@ -15,6 +15,8 @@ from compress.core.inputs import tensors_in
 
 
 class Spool:
+    """Stores values in memory while they fit in `room` bytes, and otherwise in temporary files."""
+
     def __init__(self, room: int) -> None:
         self.room, self._numbers = room, count()
 
@@ -23,7 +25,7 @@ class Spool:
         return tempfile.TemporaryDirectory(prefix="nncompress-")
 
     def keep(self, value: Any) -> Callable[[], Any]:
-        """A function that gives the value back. Its space is free again once that function is dropped."""
+        """Store the value, and return a function that loads it. Dropping that function frees the space."""
         size = sum(tensor.nbytes for tensor in tensors_in(value) if not isinstance(tensor, nn.Parameter))
         if size > self.room:
             torch.save(value, path := Path(self._folder.name, f"{next(self._numbers)}.pt"))
