@@ -1,1 +1,1 @@
-"""Integer quantization: one placement of quantizers, calibrated after training or trained through."""
+"""Integer quantization, after training (PTQ) or during it (QAT). Both use the same placement of quantizers."""

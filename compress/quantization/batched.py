@@ -1,4 +1,4 @@
-"""The training pass of all quantizers at once, in a fraction of the operators that each would launch for itself."""
+"""Batching the work of all quantizers in a QAT step, which launches far fewer operators than running each alone."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ from compress.quantization.quantizers import ActivationQuantizer, QuantizedLayer
 
 @contextmanager
 def batched(quantizers: Sequence[Quantizer]) -> Iterator[None]:
-    """For one forward and backward pass. A quantizer that it leaves out does its own work."""
+    """Prepare the quantizers together for one forward and backward pass. Those that can't be batched run as usual."""
     plain = [each for each in quantizers if each.enabled and not each.tracking and each.smoothing is None]
     layers = [each for each in plain if isinstance(each, QuantizedLayer) and each.per_channel and not each.group_size]
     layers = [each for each in layers if each.operation.kind != "embedding"]
@@ -33,7 +33,10 @@ def batched(quantizers: Sequence[Quantizer]) -> Iterator[None]:
 
 
 def _limits(quantizers: Sequence[Quantizer], zero_points: Tensor, sizes: list[int]) -> list[tuple[Tensor, ...]]:
-    """The lowest and the highest step from zero, in pieces of these sizes. Most quantizers share one grid."""
+    """Return each quantizer's clamp limits: the ends of its grid minus its zero points.
+
+    `sizes` gives each one's number of zero points. Most quantizers share a grid, so this computes once per grid.
+    """
     by_grid = {
         grid: [(end - zero_points).split(sizes) for end in (grid.lowest, grid.highest)]
         for grid in {each.grid: None for each in quantizers}
@@ -55,7 +58,7 @@ def _prepare_activations(quantizers: list[ActivationQuantizer]) -> None:
 
 
 def _prepare_layers(layers: list[QuantizedLayer]) -> None:
-    """All channels' scales are one vector, and the filters of one shape are one tensor."""
+    """Fake-quantize the layers' weights, with all scales in one vector and all filters of one shape in one tensor."""
     groups: dict[object, list[QuantizedLayer]] = defaultdict(list)
     for layer in layers:
         groups[layer.grid, layer.weight.shape[1:], layer.weight.requires_grad].append(layer)

@@ -1,7 +1,7 @@
 """Cross-layer equalization, after "Data-Free Quantization" (Nagel 2019).
 
-A channel can be scaled where it is written and scaled back where it is read, if only ReLUs, sums and pools lie
-between. That evens out channels which must share one quantizer, and leaves the float result as it was.
+A channel can be scaled in the layer that writes it and scaled back in the layers that read it, if only ReLUs, sums and
+pools lie between. That evens out the ranges of channels that share a quantizer, and leaves the float result unchanged.
 """
 
 from collections.abc import Mapping
@@ -16,9 +16,10 @@ from compress.graph.folding import by_key, foldable_norms, readers, weight_uses
 from compress.graph.operators import argument, layer_type, operator_of, shape_of, source_of, tensor_names, weight_name
 from compress.graph.rewritten import Graphs
 
-# Gentle, because a channel that was quiet in calibration gets clipped when other inputs wake it.
+# Activations are equalized only partly, because a channel that was small in calibration is clipped if other inputs make
+# it large.
 _GENTLY = (0.25, 4.0)  # the exponent, and the largest factor
-# Filters that share one weight scale lose far more than that risks.
+# Filters that share one weight scale are equalized fully, since uneven ranges cost them far more than that clipping.
 _FULLY = (0.5, 30.0)
 
 
@@ -33,6 +34,7 @@ class _Stream:
 
 @torch.no_grad()
 def equalize(model: nn.Module, graphs: Graphs, placement: Placement, peaks: Mapping[str, Tensor]) -> None:
+    """Rescale the weights in place to even out the channels' ranges. `peaks` has each channel's largest activation."""
     shared_scale = {entry["norm"] or key for key, entry in placement["layers"].items() if not entry["per_channel"]}
     for stream in _streams(model, graphs):
         spans = [peaks[node.meta["key"]] for node in stream.values if node.meta["key"] in peaks]
@@ -45,6 +47,7 @@ def equalize(model: nn.Module, graphs: Graphs, placement: Placement, peaks: Mapp
 
 
 def _streams(model: nn.Module, graphs: Graphs) -> list[_Stream]:
+    """Return the streams that can be rescaled without changing the model's outputs."""
     uses, in_training = weight_uses(graphs["train"], model), by_key(graphs["train"])
 
     def is_own_layer(node: fx.Node, *kinds: str) -> bool:
@@ -88,7 +91,7 @@ def _tensors(model: nn.Module, node: fx.Node) -> dict[str, Tensor]:
 
 
 def _written_range(model: nn.Module, writer: fx.Node) -> Tensor:
-    """The largest weight of each filter, with the batch norm folded in."""
+    """Return the largest absolute weight of each filter, with the batch norm folded in."""
     tensors = _tensors(model, writer)
     if "running_var" not in tensors:
         return tensors["weight"].flatten(1).abs().amax(1)

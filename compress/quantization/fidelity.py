@@ -1,4 +1,4 @@
-"""A last look at a quantized model, for callers that have no report to tell them that it went wrong."""
+"""A sanity check of a quantized model's outputs, for callers that get no report that would show a loss."""
 
 import logging
 from collections.abc import Iterator
@@ -14,12 +14,15 @@ from compress.core.samples import Samples
 log = logging.getLogger(__name__)
 _INPUTS = 16
 _LARGEST_ERROR = 0.3
-"""Working int8 models stay well below this share of their outputs' spread."""
+"""A warning is given above this RMS error, relative to the outputs' standard deviation.
+
+Working int8 models stay well below it.
+"""
 
 
 @contextmanager
 def warning_of_damage(samples: Samples) -> Iterator[None]:
-    """Warn if the model's outputs on a few calibration inputs are far from what they were before the block."""
+    """Warn if the `with` block changes the model's outputs on a few calibration inputs by too much."""
     inputs = next(samples.inputs(limit=_INPUTS))
     before = _real_outputs(samples, inputs)
     yield

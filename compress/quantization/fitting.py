@@ -1,4 +1,4 @@
-"""Fitting a model's quantizers to data: ranges, rounding and biases, in one walk over the float graph."""
+"""Calibrating a model's quantizers: activation ranges, weight rounding and biases, in one pass over the float graph."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -25,7 +25,9 @@ _ROWS_PER_COLUMN, _FEWEST_ROWS = 4, 16_384
 def fit_quantizers(
     model: nn.Module, graph: fx.Graph, batches: Batches, survey: Survey, settings: QuantizeSettings
 ) -> None:
-    """Each layer is judged on the float model's input. Matching it through the quantized model instead spreads the
+    """Calibrate the activation ranges and, for PTQ, round the weights and correct the biases as the settings say.
+
+    Each layer is fitted on its input in the float model. Fitting it through the quantized model instead spreads the
     error of a few clipped outliers over every position, and on ResNet-50 that grows from layer to layer.
     """
     quantizers, nodes, refines = quantizers_of(model), by_key(graph), settings.method == "ptq"
@@ -61,8 +63,10 @@ def fit_quantizers(
 
 
 def multiplying_layers(quantizers: Quantizers, graph: fx.Graph) -> dict[fx.Node, QuantizedLayer]:
-    """Return the layers that are not embeddings. An embedding has no inputs to be fitted to, so its error is that of
-    its weights."""
+    """Return the layers that are not embeddings, by node, and record the error of each embedding.
+
+    An embedding has no inputs to be fitted to, so its error is that of its weights.
+    """
     nodes = by_key(graph)
     layers = {nodes[key]: layer for key, layer in zip(quantizers.placement["layers"], quantizers.layers, strict=True)}
     for node, layer in list(layers.items()):
@@ -75,7 +79,10 @@ def multiplying_layers(quantizers: Quantizers, graph: fx.Graph) -> dict[fx.Node,
 def _blocks(
     graph: fx.Graph, layers: Mapping[fx.Node, QuantizedLayer]
 ) -> Iterator[tuple[list[fx.Node], fx.Node | None]]:
-    """Runs of nodes whose Hessians fit in memory together, each with the node after it. Tied layers share one."""
+    """Yield blocks of nodes whose Hessians fit in memory together, each with the node that follows it.
+
+    Layers with a tied weight stay in one block.
+    """
     block: list[fx.Node] = []
     size, left = 0, Counter(id(layer.stored_weight) for layer in layers.values())
     begun: set[int] = set()
@@ -94,9 +101,10 @@ def _blocks(
 
 @torch.no_grad()
 def _refine(tied: list[QuantizedLayer], seen: PatchStatistics, settings: QuantizeSettings) -> None:
+    """Round the weight that these layers share, correct their biases, and record their errors."""
     forms = {layer: layer.float_form() for layer in tied if layer.operation.kind != "embedding"}
     before = {layer: (weight.clone(), bias) for layer, (weight, bias) in forms.items()}
-    if isinstance(seen, Hessian) and len(before) == len(tied):  # what suits a product would harm a look-up
+    if isinstance(seen, Hessian) and len(before) == len(tied):  # Compensated rounding would harm a tied embedding.
         round_compensated(tied[0], seen)
     for layer, (weight, bias) in before.items():
         if settings.bias_correction:
@@ -108,7 +116,7 @@ def _refine(tied: list[QuantizedLayer], seen: PatchStatistics, settings: Quantiz
 
 @torch.no_grad()
 def measure_errors(model: nn.Module, graph: fx.Graph, batches: Batches) -> None:
-    """For a model that has been trained through its quantizers, against the float weights beneath them."""
+    """Record each layer's signal-to-noise ratio after QAT, relative to its underlying float weights."""
     layers = multiplying_layers(quantizers_of(model), graph)
     seen = {node: PatchStatistics(layer.operation) for node, layer in layers.items()}
     with quantizers_of(model).only():

@@ -1,8 +1,8 @@
-"""Estimating how much each weight would harm the model's answers in 4 bits, without rounding any.
+"""Estimating the loss that 4-bit quantization of each weight would cause, without rounding any.
 
-The harm of a layer is the noise in its outputs, times the curvature of the imitation loss along those outputs. With
-compensated rounding, a weight's error counts only as far as its input can't be predicted from the inputs that are
-rounded later.
+A layer's loss, or harm, is the variance of the noise in its outputs, times the curvature of the imitation loss along
+those outputs. With compensated rounding (GPTQ), a weight's error counts only as far as its input can't be predicted
+from the inputs whose weights are rounded later.
 """
 
 from collections import defaultdict
@@ -31,7 +31,7 @@ _DAMPING = 0.02
 
 
 def four_bit_harms(samples: Samples, inputs: int, group_size: int) -> dict[str, float]:
-    """Return the estimated loss for each input, by the name of each linear layer's or embedding's weight."""
+    """Return the estimated loss per input, by the name of each linear layer's or embedding's weight."""
     model, batches = samples.model, partial(samples.inputs, limit=inputs)
     graph = capture(model, samples.example(), to_run=True)["eval"]
     names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -77,7 +77,7 @@ def _curvatures(samples: Samples, graph: fx.Graph, nodes: list[fx.Node], inputs:
 
 @torch.no_grad()
 def _unpredictable_variances(walk: Calibration, node: fx.Node, operation: Operation) -> Tensor:
-    """Return each input's variance given all smaller inputs, which are those that compensation rounds after it."""
+    """Return each input's conditional variance given all smaller inputs, which GPTQ rounds after it."""
     seen, parts = Hessian(operation), []
     with rough_products():
         walk.advance(node)

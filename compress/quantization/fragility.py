@@ -1,7 +1,8 @@
-"""Finding the few activations that 8 bits can't hold, so that the layers around them can stay in float.
+"""Finding the few activations that lose too much in 8 bits, so that the layers around them can stay in float.
 
-The usual case is an early feature map in which a few channels are many times as large as the rest. One scale then
-rounds the quiet channels to zero, and the depthwise convolution that follows has nothing to make up for that with.
+The usual case is an early feature map in which a few channels are many times as large as the rest. A per-tensor scale
+then rounds the small channels to zero, and the depthwise convolution that follows has no other channels to make up for
+it.
 """
 
 from collections import defaultdict
@@ -26,15 +27,15 @@ _INPUTS = 8
 _LEAST_IMBALANCE = 8
 """The largest channel must be this many times the median one."""
 _LEAST_HARM = 0.005
-"""This is a KL divergence of 0.005, or an error of 7% of the outputs' spread."""
+"""The estimated loss must exceed this. It is a KL divergence, and equals an error of 7% of the outputs' spread."""
 _LEAST_SHARE = 0.1
-"""An activation must also do this share of the harm that is left. Harm that is spread evenly has no cheap cure."""
+"""An activation must also cause this share of the remaining loss. An evenly spread loss has no cheap fix."""
 
 
 def fragile_activations(
     model: nn.Module, graph: fx.Graph, placement: Placement, peaks: Mapping[str, Tensor], samples: Samples
 ) -> list[str]:
-    """Return the keys of the feature maps that do most of the harm. `peaks` has the magnitudes of their channels."""
+    """Return the keys of the feature maps that cause most of the loss. `peaks` has each channel's largest magnitude."""
     nodes = by_key(graph)
     maps = {key: peak for key, peak in peaks.items() if len(shape_of(nodes[key]) or ()) > 2}
     uneven = [key for key, peak in maps.items() if peak.max() > _LEAST_IMBALANCE * peak[peak > 0].median()]
@@ -49,7 +50,7 @@ def fragile_activations(
 
 
 def _rounding_harms(model: nn.Module, graph: fx.Graph, placement: Placement, samples: Samples) -> dict[str, float]:
-    """Rounding adds noise with a variance of step² / 12, and the Fisher information tells what that does."""
+    """Estimate the loss from rounding each activation: a noise variance of step² / 12, times the Fisher information."""
     entries, nodes = placement["activations"], by_key(graph)
     curvatures, lows, highs = (defaultdict[str, float](float) for _ in range(3))
 
@@ -68,7 +69,7 @@ def _rounding_harms(model: nn.Module, graph: fx.Graph, placement: Placement, sam
 
 
 def _answer(samples: Samples) -> Answer | None:
-    """Quantizing needs no answer, so outputs that can't be read as one count by their relative error."""
+    """Return the model's answer, or None if it can't be inferred. The outputs' relative error is then the loss."""
     with suppress(InputError):
         return answer_of(samples)
     return None

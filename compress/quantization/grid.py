@@ -1,4 +1,4 @@
-"""Integer grids: choosing one for a range, and rounding to it with a gradient."""
+"""Integer grids: choosing the scale and zero point for a range, and fake quantization with gradients."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,8 @@ SMALLEST_SCALE = 1e-12
 
 @dataclass(frozen=True)
 class Grid:
+    """The integers that a quantizer rounds to. A symmetric grid has its zero point in the middle."""
+
     lowest: int
     highest: int
     symmetric: bool
@@ -22,7 +24,7 @@ class Grid:
         return (self.highest - self.lowest - 1).bit_length() if self.highest > 1 else 2
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale and zero point that cover a range. Zero always lies on the grid, so pruned weights stay pruned."""
+        """Return the scale and zero point that cover a range. Zero is always exact, so pruned weights stay pruned."""
         low, high = low.clamp(max=0), high.clamp(min=0)
         if self.symmetric:
             middle = (self.lowest + self.highest + 1) // 2
@@ -32,10 +34,11 @@ class Grid:
         return scale, (self.lowest - low / scale).round().clamp(self.lowest, self.highest)
 
     def steps(self, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
-        """The nearest grid point, counted from zero."""
+        """Return the nearest integers on the grid, minus the zero point."""
         return (values / scale).round_().clamp_(self.lowest - zero_point, self.highest - zero_point)
 
     def round(self, values: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        """Fake-quantize the values: round them to the grid, and return them as floats."""
         if not (torch.is_grad_enabled() and (values.requires_grad or scale.requires_grad)):
             return self.steps(values.float(), scale, zero_point).mul_(scale)
         rounded: Tensor = FakeQuantize.apply(scale, self.lowest - zero_point, self.highest - zero_point, values.float())
@@ -43,7 +46,10 @@ class Grid:
 
 
 class FakeQuantize(torch.autograd.Function):
-    """A straight-through gradient, and that of "Learned Step Size Quantization" (Esser 2020) for the scale."""
+    """Fake quantization, with a straight-through gradient for the values and an LSQ gradient for the scale.
+
+    LSQ is "Learned Step Size Quantization" (Esser 2020).
+    """
 
     @staticmethod
     def forward(ctx: Any, scale: Tensor, lowest: Tensor, highest: Tensor, values: Tensor) -> Tensor:
@@ -64,7 +70,10 @@ class FakeQuantize(torch.autograd.Function):
 
 
 class FusedFakeQuantize(torch.autograd.Function):
-    """The same for one scale, with one kernel to round. torch's learnable form would read the scale on the host."""
+    """`FakeQuantize` for a per-tensor scale, which rounds in a single kernel.
+
+    torch's own learnable fake quantization would read the scale on the host.
+    """
 
     @staticmethod
     def forward(

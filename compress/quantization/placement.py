@@ -1,4 +1,4 @@
-"""Where the quantizers go, for PTQ and QAT alike. The result is plain data, which checkpoints store."""
+"""Deciding where the quantizers go, for PTQ and QAT alike. The result is plain data, which checkpoints store."""
 
 import math
 from collections import defaultdict
@@ -32,6 +32,7 @@ _USEFUL_INPUTS = {
     "gelu": (-4.0, math.inf),
     "tanh": (-4.0, 4.0),
 }
+"""Outside these input ranges each function is constant, or nearly so. A quantizer before it need not cover more."""
 
 
 def place(
@@ -42,10 +43,12 @@ def place(
     in_float: Collection[str] = (),
     unrounded: Collection[str] = (),
 ) -> Placement:
-    """The placement has, by node key: `layers`; `activations`, each for all readers or for those listed; and
+    """Decide which layers and activations are quantized, and to which grids.
+
+    The placement has, by node key: `layers`; `activations`, each quantized for all its readers or for those listed; and
     `repeats`, the values that stay on an earlier quantizer's grid.
 
-    `in_float` names weights that stay in float, and `unrounded` has the keys of activations that do.
+    `in_float` names the weights that stay in float, and `unrounded` has the keys of the activations that do.
     """
     by_rule = GraphRules(model, graphs["eval"], settings.rules) if settings.rules else None
     options, rules = _options(model, settings, in_float), TARGETS[target]
@@ -84,6 +87,7 @@ def _targets(model: nn.Module, settings: QuantizeSettings) -> list[str]:
 
 
 def left_in_float(model: nn.Module, placement: Placement, settings: QuantizeSettings) -> dict[str, str]:
+    """Return the reason why each targeted layer that the placement lacks stays in float, by the layer's name."""
     names = [*(layer["weight"] for layer in placement["layers"].values()), *placement["recurrent"]]
     done = {id(tensor_at(model, name)) for name in names}
     reason = "the graph has no layer that reads this weight directly, or it is read in other ways too"
@@ -92,7 +96,7 @@ def left_in_float(model: nn.Module, placement: Placement, settings: QuantizeSett
 
 
 def _options(model: nn.Module, settings: QuantizeSettings, in_float: Collection[str]) -> dict[int, dict[str, Any]]:
-    """By the identity of each weight that is to be quantized."""
+    """Return the options of each weight that is to be quantized, by the weight's `id`."""
     own = settings.model_dump(include={"weight_bits", "per_channel", "symmetric_weights", "group_size", "weights_only"})
     options = {id(tensor_at(model, name)): dict(own) for name in _targets(model, settings)}
     tables = [
@@ -100,7 +104,7 @@ def _options(model: nn.Module, settings: QuantizeSettings, in_float: Collection[
         for layer in layers_of(model).values()
         if layer.type.kind == "embedding" and id(layer.weight) in options
     ]
-    for table in tables:  # few bits would save little in a small table, which every input reads
+    for table in tables:  # A small table keeps 8 bits: fewer would save little, and every input reads it.
         is_small = 10 * table.numel() < max(map(Tensor.numel, tables))
         options[id(table)] |= (
             {"weight_bits": 8, "group_size": None} if is_small else {"weight_bits": settings.embedding_bits}
@@ -133,14 +137,15 @@ def _layers(
         weight, key = id(tensor_at(model, name)), node.meta["key"]
         chosen = by_rule.weight_options(node) if by_rule and weight in options else options.get(weight)
         looked_up = "embedding" in kinds[weight]
-        if not chosen or (looked_up and uses[weight] > len(kinds[weight])):  # it would be stored in float as well
+        # An embedding's weight that is also read in other ways would be stored in float as well.
+        if not chosen or (looked_up and uses[weight] > len(kinds[weight])):
             continue
         if rules.symmetric_only and not chosen["symmetric_weights"]:
             raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
         group_size = chosen.get("group_size") if set(kinds[weight]) <= {"linear", "embedding"} else None
         if group_size and "linear" in kinds[weight]:
             _require_group_kernel(target, group_size, chosen["weight_bits"])
-        # Only products of bytes can saturate.
+        # The target's weight limit prevents saturation, which only products of 8-bit integers can cause.
         limit = 128 if group_size or set(kinds[weight]) == {"embedding"} else rules.weight_limit
         limit = max(limit, 127) if chosen.get("weights_only") else limit
         half = 2 ** (chosen["weight_bits"] - 1)
@@ -177,7 +182,7 @@ def _choose_ranges(
     settings: QuantizeSettings,
     target: str,
 ) -> set[str]:
-    """Marks the layers that take their inputs' ranges at run time, and returns those that need calibrated ones."""
+    """Mark the layers whose inputs are quantized dynamically, and return the keys of those that need static ranges."""
     rules, static = TARGETS[target], set()
     if settings.activations == "dynamic" and not rules.is_onnx_runtime:
         raise InputError(f"the {target} target has no kernels for that. Use static.", ("activations",))
@@ -201,14 +206,15 @@ def _choose_ranges(
             entry["dynamic"] = True
         else:
             static.add(node.meta["key"])
-    # A lone convolution that cuts images into tokens does little work, and all that follows would feel its noise.
+    # A single static layer among dynamic ones, such as a patch embedding, does little work, and its noise would reach
+    # all later layers.
     is_lone = len(static) == 1 and is_auto and any(entry.get("dynamic") for entry in layers.values())
-    # Static ranges put a graph in the place of the model's code, and a graph has no KV cache.
+    # Static ranges replace the model's code with a graph, and a graph has no KV cache.
     return set() if is_lone or (is_auto and generates(model)) else static
 
 
 class _ActivationPlacer:
-    """Integers flow on from each convolution for as long as operators can take them."""
+    """Places the activation quantizers. After a convolution, values stay integers as long as the operators allow it."""
 
     def __init__(
         self,
@@ -224,7 +230,7 @@ class _ActivationPlacer:
         self.unrounded = unrounded
         self.nodes, self.static, self.target = by_key(graph), static, TARGETS[placement["target"]]
         self.fused: set[fx.Node] = set()
-        """The results of convolutions that absorb the sum which reads them."""
+        """The outputs of the convolutions that are fused with the residual sum that reads them."""
         self.on_grid: dict[fx.Node, str] = {}
         # What comes after the last layer stays in float, which keeps the logits exact.
         self.leads_to_layer: set[fx.Node] = set()
@@ -250,7 +256,7 @@ class _ActivationPlacer:
                 continue
             elif operator.keeps_grid:
                 self.on_grid[node] = self.on_grid[source_of(node)]
-                # In the file, a repeat is a copy, which a write to a view would then not get past.
+                # In the file, a repeat makes a copy, so an in-place write to a view would not reach its base.
                 if not (is_identity(node, self.model) or node.meta.get("is_written_through")):
                     self.placement["repeats"][key] = self.on_grid[node]
             elif operator.integer:
@@ -268,7 +274,10 @@ class _ActivationPlacer:
         return any(each.meta["key"] in self.unrounded for each in ends[: 1 + is_convolution])
 
     def _fuses_with_sum(self, result: fx.Node) -> bool:
-        """NVIDIA's rule: of a residual sum's two operands, only the shortcut is quantized."""
+        """Tell whether this output is fused into a residual sum, and note it if so.
+
+        This is NVIDIA's rule: of a residual sum's two operands, only the shortcut is quantized.
+        """
         users = readers(result, self.model)
         if (
             self.target.fuses_sums

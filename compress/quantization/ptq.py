@@ -52,7 +52,7 @@ _BATCHES_FOR_RANKING = 2
 
 
 class Quantization(Policy):
-    """What PTQ and QAT share: one placement of quantizers, and their first ranges."""
+    """The base class of PTQ and QAT, which places the quantizers and calibrates their initial ranges."""
 
     needs_thinned_model = True
 
@@ -87,6 +87,7 @@ class Quantization(Policy):
     def calibrate(
         self, model: nn.Module, in_float: Collection[str] = (), settings: QuantizeSettings | None = None
     ) -> nn.Module:
+        """Insert calibrated quantizers into the model, and return it. `in_float` names weights that stay in float."""
         settings = settings or self.settings
         batches: Batches = self.inputs
         if settings.generated_text:
@@ -97,7 +98,7 @@ class Quantization(Policy):
         placement, graph = place(model, graphs, settings, self.target, in_float), graph_of(graphs["eval"].nodes)
         smooths = settings.smooth and not settings.rules
         sampled, refits = smoothable(model, graph, placement) if smooths else {}, _refits(settings, placement)
-        # Refitting reads nothing from the survey, and looks for bad values itself.
+        # Refitting does not use the survey, and checks for NaN and infinite values itself.
         surveyed = partial(self.samples.inputs, limit=1) if refits and not sampled else batches
         survey = Survey(model, graph, placement, surveyed, sampled)
         factors = plan_smoothing(model, graph, placement, survey) if smooths else {}
@@ -171,6 +172,7 @@ class PostTrainingQuantization(Quantization):
         state_of(self.model).edited()
 
     def _fewest_in_float(self, max_drop: float) -> list[str]:
+        """Return the most sensitive weights, as few as must stay in float to keep the drop within `max_drop`."""
         model, drop_of = self.model, self.compare_with(self.model).points_of
         if drop_of(self.calibrate(copy_model(model), ())) <= max_drop:
             return []
@@ -183,21 +185,21 @@ class PostTrainingQuantization(Quantization):
         def suffices(count: int) -> bool:
             return drop_of(self.calibrate(copy_model(model), ranked[:count])) <= max_drop
 
-        # Doubling first, as a few layers usually do most of the damage.
+        # Double the count before bisecting, since a few layers usually cause most of the drop.
         low, high = 1, 1
         while high < len(ranked) and not suffices(high):
             low, high = high + 1, min(2 * high, len(ranked))
         return ranked[: bisect_left(range(high), True, lo=low, key=suffices)]
 
     def _on_calibration_data(self, original: nn.Module) -> Evaluation:
-        """Without a recipe there are no targets, so the drop is estimated from the float model's answers."""
+        """Return an evaluation against the float model's answers, since there are no labels without a recipe."""
         if isinstance(answer := answer_of(self.samples), Unknown):
             log.warning(answer.advice())
         return Evaluation(answer, lambda: map(Examples, self.inputs()), original=original)
 
 
 def _refits(settings: QuantizeSettings, placement: Placement) -> bool:
-    """Tell whether the layers are rounded one after another, which takes twice as long and pays with few bits."""
+    """Tell whether to round the layers sequentially, which takes twice as long and pays off at low bit widths."""
     if settings.method != "ptq" or settings.rounding == "nearest" or placement["activations"]:
         return False
     grouped = [entry for entry in placement["layers"].values() if entry["group_size"] and "dynamic" in entry]
@@ -206,7 +208,10 @@ def _refits(settings: QuantizeSettings, placement: Placement) -> bool:
 
 
 def _outputs_of_parts(model: nn.Module, paths: list[str], inputs: Inputs) -> list[Tensor]:
-    """Before any filtering of boxes, which would turn a last bit into another list."""
+    """Return the outputs of the model's traced parts.
+
+    They are taken before any filtering of boxes, where a last-bit difference could give another list of boxes.
+    """
     first = {call.path: call for call in reversed(record_calls(model, inputs, paths))}
     results = [
         first[path].result

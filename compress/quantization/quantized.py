@@ -33,10 +33,12 @@ from compress.quantization.quantizers import (
 from compress.quantization.rounders import INPUT, ActivationRounder, WeightRounder
 
 _MOST_FROZEN_WEIGHTS = 1 << 28
-"""Rounded copies are kept of at most this many weights, which take a gigabyte."""
+"""`frozen` caches rounded copies of at most this many weights, which take a gigabyte."""
 
 
 class Quantizers(nn.Module):
+    """The child module that holds all of a model's quantizers, and their placement."""
+
     def __init__(self, placement: Placement) -> None:
         super().__init__()
         self.placement = placement
@@ -51,7 +53,7 @@ class Quantizers(nn.Module):
         return iter([*self.activations, *self.layers])
 
     def forward(self, x: Any) -> Any:
-        """A model that is an nn.Sequential runs this child too."""
+        """Return the input unchanged. A model that is an nn.Sequential calls this child too."""
         return x
 
     def run_layer(self, index: int, x: Tensor) -> Any:
@@ -59,7 +61,7 @@ class Quantizers(nn.Module):
 
     @contextmanager
     def only(self, *enabled: Quantizer | None) -> Iterator[None]:
-        """Run everything else in float."""
+        """Enable only these quantizers within the block, and run everything else in float."""
         before = [quantizer.enabled for quantizer in self]
         for quantizer in self:
             quantizer.enabled = quantizer in enabled
@@ -73,7 +75,7 @@ class Quantizers(nn.Module):
 
     @contextmanager
     def weights_alone(self) -> Iterator[None]:
-        """Rounds only the weights and biases, to the file's integers. Activations are still clipped to their ranges."""
+        """Round only the weights and biases, to the file's integers. Activations are still clipped to their ranges."""
         static = [each for each in self.activations if isinstance(each, ActivationQuantizer)]
         dynamic = [layer for layer in self.layers if layer.dynamic]
         for quantizer in (*static, *dynamic):
@@ -87,7 +89,7 @@ class Quantizers(nn.Module):
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """Round each weight once for all passes inside, which must not change it. Rounding costs more than a pass."""
+        """Cache the rounded weights within the block, which must not change them. Rounding costs more than a pass."""
         layers = [layer for layer in self.layers if isinstance(layer, QuantizedLayer)]
         room = _MOST_FROZEN_WEIGHTS
         for layer in layers:
@@ -101,7 +103,7 @@ class Quantizers(nn.Module):
 
     @contextmanager
     def as_original(self) -> Iterator[None]:
-        """Computes what the model's own code does with the stored weights: in float, and without corrected biases."""
+        """Compute what the model's own code would with the stored weights: in float, and without bias correction."""
         shifts = {layer: layer.shift for layer in self.layers if isinstance(layer, QuantizedLayer)}
         for layer, shift in shifts.items():
             layer.shift = torch.zeros_like(shift)
@@ -119,7 +121,10 @@ def quantizers_of(model: nn.Module) -> Quantizers:
 
 
 def insert_quantizers(model: nn.Module, placement: Placement, graphs: Graphs | None = None) -> Quantizers:
-    """A placement with a `method` names modules, and needs no graphs. Any other names their nodes."""
+    """Insert the placement's quantizers into the model, and return them.
+
+    A placement with a `method` names modules, and needs no graphs. Any other names nodes of the graphs.
+    """
     quantizers, state = Quantizers(placement), state_of(model)
     known = by_key(graphs["eval"]) if graphs else [INPUT, *dict(model.named_modules())]
     if missing := [key for key in (*placement["layers"], *placement["activations"]) if key not in known]:
@@ -171,7 +176,7 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
         other = first.setdefault(id(layer.stored_weight), layer)
         if other.operation.kind == "embedding" or entry.get("shares_scales"):
             layer.log_scale = other.log_scale
-    # A layer that needs nothing of the graph takes the place of its module's `forward`.
+    # A layer without an input quantizer or a batch norm needs no graph, and replaces its module's `forward`.
     calls = Counter(node.target for node in graphs["eval"].nodes if node.op == "call_module")
     alone = [
         key
@@ -192,7 +197,10 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
 
 
 def _sole_caller(model: nn.Module, key: str, graph: fx.Graph, placement: Placement) -> nn.Module | None:
-    """Return the subclass of a layer whose own code makes this call, as Gemma's embedding does before it scales."""
+    """Return the layer subclass whose own `forward` makes this call, or None.
+
+    An example is Gemma's embedding, which scales the result of its look-up.
+    """
     node, entry = by_key(graph)[key], placement["layers"][key]
     module = model.get_submodule(node.meta["scopes"][-1])
     is_own = type_of(module) and module is owner_of(model, entry["weight"])[0] and node.op == "call_function"
@@ -200,7 +208,7 @@ def _sole_caller(model: nn.Module, key: str, graph: fx.Graph, placement: Placeme
 
 
 class _Redirection(TorchFunctionMode):
-    """Sends the call of a layer's function with this weight to its quantized form."""
+    """Redirects a functional call with this weight, such as `F.embedding`, to the quantized layer."""
 
     def __init__(self, weight: Tensor, run_layer: Callable[[Tensor], Tensor]) -> None:
         super().__init__()

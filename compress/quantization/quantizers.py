@@ -19,13 +19,18 @@ Reference = tuple[nn.Module, str]
 
 
 class Quantizer(nn.Module):
+    """The base class of the activation and weight quantizers, which holds a grid, scales and zero points."""
+
     zero_point: Tensor
     smoothing: Tensor | None
     prepared: Any = None
-    """What `batched` has made for this pass: an activation's rounding function, or a layer's weight and offset."""
+    """What `batched` has prepared for this pass: an activation's rounding function, or a layer's weight and bias."""
 
     def __init__(self, name: str, grid: Grid, shape: tuple[int, ...], smoothed: int = 0) -> None:
-        """So many input channels are `smoothed`: divided by a factor each, which the weights are multiplied by."""
+        """`smoothed` is the number of input channels that have a SmoothQuant factor, or 0.
+
+        The inputs are divided by these factors, and the weights are multiplied by them.
+        """
         super().__init__()
         self.register_buffer("smoothing", torch.ones(smoothed) if smoothed else None)
         self.name, self.grid = name, grid
@@ -40,6 +45,7 @@ class Quantizer(nn.Module):
 
     @torch.no_grad()
     def cover(self, low: Tensor, high: Tensor) -> None:
+        """Set the scale and the zero point so that the grid covers this range."""
         scale, zero_point = self.grid.fit(low, high)
         self.log_scale.copy_(scale.log())
         self.zero_point.copy_(zero_point)
@@ -54,19 +60,19 @@ class ActivationQuantizer(Quantizer):
     def __init__(self, name: str, grid: Grid, useful: tuple[float, float], smoothed: int = 0) -> None:
         super().__init__(name, grid, (), smoothed)
         self.useful = useful
-        """Beyond this range, what reads the value can't tell a difference."""
+        """The range worth covering. Clipping to it makes no difference to the operators that read the value."""
         self.rounds_inputs = True
         self.register_buffer("bounds", torch.zeros(2))
 
     @torch.no_grad()
     def cover(self, low: Tensor, high: Tensor) -> None:
         bounds = torch.stack([low, high]).clamp(*self.useful)
-        # A ReLU that never fired gets a plain scale, not one so small that biases overflow.
+        # An activation that was always zero gets the range [0, 1]. A tiny scale would make integer biases overflow.
         self.bounds.copy_(torch.where(bounds.abs().max() > 0, bounds, torch.arange(2, device=bounds.device)))
         super().cover(*self.bounds)
 
     def forward(self, x: Tensor, again: bool = False) -> Tensor:
-        """`again` marks a value that is on the grid already, which only the exported file has to restate."""
+        """Fake-quantize `x`. `again` marks a value that is on the grid already, which only the file must requantize."""
         if again or not self.enabled:
             return x
         return self._round(x) if self.smoothing is None else self._round(x / self.smoothing) * self.smoothing
@@ -78,13 +84,15 @@ class ActivationQuantizer(Quantizer):
             return self.prepared(x.float())  # type: ignore[no-any-return]
         if self.tracking and self.training:
             seen = torch.stack(x.detach().float().aminmax())
-            # An overflow under mixed precision must not poison the range.
+            # Ignore a batch that overflowed under mixed precision, which would corrupt the range.
             self.cover(*self.bounds.lerp(torch.where(seen.isfinite().all(), seen, self.bounds), _TRACKING_RATE))
         return self.grid.round(x, self.scale, self.zero_point)
 
 
 @dataclass
 class Norm:
+    """The tensors and settings of a batch norm that is folded into a layer."""
+
     tensors: Mapping[str, Reference]
     eps: float
     momentum: float
@@ -94,13 +102,15 @@ class Norm:
 
 
 class IntegerForm(NamedTuple):
+    """A layer's quantized weight and bias, with what is needed to dequantize them."""
+
     weight: Tensor
-    """Steps from zero, still as floats."""
+    """The integers minus the zero point, held as floats."""
     scale: Tensor
     zero_point: Tensor
     bias: Any
     bias_scale: Tensor | None
-    """None where the bias stays in float."""
+    """The scale of an integer bias, or None if the bias stays in float."""
     group_size: int | None = None
     smoothing: Tensor | None = None
 
@@ -111,17 +121,20 @@ class IntegerForm(NamedTuple):
 
 
 def spread(values: Tensor, group_size: int | None, like: Tensor) -> Tensor:
-    """From a value for each group of the last axis to one for each entry."""
+    """Repeat each group's value along the last axis, so that there is one for each entry of `like`."""
     return values.repeat_interleave(group_size, -1)[..., : like.shape[-1]] if group_size else values
 
 
 def in_groups(values: Tensor, size: int) -> Tensor:
-    """The last axis as (groups, size), filled up with zeros."""
+    """Reshape the last axis to (groups, size), padding it with zeros."""
     return F.pad(values, (0, -values.shape[-1] % size)).unflatten(-1, (-1, size))  # type: ignore[no-any-return]
 
 
 def round_dynamically(x: Tensor, group_size: int | None = None) -> Tensor:
-    """To bytes, by its own range: that of the whole tensor, or as MatMulNBits does, of each group in each row."""
+    """Fake-quantize `x` to 8 bits with a dynamic range.
+
+    The range is that of the whole tensor or, given `group_size`, that of each group in each row, as in MatMulNBits.
+    """
     if not group_size:
         return _BYTE.round(x, *_BYTE.fit(*x.detach().float().aminmax()))
     groups, grid = in_groups(x, group_size), Grid(-127, 127, True)
@@ -130,7 +143,10 @@ def round_dynamically(x: Tensor, group_size: int | None = None) -> Tensor:
 
 
 class QuantizedLayer(Quantizer):
-    """A layer and its batch norm. Their tensors stay where they were, under their own names."""
+    """A layer with quantized weights, and with its batch norm folded in if it has one.
+
+    Their tensors stay in the original modules, under their own names.
+    """
 
     shift: Tensor
     error_db: Tensor
@@ -159,7 +175,7 @@ class QuantizedLayer(Quantizer):
         self._source, self.integer_bias = (source,), integer_bias  # in a tuple, so that it is no submodule
         self.norm_frozen = False
         self.rounded_forms: dict[bool, tuple[Tensor, Tensor]] | None = None
-        """While the weights are frozen, this keeps them rounded: for a source that is enabled, and one that is not."""
+        """Within `Quantizers.frozen`, this caches the rounded weight and bias, by whether `source` is enabled."""
         self._on_grid: tuple[Any, ...] | None = None
         """The versions of the weight and its grid at which rounding was found to change nothing."""
         self.register_buffer("shift", torch.zeros(len(weight)))
@@ -184,16 +200,16 @@ class QuantizedLayer(Quantizer):
 
     @property
     def scale(self) -> Tensor:
-        """Outside static layers it is kept to what bfloat16 holds, which halves its share of the file."""
+        """Return the scale. Grouped, dynamic and embedding layers round it to bfloat16, which halves its size."""
         scale = self.log_scale.exp()
         return scale.detach().bfloat16().float() + (scale - scale.detach()) if self.is_coarse else scale
 
     def grid_of_weights(self) -> tuple[Tensor, Tensor]:
-        """The scale and the zero point, in shapes that broadcast to the weight's."""
+        """Return the scale and the zero point, in shapes that broadcast to the weight's."""
         return spread(self.scale, self.group_size, self.weight), spread(self.zero_point, self.group_size, self.weight)
 
     def rows(self) -> Tensor:
-        """The weights as they meet the grid, with a row for each scale."""
+        """Return the weights times `gain()`, with a row for each scale."""
         weight = self.weight.detach() * self.gain()
         return (in_groups(weight, self.group_size) if self.group_size else weight).reshape(self.log_scale.numel(), -1)
 
@@ -208,14 +224,14 @@ class QuantizedLayer(Quantizer):
 
     @property
     def last_bias(self) -> Any:
-        """The one that is added last: the batch norm's, if there is a batch norm."""
+        """Return the bias that is added last: the batch norm's if there is one, or else the layer's."""
         return self.norm.get("bias") if self.norm else self.bias
 
     def per_output(self, values: Tensor) -> Tensor:
         return values.view(-1, *[1] * (self.weight.ndim - 1))
 
     def folding(self) -> tuple[Tensor, Tensor]:
-        """The factor for each filter and the bias that together stand for the batch norm."""
+        """Return each filter's factor and the bias after batch norm folding. The bias includes its correction."""
         bias = self.shift.new_zeros(len(self.shift)) if self.bias is None else self.bias
         if self.norm is None:
             return torch.ones_like(self.per_output(bias)), bias + self.shift
@@ -225,10 +241,10 @@ class QuantizedLayer(Quantizer):
         return self.per_output(factor), bias if self.norm.get("bias") is None else bias + self.norm.get("bias")
 
     def gain(self) -> Tensor:
-        """What the weights are multiplied by to meet the grid.
+        """Return the factor that the weights are multiplied by before they are rounded.
 
-        A scale for each channel absorbs the batch norm's factor, all but its sign. So training never divides by
-        that factor, which may be zero.
+        A per-channel scale absorbs the batch norm's factor, except for its sign. So training never divides by that
+        factor, which may be zero.
         """
         factor = self.folding()[0].detach()
         sign = torch.where(factor < 0, -1.0, 1.0)
@@ -240,6 +256,7 @@ class QuantizedLayer(Quantizer):
         return rows.amin(1).view_as(self.log_scale), rows.amax(1).view_as(self.log_scale)
 
     def float_form(self) -> tuple[Tensor, Tensor]:
+        """Return the unrounded weight and bias, with the batch norm folded in."""
         factor, bias = self.folding()
         return self.weight * factor if self.norm else self.weight.float(), bias
 
@@ -269,14 +286,15 @@ class QuantizedLayer(Quantizer):
                 weight = weight + (self.weight - self.weight.detach()) * self.folding()[0]
         else:
             weight, bias = self.float_form()
-        weight = weight.view_as(weight)  # The mark below must not land on the stored weight itself.
+        weight = weight.view_as(weight)  # `stands_for` must not be set on the stored weight itself.
         weight.stands_for = self.stored_weight  # type: ignore[attr-defined]  # for counting multiply-accumulates
         return self.operation(x, weight, bias)
 
     @torch.no_grad()
     def _rounded_form(self) -> tuple[Tensor, Tensor]:
         """Return the weight and the bias as the file has them. A weight that is on its grid needs no rounded copy."""
-        if torch.compiler.is_compiling() or self.weight.device.type != "cpu":  # Nothing may be read back there.
+        # The check below reads values on the host, which is not allowed when compiling or on an accelerator.
+        if torch.compiler.is_compiling() or self.weight.device.type != "cpu":
             return self.integer_form().dequantized()
         key, tensors = self.source is not None and self.source.enabled, (self.stored_weight, self.log_scale)
         versions = tuple((each.data_ptr(), version_of(each)) for each in (*tensors, self.zero_point))
@@ -293,7 +311,7 @@ class QuantizedLayer(Quantizer):
         return form
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        """Only the rows that are looked up are rounded."""
+        """Look up the tokens' embeddings, and round only those rows."""
         rows = self.operation(tokens, self.weight, None).float()
         grid = (
             spread(each[tokens], self.group_size, rows) if each.ndim else each for each in (self.scale, self.zero_point)
@@ -321,19 +339,20 @@ class QuantizedLayer(Quantizer):
 
 
 class IntegerHardSwish(nn.Module):
-    """x · relu6(x + 3) / 6 as an integer sum and an integer product, between which the gate is a byte."""
+    """Computes x · relu6(x + 3) / 6 as an integer sum and an integer product, with the gate rounded to 8 bits."""
 
     enabled = True
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.enabled or torch.compiler.is_exporting():  # a pass spells it out, once the file has both grids
+        # `IntegerGates` expands the exported operator, once the file has its input and output grids.
+        if not self.enabled or torch.compiler.is_exporting():
             return F.hardswish(x)
         gate = F.hardsigmoid(x)
         return x * (gate + ((gate * 255).round() / 255 - gate).detach())
 
 
 class IntegerSiLU(nn.Module):
-    """x · sigmoid(x) as a table look-up and an integer product, between which the gate is a byte."""
+    """Computes x · sigmoid(x) as a table look-up and an integer product, with the gate rounded to 8 bits."""
 
     enabled = True
 

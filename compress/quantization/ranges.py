@@ -14,7 +14,10 @@ _MOST_VALUES = 1 << 20
 
 
 class Histogram:
-    """Of a value over all batches, in one pass: its bins double in width whenever a value lies beyond them."""
+    """A histogram of an activation over all batches, from which its range is chosen.
+
+    It needs only one pass, since its bins double in width whenever a value lies beyond them.
+    """
 
     def __init__(self, quantizer: ActivationQuantizer) -> None:
         self.quantizer, self.low, self.high, self.reach = quantizer, 0.0, 0.0, 0.0
@@ -36,10 +39,10 @@ class Histogram:
             self.counts += self._counted(values.float()) * (x.numel() / len(values))
 
     def _counted(self, values: Tensor) -> Tensor:
-        """Counting whole numbers takes a quarter of the time of `histc`."""
+        """Return the count of non-zero values in each bin. `bincount` takes a quarter of the time of `histc`."""
         places = values.clamp(self.low, self.high).div_(2 * self.reach / _BINS).add_(_BINS // 2).clamp_(0, _BINS - 1)
         counts = places.short().bincount(minlength=_BINS).cpu()
-        # Exact zeros lie on every grid, so they have no say in it.
+        # Zero is exact on every grid, so zeros must not influence the range.
         counts[_BINS // 2] -= len(values) - int(values.count_nonzero())
         return counts
 
@@ -70,15 +73,15 @@ def _least_squares_range(grid: Grid, centres: Tensor, counts: Tensor, extremes: 
 
 @torch.no_grad()
 def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True, importance: Tensor | None = None) -> None:
-    """Choose each scale's range. With few bits, clipping the largest weights can pay, so several ranges are tried.
+    """Choose the range of each weight scale. With few bits, clipping can lower the error, so several are tried.
 
-    The one of least squared error wins. `importance` weighs the error of each input's weights within their group.
+    The range with the least squared error is taken. `importance` weighs each input's error within its group.
     """
     rows = layer.rows()
     low, high = rows.amin(1, keepdim=True), rows.amax(1, keepdim=True)
     levels = layer.grid.highest - layer.grid.lowest
     shrinks = torch.linspace(1, 0.2, 17, device=rows.device) if levels < 64 and may_clip else rows.new_ones(1)
-    shrinks = shrinks[:7] if layer.group_size else shrinks  # a few weights have no long tail to clip
+    shrinks = shrinks[:7] if layer.group_size else shrinks  # A small group has no long tail to clip.
 
     def error(shrink: Tensor) -> Tensor:
         errors = layer.grid.round(rows, *layer.grid.fit(low * shrink, high * shrink)).sub_(rows).square_()

@@ -1,4 +1,4 @@
-"""Rotating a decoder's residual stream, after "QuaRot" (Ashkboos 2024), so that no channel of it is an outlier.
+"""Rotating a decoder's residual stream to remove its outlier channels, after "QuaRot" (Ashkboos 2024).
 
 An RMS norm without a gain commutes with a rotation. So each norm's gain is folded into the layers that read it, and the
 rotation into all layers that read or write the stream. The model's logits stay the same, and it does no more work.
@@ -85,8 +85,10 @@ def _rotate_rows(matrix: Tensor, rotation: Rotation, gain: Tensor | float = 1) -
 
 
 def _find_stream(model: Any, example: Inputs) -> _Stream | None:
-    """Find the stream by which tensors the modules pass to each other, and try the rotation before any weight
-    changes."""
+    """Return the modules around the residual stream, or None if the model can't be rotated.
+
+    They are found from the tensors that they pass to each other. The rotation is tested without changing any weight.
+    """
     state = state_of(model)
     if not is_decoder(model) or state.rewritten or any(not mask.all() for _, mask in state.masks.items()):
         return None

@@ -16,7 +16,7 @@ from compress.quantization.quantizers import IntegerForm
 from compress.quantization.rules import require_matches, rule_for
 
 Steps = tuple[Tensor, Tensor]
-"""Whole numbers, and the value of one of them."""
+"""A tensor of integers, and the scale that they are multiplied by."""
 
 INPUT = ":input"
 _ROUNDED = ("conv", "linear", "embedding")
@@ -27,7 +27,7 @@ class Width(NamedTuple):
 
 
 def _through(exact: Tensor, rounded: Tensor) -> Tensor:
-    """The second's value with the first's gradient."""
+    """Return the value of `rounded` with the gradient of `exact`: the straight-through estimator."""
     return rounded.detach() + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
@@ -36,7 +36,7 @@ def _round(x: Tensor) -> Tensor:
 
 
 def dorefa(weight: Tensor, bits: int) -> Steps:
-    """From "DoReFa-Net" (Zhou 2016): 2·Q(tanh w / (2·max|tanh w|) + ½) - 1, and with one bit sign(w)·mean|w|."""
+    """Quantize as in "DoReFa-Net" (Zhou 2016): 2·Q(tanh w / (2·max|tanh w|) + ½) - 1, or sign(w)·mean|w| for 1 bit."""
     if bits == 1:
         unit = weight.detach().abs().mean().clamp_min(1e-30)
         return _through(weight / unit, torch.where(weight < 0, -1.0, 1.0)), unit
@@ -46,12 +46,13 @@ def dorefa(weight: Tensor, bits: int) -> Steps:
 
 
 def wrpn(weight: Tensor, bits: int) -> Steps:
-    """From "Wide Reduced-Precision Networks" (Mishra 2018)."""
+    """Clip the weights to [-1, 1] and quantize them, as in "Wide Reduced-Precision Networks" (Mishra 2018)."""
     half = (2.0**bits - 1) / 2
     return _round(weight.clamp(-1.0, 1.0) * half), weight.new_full((), 1 / half)
 
 
 def linear(values: Tensor, bits: int, grid: str, low: Tensor, high: Tensor) -> Steps:
+    """Quantize uniformly over [low, high], on an `asymmetric`, `symmetric` or `restricted` grid."""
     levels, half = 2.0**bits - 1, 2.0 ** (bits - 1)
     if grid == "asymmetric":
         low, high = low.clamp(max=0.0), high.clamp(min=0.0)
@@ -66,6 +67,7 @@ def linear(values: Tensor, bits: int, grid: str, low: Tensor, high: Tensor) -> S
 
 
 def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str) -> Placement:
+    """Return the placement for `fake_quantize`, which names the modules to round and their bits."""
     if TARGETS[target].symmetric_only and "asymmetric" in (settings.weight_grid, settings.activation_grid):
         key = "weight_grid" if settings.weight_grid == "asymmetric" else "activation_grid"
         raise InputError(f"the {target} target runs symmetric grids only. Use symmetric or restricted.", (key,))
@@ -116,13 +118,14 @@ class WeightRounder(nn.Module):
         return linear(values, bits, self.method["weight_grid"], low, high)
 
     def integer_form(self) -> IntegerForm:
-        """Without bits, the float weights count as steps of 1."""
+        """Return the quantized weight and bias. Weights that are not quantized are returned as floats with scale 1."""
         (model, layer), bits = self._held, {key: self.entry[key] for key in ("bits", "bias_bits") if self.enabled}
         weight, bias = self.operation.outputs_first(layer.weight), getattr(layer, "bias", None)
         steps, unit = weight, weight.new_ones(())
         if bits.get("bits"):
             steps, unit = self._steps(weight, bits["bits"], self.method["per_channel"])
-            if self.entry["weight"] in state_of(model).masks:  # DoReFa's grid has no zero, but what is pruned stays so
+            # DoReFa's grid has no zero, but pruned weights must stay zero.
+            if self.entry["weight"] in state_of(model).masks:
                 steps = steps * (weight != 0)
         if bias is not None and bits.get("bias_bits"):
             bias = torch.mul(*self._steps(bias, bits["bias_bits"], False))
@@ -130,7 +133,7 @@ class WeightRounder(nn.Module):
 
     @property
     def error_db(self) -> Tensor:
-        """The weights' power over that of their rounding error."""
+        """Return the signal-to-noise ratio of the rounded weights, in dB."""
         weight = self.operation.outputs_first(self._held[1].weight)
         error = (self.integer_form().dequantized()[0] - weight).square().sum() / weight.square().sum().clamp_min(1e-30)
         return -10 * error.detach().clamp_min(1e-12).log10()
@@ -143,6 +146,8 @@ class WeightRounder(nn.Module):
 
 
 class ActivationRounder(nn.Module):
+    """Clips and rounds a ReLU's output or the model's input, as a hook."""
+
     tracked: Tensor
     coverage: Tensor
 
@@ -162,10 +167,10 @@ class ActivationRounder(nn.Module):
         return tuple(self.forward(x) if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        """Switched off, it still clips, since the network has learned to rely on that."""
+        """Clip and round `x`. A disabled rounder still clips, since the network has learned to rely on that."""
         if self.method["method"] == "linear":
             return self._on_tracked_range(x.float())
-        # "PACT" (Choi 2018): the clip learns only from the values that reach it.
+        # "PACT" (Choi 2018): the clipping threshold gets a gradient only from the values that reach it.
         top = self.clip_val.clamp_min(1e-6) if self.method["method"] == "pact" else x.new_ones((), dtype=torch.float32)
         clipped = torch.where(x >= top, top, x.float()) if torch.is_grad_enabled() and self.training else x.minimum(top)
         unit = top.detach() / (2.0**self.bits - 1)
@@ -174,7 +179,7 @@ class ActivationRounder(nn.Module):
     def _on_tracked_range(self, x: Tensor) -> Tensor:
         if self.training:
             seen, rate = torch.stack(x.detach().aminmax()), 1 - self.method["ema_decay"]
-            # An overflow under mixed precision must not poison the range.
+            # Ignore a batch that overflowed under mixed precision, which would corrupt the range.
             self.tracked.lerp_(torch.where(seen.isfinite().all(), seen, self.tracked), rate)
             self.coverage.lerp_(torch.ones_like(self.coverage), rate)
         low, high = (self.tracked / self.coverage.clamp_min(1e-30)).unbind()

@@ -15,9 +15,9 @@ _WEIGHTS_AT_ONCE = 1 << 23
 
 @torch.no_grad()
 def round_compensated(layer: QuantizedLayer, hessian: Hessian, damping: float = 0) -> None:
-    """Move each weight onto its grid point, so that plain rounding gives the compensated result from then on.
+    """Round the layer's weights in place with GPTQ, so that rounding to nearest gives that result from then on.
 
-    `damping` keeps the weights nearer to their own values, as a share of the Hessian's mean diagonal.
+    `damping` is added to the Hessian's diagonal, as a share of its mean. It keeps the weights nearer to their values.
     """
     scale, zero_point = layer.grid_of_weights()
     whole = [
@@ -26,7 +26,7 @@ def round_compensated(layer: QuantizedLayer, hessian: Hessian, damping: float = 
     rounded = torch.empty_like(whole[0])
     for outputs in torch.arange(rounded.shape[1]).tensor_split(-(-rounded.numel() // _WEIGHTS_AT_ONCE)):
         exact, step, zero_point = (each[:, outputs].float() for each in whole)
-        # A pruned weight has nowhere to go but zero.
+        # A pruned weight must stay zero, so both its limits are 0.
         lowest, highest = ((end - zero_point) * exact.ne(0) for end in (layer.grid.lowest, layer.grid.highest))
         matrices = hessian.matrices()
         for diagonal in (matrix.diagonal(dim1=1, dim2=2) for matrix in matrices):
@@ -39,11 +39,11 @@ def round_compensated(layer: QuantizedLayer, hessian: Hessian, damping: float = 
 
 
 def _compensated(exact: Tensor, grid: list[Tensor], hessian: Tensor, rows: int) -> Tensor:
-    """`grid` has each weight's step, and its lowest and highest number of steps."""
+    """Return one slice's weights after GPTQ. `grid` has each weight's scale, and its lowest and highest step."""
     width, diagonal = exact.shape[2], hessian.diagonal(dim1=1, dim2=2)
     # The columns whose errors would cost the most go first, while many others can still make up for them.
     order = (diagonal * grid[0].square().mean(1)).mean(0).argsort(descending=True, stable=True)
-    # The fewer patches per column, the less the Hessian is to be trusted.
+    # Damp the Hessian more when it was estimated from few patches per column.
     diagonal += (diagonal + diagonal.median(1, keepdim=True).values) * (0.005 + 0.025 * width / rows) + 1e-20
     hessian /= diagonal.mean(1)[:, None, None]
     nearest, reverse = (exact / grid[0]).round_().clamp_(grid[1], grid[2]).mul_(grid[0]), order.flip(0)
@@ -75,7 +75,7 @@ def _compensated(exact: Tensor, grid: list[Tensor], hessian: Tensor, rows: int) 
 
 @torch.no_grad()
 def round_recurrent_weights(model: nn.Module) -> None:
-    """Onto bytes, with a scale for each row that bfloat16 holds. The packer finds that grid again."""
+    """Round the recurrent weights to int8 in place, with a bfloat16 scale per row. `PackWeights` detects that grid."""
     for name in quantizers_of(model).placement.get("recurrent", ()):
         weight = tensor_at(model, name)
         weight.copy_(rounded_by_row(weight))

@@ -16,6 +16,7 @@ _USUAL_NAMES = {"iadd": ("add", "residual_eltwiseadd"), "add": ("add", "residual
 
 
 def rule_for(rules: Sequence[AnyRule], names: Sequence[str]) -> AnyRule | None:
+    """Return the first rule that equals one of the names, or else the first whose regular expression matches one."""
     exact = (rule for rule in rules if rule.match in names)
     matching = (rule for rule in rules if any(re.fullmatch(rule.match, name) for name in names))
     return next(exact, None) or next(matching, None)
@@ -29,7 +30,7 @@ def require_matches(rules: Sequence[Rule], names: Iterable[str]) -> None:
 
 
 def node_names(graph: fx.Graph) -> dict[fx.Node, list[str]]:
-    """What each operator would be called if it were a module of its own, the most specific name first.
+    """Return the names that each node would have if it were a module of its own, the most specific first.
 
     A `relu` that a block runs twice is also `relu1` and `relu2`, and the block's sum is `add`.
     """
@@ -47,6 +48,8 @@ def is_relu(node: fx.Node, model: nn.Module) -> bool:
 
 
 class GraphRules:
+    """Finds the rule that applies to each node of a graph."""
+
     def __init__(self, model: nn.Module, graph: fx.Graph, rules: Sequence[LayerRule]) -> None:
         self.model, self.rules, self.names = model, rules, node_names(graph)
         require_matches(
@@ -54,7 +57,7 @@ class GraphRules:
         )
 
     def weight_options(self, layer: fx.Node) -> dict[str, Any]:
-        """Empty for a layer that stays in float."""
+        """Return the options for the layer's weight. They are empty if it stays in float."""
         rule = rule_for(self.rules, self.names[layer])
         if rule is None or rule.weight_bits is None:
             return {}
@@ -62,7 +65,7 @@ class GraphRules:
         return grid | {"weight_bits": rule.weight_bits, "per_channel": rule.per_channel}
 
     def of_output(self, node: fx.Node) -> ActivationRule | None:
-        """The rule of the operator that has absorbed this batch norm or ReLU."""
+        """Return the rule for a node's output. A batch norm, ReLU or identity uses that of the operator before it."""
         model = self.model
         while is_relu(node, model) or is_identity(node, model) or operator_of(node, model).kind == "batch_norm":
             node = source_of(node)

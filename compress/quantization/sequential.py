@@ -1,7 +1,8 @@
-"""Rounding the layers one after another, each toward what the dense model's layer gives.
+"""Rounding the layers sequentially, each fitted to that layer's output in the dense (unquantized) model.
 
-Two walks go over the graph side by side. The dense walk passes a layer just before it is rounded, and the other walk
-just after, so no copy of the model is needed. Each layer then also makes up for the errors of the layers before it.
+Two calibration passes go over the graph side by side. The dense pass runs a layer just before it is rounded, and the
+other just after, so no copy of the model is needed. Each layer then also compensates the errors of the layers before
+it.
 """
 
 from collections.abc import Iterator, Mapping
@@ -30,9 +31,9 @@ _STEP_TOWARD_DENSE = 0.5
 """Weights move this share of the way to their least-squares fit. The whole way would overfit the calibration data."""
 _RIDGE = 0.02
 _LARGE_MODEL = 10_000_000
-"""With more parameters than this, the walks take most of the time, and multiply in bfloat16 where the CPU has it."""
+"""Above this many parameters, the two passes take most of the time, so they multiply in bfloat16 if the CPU has it."""
 _TABLE_DAMPING = 0.05
-"""A weight that is also an embedding must stay near its own values, since look-ups gain nothing from compensation."""
+"""The extra damping of a weight that is tied to an embedding, whose look-ups gain nothing from compensation."""
 
 
 @torch.no_grad()
@@ -49,7 +50,7 @@ def round_in_sequence(
     is_large = sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL
     products = rough_products if is_large else nullcontext
     groups = list(_siblings(layers))
-    # Rounded weights are written into the model, so both walks can run with the quantizers off.
+    # Rounded weights are written into the model, so both passes can run with the quantizers off.
     with quantizers.only():
         with products():
             dense.advance(groups[0][0])
@@ -94,7 +95,7 @@ def _statistics(
     if refits:
         weight = torch.cat([first.operation.matrix(layers[node].weight.float()) for node in group], 1)
         seen = Regression(first.operation, 1, weight)
-        # A layer that writes into a residual stream also makes up for the error that the stream has by then.
+        # A layer that writes into a residual stream also compensates the error that the stream has accumulated.
         if len(group) == 1 and not first.operation.kernel and (shortcut := shortcut_beside(group[0], dense.model)):
             sources.append(shortcut)
     for (own, *own_stream), (original, *stream) in zip(rounded.values(sources), dense.values(sources), strict=True):
@@ -115,7 +116,7 @@ def _stream_error(own: list[Tensor], original: list[Tensor], factors: Tensor | f
 def _round(
     layer: QuantizedLayer, tied: list[QuantizedLayer], seen: Hessian, outputs: slice, settings: QuantizeSettings
 ) -> None:
-    """`outputs` are the layer's rows among those of its siblings."""
+    """Refit and round one layer, and correct its bias. `outputs` selects its rows among those of its siblings."""
     weight, bias = layer.float_form()
     before, operation = weight.clone(), layer.operation
     lacking = torch.zeros_like(bias)

@@ -15,14 +15,14 @@ from compress.quantization.quantizers import round_dynamically
 from compress.quantization.survey import Survey
 
 _WORTHWHILE = 0.7
-"""The share of the error that may be left, for it costs a multiplication at run time."""
+"""Smoothing must bring the error below this share of what it was, since it costs a multiplication at run time."""
 _COMPENSATED = 0.5
 """About this much of the weights' error is left after compensated rounding."""
 _OUTPUTS = 256
 
 
 def smoothable(model: nn.Module, graph: fx.Graph, placement: Placement) -> dict[fx.Node, list[str]]:
-    """The values that are rounded for linear layers alone, each with the keys of those layers."""
+    """Return the values that are quantized only for linear layers, each with the keys of those layers."""
     nodes, found = by_key(graph), defaultdict[fx.Node, list[str]](list)
     uses = Counter(entry["weight"] for entry in placement["layers"].values())
     for key, entry in placement["layers"].items():
@@ -44,8 +44,10 @@ def smoothable(model: nn.Module, graph: fx.Graph, placement: Placement) -> dict[
 
 @torch.no_grad()
 def smoothing_factors(inputs: Tensor, weight: Tensor, grid: Grid) -> Tensor | None:
-    """For sampled (rows, channels) and all (outputs, channels) that read them: the factors that lower the error most,
-    or None. Smoothing every layer does more harm than good.
+    """Return the per-channel factors that lower the quantization error most, or None if none lower it enough.
+
+    `inputs` is a sample of shape (rows, channels), and `weight` has all (outputs, channels) that read it. Smoothing
+    every layer does more harm than good.
     """
     weight = weight[:: 1 + len(weight) // _OUTPUTS]
     exact, peaks = inputs @ weight.t(), inputs.abs().amax(0)
@@ -65,7 +67,7 @@ def smoothing_factors(inputs: Tensor, weight: Tensor, grid: Grid) -> Tensor | No
 
 
 def plan_smoothing(model: nn.Module, graph: fx.Graph, placement: Placement, survey: Survey) -> dict[str, Tensor]:
-    """Notes it in the placement, and returns the factors by the keys of the layers."""
+    """Choose the layers to smooth, mark them in the placement, and return their factors by layer key."""
     nodes, chosen = by_key(graph), dict[str, Tensor]()
     for node, keys in smoothable(model, graph, placement).items():
         if node not in survey.samples:  # It was on an earlier quantizer's grid when the survey was made.

@@ -19,9 +19,9 @@ from compress.graph.operators import source_of
 from compress.quantization.rules import is_relu, node_names
 
 Record = Mapping[str, float]
-"""`min`, `max`, `avg_min`, `avg_max`, `mean`, `std`, and `b`, the mean absolute deviation."""
+"""An activation's `min`, `max`, `avg_min`, `avg_max`, `mean`, `std`, and `b`, the mean absolute deviation."""
 
-# From "Post training 4-bit quantization" (Banner 2019), for 2 to 9 bits.
+# ACIQ's clipping factors for 2 to 9 bits, from "Post training 4-bit quantization" (Banner 2019).
 _ACIQ = {
     "gauss": ("std", (1.71, 2.15, 2.55, 2.93, 3.28, 3.61, 3.92, 4.2)),
     "laplace": ("b", (2.83, 3.89, 5.03, 6.2, 7.41, 8.64, 9.89, 11.16)),
@@ -68,7 +68,7 @@ def ranges_by_rule(
 
 
 def _described(model: nn.Module, graph: fx.Graph, placement: Placement) -> dict[str, fx.Node]:
-    """The value whose statistics each quantizer goes by: for a ReLU, the one before it."""
+    """Return the node whose statistics set each quantizer's range. For a ReLU, that is its input."""
     nodes = by_key(graph)
     return {
         key: source_of(nodes[key]) if is_relu(nodes[key], model) else nodes[key] for key in placement["activations"]
@@ -102,7 +102,10 @@ def _lookup(content: Any, *path: str) -> Any:
 
 
 def read_records(path: Path, model: nn.Module, graph: fx.Graph, placement: Placement) -> dict[str, Record]:
-    """The file has, for each module's name, a record under `output` and one for each index under `inputs`."""
+    """Read each activation quantizer's statistics from a file.
+
+    The file has, for each module's name, a record under `output` and one for each index under `inputs`.
+    """
     content = parse_file(path).data
     if not isinstance(content, dict):
         raise InputError(f"{path} holds no statistics. Expected `inputs` and `output` under each module's name.")

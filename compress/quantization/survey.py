@@ -16,16 +16,18 @@ from compress.graph.operators import shape_of
 
 
 class Survey:
+    """Runs the calibration data once, to check that values are finite and to collect a few statistics."""
+
     def __init__(
         self, model: nn.Module, graph: fx.Graph, placement: Placement, batches: Batches, sampled: Iterable[fx.Node] = ()
     ) -> None:
         self.placement = placement
         self.peaks: dict[str, Tensor] = {}
-        """By the key of a quantized value, the largest magnitude of each channel along axis 1."""
+        """The largest magnitude of each channel along axis 1, by the key of the quantized value."""
         self.outputs = Counter[str]()
-        """By key, how many numbers each layer has given."""
+        """The number of values that each layer has output, by its key."""
         self.samples = {node: PatchStatistics(Operation()) for node in sampled}
-        """Of the values that are `sampled`, with their channels last."""
+        """The statistics of the `sampled` values, whose channels are on the last axis."""
         self._inputs_are_finite = True
         observe(
             model,
@@ -38,7 +40,10 @@ class Survey:
         return node.op == "placeholder" or self._is_quantized(node)
 
     def _is_quantized(self, node: fx.Node) -> bool:
-        """Only these values must be finite. Attention masks are infinite, and a model may fill in missing inputs."""
+        """Tell whether the node is a quantized layer, its input or a quantized activation.
+
+        Only these values must be finite. Attention masks are infinite, and a model may fill in missing inputs.
+        """
         near_layer = any(other.meta.get("key") in self.placement["layers"] for other in (node, *node.users))
         return near_layer or node.meta.get("key") in self.placement["activations"]
 

@@ -1,4 +1,4 @@
-"""Making a half-precision model compute in float32, as its file and so its simulation must."""
+"""Making a half-precision model compute in float32, as its exported file does and so its simulation must."""
 
 import logging
 from functools import partial
@@ -17,9 +17,9 @@ _LARGE_MODEL = 1 << 28
 
 
 def to_float32(model: nn.Module) -> None:
-    """Convert the model in place. It goes on taking inputs of its earlier type.
+    """Convert the model to float32 in place. It still accepts inputs of its earlier type.
 
-    A large model's linear layers and embeddings keep their narrow weights, and widen them for each call.
+    A large model's linear layers and embeddings keep their half-precision weights, and upcast them for each call.
     """
     narrow = [each for each in model.parameters() if each.is_floating_point() and each.dtype != torch.float32]
     kept = narrow_weights(model)
@@ -36,12 +36,12 @@ def to_float32(model: nn.Module) -> None:
 
 
 def narrow_weights(model: nn.Module) -> dict[int, Any]:
-    """Return the weights that stay narrow, by their identity."""
+    """Return the weights that stay in half precision, by their `id`."""
     return {id(module.weight): module.weight for module in model.modules() if hasattr(module, "has_narrow_weight")}
 
 
 def widen(model: nn.Module) -> nn.Module:
-    """Convert all tensors to float32 in place, but for the weights that stay narrow."""
+    """Convert all tensors to float32 in place, except for the weights that stay in half precision."""
     held = [(weight, weight.data) for weight in narrow_weights(model).values()]
     for weight, values in held:
         weight.data = values.new_empty(0)
