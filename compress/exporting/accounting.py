@@ -19,7 +19,7 @@ from compress.core.state import QUANTIZERS, state_of
 Array = NDArray[Any]
 _FEWEST_VALUES = 1024
 _SMALLEST_SHARE = 0.001
-"""A tensor is large if it has the values above, and takes this share of the file's weights."""
+"""A tensor is large if it has at least `_FEWEST_VALUES` values, and takes this share of the file's weight bytes."""
 _INTEGERS = (ir.DataType.INT8, ir.DataType.INT4)
 
 
@@ -59,7 +59,7 @@ def _shared_weights(model: nn.Module, calls: Mapping[str, int]) -> list[str]:
 
 
 def _bytes_in_float(stored: list[Array], model: nn.Module, quantized: Mapping[str, int]) -> Counter[str]:
-    """Returns how many bytes of these float tensors belong to each of the model's weights."""
+    """Return how many bytes of these float tensors belong to each of the model's weights."""
     weights = {
         name: tensor.detach().numpy()
         for name, tensor in (*model.named_parameters(), *model.named_buffers())
@@ -79,7 +79,7 @@ def _bytes_in_float(stored: list[Array], model: nn.Module, quantized: Mapping[st
 
 
 def _altered_owners(values: Array, weights: Mapping[str, Array], quantized: Mapping[str, int]) -> list[str]:
-    """Returns the weights that a tensor is a slice of or, as after folding a batch norm, has the shape of."""
+    """Return the weights that a tensor is a slice of, or else has the shape of, as after batch norm folding."""
     unquantized = {name: weight for name, weight in weights.items() if name not in quantized}
     if whole := [name for name, weight in unquantized.items() if values.min() in weight and values.max() in weight]:
         return whole

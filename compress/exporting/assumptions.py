@@ -1,7 +1,7 @@
-"""What torch assumed about the free axes as it exported a model, and the sizes that put those assumptions to the test.
+"""The conditions on the free axes that torch assumed during an export, and the sizes that violate them.
 
-A file records only the path that the example took through the model's code. torch notes the sizes for which that path
-holds, but ONNX has no place for them, so the file runs on any size.
+A file records only the path that the example took through the model's code. torch records the sizes for which that path
+holds, as guards, but ONNX has no place for them, so the file runs on any size.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ class Assumptions:
 
     @classmethod
     def of(cls, program: torch.export.ExportedProgram, axes: FreeAxes) -> Self:
-        """Reads the ranges, and the conditions that are no range, such as `length % 2 == 0` or `height == width`."""
+        """Read the program's size ranges and its other guards, such as `length % 2 == 0` or `height == width`."""
         inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")[-len(axes) :]]
         sizes = [
             (_symbol(label), tensor.shape[axis].node)
@@ -58,15 +58,15 @@ class Assumptions:
         return all(_holds(condition, sizes) for condition in self.conditions)
 
     def _about(self, labels: Sequence[str], start: Sizes) -> "Assumptions":
-        """Returns the conditions that hold at `start`, and that can change with these axes."""
+        """Return the conditions that hold at `start` and that depend on these axes."""
         symbols = set(map(_symbol, labels))
         return Assumptions([each for each in self.conditions if each.free_symbols & symbols and _holds(each, start)])
 
     def counterexamples(self, labels: Sequence[str], start: Sizes) -> Iterator[Sizes]:
-        """Yields sizes that break conditions, found by growing or shrinking these axes together.
+        """Yield sizes that violate conditions, found by growing or shrinking these axes together.
 
-        Sizes that break the same conditions form a region. Each region gives its nearest size, and a round one further
-        in, because the model may take only round sizes, and two branches may agree where they meet.
+        Sizes that violate the same conditions form a region. Each region gives its nearest size, and a round one
+        further in, because the model may take only round sizes, and two branches may agree at their boundary.
         """
         relevant, regions = self._about(labels, start), dict[tuple[Any, ...], list[int]]()
         for step in relevant._steps([start[label] for label in labels]):
@@ -79,13 +79,13 @@ class Assumptions:
                 yield grown(start, labels, step)
 
     def largest_step(self, labels: Sequence[str], start: Sizes, at_most: int) -> int:
-        """Returns how far these axes can grow together within the conditions, which may be 0."""
+        """Return how far these axes can grow together within the conditions, which may be 0."""
         relevant = self._about(labels, start)
         steps = [step for step in relevant._steps([start[label] for label in labels]) if 0 < step < at_most]
         return next((step for step in (at_most, *reversed(steps)) if relevant.hold_for(grown(start, labels, step))), 0)
 
     def _steps(self, sizes: list[int]) -> list[int]:
-        """Changes of size to try, the smallest first: near the example, near each constant, and ever further away."""
+        """Return size changes to try, smallest first: near the example, near each constant, and exponentially far."""
         constants = {abs(int(number)) for each in self.conditions for number in each.atoms(sympy.Integer)}
         targets = {1, 2} | {constant + offset for constant in constants for offset in (-1, 0, 1)}
         steps = {target - size for target in targets for size in sizes} | set(range(-_NEARBY, _NEARBY))
@@ -98,7 +98,7 @@ def grown(sizes: Sizes, labels: Sequence[str], step: int) -> Sizes:
 
 
 def describe(conditions: Sequence[Any]) -> str:
-    """Writes the three shortest conditions as Python would."""
+    """Format the three shortest conditions as a Python expression."""
     texts = [f"{each.lhs} {each.rel_op} {each.rhs}" if each.is_Relational else str(each) for each in conditions]
     return " and ".join(text[:120] for text in sorted(dict.fromkeys(texts), key=len)[:3])
 

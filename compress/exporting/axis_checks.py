@@ -30,12 +30,12 @@ from compress.quantization.quantized import quantizers_of
 
 log = logging.getLogger(__name__)
 _LONGEST_AXIS, _MOST_VALUES = 2**13 + 64, 2**23
-"""Larger inputs than these would take too much time and memory to be checked."""
+"""The longest axis and the most values of a checked input. Larger ones would take too much time and memory."""
 _LONG_TEXT, _TOKENS_TIMES_PARAMETERS = 1024, 2**33
 """Text is checked at this length, or at less for a large model."""
 _TRIES = 6
 Compare = Callable[[str, Inputs], Check]
-"""Runs the file and the model on these inputs. It raises the model's own error if the model refuses them."""
+"""A function that compares the file and the model on inputs. It raises the model's error if the model refuses them."""
 
 
 @dataclass
@@ -44,6 +44,8 @@ class AxisCheck(Check):
 
 
 class AxisChecker:
+    """Compares a file with its model at other sizes of the free axes than the example's."""
+
     def __init__(self, model: nn.Module, example: Inputs, settings: ExportSettings, assumptions: Assumptions) -> None:
         self.model, self.whole, self.settings, self.assumptions = model, whole_model(model), settings, assumptions
         self.axes = free_axes(self.whole, probe(self.whole, example, settings.batch or 2, lengths=False), settings)
@@ -51,7 +53,7 @@ class AxisChecker:
         self.start = self._sizes_of(self.inputs)
 
     def fixed_axis(self, file: OnnxModel, inputs: Inputs) -> AxisCheck | None:
-        """Finds an axis that should be free, but has a single size in the file or in the model."""
+        """Return a failed check if an axis should be free, but has a single size in the file or in the model."""
         for given, labels in zip(file.inputs, self.axes.values(), strict=True):
             for axis, label in labels.items():
                 if isinstance(size := given.shape[axis], int):
@@ -61,7 +63,7 @@ class AxisChecker:
         return None if runs_on(self.model, inputs) else AxisCheck("the batch axis is free", False, detail)
 
     def check(self, compare: Compare) -> list[Check]:
-        """Compares outside the sizes that torch assumed, and far above the example's within them."""
+        """Compare at sizes that violate torch's assumptions, and at large sizes that satisfy them."""
         inner = [label for label in self.start if label != "batch"]
         directions = [[label] for label in self.start]
         if len(inner) > 1:
@@ -79,7 +81,7 @@ class AxisChecker:
         return checks[-1:]
 
     def blame(self, check: Check, inputs: Inputs) -> AxisCheck:
-        """Restates a check that failed at other sizes than the example's, with the range that the file holds for."""
+        """Turn a check that failed at other sizes than the example's into one that says which sizes are valid."""
         sizes = self._sizes_of(inputs)
         broken = self.assumptions.broken_by(sizes)
         changed = [label for label in sizes if label != "batch" and sizes[label] != self.start[label]] or ["batch"]
@@ -119,7 +121,7 @@ class AxisChecker:
         return is_near or (values <= _MOST_VALUES and max(sizes.values()) <= _LONGEST_AXIS)
 
     def _larger(self, labels: list[str]) -> Iterator[Sizes]:
-        """Yields sizes within the assumptions, from large to small, since a model may have a limit of its own."""
+        """Yield sizes within the assumptions, from large to small, since a model may have a limit of its own."""
         size = step = min(self.start[label] for label in labels)
         if all(label.endswith("length") for label in labels):
             parameters = sum(parameter.numel() for parameter in self.whole.parameters())
@@ -129,7 +131,7 @@ class AxisChecker:
             step = (size + step) // 2 - size
 
     def _compare_at(self, sizes: Sizes, compare: Compare) -> Check | None:
-        """Returns None if the model itself refuses these sizes."""
+        """Compare the file and the model at these sizes. Return None if the model itself refuses them."""
         inputs = self._resized(sizes)
         name = f"at {', '.join(f'{label} {size}' for label, size in sizes.items())}"
         try:
@@ -143,7 +145,7 @@ class AxisChecker:
         return check if check.passed else self.blame(check, inputs)
 
     def _own_code_differs(self, inputs: Inputs, sizes: Sizes) -> bool:
-        """Whether the model's code takes inputs that its graph's guard refuses, and gives other outputs for them.
+        """Tell whether the model's code accepts inputs that its graph's guard refuses, and gives other outputs.
 
         The file has no guard, so it would silently give the graph's outputs.
         """
@@ -152,8 +154,9 @@ class AxisChecker:
                 modes.enter_context(quantizers_of(self.whole).as_original())
             with _running_own_code(self.whole):
                 if failure := _place_of_failure(self.model, inputs):
-                    # Thinned code fails at any size, on a width that is written in it. Unless it refuses these inputs
-                    # before that, nothing shows that the branches agree. At a size of 1, libraries take shortcuts.
+                    # A thinned model's own code fails at any size if it hard-codes a width. Unless it refuses these
+                    # inputs earlier, nothing shows that the branches agree. Size 1 is exempt, since libraries take
+                    # shortcuts there.
                     is_single = any(size == 1 != self.start[label] for label, size in sizes.items())
                     return failure == _place_of_failure(self.model, self.inputs) and not is_single
                 own = predict(self.model, inputs)
@@ -206,7 +209,7 @@ def _running_own_code(model: nn.Module) -> Iterator[None]:
 
 
 def _place_of_failure(model: nn.Module, inputs: Inputs) -> list[tuple[str, int | None]]:
-    """Returns the lines at which the model fails on these inputs, or none if it runs."""
+    """Return the traceback's lines if the model fails on these inputs, or an empty list if it runs."""
     try:
         predict(model, inputs)
     except Exception as error:  # a model refuses inputs in any way that it likes

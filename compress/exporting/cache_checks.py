@@ -18,7 +18,7 @@ from compress.generation.stepping import DECODER_TOKENS, takes
 
 _BATCH, _TOKENS, _STEPS = 3, 12, 4
 _LONG_TEXT, _TOKENS_TIMES_PARAMETERS = 600, 2**33
-"""A decoder is also checked at this length, which exceeds Gemma's window, or at less if it is large."""
+"""A decoder is also checked at this length, which exceeds Gemma's sliding window. A large one gets a shorter text."""
 
 
 def verify_cached(content: Content, file: CachedFile, model: Any, example: Inputs) -> list[Check]:
@@ -51,7 +51,7 @@ def _some_tokens(known: Tensor, length: int) -> Tensor:
 
 
 def _decoder_batch(model: Any, example: Inputs, length: int) -> dict[str, Tensor]:
-    """The rows after the first are padded on the left, as a batch of prompts is."""
+    """Return a batch of tokens whose rows after the first are padded on the left, as a batch of prompts is."""
     named = named_inputs(model, example)
     tokens = _some_tokens(named.get("input_ids", next(iter(named.values()))), length)
     mask = (torch.arange(length) >= 2 * torch.arange(_BATCH)[:, None]).long()

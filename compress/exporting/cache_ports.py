@@ -1,9 +1,9 @@
 """The inputs and outputs of a file with a KV cache, by the names that Optimum, transformers.js and genai expect."""
 
 CACHE_KEY = "cache"
-"""In a file's metadata, this says that it has a cache, and whether it is a `decoder` or an `encoder-decoder`."""
+"""The metadata key that marks a file with a KV cache. Its value is `decoder` or `encoder-decoder`."""
 IN_PLACE_KEY = "cache_grows_in_place"
-"""This marks a decoder whose past and present may be one buffer."""
+"""The metadata key that marks a decoder whose past and present tensors may share one buffer."""
 DECODER, ENCODER_DECODER = "decoder", "encoder-decoder"
 ENCODER_FILE, DECODER_FILE = "encoder_model.onnx", "decoder_model_merged.onnx"
 PAST, PRESENT = "past_key_values", "present"

@@ -1,6 +1,7 @@
-"""Exporting a model that generates, with its past keys and values as plain inputs and outputs.
+"""Exporting a generative model with a KV cache, whose past keys and values are plain inputs and outputs.
 
-One graph serves the prompt and each step. A decoder becomes one file, and an encoder-decoder two.
+One graph serves both the prompt (prefill) and each decoding step. A decoder becomes one file, and an encoder-decoder
+two.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,7 +32,7 @@ from compress.generation.stepping import DECODER_TOKENS, encoded, keys_and_value
 from compress.quantization.quantized import quantizers_of
 
 OPSET = 23
-"""This is the first with Attention, RMSNormalization and RotaryEmbedding."""
+"""This is the first opset with Attention, RMSNormalization and RotaryEmbedding."""
 _BATCH, _NEW_TOKENS, _PAST_TOKENS = 2, 3, 5
 """These are the sizes that a decoder is traced with. torch would take 0 or 1 for a constant."""
 

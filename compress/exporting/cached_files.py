@@ -20,13 +20,13 @@ Feed = dict[str, np.ndarray]
 
 
 class Prompt(NamedTuple):
-    """Asks for a decoder's time to read these inputs. Plain inputs ask for the time of the step after them."""
+    """Marks inputs for which a decoder's prefill is timed. For plain inputs, the decoding step after them is timed."""
 
     inputs: Inputs
 
 
 def open_file(source: Path | bytes, threads: int = 0, as_is: bool = False, fused: bool = True) -> OnnxModel:
-    """Return what runs an exported file, with the rest of its bundle."""
+    """Open an exported file for running, together with its encoder if it has one."""
     file = OnnxModel(source, threads, as_is, fused)
     if (kind := file.metadata(ports.CACHE_KEY)) == ports.DECODER:
         return DecoderFile(file)
@@ -43,7 +43,7 @@ def _encoder_beside(path: Path) -> Path:
 
 
 class CachedFile(OnnxModel):
-    """Its only output is `logits`. The cache stays inside."""
+    """An ONNX file with a KV cache. It handles the cache itself, so its only output is `logits`."""
 
     def __init__(self, file: OnnxModel) -> None:
         vars(self).update(vars(file))
@@ -85,7 +85,10 @@ class DecoderFile(CachedFile):
         return self.advance(feed)
 
     def _prepare(self, feed: Feed, named: Mapping[str, Tensor], tokens: Tensor) -> None:
-        """The masks and positions are those of `named` as far as it has any. Later tokens are real, and count on."""
+        """Put the next tokens into the feed, with their attention mask and positions.
+
+        Those come from `named` as far as it has them. Later tokens are unmasked, and their position is their index.
+        """
         (batch, count), seen = tokens.shape, feed["attention_mask"].shape[1] if feed else 0
         mask, positions = np.ones((batch, seen + count), np.int64), np.tile(np.arange(seen + count), (batch, 1))
         for name, filled in (("attention_mask", mask), ("position_ids", positions)):
@@ -132,7 +135,7 @@ class EncoderDecoderFile(CachedFile):
         return logits
 
     def timed_run(self, inputs: Inputs) -> Callable[[], object]:
-        """The encoder runs, and then the decoder for each of the example's tokens, so all files do the same work."""
+        """Return the run to time: the encoder, then a step for each example token, so all files do the same work."""
 
         def generate() -> None:
             step = self.steppers(inputs)()

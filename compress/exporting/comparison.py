@@ -44,7 +44,7 @@ class Trial:
             return cls(inputs, predict(model, inputs), real_tokens(whole_model(model), inputs))
 
     def unpadded(self, outputs: list[Tensor]) -> list[Tensor]:
-        """Drops the padded positions. Nothing reads them, and runtimes differ where a token may attend to no other."""
+        """Drop the padded positions. Nothing reads them, and runtimes differ where a token may attend to no other."""
         return [
             without_padding(output.reshape(*own.shape, 1), self.masks).flatten().double()
             for output, own in zip(outputs, self.outputs, strict=True)
@@ -53,15 +53,17 @@ class Trial:
 
 @dataclass
 class Tolerance:
+    """The largest relative error that a file's outputs may have."""
+
     limit: float
     scales: list[float]
-    """For each output, the size that its error is a share of."""
+    """The magnitude that each output's error is divided by."""
     on_average: bool = False
-    """Whether the root mean square of the errors counts, in the place of the largest."""
+    """Whether the limit applies to the RMS error instead of the largest error."""
 
     @classmethod
     def for_floats(cls, trials: Iterable[Trial], limit: float = FLOAT_TOLERANCE) -> Self:
-        """A single output may happen to be near zero, so errors count against the largest output of any trial."""
+        """Return a tolerance relative to each output's largest value in any trial, since one trial's may be near 0."""
         by_output = zip(*(trial.unpadded(trial.outputs) for trial in trials), strict=True)
         return cls(limit, [max(map(_largest, outputs)) for outputs in by_output])
 
@@ -84,7 +86,7 @@ class Tolerance:
         return max(errors)
 
     def allowing_for_rounding(self, pairs: list[tuple[Trial, Trial]], sources: float) -> "Tolerance":
-        """Widens the limit by what rounding the activations changes, given each trial without and with rounding.
+        """Widen the limit by the noise of rounding the activations, given each trial without and with rounding.
 
         A last-bit difference can flip a rounding, and flips spread until they amount to the noise of rounding itself.
         """
@@ -94,11 +96,11 @@ class Tolerance:
 
         if (room := 2.5 * noise(self)) <= _LOOSEST:
             return Tolerance(self.limit + room, self.scales)
-        # So loose a bound on the worst output would pass anything.
+        # Such a loose limit on the largest error would pass anything, so the RMS error is limited instead.
         return Tolerance(self.limit + 1.5 * noise(Tolerance(0, self.scales, True)), self.scales, True)
 
     def allowing_for_flips(self, model: nn.Module, trial: Trial) -> "Tolerance":
-        """Widens the limit to twice what other roundings of this trial change in torch, at several passes' cost.
+        """Widen the limit to twice the largest error that jittered rounding causes in torch, over several passes.
 
         One pass is a single draw of the noise, and can fall far short of it on an input near a decision boundary.
         """
@@ -109,7 +111,7 @@ class Tolerance:
 
 @contextmanager
 def _jittered(model: nn.Module) -> Iterator[None]:
-    """Moves each value by up to a step of its grid before it is rounded, differently on every pass."""
+    """Perturb each activation by up to about one grid step before it is rounded, differently on every pass."""
     generator, quantizers = seeded("jitter"), quantizers_of(model)
 
     def jitter(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -129,6 +131,6 @@ def _finite(values: Tensor) -> Tensor:
 
 
 def _largest(values: Tensor) -> float:
-    """Of the values that are not there to mask something, as -inf and the lowest float are."""
+    """Return the largest magnitude, ignoring mask values such as -inf and the lowest float."""
     magnitudes = values.abs()
     return max(1e-20, float(F.pad(magnitudes[magnitudes < _MASKING], (1, 0)).max()))

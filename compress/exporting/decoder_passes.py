@@ -11,7 +11,10 @@ from compress.exporting.passes import Rewrite, constant_of, insert, producer
 
 
 class DropIdleReshapes(Rewrite):
-    """Heads are split off and joined again around the operators that take tokens with all their heads."""
+    """Removes chains of Reshape that end in the shape that they began with.
+
+    They arise where heads are split off and joined again between operators that take all heads of a token together.
+    """
 
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type != "Reshape" or (result := node.outputs[0]).is_graph_output() or result.shape is None:
@@ -28,7 +31,7 @@ def _is_unknown(size: Any) -> bool:
 
 
 class MergeProjections(ir.passes.InPlacePass):
-    """Layers that read the same value, such as q, k and v, become one MatMulNBits, which rounds that value once."""
+    """Merges layers that read the same value, such as q, k and v, into one MatMulNBits, which quantizes it once."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         siblings: dict[Any, list[ir.Node]] = defaultdict(list)

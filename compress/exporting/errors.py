@@ -1,4 +1,4 @@
-"""The ways in which an export is refused, and the record of a check."""
+"""The errors of an export, and the result of a check."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class FreeAxisError(ExportMismatch):
 
 
 class NoOtherSizeError(FreeAxisError, InputError):
-    """The settings free an axis on which the model itself takes a single size."""
+    """The settings declare an axis free, but the model itself accepts only one size on it."""
 
     def __init__(self, message: str, key: Key) -> None:
         InputError.__init__(self, message, key)

@@ -71,7 +71,7 @@ def _on_host(example: Inputs) -> Inputs:
 
 
 def with_cache_settled(settings: ExportSettings, model: nn.Module, example: Inputs, kind: str | None) -> ExportSettings:
-    """Return the settings with `cache` filled in. A model gets one if its kind of answer is generated, and it can."""
+    """Return the settings with `cache` decided: on if the answer is generated and the model can have a KV cache."""
     if settings.cache is not None or kind not in GENERATED_KINDS or not generates(model):
         return settings
     if not (settings.may_cache and TARGETS[settings.target].is_onnx_runtime):
@@ -84,7 +84,7 @@ def with_cache_settled(settings: ExportSettings, model: nn.Module, example: Inpu
 
 
 def serialize(model: nn.Module, example: Inputs, settings: ExportSettings, metadata: Mapping[str, Any]) -> bytes:
-    """Return the unchecked file of a model, without a cache."""
+    """Return the bytes of a model's ONNX file, unchecked and without a KV cache."""
     return as_bytes(_build(model, example, settings, metadata))
 
 
@@ -209,7 +209,7 @@ def write_checked(
 def _write_cached(
     model: nn.Module, example: Inputs, path: Path, settings: ExportSettings, metadata: Mapping[str, Any]
 ) -> list[Check]:
-    """If ONNX Runtime's attention turns out to compute something else than the model's own, that is exported."""
+    """Export with a KV cache. If ONNX Runtime's fused attention fails the checks, use the model's own attention."""
 
     def check(content: Content) -> list[Check]:
         file = opened(content)
@@ -232,10 +232,11 @@ def _save_if_right(
     check: Callable[[Content], list[Check]],
     keeps_rejected: bool = True,
 ) -> list[Check]:
+    """Check the graphs, and save them at `path` only if they pass."""
     warnings = [each for graph in graphs if is_quantized(model) for each in large_weight_warnings(graph, model)]
     is_large = sum(map(weight_bytes, graphs)) > _LARGE_FILE
     with staged(path, graphs) as content:
-        if is_large:  # The checks need the memory of the traced copy, which refers to itself.
+        if is_large:  # Free the traced copy for the checks. It has reference cycles.
             collect_garbage()
         with quantizers_of(model).frozen() if is_quantized(model) else nullcontext():
             checks = check(content)

@@ -17,19 +17,19 @@ from compress.core.inputs import Inputs, resize_batch, split_batch
 from compress.exporting.runtime import OnnxModel
 
 KEPT_KEY = "float32_operators"
-"""The metadata key that counts the operators which stay in float32 for the range of their values."""
+"""The metadata key that counts the operators which stay in float32 because of their values' range."""
 _LARGEST = float(np.finfo(np.float16).max) / 4
 """A value may be at most this large on the calibration data, which leaves room for inputs that go further."""
 _SMALLEST = float(np.finfo(np.float16).smallest_normal)
-"""A tensor whose values are all below this loses its digits, as the epsilon of a norm would."""
+"""A tensor whose values are all below this would lose precision in float16, as the epsilon of a norm would."""
 _MASKING = 1e9
-"""A constant of this size is there to mask attention scores."""
+"""A constant at least this large is taken for an attention mask value."""
 _LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "Gather", "Einsum", "LSTM", "GRU", "RNN")
 _SQUARES_INSIDE = ("ReduceL2", "ReduceSumSquare", "LpNormalization", "InstanceNormalization")
-"""These may overflow in values that the graph does not show."""
+"""These operators square their inputs internally, so they may overflow in values that the graph does not show."""
 _ENDS_MASKING = ("Softmax", "LogSoftmax", "Sigmoid", "Exp", *_LAYERS)
 _INPUTS_AT_ONCE = 2
-"""All of a batch's activations are held at once."""
+"""Calibration runs only this many inputs at a time, since all their activations are held in memory."""
 
 
 def convert_to_float16(model: ir.Model, calibration: Iterable[Inputs]) -> dict[str, int]:
@@ -64,7 +64,7 @@ def _largest_values(model: ir.Model, calibration: Iterable[Inputs]) -> dict[str,
 
 
 class _Converter:
-    """Visits the nodes in order. A converted node's results are cast back, and a converted reader skips that cast."""
+    """Converts nodes to float16, in order. Their results are cast back to float32, and converted readers skip that."""
 
     def __init__(self, model: ir.Model, largest: dict[str, float]) -> None:
         self.graph, self.opset, self.largest = model.graph, model.opset_imports[""], largest
@@ -73,7 +73,7 @@ class _Converter:
         """The float16 form of each float32 value that has one."""
         self._computed_in_float16: set[ir.Value] = set()
         self._masks: set[ir.Value] = set()
-        """Values that can hold a masking constant, also if the calibration data had nothing to mask."""
+        """The values that can hold a masking constant, even if the calibration data had nothing to mask."""
 
     def visit(self, node: ir.Node) -> None:
         floats = [value for value in node.inputs if value is not None and value.name in self.largest]
@@ -132,7 +132,7 @@ class _Converter:
         return self._halves[value]
 
     def _cast_back(self, half: ir.Value, node: ir.Node) -> None:
-        """The cast takes over the value's name, shape and readers, so the graph's outputs stay as they were."""
+        """Cast a result back to float32. The cast takes its name, shape and readers, so graph outputs stay the same."""
         name, cast = half.name, ir.node("Cast", [None], {"to": DataType.FLOAT})
         restored = cast.outputs[0]
         half.name, half.dtype = f"{name}_float16", DataType.FLOAT16

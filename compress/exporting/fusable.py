@@ -1,4 +1,4 @@
-"""Passes that put a quantized graph into the forms which ONNX Runtime runs as they are meant."""
+"""Passes that rewrite a quantized graph into patterns that ONNX Runtime runs with the intended kernels."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ _MOVES = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "F
 
 
 class KeepFloatLayers(Rewrite):
-    """ONNX Runtime would quantize a float layer that follows a dequantization. A sum of one operand hides that."""
+    """Keeps a float layer in float by putting a Sum of one operand before it.
+
+    ONNX Runtime would otherwise quantize a float layer that follows a DequantizeLinear.
+    """
 
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or producer(
@@ -26,7 +29,11 @@ class KeepFloatLayers(Rewrite):
 
 
 class IntegerGates(Rewrite):
-    """Hard-sigmoid is a sum with 3 that saturates at 0 and 6, read at a sixth of its scale. Sums have a kernel."""
+    """Rewrites quantized HardSigmoid and HardSwish with Add, which has an integer kernel.
+
+    hardsigmoid(x) = clip(x + 3, 0, 6) / 6. Quantizing the sum clips it, and dequantizing at a sixth of the scale
+    divides it.
+    """
 
     def rewrite(self, node: ir.Node) -> None:
         is_swish = node.op_type == "HardSwish"
@@ -56,7 +63,7 @@ class IntegerGates(Rewrite):
 
 
 class AttendOverTokens(Rewrite):
-    """Attention can split (batch, tokens, width) into heads by itself, which spares the copies around it."""
+    """Passes (batch, tokens, width) tensors to Attention, which splits the heads itself and so saves copies."""
 
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type != "Attention" or not all(
@@ -85,7 +92,7 @@ class AttendOverTokens(Rewrite):
 
 
 class MaskEachQuery(Rewrite):
-    """ONNX Runtime's Attention wants a row of the mask for each query, where torch lets all queries share one."""
+    """Expands an attention mask to one row per query, as ONNX Runtime requires. torch lets all queries share a row."""
 
     def rewrite(self, node: ir.Node) -> None:
         mask = node.inputs[3] if node.op_type == "Attention" and len(node.inputs) > 3 else None
@@ -108,7 +115,10 @@ def _swaps_heads(transpose: ir.Node) -> bool:
 
 
 class NarrowGroups(Rewrite):
-    """Weights in groups run as MatMulNBits in the type that they are stored in, which torch has none for."""
+    """Stores grouped weights as INT4 if they fit, a type that torch can't export.
+
+    MatMulNBits runs with the bit width that the weights are stored in.
+    """
 
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type == "DequantizeLinear" and "block_size" in node.attributes:
@@ -120,7 +130,7 @@ class NarrowGroups(Rewrite):
 
 
 class ShareTiedTables(Rewrite):
-    """An embedding that an output layer is tied to is that layer's matrix, transposed as the file loads."""
+    """Makes a tied embedding read the output layer's matrix, transposed at load time, so that it is stored once."""
 
     def rewrite(self, node: ir.Node) -> None:
         table = constant_of(node.inputs[0]) if node.op_type == "Gather" else None

@@ -1,7 +1,8 @@
-"""A decoder that exports with ONNX Runtime's GroupQueryAttention, which extends its cache in place where it can.
+"""Exporting a decoder with ONNX Runtime's GroupQueryAttention, which extends its KV cache in place where it can.
 
 transformers lets a model's attention be replaced by any function of the queries, keys and values, and passes that
-function the window, the scale and the cap of the scores. So the model runs without a cache, and the function adds one.
+function the sliding window, the scale and the soft cap of the scores. So the model runs without a cache, and the
+function adds one.
 """
 
 import sys
@@ -50,7 +51,7 @@ def can_fuse_attention(model: Any, tokens: Tensor, layers: int) -> bool:
 
 @contextmanager
 def _attending_with(model: Any, attend: Callable[..., Any]) -> Iterator[None]:
-    """transformers builds no mask for an implementation that it does not know."""
+    """Replace the model's attention function within the block. transformers builds no mask for an unknown one."""
     functions = import_extra("transformers.modeling_utils", "transformers").ALL_ATTENTION_FUNCTIONS
     earlier, functions[_IMPLEMENTATION] = model.config._attn_implementation, attend
     model.config._attn_implementation = _IMPLEMENTATION
@@ -62,7 +63,7 @@ def _attending_with(model: Any, attend: Callable[..., Any]) -> Iterator[None]:
 
 
 class FusedDecoder(nn.Module):
-    """It computes nothing outside the exporter."""
+    """Wraps a decoder to export its attention as GroupQueryAttention. It computes nothing outside the exporter."""
 
     def __init__(self, model: nn.Module, rotary_spaces: list[dict[str, Any]]) -> None:
         """`rotary_spaces` are the globals of the files whose rotary embedding can be exported as one operator."""
@@ -112,8 +113,10 @@ class _CachedAttention:
 
 
 def plain_rotary_spaces(model: nn.Module, tokens: Tensor) -> list[dict[str, Any]]:
-    """Return the globals of the model's files whose rotary function turns the two halves of a head against each
-    other."""
+    """Return the globals of the model's source files whose rotary embedding matches ONNX's RotaryEmbedding.
+
+    That is the form which pairs the first half of a head's channels with the second half.
+    """
     spaces = [vars(sys.modules[name]) for name in {type(each).__module__ for each in model.modules()} & {*sys.modules}]
     return [space for space in spaces if _ROTARY_FUNCTION in space and _is_plain_rotary(model, tokens, space)]
 
@@ -143,7 +146,7 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _rotary_embedding(
     halves: dict[int, tuple[Tensor, Tensor]], query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
 ) -> tuple[Tensor, ...]:
-    """`halves` keeps the first halves of the angles' tables, which all layers share."""
+    """Export RotaryEmbedding for the query and the key. `halves` caches the halved cos and sin for all layers."""
     half = cos.shape[2] // 2
     tables = halves.get(id(cos)) or halves.setdefault(id(cos), (cos[..., :half], sin[..., :half]))
 

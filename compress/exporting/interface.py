@@ -53,7 +53,10 @@ def free_axes(model: nn.Module, example: Inputs, settings: ExportSettings) -> Fr
 
 
 def with_other_sizes(model: nn.Module, inputs: Inputs, listed: Mapping[str, list[int]]) -> Inputs:
-    """Larger along these axes, by the first step that the model takes: networks that halve images want multiples."""
+    """Return the inputs enlarged along the listed axes, by the first step that the model accepts.
+
+    Several steps are tried, since networks that downsample images need multiples of their stride.
+    """
     for step in (5, 32, None):
         named = named_inputs(model, inputs)
         for name, axes in listed.items():

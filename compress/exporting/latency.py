@@ -16,9 +16,9 @@ from compress.exporting.cached_files import open_file
 from compress.exporting.runtime import full_range_overflows
 
 _thread_clock = time.thread_time if sys.platform == "linux" else time.perf_counter
-"""Outside Linux, a thread's clock is too coarse."""
+"""The thread's CPU clock on Linux. Elsewhere that is too coarse, so the wall clock is used."""
 _SECONDS_OF_A_LONG_RUN = 0.2
-"""A run that takes this long gains nothing from a warm cache."""
+"""A run that takes this long gains nothing from a warm CPU cache, so it gets no warm-up run."""
 
 
 def runs_here(target: str) -> bool:

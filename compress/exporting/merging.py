@@ -14,7 +14,7 @@ from compress.exporting.passes import producer
 
 
 def merge_branches(model: ir.Model) -> None:
-    """Turn the graph, in place, into a choice between itself and its form for the steps after the first."""
+    """Turn the graph, in place, into an If between itself and its form for the steps after the first."""
     graph, outputs = model.graph, {str(value.name): value for value in model.graph.outputs}
     layers = (len(outputs) - 1) // 4
     crossing = {name: outputs[name] for name in ports.cache_names(ports.PRESENT, layers, "encoder")}
@@ -45,7 +45,7 @@ def _empty_like(shape: Any) -> np.ndarray:
 
 
 def _place(value: ir.Value) -> int:
-    """Sort a layer's four tensors together, as Optimum expects them, and after all other ports."""
+    """Return a sort key that puts a layer's four tensors together, as Optimum expects, and after all other ports."""
     side, *rest = str(value.name).split(".")
     return int(rest[0]) if side in (ports.PAST, ports.PRESENT) else -1
 

@@ -51,7 +51,7 @@ def _placeholders(model: ir.Model) -> list[ir.Node]:
 
 
 def forget_stand_in_sizes(model: ir.Model) -> None:
-    """Call this before simplifying, which would take the placeholders' sizes for real."""
+    """Mark the placeholders' output sizes as unknown. Call this before simplifying, which would take them for real."""
     for node in _placeholders(model):
         for value in node.outputs:
             value.shape = ir.Shape([None] * len(value.shape or ()))

@@ -16,7 +16,7 @@ INT8_INPUTS, FLOAT_INPUTS = 4, 1
 
 
 def _two_to_a_byte(values: Tensor) -> Tensor:
-    """The first of two values takes the low half of their byte."""
+    """Pack 4-bit values two to a byte, with the first in the low half."""
     values = F.pad(values, (0, values.shape[-1] % 2))
     return values[..., ::2] | (values[..., 1::2] << 4)
 
@@ -64,7 +64,7 @@ class PackedLayer(nn.Module):
         )
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        """Only the rows that are looked up are unpacked."""
+        """Look up the tokens' embeddings, and unpack only those rows."""
 
         def rows_of(table: Tensor) -> Tensor:
             rows = table.index_select(0, tokens.flatten()).float()

@@ -17,7 +17,8 @@ from compress.exporting.passes import constant_of
 Array = NDArray[Any]
 FOUR_BIT_OPSET = 21
 _SMALLEST_BYTES = 128
-_SORTED_FROM = 1 << 22  # weights, at which the blocks add about 1% to the file
+# From this many weights on, `_sorted_bit_mask` is used. Its blocks then add about 1% to the file.
+_SORTED_FROM = 1 << 22
 _MOST_MASK_OVERHEAD = 1 << 16  # bytes, for the nodes and indices of 256 blocks
 _BYTES_PER_ITEM = 22  # what a node or an initializer costs once its names are short
 
@@ -38,7 +39,7 @@ class _Unpacker:
         return self.tensors[-1]
 
     def node(self, operator: str, *inputs: ir.Value, outputs: int = 1, **attributes: Any) -> ir.Value:
-        """Returns its last output."""
+        """Add a node, and return its last output."""
         made = [ir.Value(name=f"{self.name}/n{len(self.nodes)}{'+' * index}") for index in range(outputs)]
         self.nodes.append(ir.node(operator, inputs, attributes, outputs=made))
         self.size += _BYTES_PER_ITEM
@@ -68,7 +69,7 @@ def _byte_steps(tensor: Array) -> tuple[Array, Array]:
 
 
 def _bytes_by_row(unpacker: _Unpacker, tensor: Array) -> None:
-    """For floats that lie on a grid, as a quantized recurrent layer's do."""
+    """Encode floats as int8 with a scale per row. They must lie on that grid, as a quantized recurrent layer's do."""
     steps, scale = _byte_steps(tensor)
     unpacker.node("Mul", unpacker.node("Cast", unpacker.constant(steps), to=DataType.FLOAT), unpacker.values(scale))
 
@@ -79,7 +80,7 @@ def _blank(unpacker: _Unpacker, tensor: Array) -> None:
 
 def _gaps(stored_as: DataType, longest: int) -> Callable[[_Unpacker, Array], None]:
     def encode(unpacker: _Unpacker, tensor: Array) -> None:
-        """Each value's distance from the one before. A gap too long to store is bridged by explicit zeros."""
+        """Encode the non-zero values and the gaps between them. Explicit zeros bridge a gap too long to store."""
         gaps = np.diff(np.flatnonzero(tensor), prepend=0)
         fillers = np.maximum(gaps - 1, 0) // longest
         steps = np.full(len(gaps) + fillers.sum(), longest)
@@ -96,7 +97,7 @@ def _gaps(stored_as: DataType, longest: int) -> Callable[[_Unpacker, Array], Non
 
 
 def _bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
-    """One bit for each weight, which is smaller than gaps at low sparsity.
+    """Encode the non-zero values and a mask of one bit per weight, which is smaller than gaps at low sparsity.
 
     A running count of the bits indexes the values. NonZero would be shorter, but ONNX Runtime doesn't fold it.
     """
@@ -115,9 +116,10 @@ def _bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
 
 
 def _sorted_bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
-    """The same bits, with the values sorted by their mask's byte. That takes 256 blocks, but one index for 8 weights.
+    """Encode like `_bit_mask`, but with the values sorted by their mask's byte, which takes less memory to load.
 
-    ONNX Runtime holds all that it has folded until it is done, and `_bit_mask` makes four int32 for each weight.
+    It needs up to 256 blocks, but only one index for 8 weights. `_bit_mask` makes four int32 for each weight, and ONNX
+    Runtime holds all intermediate results until it has finished constant folding.
     """
     rows, blocks = tensor.reshape(-1, 8), []
     octets, zero_in_front = np.packbits(rows != 0, axis=1), unpacker.sizes(0, 1, 0, 0)
@@ -135,7 +137,7 @@ def _sorted_bit_mask(unpacker: _Unpacker, tensor: Array) -> None:
 
 
 def _sparse_encodings(tensor: Array, four_bits: bool) -> list[Callable[[_Unpacker, Array], None]]:
-    """Return those that have a chance to be the smallest. Trying the others on a large tensor would take seconds."""
+    """Return the encodings that could be the smallest. Trying the others on a large tensor would take seconds."""
     values, mask_bytes = int(np.count_nonzero(tensor)), tensor.size / 8
     saved = (tensor.size - values) * tensor.itemsize
     encodings: list[Callable[[_Unpacker, Array], None]] = []
@@ -168,7 +170,7 @@ def _smallest(name: str, tensor: Array, four_bits: bool, sparse: bool) -> _Unpac
 
 
 class PackWeights(ir.passes.InPlacePass):
-    """Values that fit 4 bits are stored so if the model's opset has that type."""
+    """Stores each initializer in its smallest encoding. Values that fit 4 bits use INT4 if the opset has that type."""
 
     def __init__(self, sparse: bool = True) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the passes over an ONNX graph share."""
+"""The base class and the helpers of the passes over an ONNX graph."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def constant_of(value: ir.Value | None) -> Any:
 
 
 def producer(value: ir.Value | None, *operators: str) -> Any:
-    """The node that gives this value, if it is one of these operators."""
+    """Return the node that produces this value if it is one of these operators, or else None."""
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in operators else None
 
@@ -43,7 +43,7 @@ def sole_reader(node: ir.Node, operator: str) -> Any:
 
 
 def insert(before: ir.Node, operator: str, *inputs: Any, **attributes: Any) -> ir.Value:
-    """A new node's output. Arrays among its inputs become initializers."""
+    """Insert a node before another, and return its output. Arrays among its inputs become initializers."""
     graph, values = before.graph, list[Any]()
     assert graph is not None
     for given in inputs:

@@ -1,4 +1,4 @@
-"""The time that ONNX Runtime spends on each layer of a file, with the operators that follow the layer."""
+"""Measuring the time that ONNX Runtime spends on each layer of a file, including the operators that follow it."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Stand-ins for the quantizers, which export as the standard operators that runtimes fuse into integer kernels."""
+"""Stand-ins for the quantizers, which export as the standard QDQ operators that runtimes fuse into integer kernels."""
 
 from collections import defaultdict
 from functools import partial
@@ -45,7 +45,7 @@ def _dequantized(
 
 
 def _reciprocal(smoothing: Tensor) -> Tensor:
-    """It was chosen to be a bfloat16, which the division misses by a last bit."""
+    """Return 1 / smoothing. That was chosen to be a bfloat16, so rounding to one undoes the division's error."""
     return smoothing.reciprocal().bfloat16().float()
 
 
@@ -87,7 +87,7 @@ class _SiLU(nn.Module):
 
 
 class _Layer(nn.Module):
-    """Of one layer, or of several linear ones that read the same value, whose outputs then lie side by side."""
+    """The stand-in for one layer, or for several linear layers that read the same value, with concatenated outputs."""
 
     weight: Tensor
     scale: Tensor
@@ -116,7 +116,7 @@ class _Layer(nn.Module):
             or (self.operation.kind == "linear" and (layer.dynamic or bool(form.group_size)))
         )
         zero_point = form.zero_point
-        if isinstance(layer, WeightRounder) and not target.symmetric_only:  # its steps may lie off centre
+        if isinstance(layer, WeightRounder) and not target.symmetric_only:  # Its integers may be off centre.
             rows = form.weight.reshape(form.scale.numel(), -1)
             zero_point = zero_point.flatten().clamp(-128 - rows.amin(1), 127 - rows.amax(1)).view_as(zero_point)
         integers = form.weight + spread(zero_point, form.group_size, form.weight)
@@ -169,7 +169,7 @@ class _Layer(nn.Module):
             return _dequantized(
                 self.weight, self.scale, self.zero_point, 0 if self.group_size else self.axis, self.group_size
             )
-        # A runtime computes these once as it loads the file, but DequantizeLinear at every call.
+        # A runtime folds a cast and a product once at load time, but would run DequantizeLinear at every call.
         shape = [-1 if axis == self.axis else 1 for axis in range(self.weight.ndim)]
         steps = _onnx(f"nncompress::{WIDEN}", [self.weight])
         return (steps if self.zero_point is None else steps - self.zero_point.view(shape).float()) * self.scale.view(
@@ -186,7 +186,7 @@ class _Layer(nn.Module):
         return sums.float() * (scale * self.scale)
 
     def _look_up(self, tokens: Tensor) -> Tensor:
-        """The rows are looked up as integers, and only those are turned into floats."""
+        """Look up the tokens' rows as integers, and dequantize only those."""
 
         def rows_of(table: Tensor) -> Tensor:
             return F.embedding(tokens, table).float() if table.ndim else table.float()
@@ -202,9 +202,9 @@ class _Layer(nn.Module):
 
 @torch.no_grad()
 def use_onnx_operators(model: nn.Module, example: Inputs, has_cache: bool = False) -> None:
-    """Put stand-ins in the place of the quantizers. They compute nothing outside the exporter, so give this a copy.
+    """Replace the quantizers with stand-ins. These compute nothing outside the exporter, so pass a copy of the model.
 
-    A model that is exported with a cache must go on running its own code, so its graph is not streamlined.
+    A model that is exported with a KV cache must go on running its own code, so its graph is not streamlined.
     """
     quantizers = quantizers_of(model)
     keeps_code = has_cache or quantizers.runs_within_own_code
@@ -231,8 +231,10 @@ def use_onnx_operators(model: nn.Module, example: Inputs, has_cache: bool = Fals
 
 
 def _streamline(model: nn.Module, example: Inputs) -> list[list[Any]]:
-    """Narrow the last block, and merge projections of the same value, such as q, k and v. Returns the layers of each
-    merged one, which the graph expects after the model's own."""
+    """Narrow the last block to the first token where possible, and merge projections of one value, as q, k and v.
+
+    Return the layers of each merged projection. The graph expects the merged ones after the model's own layers.
+    """
     graphs, quantizers = capture(model, example, to_run=True), quantizers_of(model)
     if list(parts_of(graph := graphs["eval"])) != [""]:
         return []

@@ -1,4 +1,4 @@
-"""Making the export of an imported model a replacement for the file that it came from."""
+"""Making the export of an imported model a drop-in replacement for the ONNX file that it came from."""
 
 from collections.abc import Iterator
 

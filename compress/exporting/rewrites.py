@@ -23,7 +23,7 @@ from compress.exporting.qdq import WIDEN
 
 
 class RestoreGlobalPools(Rewrite):
-    """The exporter writes them as ReduceMean, which has no integer kernel."""
+    """Turns a ReduceMean over all spatial axes back into GlobalAveragePool, since ReduceMean has no integer kernel."""
 
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type != "ReduceMean" or not node.attributes.get_int("keepdims", 1):
@@ -37,6 +37,8 @@ class RestoreGlobalPools(Rewrite):
 
 
 class Widen(ir.passes.InPlacePass):
+    """Replaces each `WIDEN` placeholder with a Cast to float."""
+
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         for node in model.graph.all_nodes():
             if (node.domain, node.op_type) == ("nncompress", WIDEN):
@@ -47,7 +49,10 @@ class Widen(ir.passes.InPlacePass):
 
 
 class DropNotes(Rewrite):
-    """The exporter's notes hold local paths. With shapes and defaults, they outweigh a small model's weights."""
+    """Removes the exporter's metadata, the shapes of inner values, and attributes that have their default values.
+
+    The metadata holds local paths, and together these take more space than a small model's weights.
+    """
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         graph = model.graph
@@ -75,7 +80,7 @@ class DropNotes(Rewrite):
 
 
 class ShortenNames(ir.passes.InPlacePass):
-    """In a tiny model the names outweigh the weights."""
+    """Gives inner values short names and removes the nodes' names, which outweigh the weights in a tiny model."""
 
     def call(self, model: ir.Model) -> ir.passes.PassResult:
         graph = model.graph

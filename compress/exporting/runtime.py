@@ -22,7 +22,7 @@ from compress.exporting.cache_ports import USES_CACHE
 
 FULL_RANGE_KEY = "full_range_weights"
 FLOAT_INPUTS_KEY = "float_group_inputs"
-"""Marks a file whose layers with grouped weights take their inputs unrounded, which ONNX Runtime must be told."""
+"""Marks a file whose layers with grouped weights take float inputs. ONNX Runtime needs a session option for that."""
 _INTEGER = re.compile(r"QLinear|QGemm|.*Integer|DynamicQuantizeMatMul|MatMulNBits")
 _NO_ARITHMETIC = {
     *(
@@ -67,7 +67,7 @@ def open_session(
 
 @functools.cache
 def full_range_overflows() -> bool:
-    """Whether this CPU's integer kernels saturate on weights of ±127, as those of x86 without VNNI do."""
+    """Tell whether this CPU's integer kernels saturate on weights of ±127, as those of x86 without VNNI do."""
     graph = onnx.parser.parse_model(
         """<ir_version: 8, opset_import: ["": 18]>
         probe (uint8[16, 16] x, int8[16, 16] w) => (int32[16, 16] y) { y = MatMulInteger(x, w) }"""
@@ -77,7 +77,7 @@ def full_range_overflows() -> bool:
 
 
 def _metadata(session: Any, key: str) -> Any:
-    """Our own entries are JSON. Another exporter's may be any text, and count as absent."""
+    """Return a metadata entry, parsed as JSON. An entry that is not JSON, as another exporter's may be, gives None."""
     try:
         return json.loads(session.get_modelmeta().custom_metadata_map.get(key, "null"))
     except ValueError:
@@ -85,7 +85,7 @@ def _metadata(session: Any, key: str) -> Any:
 
 
 def _ports(described: Sequence[Any]) -> list[Port]:
-    """Copy ONNX Runtime's descriptions, which would keep the whole session alive."""
+    """Copy ONNX Runtime's descriptions of inputs or outputs. The originals would keep the whole session alive."""
     types = (each.type.removeprefix("tensor(").removesuffix(")") for each in described)
     names = ({"float": "float32", "double": "float64"}.get(name, name) for name in types)
     return [Port(each.name, name, each.shape) for each, name in zip(described, names, strict=True)]
@@ -135,7 +135,7 @@ class OnnxModel:
         return self._arrays(self.ports.calls(self._tensors(inputs))[0])
 
     def timed_run(self, inputs: Inputs) -> Callable[[], object]:
-        """Return the work whose time is this file's latency."""
+        """Return the function to time for this file's latency."""
         return functools.partial(self.session.run, None, self.feed(inputs))
 
     def outputs(self, inputs: Inputs) -> list[Tensor]:

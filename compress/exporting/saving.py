@@ -1,4 +1,4 @@
-"""Turning exported graphs into files, which reach their real place only once they have passed their checks."""
+"""Saving exported graphs as files, which reach their destination only once they have passed their checks."""
 
 import tempfile
 from collections.abc import Iterator

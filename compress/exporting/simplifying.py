@@ -12,10 +12,11 @@ _RULES = "_DEFAULT_REWRITE_RULES"
 
 
 def simplify(model: ir.Model, should_fold: Callable[[ir.Node], bool | None] = lambda node: None) -> None:
-    """The optimizer drops `+ 1e-8` and `* 1.00001` as if they did nothing, so a norm of zeros would give NaN.
+    """Optimize the graph in place, but keep scalar constants that are nearly 0 or 1.
 
-    Such constants are hidden from it as inputs of the graph, and put back afterwards. `should_fold` overrides its
-    own choice of the constant nodes to fold.
+    The optimizer drops `+ 1e-8` and `* 1.00001` as if they did nothing, so a norm of zeros would give NaN. Such
+    constants are hidden from it as inputs of the graph, and put back afterwards. `should_fold` overrides its own choice
+    of the constant nodes to fold.
     """
     graph, hidden = model.graph, {}
     constants = [*graph.initializers.values(), *(node.outputs[0] for node in graph if node.op_type == "Constant")]
@@ -50,7 +51,7 @@ def _without_slow_rule() -> Iterator[None]:
 
 
 def _is_nearly_neutral(tensor: ir.TensorProtocol) -> bool:
-    """The tolerances are twice the optimizer's own."""
+    """Tell whether this is a float scalar near 0 or 1, but not equal. The tolerances are twice the optimizer's own."""
     if len(tensor.shape) or not tensor.dtype.is_floating_point():
         return False
     number = float(tensor.numpy())

@@ -1,4 +1,4 @@
-"""A quantized file without the rounding of its activations. No rounding can flip then, so it can be checked tightly."""
+"""Copying a quantized file without its activation rounding. No rounding can flip then, so checks can be strict."""
 
 from pathlib import Path
 from typing import Any
@@ -27,12 +27,12 @@ class _Unround(Rewrite):
 
 
 def _clipped(quantize: ir.Node, dequantize: ir.Node) -> ir.Value:
-    """Computes all that the pair does but the rounding, so that a wrong scale or zero point in either still shows."""
+    """Compute what a QDQ pair does, apart from rounding, so that a wrong scale or zero point in either still shows."""
     (scale, zero_point), (read_scale, read_zero_point) = _grid_of(quantize), _grid_of(dequantize)
     limits = np.iinfo(zero_point.dtype)
     low, high = (np.float32((end - int(zero_point)) * scale) for end in (limits.min, limits.max))
     value = insert(dequantize, "Clip", quantize.inputs[0], low, high)
-    if read_scale != scale:  # A hard-sigmoid is written so.
+    if read_scale != scale:  # `IntegerGates` writes a hard-sigmoid this way.
         value = insert(dequantize, "Mul", value, np.float32(read_scale / scale))
     if read_zero_point != zero_point:
         value = insert(dequantize, "Add", value, np.float32((int(zero_point) - int(read_zero_point)) * read_scale))
@@ -45,7 +45,7 @@ def _grid_of(node: ir.Node) -> tuple[Any, Any]:
 
 
 def without_activation_rounding(content: Content) -> Content:
-    """Files on the disk get their copies beside them, which read the same external data."""
+    """Return a copy without activation rounding. On the disk it lies beside the file, and shares its external data."""
     if isinstance(content, bytes):
         return bytes(ir.to_proto(_unrounded(onnx.load_from_string(content))).SerializeToString())
     copy = content.with_suffix(".unrounded.onnx")

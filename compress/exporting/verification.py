@@ -49,7 +49,7 @@ def verify(
     settings: ExportSettings,
     assumptions: Assumptions | None = None,
 ) -> list[Check]:
-    """Compares on the example, and on inputs with other values, padding and sizes than the file was traced with.
+    """Compare the file with the model on the example, and on inputs with other values, padding and sizes.
 
     The detail of a check that failed says what to do about it.
     """
@@ -121,7 +121,7 @@ def _rounds_activations(model: nn.Module) -> bool:
 
 
 class _Comparison:
-    """For a file that computes in float, which must match its model closely."""
+    """Compares a model with a file that computes in float, and so must match it closely."""
 
     def __init__(self, content: Content, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:
         self.file, self.model = file, model
@@ -143,11 +143,11 @@ class _Comparison:
 
 
 class _QuantizedComparison(_Comparison):
-    """For a file that rounds activations, where a last-bit difference can flip a rounding.
+    """Compares a model with a file that rounds activations, where a last-bit difference can flip a rounding.
 
-    The file itself can only be held to the noise of rounding. So a copy of it that clips its activations, but doesn't
-    round them, is also compared with the model doing the same. That is as strict as for a float file, and covers the
-    graph, the weights, the biases and all scales.
+    The file itself can only be expected to match within the noise of rounding. So a copy of it that clips its
+    activations, but doesn't round them, is also compared with the model doing the same. That is as strict as for a
+    float file, and covers the graph, the weights, the biases and all scales.
     """
 
     def __init__(self, content: Content, file: OnnxModel, model: nn.Module, inputs: dict[str, Inputs]) -> None:

@@ -1,4 +1,4 @@
-"""From a torch model to a tidy ONNX graph."""
+"""Converting a torch model to a simplified ONNX graph."""
 
 import io
 import logging
@@ -53,14 +53,14 @@ class _Flat(nn.Module):
 
 
 def _plainly_named(module: nn.Module) -> list[nn.Module]:
-    """The largest parts that torch may know by name. It writes names into code, as they are."""
+    """Return the largest submodules whose inner names are plain. torch writes names into code without escaping them."""
     if all(re.fullmatch(r"[\w.]*", path) for path, _ in module.named_modules()):
         return [module]
     return [part for child in module.children() for part in _plainly_named(child)]
 
 
 def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSettings) -> ir.Model:
-    """Exports a model as `exportable` gives it. The result's `meta` has torch's assumptions about the free axes."""
+    """Export a model that `exportable` returned. The result's `meta` has torch's assumptions about the free axes."""
     whole, batch = whole_model(model), example
     if signature := signature_of(whole):
         require_own_axes(signature, settings)
@@ -110,7 +110,7 @@ def trace(
 
 
 def _advice(model: nn.Module) -> str:
-    """Returns a further sentence for the kinds of model whose export is known to depend on a setting."""
+    """Return a sentence of advice for the kinds of model whose export is known to depend on a setting."""
     if any(type(module).__name__.endswith("Experts") for module in model.modules()):
         return (
             "\nA mixture of experts exports only if every token goes through the same operators. Load the model with "
@@ -120,7 +120,10 @@ def _advice(model: nn.Module) -> str:
 
 
 def _traced_example(model: nn.Module, example: Inputs, settings: ExportSettings) -> Inputs:
-    """A size of one would be taken for a constant. And no two inputs may be the very same tensor."""
+    """Return a copy of the example to trace with, avoiding sizes of 1, which torch would take for constants.
+
+    It is cloned because no two inputs may be the same tensor object.
+    """
     example = cloned(resize_batch(example, settings.batch or 2))
     named = named_inputs(model, example)
     is_short = any(named[name].shape[1] == 1 for name in sequences_among(named))
@@ -150,7 +153,7 @@ def whole_model(model: nn.Module) -> nn.Module:
 
 
 def exportable(model: nn.Module, example: Inputs, settings: ExportSettings) -> nn.Module:
-    """The model or, if torch can't write the code that follows its layers, the network before that code."""
+    """Return the model or, if torch can't export the code that follows its layers, the network before that code."""
     network = None if signature_of(model) else network_of(model, example)
     return network if network and _export_failure(model, example, settings) else model
 
@@ -164,8 +167,11 @@ def require_exportable(model: nn.Module, example: Inputs, settings: ExportSettin
 def _export_failure(
     model: nn.Module, example: Inputs, settings: ExportSettings, sizes_matter: bool = True
 ) -> str | None:
-    """Of the exporter's first step alone, which is the one that fails on a model's code."""
-    model = copy_model(model, shares_weights=True)  # A model that keeps its results would keep torch's stand-ins.
+    """Return why `torch.export` fails on the model, or None. With `sizes_matter`, a fixed batch size fails too.
+
+    Only this first step of the exporter is run, since it is the one that fails on a model's code.
+    """
+    model = copy_model(model, shares_weights=True)  # A model that stores its results would keep torch's fake tensors.
     example = _traced_example(model, example, settings)
     flat, tensors, shapes = _arguments(model, example, free_axes(model, example, settings))
     try:
