@@ -1,4 +1,4 @@
-"""Sharing an amount of pruning out among layers, by what it does to the model's output."""
+"""Allocation of a total amount of pruning among layers, by its estimated effect on the model's output."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,19 +12,25 @@ _STEPS = 200
 
 @dataclass(frozen=True)
 class Curve:
-    """A layer's harm to the model's output, against how many of its units are removed. Both rise from zero."""
+    """The harm to the model's output as a function of how many units a layer loses. Both arrays rise from zero.
+
+    Harm is the estimated imitation loss against the dense model, such as the KL divergence of the logits.
+    """
 
     removed: Vector
     harm: Vector
 
     def at(self, removed: Vector) -> Vector:
-        """Harm grows like a power of the amount, so its cube root is what lies on a line between two points."""
+        """Interpolate the harm. It grows like a power of the amount, so its cube root is interpolated linearly."""
         harm: Vector = np.interp(removed, self.removed, np.cbrt(self.harm)) ** 3
         return harm
 
 
 def rising(costs: Vector) -> Vector:
-    """The costs of steps that can only be taken in order, averaged wherever a cheap one waits behind a dear one."""
+    """Make the costs of steps that must be taken in order non-decreasing, by isotonic regression.
+
+    Wherever a cheap step follows an expensive one, their costs are averaged.
+    """
     runs: list[tuple[float, int]] = []
     for cost in costs:
         total, count = float(cost), 1
@@ -35,7 +41,7 @@ def rising(costs: Vector) -> Vector:
 
 
 def allocate(curves: Mapping[str, Curve], limits: Mapping[str, int], total: int) -> dict[str, int]:
-    """How many units each layer gives, up to its limit: always those that add the least harm for each."""
+    """Return how many units each layer loses, up to its limit, greedily taking the least added harm per unit."""
     steps = []
     for name, curve in curves.items():
         ends = np.unique(np.linspace(0, limits[name], _STEPS + 1).round())

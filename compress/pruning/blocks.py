@@ -1,4 +1,4 @@
-"""Making a model shallower: whole residual blocks give way to their input."""
+"""Depth pruning: whole residual blocks are replaced by the identity."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _LEAST_CORRELATION = 0.25
 
 
 class BlockRemover(Policy):
-    """It acts as it is made, since the policies after it plan with the layers that they find."""
+    """The policy that bypasses blocks. It acts in its constructor, so that later policies see the remaining layers."""
 
     idle_between_updates = replayable = True
 
@@ -54,7 +54,7 @@ class BlockRemover(Policy):
 
 
 def bypass(model: nn.Module, paths: list[str]) -> dict[str, nn.Module]:
-    """Returns the blocks that it has taken out."""
+    """Replace these blocks by `Bypass` modules, and return the removed blocks by path."""
     masks, removed = state_of(model).masks, {path: model.get_submodule(path) for path in paths}
     for path, block in removed.items():
         model.set_submodule(path, Bypass().train(block.training))
@@ -74,7 +74,7 @@ def bypassing(model: nn.Module, path: str) -> Iterator[None]:
 
 
 def residual_blocks(model: nn.Module, example: Inputs) -> list[str]:
-    """The innermost blocks whose output resembles their input, and that the model runs without."""
+    """Return the innermost blocks whose output correlates with their input, and without which the model still runs."""
     found = []
     for path, (given, result) in ({} if Rewritten.of(model) else _blocks(model, probe(model, example))).items():
         if torch.corrcoef(torch.stack([given.flatten(), result.flatten()]).float())[0, 1] > _LEAST_CORRELATION:
@@ -84,7 +84,7 @@ def residual_blocks(model: nn.Module, example: Inputs) -> list[str]:
 
 
 def _blocks(model: nn.Module, inputs: Inputs) -> dict[str, tuple[Tensor, Tensor]]:
-    """Each with its input and output. One that shares a weight with another part of the model is none."""
+    """Return the input and output of each candidate block, by path. A block that has a shared weight is left out."""
     owners = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     paths = [
         f"{parent}.{name}".lstrip(".")

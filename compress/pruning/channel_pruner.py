@@ -45,7 +45,10 @@ class ChannelPruner(Pruner):
             self._check_reachable()
 
     def _unsafe_layers(self) -> dict[str, str]:
-        """The trial depends only on the architecture, so runs that share their samples make it once."""
+        """Return the layers that fail a trial thinning, each with the reason.
+
+        The result depends only on the architecture, so it is cached for runs that share their samples.
+        """
         known = {} if self.samples.scores is None else self.samples.scores
         shapes = tuple((name, each.shape) for name, each in self.model.named_parameters())
         if (key := ("unsafe layers", shapes, self.coupling.pinned().tobytes())) not in known:
@@ -158,6 +161,7 @@ class ChannelPruner(Pruner):
         return weakest(self.coupling, scores, [self._keeping(s, int((~removed[s.labels]).sum())) for s in self.slots])
 
     def _keeping(self, slot: Slot, width: int) -> Quota:
+        """Return the quota that leaves `width` channels, rounded to a multiple of `round_to` if any are removed."""
         multiple = self.settings.round_to
         if width < len(slot.labels):
             width = max(multiple, math.floor(width / multiple + 0.5) * multiple)
@@ -177,6 +181,7 @@ class ChannelPruner(Pruner):
         return [(labels, round(sparsity * original) - (original - len(labels)))]
 
     def _floors(self) -> list[Quota]:
+        """Return the quotas that keep each layer at its minimum width or above."""
         floors = [math.ceil(self.settings.surviving_share * self.original_widths[slot.tensor]) for slot in self.slots]
         return [(slot.labels, len(slot.labels) - max(1, floor)) for slot, floor in zip(self.slots, floors, strict=True)]
 

@@ -1,4 +1,4 @@
-"""What removing channels costs the layers that read them, and letting the channels that stay stand in for them."""
+"""The reconstruction error of removing channels, and the least-squares refit of the layers that read them."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from compress.pruning.surgeon import removal_costs
 
 
 def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> Scores:
-    """For each label, the harm that its unit's removal adds, after the cheaper ones in each layer have gone."""
+    """Return for each label the harm that removing its unit adds, once each layer's cheaper units are removed."""
     units, free = coupling.units(), ~coupling.pinned()
     slots = {slot.tensor: slot for slot in coupling.with_role("input") if free[slot.labels].any()}
     totals = np.zeros(coupling.count)
@@ -29,7 +29,7 @@ def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> Scores:
                 if members := [np.flatnonzero(owner == unit) for unit in np.unique(owner[owner != PINNED])]:
                     groups = pad_sequence(list(map(torch.from_numpy, members)), True, -1).to(weight.device)
                     order, costs = removal_costs(weight, inverse, groups)
-                    # Equal costs keep their order, which alone tells which of two twins may go.
+                    # Break ties by removal order, since only the first of two duplicate channels is cheap to remove.
                     totals[owner[[members[n][0] for n in order]]] += rising(problem.sensitivity * np.array(costs)) * (
                         1 + 1e-9 * np.arange(len(order))
                     )
@@ -37,7 +37,10 @@ def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> Scores:
 
 
 def refit_readers(walk: Reconstruction, coupling: Coupling, removed: Flags) -> None:
-    """Nothing reads the removed channels afterwards, so masking them where they are written changes no more."""
+    """Refit the layers that read the removed channels, so that they use only the remaining ones.
+
+    Nothing reads the removed channels afterwards, so masking their filters causes no further change.
+    """
     slots = {slot.tensor: slot for slot in coupling.with_role("input") if removed[slot.labels].any()}
     masks = state_of(walk.model).masks
     for problem in walk.problems(slots, copy_model(walk.model), weighted=False):
@@ -52,6 +55,6 @@ def refit_readers(walk: Reconstruction, coupling: Coupling, removed: Flags) -> N
 
 
 def _by_column(problem: LayerProblem, by_channel: NDArray[Any]) -> list[NDArray[Any]]:
-    """From a value for each input channel to (groups, columns) for each slice."""
+    """Expand one value per input channel to an array of shape (groups, columns) for each slice."""
     columns = by_channel.reshape(problem.operation.groups, -1).repeat(problem.shape[2:].numel(), 1)
     return np.array_split(columns, len(problem.slices), 1)

@@ -1,4 +1,4 @@
-"""The criteria, gathered over all the layers that share a channel."""
+"""Importance scores of channels, aggregated over all the layers that share a channel."""
 
 from collections import Counter
 from functools import cached_property, partial
@@ -33,7 +33,7 @@ class ChannelScorer:
         self.role: Role = "filter" if settings.pattern == "filter" else "input"
 
     def scorable(self) -> list[Labels]:
-        """The channels that this criterion can score."""
+        """Return the labels of the channels that this criterion can score."""
         if self.settings.criterion == "bn_scale":
             return [slot.labels for slot in self._norm_scales()]
         if self.settings.criterion in criteria.ACTIVATION_CRITERIA:
@@ -68,7 +68,7 @@ class ChannelScorer:
         return unit_totals(self.coupling, parts) / np.maximum(counts, 1)
 
     def _taylor(self) -> Scores:
-        """Summed over the columns that read a channel, which gives the effect of its bias and norm too."""
+        """Return Taylor scores, summed over the columns that read each channel, which covers its bias and norm too."""
         slots = self.coupling.with_role("input")
 
         def channel_sums(products: list[Tensor]) -> Tensor:
@@ -83,7 +83,10 @@ class ChannelScorer:
         return Reconstruction(self.samples, self.settings.score_batches)
 
     def _reconstruction(self) -> Scores:
-        """Sparsity counts channels, and a head has many. So a unit's harm is shared among those that it counts for."""
+        """Return each unit's removal cost, divided by its number of channels unless `weigh_macs` is set.
+
+        The division is needed because sparsity counts channels, and a unit such as an attention head has many.
+        """
         costs = _numpy(self.samples.broadcast(torch.from_numpy(self._removal_costs())))
         counted = [(slot.labels, np.ones(len(slot.labels))) for slot in self.coupling.with_role(self.role)]
         return costs if self.settings.weigh_macs else costs / np.maximum(unit_totals(self.coupling, counted), 1)
@@ -147,6 +150,6 @@ def _numpy(tensor: Tensor) -> Scores:
 
 
 def _relative(scores: Scores) -> Scores:
-    """Magnitudes compare across layers only relative to their own layer's."""
+    """Divide a layer's scores by the mean of its positive ones, which makes them comparable across layers."""
     alive = scores[scores > 0]
     return scores / alive.mean() if len(alive) else scores

@@ -1,4 +1,4 @@
-"""Scores of importance. The lowest are pruned first."""
+"""Importance criteria. The lowest scores are pruned first."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -12,7 +12,10 @@ from compress.errors import InputError
 
 
 def l1(rows: Tensor) -> Tensor:
-    """From "Pruning Filters for Efficient ConvNets" (Li 2017). A mean, so that rows of different lengths compare."""
+    """Return each row's mean absolute value, as in "Pruning Filters for Efficient ConvNets" (Li 2017).
+
+    A mean, unlike a sum, makes rows of different lengths comparable.
+    """
     return rows.abs().mean(1)
 
 
@@ -21,7 +24,10 @@ def l2(rows: Tensor) -> Tensor:
 
 
 def geometric_median(rows: Tensor) -> Tensor:
-    """From "Filter Pruning via Geometric Median" (He 2019): a filter close to all others is replaceable."""
+    """Return the sum of each row's distances to all nonzero rows. A filter close to all others is replaceable.
+
+    The criterion is from "Filter Pruning via Geometric Median" (He 2019).
+    """
     alive = rows[rows.ne(0).any(1)]
     return torch.cdist(rows, alive).sum(1)
 
@@ -31,7 +37,7 @@ def largest(rows: Tensor) -> Tensor:
 
 
 def apoz(rows: Tensor) -> Tensor:
-    """From "Network Trimming" (Hu 2016): one minus the average share of zero activations."""
+    """Return each row's fraction of nonzero activations, which is 1 - APoZ from "Network Trimming" (Hu 2016)."""
     return rows.ne(0).float().mean(1)
 
 
@@ -43,7 +49,10 @@ ACTIVATION_CRITERIA: dict[str, Criterion] = {"activation": l1, "apoz": apoz}
 def taylor(
     samples: Samples, names: Sequence[str], batches: int, group_sums: Callable[[list[Tensor]], Tensor]
 ) -> Tensor:
-    """From "Importance Estimation for Neural Network Pruning" (Molchanov 2019): (Σ w·∂L/∂w)², averaged over batches."""
+    """Return the first-order Taylor score (Σ w·∂L/∂w)² of each group of weights, averaged over batches.
+
+    The criterion is from "Importance Estimation for Neural Network Pruning" (Molchanov 2019).
+    """
     total, count = torch.zeros(()), 0
     for products in weight_gradient_products(samples, names, batches):
         total, count = total + group_sums(products).square(), count + 1
@@ -51,11 +60,12 @@ def taylor(
 
 
 def weight_gradient_products(samples: Samples, names: Sequence[str], batches: int) -> Iterator[list[Tensor]]:
+    """Yield w·∂L/∂w of the named weights for each batch."""
     assert samples.loss
     model = samples.model
     weights = [tensor_at(model, name) for name in names]
     frozen = [weight for weight in weights if not weight.requires_grad]
-    # In training mode a batch norm makes the loss blind to a filter's scale, and every sum would be zero.
+    # Use eval mode. In training mode, batch norm makes the loss invariant to a filter's scale, so each sum is zero.
     with preserve_state(model):
         try:
             for weight in frozen:

@@ -1,4 +1,4 @@
-"""Pruning inside tensors by what the layers compute, with the weights that stay making up for those that go."""
+"""Weight pruning by layer-wise reconstruction error, with a refit of the remaining weights to compensate."""
 
 import glob
 import math
@@ -31,12 +31,15 @@ _CURVE_OUTPUTS, _STEPS_PER_DENSITY = 64, 4
 
 
 class OneShotPruner(Pruner):
-    """For `criterion: reconstruction` and `refit`. Other criteria, and layers outside the graph, rank as usual."""
+    """The weight pruner for `criterion: reconstruction` and for `refit`.
+
+    With other criteria, and for layers that are not in the graph, a `WeightPruner` chooses the weights to remove.
+    """
 
     def __init__(self, settings: PruneSettings, window: Window, model: nn.Module, samples: Samples, seed: int) -> None:
         super().__init__(settings, window, model, samples, seed)
         self.curves: dict[str, Curve] = {}
-        """Under global scope, what the shares were chosen by."""
+        """The curves from which each layer's sparsity was allocated. Only global scope has them."""
         self.selects = settings.criterion == "reconstruction"
         plain = settings.model_copy(update={"refit": False, "criterion": "l1" if self.selects else settings.criterion})
         self.ranking: WeightPruner | None = WeightPruner(plain, window, model, samples, seed)
@@ -81,7 +84,7 @@ class OneShotPruner(Pruner):
         return weight.numel() if self.settings.n_of_m else tiling.count(weight)
 
     def _counts(self, walk: Reconstruction, tilings: dict[str, Tiling], step: int) -> dict[str, int]:
-        """How many weights or tiles each layer loses."""
+        """Return how many weights or tiles each layer loses."""
         settings, sizes = self.settings, {name: self._units(tiling, name) for name, tiling in tilings.items()}
         final = 1 - settings.n_of_m[0] / settings.n_of_m[1] if settings.n_of_m else settings.sparsity or 0
         sparsity = self.ramped(settings.initial_sparsity, final, step)
@@ -97,8 +100,10 @@ class OneShotPruner(Pruner):
         return dict(zip(sizes, agreed.tolist(), strict=True))
 
     def _curve(self, problem: LayerProblem, units: int) -> Curve:
-        """Measured on some of the layer's outputs, by pruning them further and further. Inputs that the fit has not
-        seen judge it, as a wide layer with few positions would otherwise seem to need almost none of its weights.
+        """Measure a layer's harm curve by pruning a sample of its outputs to lower and lower densities.
+
+        The error is measured on held-out inputs. Otherwise a wide layer with few input positions would overfit, and
+        seem to need almost none of its weights.
         """
         groups, outputs = problem.slices[0].weight.shape[:2]
         tall = self.settings.block[0] if self.settings.pattern == "block" else 1
@@ -129,12 +134,12 @@ class OneShotPruner(Pruner):
         return Curve(np.append(0, removed), np.maximum.accumulate([0, *harm]) * scale)
 
     def _choose(self, problem: LayerProblem, allowed: list[Tensor], count: int, weights: list[Tensor]) -> list[Tensor]:
-        """All but the `count` weights or tiles that matter least. What is masked stays so."""
+        """Return flags that keep all but the `count` smallest weights or tiles. Masked weights stay masked."""
         if not count:
             return allowed
         flags, tiling = torch.cat(allowed, 2), Tiling.of(self.settings.pattern, self.settings.block)
         scores = torch.cat(weights, 2).square_().clamp_(min=SMALLEST_SCORE).mul_(flags).view(problem.shape)
-        if ratio := self.settings.n_of_m:  # the lowest of those that the pattern will have to remove
+        if ratio := self.settings.n_of_m:  # only the M - N smallest weights of each group are candidates
             scores = scores.masked_fill(
                 ~tiling.spread(lowest_flags(tiling.rows(scores), ratio[1] - ratio[0]), scores), math.inf
             )

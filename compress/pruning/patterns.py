@@ -1,4 +1,4 @@
-"""Which weights of a tensor stand and fall together."""
+"""Sparsity patterns, which say which weights of a tensor are kept or pruned together."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,11 +19,11 @@ _TILES = {"element": (1, 1, 1), "filter": (1, 0, 0), "channel": (0, 1, 0), "kern
 
 @dataclass(frozen=True)
 class Tiling:
-    """Tiles over a weight seen as (outputs, inputs, kernel positions). A size of 0 spans the whole axis."""
+    """A division into tiles of a weight seen as (outputs, inputs, kernel positions). A size of 0 spans the axis."""
 
     tile: tuple[int, int, int] = (1, 1, 1)
     layer: Layer | None = None
-    """It knows which axis has the outputs. Without one, the first has."""
+    """The layer, which tells which axis holds the outputs. If it is None, the first axis does."""
     wraps: bool = False
     """Whether a tile may run on from one filter's inputs into the next one's."""
 
@@ -41,12 +41,12 @@ class Tiling:
         return (1, outputs * inputs, math.prod(kernel)) if self.wraps else (outputs, inputs, math.prod(kernel))
 
     def _grid(self, shape: Sequence[int]) -> list[int]:
-        """For each of the three axes, the number of tiles and then their size."""
+        """Return the number of tiles and then their size, for each of the three axes."""
         axes = zip(self._extents(shape), self.tile, strict=True)
         return [part for extent, size in axes for part in ((extent // size, size) if size else (1, extent))]
 
     def misfit(self, weight: Tensor) -> str | None:
-        """Why the tiles don't cover this weight, if they don't."""
+        """Return the reason why the tiles don't fit this weight, or None if they do."""
         if self.tile == _TILES["kernel"] and weight.ndim < 3:
             return "it has no kernels"
         extents = self._extents(self._oriented(weight).shape)
@@ -59,7 +59,7 @@ class Tiling:
         return math.prod(self._grid(self._oriented(weight).shape)[::2])
 
     def rows(self, weight: Tensor) -> Tensor:
-        """The weight as a matrix with one tile in each row."""
+        """Return the weight as a matrix with one tile in each row."""
         weight = self._oriented(weight)
         return weight.reshape(self._grid(weight.shape)).permute(0, 2, 4, 1, 3, 5).flatten(3).flatten(0, 2)
 
@@ -67,7 +67,7 @@ class Tiling:
         return WEIGHT_CRITERIA[criterion](self.rows(weight))
 
     def spread(self, values: Tensor, weight: Tensor) -> Tensor:
-        """The inverse of `rows`. A single value for a tile is repeated over it."""
+        """Undo `rows`. If `values` has a single value per tile, it is repeated over the tile."""
         grid = self._grid(shape := self._oriented(weight).shape)
         rows = values.reshape(len(values), -1).expand(-1, math.prod(grid[1::2]))
         return self._oriented(rows.reshape(*grid[::2], *grid[1::2]).permute(0, 3, 1, 4, 2, 5).reshape(shape))
@@ -76,7 +76,7 @@ class Tiling:
 def tile_layers(
     model: nn.Module, settings: PatternSettings, names: Iterable[str]
 ) -> tuple[dict[str, Tiling], dict[str, str]]:
-    """The pattern along the axes of each weight that it fits, and for each other layer the reason why it doesn't."""
+    """Return the tiling of each weight that the pattern fits, and for each other layer the reason why it doesn't."""
     # An embedding is looked up, not multiplied, so it is tiled as it is stored, like an output layer tied to it.
     layers = {name: layer for name, layer in layers_of(model).items() if layer.type.kind != "embedding"}
     tilings, misfits = {}, {}

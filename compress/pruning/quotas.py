@@ -1,4 +1,4 @@
-"""Choosing the channels to remove, weakest first, without taking more from any layer than it may give."""
+"""Choosing the channels to remove, lowest score first, within each layer's quota."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,11 +8,11 @@ import numpy as np
 from compress.graph.coupling import Coupling, Flags, Labels, Scores
 
 Quota = tuple[Labels, int]
-"""At most this many of these labels may go."""
+"""A set of labels, and the largest number of them that may be removed."""
 
 
 def weakest(coupling: Coupling, scores: Scores, quotas: Sequence[Quota] = ()) -> Flags:
-    """The labels to remove. One with an infinite score stays, and so does whatever is coupled to it."""
+    """Return flags of the labels to remove. A label with an infinite score is kept, as are those coupled to it."""
     scores = np.where(coupling.pinned(), np.inf, scores)
     bundles = coupling.bundles(scores)
     is_unit = coupling.units() == np.arange(coupling.count)
@@ -40,7 +40,7 @@ def weakest(coupling: Coupling, scores: Scores, quotas: Sequence[Quota] = ()) ->
 
 
 def unit_totals(coupling: Coupling, parts: Sequence[tuple[Labels, Scores]]) -> Scores:
-    """For each label, the sum of the values given to the labels of its unit."""
+    """Return for each label the sum of the values that `parts` gives to the labels of its unit."""
     units, totals = coupling.units(), np.zeros(coupling.count)
     for labels, values in parts:
         np.add.at(totals, units[labels], values)
@@ -48,5 +48,5 @@ def unit_totals(coupling: Coupling, parts: Sequence[tuple[Labels, Scores]]) -> S
 
 
 def unit_flags(coupling: Coupling, members: Sequence[Labels]) -> Flags:
-    """For each label, whether its unit has one of these."""
+    """Return for each label whether its unit contains any of `members`."""
     return unit_totals(coupling, [(labels, np.ones(len(labels))) for labels in members]) > 0

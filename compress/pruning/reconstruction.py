@@ -1,4 +1,4 @@
-"""Each layer as a least-squares problem: to give the dense model's outputs from the inputs that it now gets."""
+"""Layer-wise reconstruction: the least-squares problem of getting a layer's dense outputs from its current inputs."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -31,27 +31,29 @@ _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
 _ONE_HELD_OUT_OF = 4
 _CACHE_BYTES = 3 << 27
 _LARGE_MODEL = 10_000_000
-"""With more parameters than this, running the model takes most of the time, and may be a little less exact."""
+"""Above this many parameters, forward passes take most of the time, so they may multiply in bfloat16."""
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
 
 
 @dataclass
 class LayerProblem:
+    """One layer's least-squares problem. A wide layer's columns are split into slices that are solved separately."""
+
     name: str
-    """Of the weight."""
+    """The name of the weight."""
     operation: Operation
     shape: torch.Size
-    """Of the weight, with its outputs first."""
+    """The shape of the weight, with the output axis first."""
     slices: list[LeastSquares]
     sensitivity: float
-    """The harm of a squared error of 1 in one output."""
+    """The harm to the model's output, such as KL divergence, per unit of squared error in one output of the layer."""
     write: Callable[[list[Tensor]], None]
-    """Puts solutions of the slices into the layer, with the bias that suits them."""
+    """Writes the slices' solutions into the layer's weight, and corrects its bias to match."""
     held_out: list[LeastSquares] = field(default_factory=list)
-    """The same slices on inputs that `slices` have not seen, if that was asked for and there are enough."""
+    """The same slices on held-out inputs. It is empty unless they were requested and there are enough inputs."""
 
     def sliced(self, tensor: Tensor) -> list[Tensor]:
-        """From the weight's stored shape to the slices'."""
+        """Split a tensor of the weight's stored shape into one matrix per slice."""
         return list(self.operation.matrix(self.operation.outputs_first(tensor)).tensor_split(len(self.slices), dim=2))
 
     def joined(self, parts: list[Tensor]) -> Tensor:
@@ -66,7 +68,7 @@ class Reconstruction:
         self.graph = capture(self.model, samples.example(), to_run=True)["eval"]
         narrow_to_first_token(self.graph, self.model)
         self.layers: dict[str, fx.Node] = {}
-        """By the weight's name, where it is first used."""
+        """The first node that uses each weight, by the weight's name."""
         names = {id(parameter): name for name, parameter in self.model.named_parameters()}
         for node in self.graph.nodes:
             if name := weight_name(node, self.model, ("conv", "transposed_conv", "linear")):
@@ -74,7 +76,7 @@ class Reconstruction:
 
     @cached_property
     def _extent(self) -> tuple[int, float]:
-        """How many batches there are to look at, and how many of the graph's example they amount to."""
+        """Return the number of calibration batches, and their total size as a multiple of the traced batch's."""
         batches = inputs = values = 0
         for batch in self.samples.batches(self.limit):
             if self.limit is None and batches >= _FEWEST_BATCHES and inputs >= _ENOUGH_INPUTS:
@@ -86,8 +88,10 @@ class Reconstruction:
     def problems(
         self, names: Collection[str], dense: nn.Module | None = None, weighted: bool = True, hold_out: bool = False
     ) -> Iterator[LayerProblem]:
-        """Each sees the inputs that the layers before it give, as the caller has left them. With a `dense` model to
-        run beside this one, it is to give that one's outputs, and otherwise its own.
+        """Yield the problem of each named layer, in graph order.
+
+        Each problem's inputs reflect the changes that the caller has made to earlier layers. Its target is the layer's
+        output in the `dense` model if one is given, and otherwise the layer's own output.
         """
         chosen, batches = (
             {name: node for name, node in self.layers.items() if name in names},
@@ -151,7 +155,11 @@ class Reconstruction:
         return {role: tensor_at(self.model, name) for role, name in names.items()} if "running_var" in names else {}
 
     def _shortcut(self, node: fx.Node) -> tuple[list[fx.Node], Tensor | float]:
-        """What the layer's output is added to, whose error it can make up for, and the factor from there to here."""
+        """Return the shortcut that is added to the layer's output, as a list of at most one node, and a factor.
+
+        The layer can compensate for the shortcut's error. The factor converts that error to the scale of the layer's
+        output, by undoing the gain of any batch norm in between.
+        """
         norm = self._norm_after(node)
         if (shortcut := shortcut_beside(node, self.model, readers(node, self.model)[0] if norm else None)) is None:
             return [], 1
@@ -159,7 +167,7 @@ class Reconstruction:
         if not norm:
             return others, 1
         gain = norm.get("weight", 1) * (norm["running_var"] + 1e-5).rsqrt()
-        # A channel that the norm all but silences must not be asked to shout.
+        # Damp 1/gain where the batch norm's gain is near zero.
         return others, (gain / (gain.square() + 0.01 * gain.square().mean() + 1e-20)).view(
             -1, *[1] * (len(shape_of(node) or ()) - 2)
         )
@@ -171,7 +179,7 @@ class Reconstruction:
             self._norm_after(node).get("running_mean"),
         )
         offset, sign = (tensor_at(self.model, bias), 1) if bias else (running_mean, -1)
-        # With a bias to absorb the means, the weights only have to explain what varies.
+        # If a bias or a running mean can absorb the means, the weights are fitted to centred inputs.
         centred = offset is not None and weight_uses(self.graph, self.model)[id(stored)] == 1
         means, lacking = (
             (statistics.mean * centred).tensor_split(len(statistics.weights), dim=1),
@@ -186,7 +194,7 @@ class Reconstruction:
             )
         ]
         before = torch.cat(list(statistics.weights), 2)
-        if sensitivity is None:  # the outputs don't tell, so the error counts relative to the layer's own energy
+        if sensitivity is None:  # without an estimate, use the error relative to the energy of the layer's output
             energy = sum(float(part.errors(0 * part.weight).sum()) for part in slices)
             sensitivity = 1 / max(energy, 1e-30)
 

@@ -16,8 +16,10 @@ from compress.pruning.selection import lowest_flags
 
 
 def penalty(method: str, rows: Tensor, epsilon: float = 0.0) -> Tensor:
-    """Of groups of weights, one in each row: L1, group lasso as in "Learning Structured Sparsity" (Wen 2016), or the
-    variance term of Torfi (2018)."""
+    """Return the penalty of groups of weights, given one group in each row.
+
+    It is L1, group lasso as in "Learning Structured Sparsity" (Wen 2016), or the variance term of Torfi (2018).
+    """
     if method not in ("group_lasso", "group_variance"):
         return rows.abs().sum()
     norms: Tensor = (rows.square().sum(1) + epsilon).sqrt() if epsilon else torch.linalg.vector_norm(rows, dim=1)
@@ -55,7 +57,7 @@ class Regularizer(Policy):
             total = penalty(method, torch.cat([weight.reshape(-1) for weight, _ in self.weights]))
         else:
             groups = [tiling.rows(weight) for weight, tiling in self.weights]
-            if ratio:  # only the weights that will go count
+            if ratio:  # penalize only the weights that N:M pruning will remove
                 groups = [rows * lowest_flags(rows.detach().abs(), ratio[1] - ratio[0]) for rows in groups]
             total = torch.stack([penalty(method, rows) for rows in groups]).sum()
         return loss.add(total, alpha=self.settings.strength)

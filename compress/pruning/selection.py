@@ -7,17 +7,17 @@ from torch import Tensor
 from compress.core import devices
 
 SMALLEST_SCORE = 1e-37
-"""Scores are float32, and either zero or at least this."""
+"""The smallest positive score allowed. Scores are float32, and either zero or at least this."""
 _NEGLIGIBLE_BITS = 2**24 - 1
 
 
 def lowest_flags(scores: Tensor, count: int) -> Tensor:
-    """True at the `count` lowest of each row. It sorts, which suits short rows and allows negative scores."""
+    """Flag the `count` lowest scores of each row. This sorts, which suits short rows and allows negative scores."""
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, scores.argsort(stable=True)[..., :count], True)
 
 
 def keep_flags(scores: Tensor, drop: Tensor | int) -> Tensor:
-    """False at the `drop` lowest scores of each row. Of equal scores, the first go."""
+    """Return flags that are False at the `drop` lowest scores of each row. Among ties, the first are dropped."""
     if isinstance(drop, int) and drop <= 0:
         return torch.ones_like(scores, dtype=torch.bool)
     if devices.reads_are_free(scores.device):
@@ -28,10 +28,10 @@ def keep_flags(scores: Tensor, drop: Tensor | int) -> Tensor:
 
 
 def _on_host(scores: Tensor, drop: int) -> Tensor:
-    """NumPy's vectorized partition is several times faster than torch's on a CPU."""
+    """Compute `keep_flags` with NumPy, whose vectorized partition is several times faster than torch's on a CPU."""
     values = scores.numpy()
     # Many equal zeros slow the partition sevenfold, so they become distinct numbers below any real score. Floats
-    # that are not negative have the order of their bits.
+    # that are not negative sort in the same order as their bit patterns.
     bits = np.maximum(values.view(np.int32), np.arange(values.shape[1], dtype=np.int32) & _NEGLIGIBLE_BITS)
     bits.partition(drop - 1, axis=1)
     chosen = bits[:, drop - 1 : drop]

@@ -1,4 +1,4 @@
-"""Removing weights from a least-squares problem, and solving it for those that stay."""
+"""Solvers that remove weights from a least-squares problem and refit the remaining ones."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,18 +17,23 @@ _LAZY_SHARE = 24
 
 @dataclass
 class LeastSquares:
-    """Minimize tr(W·H·Wᵀ) - 2·tr(W·Tᵀ), for each group. The inputs are scaled so that H has a diagonal of ones."""
+    """The problem of minimizing tr(W·H·Wᵀ) - 2·tr(W·Tᵀ) over W for each group, with Hessian H and target T.
+
+    The inputs are divided by `norms`, so that H has a diagonal of ones.
+    """
 
     weight: Tensor
-    """The dense one, as (groups, outputs, inputs)."""
+    """The dense weight for the scaled inputs, as (groups, outputs, inputs)."""
     hessian: Tensor
     target: Tensor
     norms: Tensor
 
     @classmethod
     def of(cls, weight: Tensor, moments: Tensor, lacking: Tensor, mean: Tensor, rows: int) -> Self:
-        """Damping pulls towards the dense weights. It grows as the samples get fewer than the inputs, and keeps dead
-        and duplicate inputs finite.
+        """Build the damped and scaled problem from the inputs' second moments, which are overwritten.
+
+        Damping pulls the solution towards the dense weights. It grows with the ratio of inputs to samples, and keeps
+        the solution finite where inputs are dead or duplicated.
         """
         raw = moments.diagonal(dim1=1, dim2=2).clone()
         hessian = moments.baddbmm_(mean[..., None], mean[:, None], alpha=-1)
@@ -43,20 +48,21 @@ class LeastSquares:
         return solution / self.norms
 
     def errors(self, solution: Tensor) -> Tensor:
-        """Each output's mean squared difference from what the dense weights give."""
+        """Return each output's mean squared difference from what the dense weights give."""
         return (((solution - self.weight) @ self.hessian) * (solution - self.weight)).sum(2)
 
     def inverse(self, shift: Tensor | float = 0.0) -> Tensor:
+        """Return (H + diag(shift))⁻¹."""
         shifted = self.hessian.clone()
         shifted.diagonal(dim1=1, dim2=2).add_(shift)
         return solve_positive_definite(shifted)
 
     def stiffness(self) -> Tensor:
-        """1 / [H⁻¹]_jj: what it costs to move one weight by 1 while all others make up for it."""
+        """Return 1 / [H⁻¹]_jj for a damped H: the cost of changing one weight by 1 while all others compensate."""
         return 1 / self.inverse(0.05).diagonal(dim1=1, dim2=2)[:, None]
 
     def solve_for_columns(self, kept: Tensor) -> Tensor:
-        """Exactly, where all outputs of a group keep the same inputs."""
+        """Solve the problem exactly, for the case that all outputs of a group keep the same inputs."""
         solution = torch.zeros_like(self.weight)
         for group, flags in enumerate(kept):
             hessian, target = self.hessian[group][flags][:, flags], self.target[group][:, flags]
@@ -64,7 +70,7 @@ class LeastSquares:
         return solution
 
     def polish(self, solution: Tensor, kept: Tensor) -> Tensor:
-        """Conjugate gradients among the weights that each output keeps."""
+        """Refine a solution by conjugate gradient steps on the weights that each output keeps."""
         solution = solution * kept
         direction = residual = (self.target - solution @ self.hessian) * kept
         size = residual.square().sum(2, keepdim=True)
@@ -78,14 +84,14 @@ class LeastSquares:
 
 
 Choice = Callable[[list[Tensor]], list[Tensor]]
-"""From the slices' weights to flags of those that stay."""
+"""A function that takes each slice's weights and returns flags of those to keep."""
 
 
 def alternate(slices: list[LeastSquares], choices: Iterable[Choice]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
-    """ADMM, from "Fast and Effective Weight Update for Pruned Large Language Models" (Boža 2024).
+    """Prune by ADMM, as in "Fast and Effective Weight Update for Pruned Large Language Models" (Boža 2024).
 
-    Each choice takes one step, which gives the sparse weights Z and their flags. In the place of one penalty for all
-    columns, each has its own stiffness, which leaves a fifth less error in ResNet-50's layers.
+    Each of `choices` makes one iteration, which yields the sparse weights Z and their flags. Instead of one penalty for
+    all columns, each column's is proportional to its `stiffness`. That leaves a fifth less error in ResNet-50's layers.
     """
     penalties = [_PENALTY * part.stiffness() for part in slices]
     inverses = [part.inverse(penalty[:, 0]) for part, penalty in zip(slices, penalties, strict=True)]
@@ -102,15 +108,17 @@ def alternate(slices: list[LeastSquares], choices: Iterable[Choice]) -> Iterator
 
 
 def removal_costs(weight: Tensor, inverse: Tensor, groups: Tensor) -> tuple[list[int], list[float]]:
-    """The order in which groups of columns go, cheapest first, and the error that each adds once the rest make up for
-    it: "Optimal Brain Surgeon" (Hassibi 1993) for groups, as in "ZipLM" (Kurtic 2023). So only one of twins is cheap.
+    """Remove groups of columns greedily, cheapest first, and return their order and the error that each adds.
 
-    `groups` has a row of columns for each, filled up with -1. Both matrices are overwritten.
+    This is "Optimal Brain Surgeon" (Hassibi 1993) for groups, as in "ZipLM" (Kurtic 2023). The remaining columns
+    compensate after each removal, so only one of two duplicate groups is cheap.
+
+    `groups` has a row of column indices for each group, padded with -1. `weight` and `inverse` are overwritten.
     """
     order, costs, left = list[int](), list[float](), torch.arange(len(groups), device=groups.device)
     remains = torch.ones(len(inverse), dtype=torch.bool, device=groups.device)
     while len(left):
-        # The next few are sought among the cheapest, on their columns alone. The whole is brought up to date once.
+        # Pick the next few groups among the cheapest, using only their columns. Then update the full matrices once.
         count = max(1, len(left) // _LAZY_SHARE)
         candidates = left[_group_costs(weight, inverse, groups[left]).argsort(stable=True)[: 2 * count]]
         columns = groups[candidates].flatten().clamp_min(0)
@@ -140,7 +148,7 @@ def removal_costs(weight: Tensor, inverse: Tensor, groups: Tensor) -> tuple[list
 
 
 def _group_costs(weight: Tensor, inverse: Tensor, groups: Tensor) -> Tensor:
-    """tr(W_G · ([H⁻¹]_GG)⁻¹ · W_Gᵀ)"""
+    """Return the cost tr(W_G · ([H⁻¹]_GG)⁻¹ · W_Gᵀ) of removing each group G."""
     if groups.shape[1] == 1:
         return weight.square().sum(0)[groups[:, 0]] / inverse.diagonal()[groups[:, 0]].clamp_min(1e-12)
     real, columns = groups >= 0, weight.t()[groups]

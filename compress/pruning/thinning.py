@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 class Thinner(Policy):
     idle_between_updates = replayable = True
     sides: Sequence[str | None] = (None,)
-    """Those of `dead_channels`, in the order in which they are removed."""
+    """The `side` argument of `dead_channels` for each thinning pass, in order."""
 
     def __init__(self, window: Window, model: nn.Module, samples: Samples) -> None:
         super().__init__(model, window)
@@ -39,7 +39,7 @@ class Thinner(Policy):
         self.plan = Plan("thin: remove the channels that contribute nothing", list(layer_weights(model)))
 
     def thin(self) -> bool:
-        """Returns whether anything was removed."""
+        """Thin the model, and return whether anything was removed."""
         cuts = [thin_model(self.model, self.samples.example(), side) for side in self.sides]
         return any(cuts)
 
@@ -52,7 +52,7 @@ class Thinner(Policy):
 
 
 def silence(model: nn.Module, coupling: Coupling, removed: Flags) -> None:
-    """Mask channels where they are written, shifted and read, so that removing them changes no output."""
+    """Mask the filters, affine terms and input columns of these channels, so that removing them changes no output."""
     keep: dict[str, Tensor] = {}
     for slot in coupling.slots.values():
         if slot.role != "follower" and removed[slot.labels].any():
@@ -67,16 +67,16 @@ def silence(model: nn.Module, coupling: Coupling, removed: Flags) -> None:
 
 
 def dead_channels(model: nn.Module, coupling: Coupling, side: str | None = None) -> Flags:
-    """The labels that no layer reads, or that are zero wherever they are read. The weights decide, not the masks.
+    """Flag the labels that no layer reads, or that are zero wherever they are read. This checks weights, not masks.
 
-    `side` asks for one kind alone: "filters" that write zeros, or input "channels" that nothing reads.
+    `side` selects only one kind: "filters" that write zeros, or input "channels" that nothing reads.
     """
 
     def used(slots: list[Slot], blank_counts: bool) -> Flags:
         members = []
         for slot in slots:
             nonzero = slot.rows(tensor_at(model, slot.tensor).detach()).ne(0).any(1).cpu().numpy()
-            # A layer that is zero throughout was initialized so, and may yet learn.
+            # A layer that is all zeros is taken to be zero-initialized, and is kept because it may still learn.
             members.append(slot.labels[nonzero | (blank_counts and not nonzero.any())])
         return unit_flags(coupling, members)
 
@@ -114,7 +114,7 @@ def remove_channels(
     batch, state = probe(model, example), state_of(model)
     earlier, earlier_patches = Rewritten.of(model), state.patches
     expected = predict(model, batch)
-    # Dropout draws differ with the widths, so only shapes can be compared in training, where a model can run so.
+    # In training mode, if the model runs in it, only shapes are compared: dropout masks change with the widths.
     shapes = _training_shapes(model, batch) if runs_on(model, batch, training=True) else None
     replace_tensors(model, {name: cut.new for name, cut in cuts.items()})
     # The model's own code is kept wherever it still works.
@@ -131,7 +131,7 @@ def remove_channels(
 
 def _cuts(model: nn.Module, coupling: Coupling, keep: Flags) -> dict[str, Cut]:
     slots: dict[str, list[Slot]] = {}
-    # Columns come first: in a grouped convolution they are found by row.
+    # Columns are cut before rows, because in a grouped convolution a column's channel depends on the row.
     for slot in sorted(coupling.slots.values(), key=lambda slot: -slot.dim):
         if not keep[slot.labels].all():
             slots.setdefault(slot.tensor, []).append(slot)
@@ -169,6 +169,7 @@ def _mismatch(
     shapes: list[torch.Size] | None,
     first: Callable[[], None] = lambda: None,
 ) -> str | None:
+    """Call `first`, and then describe how the model fails or differs from what is expected. Return None if neither."""
     try:
         first()
         error = relative_error(predict(model, batch), expected)

@@ -19,7 +19,7 @@ from compress.pruning.thinning import remove_channels, silence
 
 
 def unsafe_layers(model: nn.Module, example: Inputs, graphs: Graphs, coupling: Coupling) -> dict[str, str]:
-    """The weights whose filters can't be removed after all, found by halving the set of groups that fails."""
+    """Return the weights whose filters fail a trial thinning, each with the reason. They are found by bisection."""
     lively = _enlivened(model, example)
     scores = np.random.default_rng(0).random(coupling.count)
 
@@ -44,9 +44,10 @@ def unsafe_layers(model: nn.Module, example: Inputs, graphs: Graphs, coupling: C
 
 @torch.no_grad()
 def _enlivened(model: nn.Module, example: Inputs) -> nn.Module:
-    """A copy whose signal reaches the output. Behind zero weights or stale statistics, wrong wiring would pass.
+    """Return a copy with near-zero parameters randomized and batch norm statistics re-estimated.
 
-    The copy keeps its hooks, since some models collect their hidden states with them.
+    Zero weights or stale statistics can keep the signal from reaching the output, which would hide wrong wiring. The
+    copy keeps its hooks, since some models collect their hidden states with them.
     """
     lively, generator = copy_model(model), seeded("trial")
     if not runs_on(lively, example):

@@ -51,7 +51,7 @@ class Pruner(Policy):
 
 
 class Scores:
-    """One buffer for all layers' tiles, with layers of one size side by side so that they are ranked in one call."""
+    """One buffer for the scores of all layers' tiles. Layers of equal size are adjacent, so one call ranks them."""
 
     def __init__(self, weights: list[Tensor], sizes: list[int], elementwise: bool) -> None:
         self.all = torch.empty(sum(sizes), device=weights[0].device)
@@ -94,7 +94,7 @@ class WeightPruner(Pruner):
         gains = (_weight_norm_gain(self.model, name) for name in self.names)
         self.gains = {index: gain for index, gain in enumerate(gains) if gain is not None}
         self.scores: Scores | None = None
-        """As large as the weights, so it is held only from the first update to the last."""
+        """The score buffer. It can be as large as the weights, so it is held only from the first update to the last."""
         self._reached: object = None
         self.masks.reserve(self.names)
 
@@ -114,14 +114,17 @@ class WeightPruner(Pruner):
         return self._news(step) if is_routine and self.settings.criterion not in ("random", "taylor") else None
 
     def _news(self, step: int) -> Numbers:
-        """Nothing while a slow ramp's counts stay the same: what is masked ranks lowest, and would be chosen again."""
+        """Return the amounts to prune at this step, or an empty dict if the counts are the same as before.
+
+        A slow ramp often repeats its counts. Masked weights rank lowest, so the same ones would be chosen again.
+        """
         amounts = self._amounts(step)
         if (reached := (dict(amounts), self.masks.resets)) != self._reached or "limit" in amounts or self.gains:
             self._reached, self._reached_at = reached, step
         return amounts if step == self._reached_at else {}
 
     def _amounts(self, step: int) -> Numbers:
-        """A threshold, or how many scores go: of all, or of a layer of each size."""
+        """Return a threshold as "limit", or the number of scores to drop, either as "all" or by layer size."""
         settings = self.settings
         if settings.n_of_m:
             kept, group = settings.n_of_m
@@ -180,14 +183,14 @@ class WeightPruner(Pruner):
         return torch.cat([rows.sum(1) for rows in map(Tiling.rows, self.tilings, tensors)])
 
     def _reserve(self, scores: Tensor, index: int) -> Tensor:
-        """Flags the best tile of each slice that weight norm divides by its norm, as an empty one would give NaN."""
+        """Flag the best tile of each slice that weight norm normalizes, because an all-zero slice would give NaN."""
         tiling, weight, gain = self.tilings[index], self.weights[index], self.gains[index]
         axis = max(range(gain.ndim), key=gain.shape.__getitem__, default=0)
         slices = tiling.spread(scores.flatten(), weight).movedim(axis, 0)
         best = keep_flags(slices.reshape(gain.numel(), -1), weight.numel() // gain.numel() - 1)
         tiles = tiling.rows(best.reshape(slices.shape).movedim(0, axis)).any(1)
         if not self.settings.n_of_m:
-            scores.view(-1).masked_fill_(tiles, math.inf)  # others go in their place, so the share is still met
+            scores.view(-1).masked_fill_(tiles, math.inf)  # others are pruned instead, so the sparsity is still met
         return tiling.spread(tiles, weight)
 
     def _protected(self, size: int) -> int:
@@ -204,7 +207,10 @@ class WeightPruner(Pruner):
         scores.all.copy_(keep_flags(scores.all[None], drops["all"])[0])
 
     def _select_by_threshold(self, scores: Scores, limit: Tensor | float) -> None:
-        """With a multiple of the deviation, this is "Learning both Weights and Connections" (Han 2015)."""
+        """Keep the scores above a threshold, which is absolute or a multiple of the weights' standard deviation.
+
+        The latter is from "Learning both Weights and Connections" (Han 2015).
+        """
         if self.settings.threshold:
             scores.all.gt_(limit)
             return
@@ -216,7 +222,7 @@ class WeightPruner(Pruner):
             layer.gt_(limit * self.deviations[name].to(layer.device))
 
     def _select_n_of_m(self, scores: Scores, drops: Numbers, kept: int, group: int) -> None:
-        """A ramp takes the lowest of the weights that the pattern will have to remove."""
+        """Select an N:M mask. During a ramp, only the lowest of the weights that N:M would remove are dropped."""
         for name, layer in zip(self.names, scores.layers, strict=True):
             groups = self.patterns[name]
             doomed = groups.spread(lowest_flags(groups.rows(layer), group - kept), layer)
@@ -231,7 +237,10 @@ class WeightPruner(Pruner):
 
 
 def _weight_norm_gain(model: nn.Module, name: str) -> Tensor | None:
-    """Under either form of weight norm, the g of g·v/‖v‖. It has an entry for each slice of v that is normed."""
+    """Return the g of g·v/‖v‖ if the named tensor is the v of either of torch's weight norms, and otherwise None.
+
+    g has an entry for each normalized slice of v.
+    """
     module, attribute = owner_of(model, name)
     gain = re.sub(r"^original1$", "original0", re.sub(r"_v$", "_g", attribute))
     return getattr(module, gain, None) if gain != attribute else None
