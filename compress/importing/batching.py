@@ -1,4 +1,4 @@
-"""Letting the translation of a file with a fixed batch size take any, which calibration and training need to be quick.
+"""Making the translation of a fixed-batch file accept any batch size, which calibration and training need for speed.
 
 Such a file has its batch size written into its reshapes. Running the steps on a larger batch shows where.
 """
@@ -15,14 +15,14 @@ from compress.importing.module import Subgraph
 from compress.importing.program import Operand, Step
 
 CALLS = 3
-"""The larger batch has as many examples as this many calls of the file."""
+"""The larger test batch is this many times the file's own batch size."""
 
 
 @torch.no_grad()
 def free_batch(
     net: Subgraph, steps: list[Step], inputs: list[str], outputs: list[str], calls: list[list[Tensor]]
 ) -> bool:
-    """Edit the net's steps in place, and return whether one batch now gives what the calls gave one by one."""
+    """Edit the steps in place to take any batch size. Return whether one joined batch matches the separate `calls`."""
     expected = [
         torch.cat(parts)
         for parts in zip(*(map(torch.atleast_1d, tensors_in(net(*each))) for each in calls), strict=True)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from compress.importing.program import Operand, Step, values
 
 _CLOSING = ("Relu", "Clip", "LayerNorm")
-"""A block may end in one of these, after its sum."""
+"""The operators that may follow the residual addition as the last step of a block."""
 _WITH_WEIGHTS = ("Conv", "Linear")
 
 
@@ -28,7 +28,7 @@ def with_blocks(steps: list[Step], outputs: list[str]) -> list[Step]:
 
 
 def _block(number: int, source: str, steps: list[Step]) -> Step:
-    """The block's first input is the one that its sum passes on."""
+    """Wrap these steps in a block step, whose first input is the source of the skip connection."""
     made = {name for step in steps for name in step.outputs}
     inputs = dict.fromkeys([source, *(name for step in steps for name in step.reads if name not in made)])
     return Step("block", str(number), values(*inputs), steps[-1].outputs, steps=steps)
@@ -44,7 +44,7 @@ class _BlockFinder:
                 self.readers[name].add(index)
 
     def block_ending_in(self, last: int) -> tuple[str, list[int]] | None:
-        """Return the input and the steps of the block whose sum this step is, if it is one."""
+        """Return the input and the step indices of the block whose residual addition is step `last`, or None."""
         operands: list[Operand] = self.steps[last].inputs
         if self.steps[last].kind != "operator" or any(operand.form != "value" for operand in operands):
             return None

@@ -1,4 +1,4 @@
-"""Recognizing what exporters spell out in small operators: activations, LayerNorm, attention and a layer's bias.
+"""Operator fusion for what exporters decompose: activations, LayerNorm, attention and a layer's bias.
 
 Pruning and quantization need these as single operators. The fused nodes are read only by the translator, so they need
 not exist in the file's opset.
@@ -28,12 +28,12 @@ _ACTIVATIONS: list[tuple[str, dict[str, Any], Callable[[Tensor], Tensor]]] = [
     ("Mish", {}, F.mish),
 ]
 _MOST_PARTS = 12
-"""The longest spelling of an activation, GELU by tanh, has nine operators."""
+"""The most operators that are fused into one activation. The longest decomposition, tanh GELU, has nine."""
 _TOLERANCE, _FLOAT16_TOLERANCE = 5e-6, 2e-3
 
 
 def fuse(model: ir.Model, has_float16: bool, kept: set[ir.Node]) -> None:
-    """The `kept` nodes will run in ONNX Runtime, and must stay valid in the file's opset."""
+    """Apply all fusions in place. The `kept` nodes are skipped, as ONNX Runtime will run them in the file's opset."""
     activations = FuseActivations(_FLOAT16_TOLERANCE if has_float16 else _TOLERANCE)
     for fusion in (activations, FuseLayerNorms(), FuseAttention(), FoldIntoLayers()):
         fusion.kept = kept
@@ -41,7 +41,7 @@ def fuse(model: ir.Model, has_float16: bool, kept: set[ir.Node]) -> None:
 
 
 class _Fusion(Rewrite):
-    """Branches and loops run in ONNX Runtime as they are, so only the main graph is rewritten."""
+    """The base class of fusions. They rewrite only the main graph, as branches and loops run in ONNX Runtime."""
 
     in_subgraphs = False
     kept: Collection[ir.Node] = ()
@@ -73,7 +73,10 @@ def _other_input(node: ir.Node, known: ir.Value) -> ir.Value | None:
 
 
 class FuseActivations(_Fusion):
-    """Every exporter spells an activation differently, so it is recognized by its curve and not by its operators."""
+    """Fuses elementwise operators into an activation if they give the same values on a grid of test points.
+
+    Matching the operators themselves would not work, because every exporter decomposes activations differently.
+    """
 
     def __init__(self, tolerance: float) -> None:
         super().__init__()
@@ -101,7 +104,7 @@ class FuseActivations(_Fusion):
             _replace(node.outputs[0], insert(node, operator, source, **options))
 
     def _curve(self, node: ir.Node, curves: dict[ir.Value, Tensor], source: ir.Value) -> Tensor | None:
-        """Return what a node makes of the grid, if its inputs are known curves and scalars."""
+        """Return a node's values on the grid, or None unless it is elementwise on known curves and scalars."""
         if node.domain or node.graph is not source.graph or node.op_type not in (*_ELEMENTWISE, "Clip"):
             return None
         operands: list[Any] = []
@@ -185,7 +188,10 @@ class FuseAttention(_Fusion):
 
     @staticmethod
     def _without_nan_guard(softmax: ir.Node) -> ir.Node:
-        """torch exports its own rule that a query which may attend to nothing gets zeros."""
+        """Return the Where that follows the softmax to replace NaN, or the softmax itself if there is none.
+
+        torch exports this guard so that a fully masked query gets zeros.
+        """
         readers = {reader.op_type: reader for reader in softmax.outputs[0].consumers()}
         is_guarded = readers.keys() == {"IsNaN", "Where"} and readers["Where"].inputs[0] is readers["IsNaN"].outputs[0]
         return readers["Where"] if is_guarded else softmax
@@ -211,6 +217,7 @@ class FuseAttention(_Fusion):
 
     @staticmethod
     def _turned_back(turned_key: Any, before: ir.Node) -> ir.Value:
+        """Return the key, given the key with its last two axes transposed."""
         turn = producer(turned_key, "Transpose")
         order = list(turn.attributes.get_ints("perm", [3, 2, 1, 0])) if turn else [0, 1, 2, 3]
         source, order = turn.inputs[0] if turn else turned_key, [*order[:2], order[3], order[2]]

@@ -1,4 +1,4 @@
-"""From an ONNX file to its torch module, from end to end."""
+"""The pipeline that turns an ONNX file into a torch module."""
 
 import copy
 import logging
@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 _TRIED_SIZES = (64, 224, 512)
 """A file does not say which sizes its free axes take, so these are tried in turn."""
 _CLEARLY_DIFFERENT = 0.05
-"""On random inputs, rounding alone moved the outputs of real files by up to 0.003 of the largest."""
+"""The error, relative to the largest output, above which the import warns of a mismatch.
+
+On random inputs, rounding alone caused errors of up to 0.003 in real files.
+"""
 
 
 def import_onnx(path: Path) -> ImportedModel:
@@ -77,7 +80,7 @@ def _fill(model: ImportedModel, paths: dict[str, str], tensors: dict[str, NDArra
 
 
 def _made_up_calls(signature: Signature, count: int = 1) -> Iterator[list[list[Tensor]]]:
-    """Yield the inputs of so many calls, for each size that is worth a try. Whole numbers are 0 or 1."""
+    """Yield random inputs for `count` calls, once for each of `_TRIED_SIZES`. Integer inputs are 0 or 1."""
     generator = seeded("made-up inputs")
 
     def made_up(shape: list[int], dtype: torch.dtype, is_mask: bool) -> Tensor:
@@ -94,12 +97,12 @@ def _made_up_calls(signature: Signature, count: int = 1) -> Iterator[list[list[T
 
 
 def made_up_inputs(model: ImportedModel) -> tuple[Tensor, ...] | None:
-    """Return the inputs of a call that the model takes, or None if none of the usual sizes will do."""
+    """Return random inputs that the model accepts, or None if none of the tried sizes works."""
     return next((tuple(call) for [call] in _made_up_calls(model.signature) if runs_on(model, tuple(call))), None)
 
 
 def _compare_with_file(model: ImportedModel, file: OnnxFile) -> None:
-    """Warn if the module differs from the file on made-up inputs. Those may hit a tie, so this is no error."""
+    """Warn if the module differs from the file on random inputs. It is not an error, as those may hit a tie."""
     if (inputs := made_up_inputs(model)) is None:
         return
     expected = None

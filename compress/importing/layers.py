@@ -1,4 +1,4 @@
-"""The ONNX nodes with stored weights that become torch's own layers, which is what makes them compressible."""
+"""Conversion of ONNX nodes with stored weights into torch's own layers, which makes them compressible."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ LAYER_CLASSES: dict[str, type[nn.Module]] = {
         *("Linear", "Embedding", "LayerNorm", "RMSNorm", "PReLU"),
     )
 }
-"""A checkpoint names its layers' classes, and may name only these."""
+"""The only layer classes that a checkpoint may name."""
 
 
 @dataclass
@@ -121,7 +121,7 @@ def _instance_norm(options: dict[str, Any], shape: Any, weight: Any, bias: Any) 
 
 
 def _covers_normalized_axes(options: dict[str, Any], shape: Any, weight: Any) -> bool:
-    """ONNX broadcasts a norm's weight, and torch doesn't."""
+    """Return whether a norm's weight has the shape of the normalized axes. ONNX broadcasts it, but torch doesn't."""
     axis = options.get("axis", -1)
     if shape is None:
         return bool(axis == -weight.ndim and 1 not in weight.shape)

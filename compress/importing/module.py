@@ -19,7 +19,7 @@ from compress.importing.sizes import SIZE_OPERATORS, as_sizes
 
 
 class Subgraph(nn.Module):
-    """Runs a list of steps: the whole graph, or a residual block. Its weights are for a state dict to fill."""
+    """Runs a list of steps: the whole graph, or a residual block. Its weights are uninitialized until loaded."""
 
     def __init__(self, steps: list[Step], inputs: list[str], outputs: list[str]) -> None:
         super().__init__()
@@ -80,9 +80,9 @@ def _operand(operand: Operand, known: dict[str, Any], wants_sizes: bool) -> Any:
 class Origin(NamedTuple):
     path: Path
     modified: int
-    """This is the file's time of modification when it was read."""
+    """The file's modification time when it was read, in nanoseconds."""
     weights: int
-    """This is a checksum of the weights as they were imported."""
+    """A checksum of the weights as they were imported."""
 
 
 class ImportedModel(nn.Module):
@@ -95,7 +95,7 @@ class ImportedModel(nn.Module):
     def __init__(
         self, signature: Signature, steps: list[Step], inputs: list[str], outputs: list[str], takes_batches: bool
     ) -> None:
-        """Without `takes_batches`, the steps hold only for the file's own batch size, and run once for each call."""
+        """Build the module. Unless `takes_batches` is set, inputs are run in chunks of the file's own batch size."""
         super().__init__()
         self.signature, self.takes_batches = signature, takes_batches
         self.input_names = [port.name for port in signature.inputs]
@@ -105,7 +105,7 @@ class ImportedModel(nn.Module):
             {"signature": asdict(signature), "steps": list(map(asdict, steps))}
             | {"inputs": inputs, "outputs": outputs, "takes_batches": takes_batches}
         )
-        """This is all but the weights, as a checkpoint stores it."""
+        """Everything but the weights, as the JSON that a checkpoint stores."""
         paths = dict(paths_of(steps))
         for step in _every_step(steps):
             if owner := step.options.get("tied_to"):

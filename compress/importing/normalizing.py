@@ -42,7 +42,10 @@ def normalize(model: ir.Model) -> None:
 
 
 def _forget_inner_shapes(model: ir.Model) -> None:
-    """Exporters note the shapes of their own example, also along free axes. Only the inputs' shapes can be trusted."""
+    """Clear the shapes of all nodes' outputs, and give each dynamic axis of the inputs its own name.
+
+    Exporters record the shapes of their own example, even along dynamic axes, so only the inputs' can be trusted.
+    """
     for node in model.graph:
         for value in node.outputs:
             value.shape = None
@@ -65,7 +68,10 @@ def _convert_opset(model: ir.Model) -> None:
 
 
 class _KeepOldResizing(Rewrite):
-    """Up to opset 10, Resize and Upsample had no half-pixel offset. ONNX's converter leaves them the new default."""
+    """Restores how Resize and Upsample behaved up to opset 10, when they had no half-pixel offset.
+
+    ONNX's version converter leaves them with the new default.
+    """
 
     def rewrite(self, node: ir.Node) -> None:
         if node.op_type == "Resize":
@@ -75,7 +81,7 @@ class _KeepOldResizing(Rewrite):
 
 
 class _UnwrapSoftmax(Rewrite):
-    """The converter flattens around an old Softmax, which is not needed where that is over the last axis."""
+    """Removes the Flatten and Reshape that the version converter puts around an old Softmax over the last axis."""
 
     def rewrite(self, node: ir.Node) -> None:
         softmax = producer(node.inputs[0], "Softmax", "LogSoftmax") if node.op_type == "Reshape" else None
@@ -95,7 +101,7 @@ class _UnwrapSoftmax(Rewrite):
 
 
 def _compute_in_float32(model: ir.Model) -> None:
-    """Turn float16 and float64 into float32 throughout. The export puts the ports' own types back."""
+    """Turn float16 and float64 into float32 throughout. The export restores the types of inputs and outputs."""
     for graph in model.graphs():
         for value in (*graph.inputs, *graph.initializers.values(), *(each for node in graph for each in node.outputs)):
             if value.const_value is not None and value.const_value.dtype in _OTHER_FLOATS:
@@ -122,7 +128,7 @@ def _should_fold(node: ir.Node) -> bool:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """Hide the libraries' notes, and turn their failures into one message."""
+    """Suppress the libraries' log messages up to warnings, and turn their failures into one `InputError`."""
     earlier = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

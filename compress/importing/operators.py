@@ -35,12 +35,13 @@ class Operator:
     takes_scalars: bool = False
     """Whether a constant with a single value may be passed as a number, as in `x * 0.5`."""
     creates: bool = False
-    """Whether the function makes a tensor from numbers. It then gets a tensor in front, whose device it uses."""
+    """Whether the function makes a tensor from numbers. It then gets an extra first tensor, for its device."""
     outputs: int | None = 1
     """The most outputs that the function gives, or None for any number."""
     accepts: Callable[[ir.Node], bool] = lambda node: True
 
     def translates(self, node: ir.Node) -> bool:
+        """Return whether the function supports this node's inputs, attributes and outputs."""
         try:
             inspect.signature(self.function).bind(*[None] * self.creates, *node.inputs, **node.attributes)
         except TypeError:
@@ -65,7 +66,7 @@ def _rank(x: Tensor) -> int:
 
 
 def _is(number: Any, value: int) -> bool:
-    """Compare without asking a symbolic size for its value."""
+    """Return whether `number` is a plain int equal to `value`, without forcing a symbolic size to a concrete one."""
     return type(number) is int and number == value
 
 
@@ -136,7 +137,10 @@ def _attention(
 
 
 def _is_plain_attention(node: ir.Node) -> bool:
-    """torch takes no mask beside `is_causal`, and must be told if heads share their keys."""
+    """Return whether `_attention` can translate this node.
+
+    torch takes no mask together with `is_causal`, and must be told if heads share their keys.
+    """
     query, key, _, mask = (*node.inputs, None)[:4]
     if not (query and key and query.shape and key.shape) or (mask and node.attributes.get_int("is_causal")):
         return False
@@ -200,7 +204,10 @@ def _unsqueeze(x: Tensor, axes: Numbers) -> Tensor:
 
 
 def _concat(*parts: Tensor, axis: int, batch_axis: int | None = None) -> Tensor:
-    """`batch_axis` is set where a file of a fixed batch joins a constant, such as a class token, to each example."""
+    """Concatenate tensors, after broadcasting them along `batch_axis` if that is given.
+
+    It is given where a file with a fixed batch size joins a constant, such as a class token, to each example.
+    """
     if batch_axis is not None:
         count: Any = 1
         for part in parts:
@@ -242,7 +249,7 @@ def _counted_from_start(index: Tensor, size: int) -> Tensor:
 
 
 def _expand(x: Tensor, shape: Numbers) -> Tensor:
-    """ONNX broadcasts both ways, so a size of 1 keeps the tensor's own."""
+    """Expand as ONNX does. It broadcasts both ways, so a 1 in `shape` keeps the tensor's own size."""
     new_axes = len(shape) - _rank(x)
     sizes = [-1 if axis >= new_axes and _is(size, 1) else size for axis, size in enumerate(shape)]
     return x.expand([-1] * -new_axes + sizes)

@@ -1,6 +1,6 @@
 """A translated file as plain data: a list of steps, without the weights.
 
-Checkpoints store this program, so they open without the original file, and whatever later versions would translate.
+Checkpoints store this program, so they load without the original file, even if later versions translate it differently.
 """
 
 from dataclasses import dataclass, field
@@ -23,12 +23,12 @@ class Step:
     """An `operator` is a row of the table, and `sizes` is arithmetic on shapes. A `tensor` is a stored constant. The
     others are modules: one of torch's layers, nodes that run in ONNX Runtime, or a residual block."""
     name: str
-    """This is the operator, or the attribute that holds the tensor or the module."""
+    """The name of the operator, or of the attribute that holds the tensor or the module."""
     inputs: list[Operand]
     outputs: list[str]
     options: dict[str, Any] = field(default_factory=dict)
     steps: list["Step"] = field(default_factory=list)
-    """These are a block's own steps."""
+    """The steps inside a block."""
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:

@@ -14,10 +14,10 @@ from compress.core.signature import Port, Signature
 from compress.errors import InputError, first_line
 
 TORCH_TYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
-"""These are the element types that torch and NumPy both compute in."""
+"""The element types that both torch and NumPy support."""
 _QUANTIZED = re.compile(r"Quantize|Dequantize|QLinear|QGemm|QAttention|Integer|NBits|Bnb4")
 _LARGEST_FILE = 2**31 - 2**24
-"""One protobuf message holds 2 GB, and the graph needs some of that."""
+"""The limit on the weights' size in bytes. One protobuf message holds 2 GB, and the graph needs some of that."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,10 @@ class OnnxFile:
         return model
 
     def _through_cache_link(self, tensor: ir.ExternalTensor) -> ir.ExternalTensor:
-        """In Hugging Face's cache, the model and its weights are both links into one folder, which is their own."""
+        """Resolve a symlink to external weights if its target is in the same folder as the model symlink's target.
+
+        Hugging Face's cache stores models this way, and that folder then counts as the model's own.
+        """
         location = Path(tensor.location)
         target = (self.path.parent / location).resolve()
         if self.path.is_symlink() and location.name == str(location) and target.parent == self.path.resolve().parent:

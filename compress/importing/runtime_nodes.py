@@ -18,17 +18,20 @@ from compress.exporting.passes import constant_of
 from compress.exporting.runtime import open_session
 
 _SMALLEST_WEIGHT = 1024
-"""A float constant of this size counts as a weight, which is stored in int8 when the model is quantized."""
+"""A float constant needs this many elements to count as a weight, which quantization stores in int8."""
 _SHORTEST_ROW = 32
-"""Each row of a weight gets a scale. Rows that are shorter than this would have too many."""
+"""A weight's last axis forms its rows only if it is at least this long, because each row needs its own scale."""
 
 
 class RuntimeNodes(nn.Module):
-    """No gradient passes through these nodes, and their channels are never pruned."""
+    """A module that runs ONNX nodes in ONNX Runtime. No gradient passes through it, and its channels are not pruned."""
 
     def __init__(self, model: str, weights: list[list[int]], shapes: list[Any]) -> None:
-        """`model` is an ONNX model in Base64, whose last inputs are the weights. `shapes` tells for each axis of each
-        output its size, the (input, axis) that it equals, or None where only running the nodes shows it."""
+        """Wrap `model`, an ONNX model in Base64 whose last inputs are weights of the shapes in `weights`.
+
+        `shapes` has an entry for each axis of each output: its size, the (input, axis) that it equals, or None if it is
+        known only at run time.
+        """
         super().__init__()
         self.model, self.shapes, self.weight_names = model, shapes, [f"weight_{n}" for n in range(len(weights))]
         for name, shape in zip(self.weight_names, weights, strict=True):
@@ -56,7 +59,10 @@ class RuntimeNodes(nn.Module):
         return outputs
 
     def _placeholder(self, tensors: list[Tensor], types: tuple[str, ...]) -> tuple[Tensor, ...]:
-        """The export has just run the model, so the outputs' types and ranks are known."""
+        """Return the outputs of a placeholder that stands for these nodes during export.
+
+        The export has just run the model, so the outputs' types and ranks are known.
+        """
         shapes = [
             [tensors[size[0]].shape[size[1]] if isinstance(size, list) else size for size in known or [None] * rank]
             for known, (_, rank) in zip(self.shapes, self._latest, strict=True)
@@ -90,7 +96,7 @@ def _nodes_in(option: ir.Attr) -> list[ir.Node]:
 def package(
     nodes: Sequence[ir.Node], opsets: dict[str, int]
 ) -> tuple[list[ir.Value], list[ir.Value], dict[str, Any], dict[str, NDArray[Any]]]:
-    """Cut these nodes out as a model. Return its inputs and outputs, and a `RuntimeNodes`' arguments and weights."""
+    """Extract these nodes as an ONNX model. Return its inputs, outputs, and `RuntimeNodes` arguments and weights."""
     made = [value for node in nodes for value in node.outputs]
     read = [value for value in dict.fromkeys(v for node in nodes for v in values_read_by(node)) if value not in made]
     inputs = [value for value in read if constant_of(value) is None]

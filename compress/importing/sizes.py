@@ -39,7 +39,7 @@ def _shape(x: Any, *, start: int = 0, end: int | None = None) -> Sizes:
 
 
 def _divide(left: Any, right: Any) -> Any:
-    """ONNX rounds towards zero. Symbolic sizes are never negative."""
+    """Divide integers, rounding towards zero as ONNX does. Symbolic sizes are never negative, so `//` suits them."""
     return math.trunc(left / right) if type(left) is type(right) is int else left // right
 
 
@@ -80,6 +80,6 @@ SIZE_OPERATORS: dict[str, Callable[..., Sizes]] = {
     "Equal": _elementwise(lambda left, right: bool(left == right)),
     "Where": _elementwise(lambda flag, left, right: left if flag else right),
 }
-"""These are the operators that can run on sizes. `Shape` and `Size` read a tensor, and all others read sizes."""
+"""The operators that can run on sizes. `Shape` and `Size` read a tensor, and all others read sizes."""
 INDEXING = ("Gather", "Slice", "Unsqueeze", "Squeeze", "Reshape", "ReduceProd")
 """These operators need constants for all inputs but the first."""

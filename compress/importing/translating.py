@@ -19,9 +19,9 @@ from compress.importing.runtime_nodes import package, values_read_by
 from compress.importing.sizes import INDEXING, SIZE_OPERATORS
 
 _LARGEST_COPIED = 4096
-"""Each reader gets its own copy of a constant up to this size, so that their channels can be pruned apart."""
+"""Each reader gets its own copy of a constant up to this size, so that their channels can be pruned separately."""
 _MOST_SIZES = 64
-"""A longer array of integers is data, and not a shape."""
+"""An array of integers with more elements than this is treated as data, not as a shape."""
 _INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
 
 
@@ -76,7 +76,7 @@ class NodeSorter:
     def post_processing(self) -> list[ir.Node]:
         """Return the nodes that follow an untranslated one and lead to no layer, such as those around a detector's NMS.
 
-        They have nothing to compress, and sizes that only the data shows, so they too stay as they are.
+        They have nothing to compress and their sizes depend on the data, so they run in ONNX Runtime too.
         """
         before_layers, found, made = set[ir.Value](), list[ir.Node](), set[ir.Value]()
         for node in reversed(self.kinds):
@@ -91,6 +91,8 @@ class NodeSorter:
 
 
 class Translator:
+    """Translates a normalized graph into the `steps` of a program and the `tensors` of its state dict."""
+
     def __init__(self, model: ir.Model) -> None:
         self.graph, self.opsets = model.graph, dict(model.opset_imports)
         self.steps: list[Step] = []
@@ -153,12 +155,12 @@ class Translator:
         constant = constant_of(value)
         largest_rank = 0 if node.op_type == "Gather" else len(other.shape or ())
         is_scalar = constant is not None and constant.size == 1 and constant.ndim <= largest_rank
-        # torch raises a number to a power, and divides integers, only with a tensor in front.
+        # torch's indexing, power and integer division need a tensor as their first operand.
         needs_tensor = position == 0 and node.op_type in ("Gather", "Pow", "Div")
         return Operand("constant", constant.item()) if is_scalar and not needs_tensor else self._tensor(value)
 
     def _tensor(self, value: Any) -> Operand:
-        """Return a value as a tensor, adding the step that makes one of a constant or of sizes."""
+        """Return a value as a tensor operand. For a constant or for sizes, add a step that creates the tensor."""
         if value in self._sorter.sizes:
             name, sizes = self._new_name(f"{value.name}_tensor"), Operand("numbers", value.name)
             options: dict[str, Any] = {"dtype": self._sorter.sizes[value]}
@@ -205,7 +207,7 @@ class Translator:
 
 
 def _has_weights(node: ir.Node) -> bool:
-    """This also holds for a product with a stored matrix that has not been made a layer yet."""
+    """Return whether the node is a layer, or a product with a stored matrix that has not been made a layer yet."""
     matrix = constant_of(node.inputs[1]) if node.op_type in ("MatMul", "Gemm") else None
     return bool(layer_for(node)) or (matrix is not None and matrix.ndim == 2)
 

@@ -35,7 +35,10 @@ def pad(x: Tensor, pads: Any, value: Any = None, axes: Any = None, *, mode: str 
 
 
 def is_plain_pad(node: ir.Node) -> bool:
-    """torch reflects and repeats only along the axes after the batch and the channels, or the last of two."""
+    """Return whether torch can compute this Pad node.
+
+    torch reflects and replicates only along the axes after the batch and the channels, or the last axis of a matrix.
+    """
     source, pads = node.inputs[0], constant_of(node.inputs[1])
     if (mode := node.attributes.get_string("mode", "constant")) == "constant":
         return pads is None or bool((pads >= 0).all())
@@ -72,6 +75,7 @@ def pad_for_window(x: Tensor, **window: Any) -> Tensor:
 
 
 def are_even(sides: Sides) -> bool:
+    """Return whether the padding is symmetric and has no symbolic sizes."""
     return all(type(before) is type(after) is int and before == after for before, after in sides)
 
 
