@@ -1,1 +1,1 @@
-"""Which policy acts when, and repeating its structural edits."""
+"""Building and scheduling compression policies, and replaying their structural edits on a new model."""

@@ -1,4 +1,4 @@
-"""From a schedule to its policies, each of which is handed what it uses."""
+"""Building the policies of a schedule. Each is passed only the objects that it uses."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,9 +38,9 @@ class PolicyFactory:
     target: str = "portable"
     teachers: Teachers = field(default_factory=Teachers)
     compare_with: Callable[[nn.Module], Evaluation] | None = None
-    """Gives what judges other models against this one, on the validation split."""
+    """Takes a reference model, and returns an evaluation that compares others with it on the validation split."""
     _memories: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """What `mask` policies of the same name remember together."""
+    """The state that `mask` policies of the same name share, by that name."""
 
     def scheduler(self, schedule: Schedule | None, starts_pruned: bool = True) -> PolicyScheduler:
         policies: list[Policy] = []

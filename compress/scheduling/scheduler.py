@@ -1,4 +1,4 @@
-"""Which policy acts when. Its cost and memory don't depend on the length of the run."""
+"""The scheduler, which calls each policy at its steps. Its cost and memory don't depend on the length of the run."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -24,7 +24,10 @@ STATE_VERSION = 2
 
 
 class PolicyScheduler:
-    """Call `begin_step`, `adjust_loss` and `end_step` around each optimizer step, and `finish` after the last."""
+    """Applies a list of policies during training.
+
+    Call `begin_step`, `adjust_loss` and `end_step` around each optimizer step, and `finish` after the last.
+    """
 
     def __init__(self, policies: Sequence[Policy], samples: Samples, timeline: Timeline) -> None:
         self.policies, self.model, self.samples, self.timeline = list(policies), samples.model, samples, timeline
@@ -32,7 +35,7 @@ class PolicyScheduler:
         self._hooked: torch.optim.Optimizer | None = None
         self.steps_done = 0
         self.listeners: list[Callable[[Mapping[str, Cut]], None]] = []
-        """Others who hold on to the model's tensors, and must hear when those are replaced."""
+        """Callbacks for code that holds references to the model's tensors. They run when those are replaced."""
         self.active: list[Policy] = []
         self._timed = [policy for policy in policies if not policy.after_training]
         self.targets_met_after = max((policy.reached_after() for policy in self._timed), default=-1)
@@ -63,7 +66,7 @@ class PolicyScheduler:
             self._hooked = self._optimizer
 
     def add(self, policy: Policy) -> None:
-        """For a caller that decides itself when each policy acts."""
+        """Add a policy without scheduling it. The caller decides when it acts."""
         self.policies.append(policy)
         if self._optimizer:
             policy.bind_optimizer(self._optimizer)
@@ -81,7 +84,10 @@ class PolicyScheduler:
         )
 
     def begin_step(self, ids: np.ndarray | None = None, defer: bool = False) -> dict[Policy, Numbers]:
-        """With `defer`, it returns the updates that are left for the device's half of the step to apply."""
+        """Run the updates that are due, and prepare the active policies for this step.
+
+        With `defer`, if all due updates can run in a CUDA graph, they are returned for the caller to apply instead.
+        """
         step, deferred = self.steps_done, {}
         self.active = [policy for policy in self._timed if policy.window.covers(step)]
         if step > self._begun:
@@ -89,7 +95,7 @@ class PolicyScheduler:
             due = [policy for policy in self.active if policy.window.updates_at(step)]
             if defer:
                 deferred = {policy: numbers for policy in due if (numbers := policy.plan_update(step)) is not None}
-            if len(deferred) < len(due):  # all wait or none, since each has to see those before it
+            if len(deferred) < len(due):  # defer all or none, since each must see the effect of earlier ones
                 deferred = {}
                 for policy in due:
                     self._thin_for(policy)
@@ -108,19 +114,22 @@ class PolicyScheduler:
         self.steps_done = step
 
     def adjust_loss(self, loss: Tensor, batch: Batch | None, outputs: Any) -> Tensor:
-        # Distillation takes its share of the task's loss alone, so penalties come after it.
+        # Distillation goes first, so that it blends only the task's loss and does not scale the penalties.
         for policy in sorted(self.active, key=lambda policy: not isinstance(policy, Distillation)):
             loss = policy.adjust_loss(loss, batch, outputs)
         return loss
 
     def before_optimizer(self) -> None:
-        """The optimizer calls this itself as its step begins. A second call in one step changes nothing."""
+        """Run the policies that need gradients.
+
+        A hook calls this as the optimizer's step begins. A second call in one step changes nothing.
+        """
         for policy in self.active:
             if policy.needs_gradients:
                 policy.before_optimizer()
 
     def observe(self, loss: Tensor | float | None, metric: Tensor | float | None) -> None:
-        """To be called after each validation, for policies that follow its results."""
+        """Pass a validation's results to the policies. Call this after each validation."""
         for policy in self.policies:
             policy.observe(self.steps_done, {"loss": loss, "metric": metric})
 
@@ -162,7 +171,7 @@ class PolicyScheduler:
         self._restructured({})
 
     def _restructured(self, cuts: Mapping[str, Cut]) -> None:
-        """The one place that brings everything else in line with a structural edit."""
+        """Update the optimizer, memory format, policies and listeners after a structural edit, all in one place."""
         if self.optimizer:
             _cut_optimizer(self.optimizer, cuts)
         if self._lay_out:  # first, since the others take views of the parameters' memory
@@ -184,7 +193,7 @@ class PolicyScheduler:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """This also gives the model the shapes that it had then, so load its and the optimizer's states after it."""
+        """Restore the scheduler and the model's saved shapes. Load the model's and optimizer's states afterwards."""
         if state["version"] > STATE_VERSION:
             raise InputError("this scheduler state was saved by a newer nncompress. Upgrade to load it.")
         if len(state["policies"]) != len(self.policies):
@@ -209,6 +218,7 @@ def _blank(like: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _cut_optimizer(optimizer: torch.optim.Optimizer, cuts: Mapping[str, Cut]) -> None:
+    """Put the thinned parameters into the optimizer, and cut their state, such as momentum, to match."""
     by_identity = {id(cut.old): cut for cut in cuts.values()}
     for group in optimizer.param_groups:
         for index, parameter in enumerate(group["params"]):

@@ -1,4 +1,4 @@
-"""Repeating a model's stored structural edits on a newly built one."""
+"""Replaying a model's stored structural edits on a newly built one."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -48,7 +48,7 @@ def restore(
 
 
 def fit_widths(model: nn.Module, shapes: Mapping[str, list[int]], may_widen: bool = False) -> None:
-    """Narrow tensors to these shapes. Their values are for a state dict to fill."""
+    """Replace tensors whose shapes differ from these by zeros of the right shape, for a state dict to fill."""
     narrowed = {}
     for name, tensor in stored_tensors(model).items():
         shape = shapes.get(name, tensor.shape)
