@@ -21,7 +21,7 @@ _ADAPTER_LR = 3e-3
 
 
 class _Tap:
-    """Remembers the latest output of a module."""
+    """A forward hook that stores the latest output of a module."""
 
     def __init__(self, model: nn.Module, path: str) -> None:
         modules = dict(model.named_modules())
@@ -47,7 +47,7 @@ class _Tap:
         self.handle = self.output = None
 
     def take(self) -> Tensor:
-        """The output as (batch, channels, ...). Tokens have their channels last, images second."""
+        """Return and clear the stored output, as (batch, channels, ...). Token sequences are transposed to this."""
         output, self.output = self.output, None
         if output is None:
             raise InputError(f"'{self.path}' never runs in the model's forward pass. Name a layer that does.")
@@ -77,7 +77,10 @@ class FeatureMatcher:
         self.fit_adapters()
 
     def fit_adapters(self) -> None:
-        """A linear map, with a bias column, from each student layer's channels to the teacher's. Thinning renews it."""
+        """Create a linear map, with a bias column, from each student layer's channels to the teacher's.
+
+        If thinning has changed any of their shapes, all of them are initialized again.
+        """
         example = self.samples.example()
         shapes = [(theirs.sample(example).shape[1], ours.sample(example).shape[1] + 1) for ours, theirs in self.pairs]
         if shapes != [adapter.shape for adapter in self.adapters]:
@@ -105,7 +108,7 @@ class FeatureMatcher:
             adapted, teacher = F.linear(student.movedim(1, -1), adapter[:, :-1], adapter[:, -1]), teacher.movedim(1, -1)
             real = masks if teacher.ndim > 2 else []
             error, energy = (mean_without_padding(each.square(), real) for each in (adapted.float() - teacher, teacher))
-            # Relative to the teacher's energy, so that one weight suits any layer.
+            # Dividing by the teacher's mean square lets the same loss weight suit any layer.
             terms.append(weight * error / energy.clamp_min(1e-12))
         return torch.stack(terms).sum()
 

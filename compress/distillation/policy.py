@@ -32,9 +32,9 @@ DEFAULT_TEMPERATURE = 2.0
 class Teachers:
     models: Mapping[str, nn.Module] = field(default_factory=dict)
     training_examples: int = 0
-    """How many answers there are to cache."""
+    """The number of training examples, which is the size of the cache of teacher outputs."""
     caches: dict[tuple[Any, ...], AnswerCache] | None = None
-    """For runs that have the same teachers and data, so that only the first has to ask."""
+    """Caches that runs with the same teachers and data share, so that only the first computes the outputs."""
 
 
 class Distillation(Policy):
@@ -95,8 +95,11 @@ class Distillation(Policy):
         return self._answer_of(outputs, example).select(outputs).shape[1:]
 
     def _answer_of(self, outputs: Any, inputs: Inputs) -> Answer:
-        """In a user's own loop there is no task, so the answer is settled from the first outputs, as logits unless the
-        user or the model says otherwise."""
+        """Return the `Answer` that says how to interpret the model's outputs.
+
+        A user's own training loop has no task to provide it, so it is inferred from the first outputs. They are taken
+        as logits unless the user or the model says otherwise.
+        """
         if self._answer is None:
             declared, is_softened = self.samples.declared, self.settings.temperature is not None
             kind = declared.kind or (None if is_softened else kind_of_model(self.model))
@@ -179,7 +182,7 @@ class Distillation(Policy):
             self.features.fit_adapters()
 
     def state_dict(self) -> dict[str, Any]:
-        # An answer's last bits depend on its batch, so an exact resume needs the cache itself.
+        # Rounding makes a teacher's output depend on its batch, so an exact resume needs the cache itself.
         return {
             "cache": self._cache.values,
             "cached": torch.from_numpy(self._cache.asked),
