@@ -1,1 +1,1 @@
-"""What a model's outputs mean: the kinds of answer, how to tell them apart, and how models are compared by them."""
+"""The kinds of answer (what a model's outputs mean), how the kind is inferred, and how models are compared by it."""

@@ -1,4 +1,4 @@
-"""COCO's mean average precision, as a function of statistics for each picture, so that it can be resampled.
+"""COCO's mean average precision (mAP), computed from per-picture statistics so that it can be bootstrapped.
 
 A detection is a row of x1, y1, x2, y2, score and class. A true box has the same corners, its class, and a flag for a
 crowd, which is a region that counts neither for nor against a detection.
@@ -18,7 +18,7 @@ _RECALLS = torch.from_numpy(np.linspace(0, 1, 101))
 
 
 class Matches(NamedTuple):
-    """These tensors have a row for each picture, and are padded with a class of -1."""
+    """Detections matched to true boxes. Each tensor has a row for each picture, and padding has the class -1."""
 
     scores: Tensor
     classes: Tensor
@@ -30,9 +30,10 @@ class Matches(NamedTuple):
 
 
 def matched_boxes(detections: Tensor, truth: Tensor, thresholds: Tensor = THRESHOLDS) -> Tensor:
-    """Return the true box that each detection takes at each threshold, or -1. The detections come best first.
+    """Return the index of the true box that each detection matches at each threshold, or -1.
 
-    Each takes the free box of its class that it overlaps most. Failing that it takes a crowd, which is never used up.
+    The detections must be sorted best first. Each matches the unmatched box of its class with the highest IoU. Failing
+    that it matches a crowd, which can be matched any number of times.
     """
     taken = np.full((len(detections), len(thresholds)), -1)
     if not (len(detections) and len(truth)):
@@ -58,6 +59,7 @@ def _overlaps(detections: Tensor, truth: Tensor) -> Tensor:
 
 
 def hits_of(detections: Tensor, truth: Tensor) -> Tensor:
+    """Return `HIT`, `IGNORED` or 0 (a miss) for each detection and IoU threshold."""
     outcomes = torch.cat([torch.where(truth[:, 5] > 0, IGNORED, HIT), torch.zeros(1)])
     return outcomes[matched_boxes(detections, truth)]
 
@@ -65,8 +67,9 @@ def hits_of(detections: Tensor, truth: Tensor) -> Tensor:
 def average_precisions(matches: Matches, weights: Tensor | None = None, interpolates: bool = True) -> dict[int, Tensor]:
     """Return each class's AP in percent, as (resamples, thresholds). It is NaN in a resample without that class.
 
-    `weights` tells how often each picture counts in each resample. COCO `interpolates` the precision at 101 recalls.
-    The plain area under the curve suits hits that are probabilities.
+    `weights` tells how often each picture counts in each resample. With `interpolates`, this is COCO's 101-point
+    interpolated AP. Without, it is the plain area under the precision-recall curve, which suits hits that are
+    probabilities.
     """
     weights = torch.ones(1, len(matches.scores)) if weights is None else weights
     weights, matches = weights.double(), Matches(*(each.cpu() for each in matches))
@@ -89,8 +92,11 @@ def average_precisions(matches: Matches, weights: Tensor | None = None, interpol
 
 
 def _counts_at_hits(matches: Matches, label: int, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """Rank a class's detections. For each that is a hit at any threshold, return its weight as a hit, and the weight of
-    all detections up to it. Both are (resamples, thresholds, hits). The precision peaks only at those places."""
+    """Return the weight of each hit of a class, and the total weight of the detections ranked up to that hit.
+
+    Both are (resamples, thresholds, hits). Only detections that are a hit at some threshold are listed, since the
+    precision peaks only there.
+    """
     pictures, places = (matches.classes == label).nonzero(as_tuple=True)
     order = matches.scores[pictures, places].argsort(descending=True, stable=True)
     pictures, hits = pictures[order], matches.hits[pictures[order], places[order]].double()

@@ -1,4 +1,4 @@
-"""A 95% interval for the difference between two models, by a paired bootstrap. It suits any metric of `Statistics`."""
+"""A 95% confidence interval for the difference between two models, by a paired bootstrap of any metric."""
 
 from collections.abc import Callable
 
@@ -11,21 +11,24 @@ from compress.core.statistics import Statistics
 _Z = 1.96
 _RESAMPLES = 1000
 _UNSEEN_EVENTS = 12
-"""A sample that lacks the largest losses underrates their size too. With this allowance, intervals covered 94% or
-more of log-normal and of rare exponential losses, in simulated samples of 200."""
+"""The long tail of an interval allows for this many further large losses.
+
+A sample that lacks the largest losses also underestimates their size. With this allowance, the coverage was 94% or more
+for log-normal and for rare exponential losses, in simulated samples of 200.
+"""
 _MOST_ROWS = 10_000
-"""A larger split is stood in for by a sample of this size, and the interval is narrowed by the root of their ratio."""
+"""A larger split is subsampled to this size, and the deviations are scaled by sqrt(_MOST_ROWS / split size)."""
 
 
 def paired_interval(
     drop: Callable[[Statistics, Statistics], Tensor], before: Statistics, after: Statistics, unseen: float
 ) -> tuple[float, float]:
-    """Return the interval of `drop`, resampling both models' rows together.
+    """Return the 95% confidence interval of `drop`, resampling both models' rows together.
 
-    A bootstrap knows only the examples that it has, so it is too sure of itself where a few large losses decide, or
-    where nothing has changed yet. Two corrections make up for that. The interval is widened as if one more example had
-    lost `unseen` points and one had gained them (Bonett and Price 2012). And it is stretched towards a long tail
-    (Johnson 1978), with room for further losses of the size that causes the skew.
+    A plain bootstrap interval is too narrow where a few large losses dominate, or where no example has changed. Two
+    corrections make up for that. The interval is widened as if one more example had lost `unseen` points and one had
+    gained them (Bonett and Price 2012). It is also extended on the side of the skew (Johnson 1978), with room for
+    further losses of the size that causes the skew.
     """
     count, centre = len(after), float(drop(before, after))
     draws = drop(*resampled(before, after)).double()
@@ -41,7 +44,7 @@ def paired_interval(
 
 
 def resampled(*tables: Statistics) -> list[Statistics]:
-    """Give each table the same bootstrap weights. They are seeded, so an interval is the same every time."""
+    """Return the tables with the same bootstrap weights. The weights are seeded, so intervals are reproducible."""
     generator = seeded("bootstrap")
     chosen = torch.randperm(len(tables[0]), generator=generator)[:_MOST_ROWS].sort().values
     draws = torch.randint(len(chosen), (_RESAMPLES, len(chosen)), generator=generator)
@@ -50,6 +53,6 @@ def resampled(*tables: Statistics) -> list[Statistics]:
 
 
 def spread_of_one_row(metric: Callable[[Statistics], Tensor], rows: Statistics) -> float:
-    """Return how much the metric varies from one example to the next, as the standard deviation of a mean implies."""
+    """Return the metric's per-example standard deviation: its bootstrap standard error × sqrt(number of rows)."""
     draws = metric(*resampled(rows))
     return float(draws[draws.isfinite()].std()) * float(min(len(rows), _MOST_ROWS) ** 0.5)

@@ -1,4 +1,4 @@
-"""How each family of detectors writes its boxes. A decoder reads them in torch, and gives the same as usage code."""
+"""Decoders for the output format of each family of detectors. Each decodes in torch, and also as usage code."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,10 +14,9 @@ from compress.core.inputs import Inputs, batch_size, named_outputs, tensors_in
 from compress.errors import InputError
 
 LOWEST_SCORE, NMS_IOU = 0.01, 0.65
-"""These are YOLOX's settings for COCO. Candidates below the score are dropped, and overlaps above the IoU
-suppressed."""
+"""The score threshold and the IoU threshold of non-maximum suppression (NMS). They are YOLOX's settings for COCO."""
 MOST_DETECTIONS, _MOST_OF_A_CLASS = 300, 100
-"""COCO counts at most 100 detections of a class in a picture."""
+"""The most detections kept for a picture, in all and of one class. COCO counts at most 100 of a class."""
 _YOLOX_STRIDES = (8, 16, 32, 64)
 _BEST_CLASS = "scores, classes = class_scores.max(1), class_scores.argmax(1)"
 _CORNERS = "boxes = np.concatenate([centres - sizes / 2, centres + sizes / 2], 1)"
@@ -37,13 +36,14 @@ def _corners(centres_and_sizes: Tensor) -> Tensor:
 
 
 class Decoder:
-    """By default, `parts` gives all candidates' corners as (batch, candidates, 4), and their scores for each class."""
+    """Turns a detector's outputs into detections. Each subclass reads one output format."""
 
     wanted = ""
-    """This is the output's shape, in words."""
+    """The expected shape of the output, in words for error messages."""
     suppresses = True
+    """Whether the candidates need non-maximum suppression."""
     is_differentiable = True
-    """If false, the parts are the raw outputs."""
+    """Whether `parts` decodes boxes and scores differentiably. If not, it returns the raw outputs."""
     is_ranked = False
     """Whether the model sorts its rows, so that two models' rows have to be paired by their boxes."""
 
@@ -54,7 +54,10 @@ class Decoder:
         return True
 
     def parts(self, output: Tensor, outputs: Any, inputs: Inputs) -> tuple[Tensor, ...]:
-        """`output` is the one that the answer reads, and `outputs` has all of them."""
+        """Return, by default, all candidates' corners as (batch, candidates, 4), and their scores for each class.
+
+        `output` is the one that the answer reads, and `outputs` has all of them.
+        """
         raise NotImplementedError
 
     def candidates(self, parts: Sequence[Tensor], inputs: Inputs) -> list[Tensor]:
@@ -76,7 +79,7 @@ class Decoder:
         return found
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
-        """Return Python that makes `boxes`, `scores` and `classes` of `output`, with `height` and `width` at hand."""
+        """Return Python lines that compute `boxes`, `scores` and `classes` from `output`, `height` and `width`."""
         raise NotImplementedError
 
 
@@ -113,7 +116,7 @@ class YoloV5(Decoder):
 
 
 class YoloX(YoloV5):
-    """Each row has its centre as an offset from its grid cell, and the logarithms of its sides, both in strides."""
+    """Decodes YOLOX's rows: a centre as an offset from its grid cell, and log width and height, all in strides."""
 
     wanted = "[batch, cells, 5 + classes], with a row for each cell of the grids at strides 8, 16 and 32"
     strides: tuple[int, ...] = _YOLOX_STRIDES[:3]
@@ -148,6 +151,8 @@ class YoloX(YoloV5):
 
 
 class EndToEnd(Decoder):
+    """Reads the rows of a detector that outputs final detections, which need no non-maximum suppression."""
+
     wanted = "rows of x1, y1, x2, y2, score and class"
     suppresses, is_ranked = False, True
 
@@ -166,7 +171,7 @@ class EndToEnd(Decoder):
 
 
 class Detr(Decoder):
-    """DETR's last class is "no object". Its successors have none, and score each class by itself."""
+    """Decodes DETR, whose last class is "no object", and its successors, which score each class with a sigmoid."""
 
     wanted = "logits of [batch, queries, classes], beside boxes of [batch, queries, 4]"
     suppresses = False
@@ -243,8 +248,10 @@ class OwnPostProcessing(_FromRawOutputs):
         return [torch.column_stack([each["boxes"], each["scores"], each["labels"]]) for each in found]
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
-        """Only a detector that torchvision builds by name, and that has no layers after its head, can be finished
-        without its weights."""
+        """Return lines that run torchvision's own post-processing, or no lines if that is impossible without weights.
+
+        It is possible only for a detector that torchvision builds by name, and that has no layers after its head.
+        """
         if not (built := about.get("torchvision_detector")):
             return []
         return [

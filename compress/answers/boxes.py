@@ -34,18 +34,26 @@ from compress.core.statistics import Columns, Statistics
 from compress.errors import InputError
 
 CONFIDENT = 0.25
-"""A detection with this score is shown, and counts as true where there are no labels. It is Ultralytics' default."""
+"""The score from which a detection is shown, and counts as true without labels. It is Ultralytics' default."""
 _BOX_ERROR = 0.17
-"""The scale of a detector's own error, as 1 - IoU with the true box. With it, about 66% of the hits hold at IoU
-0.75."""
+"""The Rayleigh scale of a detector's own localization error, measured as 1 - IoU with the true box.
+
+With it, about 66% of the hits hold at IoU 0.75.
+"""
 _BOX_WEIGHT = 5.0
-"""Moving a side by a tenth of the box costs as much as a KL divergence of 0.05 in its score. It is a guess."""
+"""The weight of the box term in the imitation loss. It is a guess.
+
+Moving a side by a tenth of the box costs as much as a KL divergence of 0.05 in its score.
+"""
 _NEGLIGIBLE = 1e-4
 _FEWEST_BOXES = 10
 
 
 class Boxes(Answer):
-    """Targets are rows of x1, y1, x2, y2, class and a flag for a crowd, in the input's pixels. Padding has class -1."""
+    """A detector's boxes, scored by COCO's mAP.
+
+    Targets are rows of x1, y1, x2, y2, class and a flag for a crowd, in the input's pixels. Padding has class -1.
+    """
 
     kind = "boxes"
     summary = "detections"
@@ -88,10 +96,10 @@ class Boxes(Answer):
     def read(self, outputs: Any, inputs: Inputs) -> Reading:
         return Reading(self.decoder.parts(self.select(outputs).float(), outputs, inputs))
 
-    # Imitating the original, before any box is suppressed
+    # Imitating the original, before non-maximum suppression
 
     def _divergences(self, student: Sequence[Tensor], teacher: Sequence[Tensor]) -> Tensor:
-        """Return each picture's loss. A candidate's box counts as far as the teacher believes in it."""
+        """Return each picture's imitation loss. Each candidate's box error is weighted by the teacher's best score."""
         if not self.decoder.is_differentiable:
             pairs = [pair for pair in zip(student, teacher, strict=True) if pair[0].is_floating_point()]
             errors = [mean_of_each((a - b).square()) / b.var().clamp_min(1e-12) for a, b in pairs if a.shape == b.shape]
@@ -129,7 +137,11 @@ class Boxes(Answer):
         return {"found": _padded(found, -1), "hits": _padded(hits, 0), "truth": truth}
 
     def _precisions(self, rows: Statistics, against: str) -> dict[int, Tensor]:
-        """Judge `against` the `labels`, the original's `confident` detections, or all of those as `likely` boxes."""
+        """Return each class's AP against the ground truth that `against` names.
+
+        It is "labels" for the data's boxes, "confident" for the original's confident detections, or "likely" for all
+        the original's detections, weighted by their scores.
+        """
         found = rows["found"]
         if against == "labels":
             true_classes, weights = rows["truth"][..., 4], (rows["truth"][..., 4] >= 0) & (rows["truth"][..., 5] == 0)
@@ -171,12 +183,15 @@ class Boxes(Answer):
         }
 
     def agreement(self, rows: Statistics) -> Figures:
-        """The agreement is the mAP with the original's confident detections as the truth."""
+        """Return the mAP with the original's confident detections as the ground truth."""
         return {"agreement": self._by_threshold(rows, "confident").mean(-1)}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        """The agreement falls far faster than the mAP, since it takes the original for perfect. So here each of the
-        original's detections is real only as likely as its score says, and lies only about where the object does."""
+        """Return the fall in the expected mAP, with the original's detections as an uncertain ground truth.
+
+        Each of them is real with the probability of its score, and has a localization error. The agreement assumes that
+        the original is perfect, so it falls far faster than the true mAP.
+        """
         was, now = (self._precisions(rows, "likely") for rows in (before, after))
         mass = {label: float(before["original"][..., 4][before["original"][..., 5] == label].sum()) for label in was}
         if not (labels := [label for label in was if mass[label] >= min(0.5, max(mass.values()))]):
@@ -233,7 +248,7 @@ class Boxes(Answer):
         ]
 
     def metadata(self) -> dict[str, Any]:
-        """A user's function is left out, since a file must never name code to run."""
+        """Add the name of a built-in decoder. A user's function is left out, as a file must never name code to run."""
         return super().metadata() | ({"answer_decode": self.context.decode} if self.context.decode in DECODERS else {})
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
@@ -278,7 +293,7 @@ def _as_truth(detections: Tensor) -> Tensor:
 
 
 def _likely_hits(found: Tensor, original: Tensor) -> Tensor:
-    """Return each detection's chance to be a hit at each threshold.
+    """Return each detection's probability of being a hit at each IoU threshold.
 
     The original's own error follows a Rayleigh distribution, and the distance from its box adds to that in quadrature.
     """
@@ -303,6 +318,7 @@ def _sides(boxes: Tensor) -> Tensor:
 
 
 def _belief(scores: Tensor) -> Tensor:
+    """Return each candidate's highest class score."""
     return scores.amax(2) if scores.numel() else scores.sum(2)
 
 

@@ -14,7 +14,7 @@ from compress.core.inputs import tensors_in
 from compress.core.statistics import Columns, Statistics
 from compress.errors import InputError
 
-_AUXILIARY_WEIGHT = 0.3  # as GoogLeNet's extra heads are trained
+_AUXILIARY_WEIGHT = 0.3  # the loss weight of auxiliary heads, as in GoogLeNet
 _POINTS_PER_NAT = 30
 """The estimated drop for a KL divergence of 1. It measured 25 to 37 on validation data for most pruned models."""
 _NEARLY_PERFECT = 97
@@ -61,8 +61,10 @@ class Class(Logits):
         return 100 * int(rows["truth"].bincount().max()) / len(rows)
 
     def is_guessing(self, rows: Statistics) -> bool:
-        """Compare with answers that are drawn as often as the model gives them. A model that finds a rare class may
-        score below a constant answer, and is not guessing."""
+        """Tell whether the accuracy is near that of random predictions with the model's own class frequencies.
+
+        A constant answer is the wrong yardstick: a model that finds a rare class may score below it without guessing.
+        """
         classes = int(max(rows["truth"].max(), rows["predicted"].max())) + 1
         true, given = (rows[name].bincount(minlength=classes) / len(rows) for name in ("truth", "predicted"))
         return is_near_chance(float(rows.mean("right")), 100 * float((true * given).sum()), len(rows))
@@ -76,7 +78,7 @@ class Class(Logits):
             "same": 100.0 * (now == was),
             "expected": 100 * probabilities.gather(1, now[:, None])[:, 0],
             "divergence": kl_divergence(reading.values, original.values, 1),
-            "change": was_sure * (now != was),  # an answer that the original was sure of is no near tie
+            "change": was_sure * (now != was),  # Confident answers that flip rank above near ties.
         }
 
     def agreement(self, rows: Statistics) -> Figures:
@@ -89,7 +91,10 @@ class Class(Logits):
         return float(rows.mean("right")) >= _NEARLY_PERFECT
 
     def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:
-        """Few answers change on a few hundred examples, while every probability does. So the divergence counts too."""
+        """Use the larger of the estimate and the drop that the KL divergence implies.
+
+        On a few hundred examples few predictions change, while every probability does.
+        """
         return super().suspected_drop(max(estimate, _POINTS_PER_NAT * divergence), divergence, has_targets)
 
     def by_class(self, before: Statistics | None, after: Statistics) -> list[dict[str, Any]]:
@@ -114,6 +119,6 @@ class Class(Logits):
 
 
 def _numbers(targets: Tensor) -> Tensor:
-    """Return the class numbers, also of targets that are one-hot rows or a column."""
+    """Return the targets as class indices. They may also be one-hot rows or a single column."""
     is_one_hot = targets.ndim == 2 and targets.shape[1] > 1
     return targets.argmax(1) if is_one_hot else targets.flatten().to(torch.long)

@@ -1,4 +1,4 @@
-"""The answer of an encoder: a vector for each input, which its user compares with others by their cosine."""
+"""The answer of an encoder: an embedding for each input, which is compared with others by cosine similarity."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -14,15 +14,17 @@ from compress.core.statistics import Columns, Statistics
 
 _NEIGHBOURS = 10
 _MOST_SEARCHED = 4000
-"""Nearest neighbours are looked for among so many examples at most, which bounds their table at 64 MB."""
+"""Nearest neighbours are searched among at most this many examples, which limits a similarity matrix to 64 MB."""
 _LINEAR_POINTS, _QUADRATIC_POINTS = 12, 36
 """With x = 1 - centred cosine, the estimated drop is 12·x + 36·x² points. That is up to four times the drops that
 were measured for pruned versions of MiniLM on the STS Benchmark, and about half of those of the tests' tiny encoder."""
 
 
 class Embedding(Answer):
-    """With targets, a group is a pair of texts, and its target says how similar they are. An encoder without pooling
-    gives a vector for each token, and each of those is compared."""
+    """An embedding for each input. An encoder without pooling gives one for each token, and each is compared.
+
+    With targets, a group is a pair of texts, and its target says how similar they are.
+    """
 
     kind = "embedding"
     summary = "a vector"
@@ -36,7 +38,8 @@ class Embedding(Answer):
         self.accepts_targets = context.has_groups
         self.centre, self.variance = torch.zeros(()), 1.0
         """The original's mean embedding, and the mean squared distance from it. Some encoders put all inputs close
-        together, so that only a cosine around their centre shows damage."""
+        together, so that damage shows only in the cosine after subtracting this mean (the centred cosine).
+        """
 
     def read(self, outputs: Any, inputs: Inputs) -> Reading:
         reading = super().read(outputs, inputs)
@@ -52,7 +55,7 @@ class Embedding(Answer):
         vectors = torch.cat([_vectors(reading) for reading, _ in original])
         self.centre = vectors.mean(0)
         if not (variance := float((vectors - self.centre).square().sum(1).mean())) > 1e-10 * self.centre.square().sum():
-            # The inputs are all alike, so they have no centre to speak of.
+            # The embeddings are all nearly equal, so centring would leave only noise.
             self.centre, variance = torch.zeros(()), max(float(vectors.square().sum(1).mean()), 1e-20)
         self.variance = variance
 
@@ -105,7 +108,7 @@ class Embedding(Answer):
         return is_uncorrelated(float(self.metrics(rows)["spearman"]), len(rows))
 
     def agreement(self, rows: Statistics) -> Figures:
-        """The agreement is the centred cosine, and `neighbours` is how many of the 10 nearest stay."""
+        """Return the centred cosine in percent, the plain cosine, and how many of the 10 nearest neighbours stay."""
         kept = _NEIGHBOURS * rows.percent("neighbours", "searched") / 100
         return {"agreement": 100 * rows.mean("centred"), "cosine": rows.mean("cosine"), "neighbours": kept}
 

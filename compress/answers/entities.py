@@ -1,4 +1,4 @@
-"""Entities from a sentence's tags, by the rules of the CoNLL evaluation. They cover IOB1, IOB2, IOBES and BILOU."""
+"""Extracting entities from a sentence's tags by the rules of the CoNLL evaluation, for IOB1, IOB2, IOBES and BILOU."""
 
 import re
 from collections.abc import Sequence
@@ -11,13 +11,15 @@ _SYNONYMS = {"L": "E", "U": "S"}
 
 
 class Entity(NamedTuple):
+    """An entity that covers `words[start:stop]`. `type` is an index into `TagScheme.types`."""
+
     type: int
     start: int
     stop: int
 
 
 class TagScheme:
-    """What each tag of a list means: the type of its entity, and whether it can continue or be continued."""
+    """A parsed tag set: each tag's entity type, and whether the tag can continue an entity or be continued."""
 
     def __init__(self, tags: Sequence[str]) -> None:
         matches = [_TAG.fullmatch(tag) for tag in tags]
@@ -42,8 +44,10 @@ class TagScheme:
         return set(found)
 
     def expected_counts(self, probabilities: np.ndarray, predicted: set[Entity]) -> tuple[float, float]:
-        """Return how many of the predicted entities are right, and how many true entities there are, on average, if
-        each word's true tag is drawn from its row of `probabilities`."""
+        """Return the expected number of correct entities in `predicted`, and the expected number of true entities.
+
+        Each word's true tag is assumed to be drawn independently from its row of `probabilities`.
+        """
         tags = probabilities.shape[1]
         membership = np.array([[kind == each for each in range(len(self.types))] for kind in self.type_of[:tags]])
         inside = probabilities @ (membership & np.array(self.continues[:tags])[:, None])

@@ -1,4 +1,4 @@
-"""The one evaluation loop, and the comparison of a model with its original that is built on it."""
+"""The evaluation loop, and the comparison of a model with its original."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -20,39 +20,40 @@ from compress.core.statistics import Columns, Statistics
 Predictor = Callable[..., Any]
 """A torch model, or an ONNX file."""
 _FEWEST_TO_GIVE_UP = 64
-"""A model is not given up on fewer examples than this."""
+"""An evaluation stops early only after at least this many examples."""
 _KEPT_BYTES = 1 << 28
-"""The original's answers are kept up to this size. Beyond it, the original runs again beside each model."""
+"""The original's answers are cached up to this size. Batches beyond it are recomputed for each model."""
 
 
 @dataclass(frozen=True)
 class Drop:
-    """What a model loses against its original."""
+    """How much worse a model is than its original."""
 
     points: float
-    """The loss in the metric's own points, so positive is worse."""
+    """The drop in the metric's own unit. Positive is worse."""
     low: float | None
     high: float | None
-    """A 95% interval, where the metric has statistics for each example."""
+    """`low` and `high` are a 95% confidence interval, or None if the metric has no per-example statistics."""
     examples: int
     kind: Literal["measured", "estimated"]
     expected: float
-    """The drop as it is estimated without targets."""
+    """The drop as estimated without targets."""
     divergence: float
-    """The mean KL divergence of probabilities, or else the squared error as a share of the outputs' variance."""
+    """The mean KL divergence for probabilities. For other outputs, the squared error relative to their variance."""
     metric: float
+    """The model's own value of the metric."""
     suspected: float = 0.0
-    """The drop that the changed outputs suggest, for where `points` rests on few examples."""
+    """The drop that the change in the outputs suggests. `adjusted` uses it where `points` is uncertain."""
     may_be_memorized: bool = False
     """Whether the original does so well on these examples that it may have been trained on them."""
 
     @property
     def adjusted(self) -> float:
-        """The drop that a search goes by.
+        """The drop by which a search judges a candidate: `points`, shrunk upwards towards `suspected`.
 
-        A few hundred examples measure a drop poorly, and among many candidates one is lucky. So it is drawn up towards
-        the suspected drop, as far as its interval is wide. Examples that the original has learned by heart stay right
-        long after new ones have gone wrong, so on those the suspected drop counts in full.
+        A few hundred examples measure a drop poorly, and among many candidates one is lucky. So the wider the
+        confidence interval, the more weight `suspected` gets. Memorized examples stay right long after new ones have
+        gone wrong, so on those `suspected` counts in full.
         """
         if self.may_be_memorized:
             return max(self.points, self.suspected)
@@ -63,10 +64,10 @@ class Drop:
 
 
 class Evaluation:
-    """Runs models over the same examples, and collects statistics for each example.
+    """Runs models over the same examples, and collects per-example statistics.
 
-    With a `metric`, the statistics are against the data's targets. With an `original`, they are against its answers,
-    which are computed once and kept as far as they fit.
+    With a `metric`, the statistics compare the outputs with the data's targets. With an `original`, they compare them
+    with its answers, which are cached up to `_KEPT_BYTES`.
     """
 
     def __init__(
@@ -77,7 +78,7 @@ class Evaluation:
         original: Predictor | None = None,
         measured_part: Callable[[Predictor], Predictor] = lambda predict: predict,
     ) -> None:
-        """`measured_part` gives what is judged of a model, such as a detector's network without its box decoding."""
+        """`measured_part` maps a model to the part that is evaluated, such as a detector without its box decoding."""
         self.measured_part = measured_part
         self.answer, self.batches, self.metric, self.original = answer, batches, metric, original
         self._kept: dict[int, Reading] = {}
@@ -106,7 +107,7 @@ class Evaluation:
             yield columns
 
     def _predictions(self, predict: Predictor, examples: Examples) -> Any:
-        """The model gets a copy of the inputs, as it may overwrite them."""
+        """Run the model in evaluation mode on a copy of the inputs, since it may overwrite them."""
         with in_mode(predict, False) if isinstance(predict, nn.Module) and predict.training else nullcontext():
             return self.answer.predictions(predict, cloned(examples.inputs))
 
@@ -116,7 +117,7 @@ class Evaluation:
         reading = known or self.answer.read(self._predictions(self._measured_original, examples), examples.inputs)
         reading = self.answer.remember(reading, examples)
         if (size := sum(tensor.nbytes for tensor in tensors_in(reading))) <= self._room:
-            # A copy, since a view would keep all that it was cut from.
+            # Copy the tensors, since a view would keep its whole base tensor alive.
             self._kept[number] = map_tensors(lambda tensor: tensor.to("cpu", copy=True), reading)
             self._room -= size
         return reading
@@ -142,6 +143,7 @@ class Evaluation:
         return self.metric.metric if self.metric else "agreement"
 
     def figures(self, rows: Statistics) -> Figures:
+        """Return the metrics of these rows, with the agreement with the original where that applies."""
         if self.metric is None:
             return self.answer.agreement(rows) | {"loss": rows.mean("divergence")}
         has_agreement = self.original is not None and self.metric is self.answer
@@ -149,7 +151,7 @@ class Evaluation:
 
     @cached_property
     def baseline(self) -> Statistics:
-        """The original's own rows."""
+        """The statistics of the original itself."""
         return self._finished(self._baseline_by_batch)
 
     @cached_property
@@ -158,13 +160,14 @@ class Evaluation:
         return list(self._rows_by_batch(self.original))
 
     def drop_of(self, predict: Predictor, is_lost: Callable[[Drop], bool] | None = None) -> Drop:
-        """If `is_lost` holds for the drop on the first quarter of the batches, that drop is returned at once.
+        """Evaluate a model, and return its drop against the original.
 
-        Texts are sorted by length, so for them that quarter has the shortest.
+        If `is_lost` holds for the drop on the first quarter of the batches, stop early and return that drop. Texts are
+        sorted by length, so that quarter has the shortest ones.
         """
         before, rest = self._baseline_by_batch, self._rows_by_batch(predict)
         first = list(islice(rest, len(before) // 4))
-        has_groups = any("group" in columns for columns in first)  # A part would cut pairs and queries apart.
+        has_groups = any("group" in columns for columns in first)  # An early stop would split pairs and queries.
         if is_lost and not has_groups and sum(len(columns["position"]) for columns in first) >= _FEWEST_TO_GIVE_UP:
             early = self.compare(self._finished(before[: len(first)]), self._finished(first))
             if is_lost(early):
@@ -172,7 +175,7 @@ class Evaluation:
         return self.compare(self.baseline, self._finished([*first, *rest]))
 
     def points_of(self, predict: Predictor) -> float:
-        """Return the drop alone, which spares the bootstrap."""
+        """Return only the drop's points, without the cost of the bootstrap."""
         return _or_worst(self.points(self.baseline, self.run(predict)))
 
     def points(self, before: Statistics, after: Statistics) -> Tensor:
@@ -186,6 +189,7 @@ class Evaluation:
         return self.metric.metrics(rows)[self.metric.metric]
 
     def compare(self, before: Statistics, after: Statistics) -> Drop:
+        """Return the drop from the original's rows (`before`) to a model's (`after`), with its confidence interval."""
         points, divergence = _or_worst(self.points(before, after)), max(_or_worst(after.mean("divergence")), 0.0)
         if self.metric is None:
             points = max(points, 0.0)
@@ -193,7 +197,7 @@ class Evaluation:
         if self.metric in (None, self.answer):
             expected = max(_or_worst(self.answer.estimate_drop(before, after)), 0.0)
             suspected = self.answer.suspected_drop(expected, divergence, self.metric is not None and not is_memorized)
-        else:  # nothing can estimate a metric of the user's own
+        else:  # A user-defined metric can't be estimated without targets.
             expected, suspected = points, 0.0
         if divergence == math.inf and self.metric in (None, self.answer):  # NaN outputs still have an argmax
             points = math.inf
@@ -217,5 +221,5 @@ class Evaluation:
 
 
 def _or_worst(value: Tensor) -> float:
-    """A figure that is not a number comes from a broken model, and must not pass a bound."""
+    """Return the value as a float, with NaN as infinity, so that a broken model can't pass a bound."""
     return math.inf if value.isnan() else float(value)

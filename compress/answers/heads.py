@@ -21,7 +21,7 @@ _KIND_OF_HEAD = {
     "WithProjection": "embedding",
     "Model": "embedding",
 }
-"""By the end of a transformers class's name. The first match counts."""
+"""Maps the suffix of a transformers class name to a kind. The first match counts."""
 _GENERATING_HEADS = ("ForConditionalGeneration", "ForSpeechSeq2Seq", "ForSeq2SeqLM", "MarianMTModel")
 _IMAGENET_CLASSES = (1000, 1001, 11221, 11821, 21841, 21843)
 
@@ -43,7 +43,7 @@ def kind_of_architecture(architecture: str, config: Mapping[str, Any]) -> str | 
 
 
 def kind_of_model(model: Any) -> str | None:
-    """Return the kind that a module shows by its class. A head of the user's own may mean anything, and gives None."""
+    """Return the kind that a module's class implies. A user-defined head may mean anything, so it gives None."""
     libraries = {each.__module__.partition(".")[0]: each.__name__ for each in reversed(type(model).__mro__)}
     if "transformers" in libraries and hasattr(model, "config"):
         named = next(each.__name__ for each in type(model).__mro__ if each.__module__.startswith("transformers"))
@@ -59,8 +59,11 @@ def kind_of_model(model: Any) -> str | None:
 
 
 def image_encoder_output(model: Any, names: list[str]) -> str | None:
-    """Return `pooler_output` where it is an image encoder's embedding, as DINOv2's is. BERT's pooler, which ViT has
-    too, is a layer with a tanh that was trained for another purpose or not at all."""
+    """Return "pooler_output" if that output is an image encoder's embedding, as in DINOv2, and otherwise None.
+
+    A BERT-style pooler, which ViT has too, doesn't count. It is a dense layer with a tanh that was trained for another
+    purpose or not at all.
+    """
     is_bert_style = hasattr(getattr(model, "pooler", None), "dense")
     takes_images = getattr(model, "main_input_name", "pixel_values") == "pixel_values"
     return "pooler_output" if "pooler_output" in names and takes_images and not is_bert_style else None

@@ -1,4 +1,4 @@
-"""Deciding a model's answer: from what was declared, or else from the model, the targets and the outputs."""
+"""Inferring a model's kind of answer: from what was declared, or else from the model, the targets and the outputs."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
@@ -33,7 +33,7 @@ _LOGITS_BY_RANK = {2: "class", 3: "tags", 4: "mask"}
 
 
 class _SigmoidWatcher(TorchFunctionMode):
-    """Keeps the last result of a sigmoid, to tell probabilities from logits that happen to lie between 0 and 1."""
+    """Records the last sigmoid's result, to tell probabilities from logits that happen to lie between 0 and 1."""
 
     last: Tensor | None = None
 
@@ -47,10 +47,10 @@ class _SigmoidWatcher(TorchFunctionMode):
 def settle_answer(
     kind: str | None, context: AnswerContext, model: Callable[..., Any], examples: Examples, assume_logits: bool = False
 ) -> Answer:
-    """Run the model on a batch, complete the context from what it gives, and return its checked answer.
+    """Run the model on a batch, fill in `context` from its outputs, and return its answer after checking it.
 
-    `kind` is what the user or the model's files have declared, if anything. With `assume_logits`, outputs that show
-    nothing else are taken for logits. Otherwise they get the `Unknown` answer.
+    `kind` is what the user or the model's files have declared, if anything. Outputs whose kind can't be inferred are
+    read as logits with `assume_logits`, and otherwise get the `Unknown` answer.
     """
     with _SigmoidWatcher() as sigmoid:
         outputs = _outputs(model, examples.inputs)
@@ -70,7 +70,7 @@ def answer_for(
     assume_logits: bool,
     last_sigmoid: Tensor | None = None,
 ) -> Answer:
-    """As `settle_answer`, from outputs that are at hand, and without the check."""
+    """Infer the answer as `settle_answer` does, but from given outputs and without checking it."""
     if isinstance(outputs, Tensor) and (signature := signature_of(model)):
         outputs = {signature.outputs[0].name: outputs}
     named = named_outputs(outputs)
@@ -87,7 +87,7 @@ def answer_for(
         context.axis = _channel_axis(model, main.shape, context.masks_of(examples.inputs))
         is_sigmoid = last_sigmoid is not None and torch.equal(last_sigmoid.float().flatten(), main.flatten())
         context.gives_probabilities = is_sigmoid or _is_softmax(main, context.axis)
-    elif isinstance(examples.inputs, Mapping):  # an ONNX file, whose metadata has told the rest
+    elif isinstance(examples.inputs, Mapping):  # An ONNX file's metadata has set the rest of the context.
         context.masks_of = partial(real_tokens, nn.Identity())
 
     if kind is None and examples.targets is not None:
@@ -113,14 +113,14 @@ def _outputs(model: Callable[..., Any], inputs: Inputs) -> Any:
 def _declared_kind(model: nn.Module, examples: Examples) -> str | None:
     kind = kind_of_model(model)
     if kind == "transcript":
-        return None  # Bare batches come without a tokenizer, so their logits are judged as they are.
+        return None  # Plain batches have no tokenizer to decode with, so their logits are judged directly.
     if kind == "score" and not _holds_pairs(model, examples.inputs):
         return "values" if examples.targets is None else None
     return kind
 
 
 def _holds_pairs(model: Any, inputs: Inputs) -> bool:
-    """Tell pairs of texts by their segment numbers or, as RoBERTa has none, by a separator within the text."""
+    """Tell whether the inputs are text pairs, by `token_type_ids` or, as RoBERTa has none, by an inner separator."""
     if not isinstance(inputs, Mapping) or "input_ids" not in inputs:
         return False
     if "token_type_ids" in inputs and inputs["token_type_ids"].any():
@@ -131,7 +131,10 @@ def _holds_pairs(model: Any, inputs: Inputs) -> bool:
 
 
 def _find_embedding(context: AnswerContext, model: Any, named: dict[str, Tensor], inputs: Inputs) -> None:
-    """An image encoder's first output has a vector for each patch. Its embedding is pooled, or else the first token."""
+    """Set in `context` where an image encoder's embedding is: its pooled output, or else its first (CLS) token.
+
+    The default, `last_hidden_state`, would give a vector for each patch.
+    """
     is_image = tensors_in(inputs)[0].ndim == 4
     has_projection = named.keys() & set(answer_class("embedding").usual_outputs) - {"last_hidden_state"}
     if context.output or context.pooling or has_projection or not (is_image and "last_hidden_state" in named):
@@ -142,9 +145,9 @@ def _find_embedding(context: AnswerContext, model: Any, named: dict[str, Tensor]
 
 
 def _output_for_targets(named: dict[str, Tensor], targets: Tensor, answer: Answer) -> str | None:
-    """Return the output whose shape fits the targets best, unless that is the one which would be read anyway.
+    """Return the name of the output whose shape fits the targets best, or None if it would be read anyway.
 
-    For class numbers it is the narrowest output with enough classes, since features are wider than logits.
+    For class indices it is the narrowest output with enough classes, since features are wider than logits.
     """
     if len(named) < 2 or named.keys() & {*answer.usual_outputs, "out"} or not isinstance(targets, Tensor):
         return None
@@ -159,7 +162,7 @@ def _output_for_targets(named: dict[str, Tensor], targets: Tensor, answer: Answe
 
 
 def _channel_axis(model: nn.Module, shape: Sequence[int], masks: list[Tensor]) -> int:
-    """Of three axes, tokens have their classes last, and a convolution over time has them second."""
+    """Return the output's class or channel axis. In a 3-D output it is 2 for tokens, and 1 after a 1-D convolution."""
     if len(shape) != 3:
         return 1
     if shape[1] != shape[2] and any(mask.shape == shape[:2] for mask in masks):
@@ -197,7 +200,7 @@ def _kind_of_targets(output: Tensor, examples: Examples) -> str:
 
 
 def _kind_of_outputs(output: Tensor, axis: int, inputs: Inputs, assume_logits: bool) -> str | None:
-    """Return the kind that bare outputs give away, if they do."""
+    """Infer the kind from the outputs alone, or return None if they are ambiguous."""
     if output.ndim == 4 and _resembles(output, tensors_in(inputs)[0]):
         return "image"
     if output.ndim not in _LOGITS_BY_RANK:
@@ -211,7 +214,7 @@ def _kind_of_outputs(output: Tensor, axis: int, inputs: Inputs, assume_logits: b
 
 
 def _resembles(output: Tensor, given: Tensor) -> bool:
-    """Tell whether each channel of the output shows the input's picture, as a denoiser's or an upscaler's does."""
+    """Tell whether each output channel correlates with the input's, as a denoiser's or an upscaler's does."""
     if given.ndim != 4 or output.shape[1] != given.shape[1] or output.shape[1] > 4:
         return False
     size = max(1, given.shape[2] // 2), max(1, given.shape[3] // 2)  # halving averages some of the noise away
@@ -220,7 +223,7 @@ def _resembles(output: Tensor, given: Tensor) -> bool:
 
 
 def _possible_kinds(output: Tensor, context: AnswerContext) -> list[str]:
-    """Return what bare outputs could be, apart from values."""
+    """Return the kinds other than `values` that ambiguous outputs could be."""
     if output[0].numel() == 1:
         return ["labels"]
     if output.ndim == 2:
@@ -233,7 +236,7 @@ def _possible_kinds(output: Tensor, context: AnswerContext) -> list[str]:
 def sample_of(
     answer: Answer, original: Callable[..., Any], batches: Iterable[Inputs]
 ) -> Iterator[tuple[Reading, Examples]]:
-    """Yield the original's answers to the first inputs, for `Answer.fit`. Nothing runs until they are asked for."""
+    """Lazily yield the original's answers to the first inputs, for `Answer.fit`."""
     seen = 0
     for inputs in batches:
         wanted = max(8, min(_MOST_INPUTS, _MOST_VALUES // values_per_input(inputs)))
@@ -244,7 +247,7 @@ def sample_of(
 
 
 def answer_of(samples: Samples) -> Answer:
-    """Return the answer of a policy's model. Outside a recipe there is no task to know it, so it is settled here."""
+    """Return the answer of the model in `samples`. Outside a recipe no task has set it, so it is inferred here."""
     if samples.answer is None:
         context, inputs = (
             AnswerContext(samples.declared.output, decode=samples.declared.decode),

@@ -14,7 +14,7 @@ from compress.core.inputs import Inputs
 from compress.core.statistics import Columns, Statistics
 
 _SUREST = 1e-7
-"""How close to 0 or 1 a float32 probability can be and still give its logit back."""
+"""Probabilities are clamped this far from 0 and 1, so that their logits stay finite in float32."""
 
 
 class Labels(Answer):
@@ -67,7 +67,7 @@ class Labels(Answer):
         return {"f1": rows.f1("hits", "predicted", "true"), "loss": rows.mean("loss")}
 
     def chance(self, rows: Statistics) -> float:
-        """Return the F1 of decisions that say yes to each label as often as the model does, but at random."""
+        """Return the F1 of random predictions that choose each label as often as the model does."""
         true, chosen = rows.mean("truth"), rows.mean("chosen")
         return float(200 * (true * chosen).sum() / (true + chosen).sum().clamp_min(1e-9))
 
@@ -90,8 +90,11 @@ class Labels(Answer):
         return {"agreement": rows.f1("original_hits", "predicted", "original_true")}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        """Take the fall of the expected F1. Saying yes too often can raise that, so the expected number of decisions
-        that the changes make wrong is a floor under it."""
+        """Return the fall in the expected F1, with the original's probabilities as the ground truth.
+
+        Predicting too many labels can raise the expected F1. So the expected number of decisions that the changes make
+        wrong, relative to the F1's denominator, is a lower bound.
+        """
         was, now = (rows.f1("expected_hits", "predicted", "expected_true") for rows in (before, after))
         decisions = after.mean("predicted") + after.mean("expected_true")
         return torch.maximum(was - now, 100 * after.mean("regret") / decisions.clamp_min(1e-9))

@@ -1,4 +1,4 @@
-"""What the kinds share whose outputs are logits for a softmax: classes, tags, spans, next tokens and masks."""
+"""The base of the answers whose outputs are logits for a softmax: classes, tags, spans, next tokens and masks."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,13 +12,16 @@ from compress.core.inputs import Inputs
 from compress.core.padding import mean_without_padding
 
 LOWEST_LOGIT = -1e30
-"""Stands in for a logit of -inf, with which a class that both models rule out would give NaN."""
+"""Replaces a logit of -inf, which would make the KL divergence NaN for a class that both models rule out."""
 SENSITIVITY_TEMPERATURE = 2.0
-"""Softens the probabilities that weigh a layer's errors. At 1, a few doubtful inputs would decide alone."""
+"""The temperature of the probabilities that weight a layer's errors. At 1, a few uncertain inputs would dominate."""
 
 
 def labels_line(about: Mapping[str, Any]) -> str:
-    """Return the line of usage code that defines `labels`. A user's own ONNX file lacks them, so its code has them."""
+    """Return the line of usage code that defines `labels`.
+
+    It reads them from the file's metadata. An imported ONNX file has none there, so the line then lists them.
+    """
     if not about.get("imported"):
         return "labels = json.loads(session.get_modelmeta().custom_metadata_map['labels'])"
     labels = about.get("labels") or []
@@ -29,7 +32,10 @@ def labels_line(about: Mapping[str, Any]) -> str:
 def soft_target_loss(
     logits: Tensor, teacher_probabilities: Tensor, temperature: float, axis: int = 1, masks: Sequence[Tensor] = ()
 ) -> Tensor:
-    """From "Distilling the Knowledge in a Neural Network" (Hinton 2015): T²·KL, summed over classes, batch mean."""
+    """Return the distillation loss T²·KL(teacher ‖ student), summed over classes and averaged over the batch.
+
+    It is from "Distilling the Knowledge in a Neural Network" (Hinton 2015).
+    """
     log_probabilities = F.log_softmax(logits.clamp_min(LOWEST_LOGIT) / temperature, dim=axis)
     divergences = F.kl_div(log_probabilities, teacher_probabilities, reduction="none").sum(axis)
     return mean_without_padding(divergences, list(masks)) * temperature**2
@@ -42,6 +48,8 @@ def kl_divergence(logits: Tensor, original: Tensor, axis: int) -> Tensor:
 
 
 class Logits(Answer):
+    """The base class of answers that are the logits of a softmax."""
+
     has_temperature = True
     counts_decisions = True
     sensitivity_temperature = SENSITIVITY_TEMPERATURE

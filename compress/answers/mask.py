@@ -26,7 +26,7 @@ class Mask(Logits):
     enough_examples = 100
 
     def logits(self, outputs: Any) -> Tensor:
-        """A single channel is the logit of the foreground, so the background gets a logit of 0."""
+        """Return logits for at least two classes. A single channel is the foreground's, and the background gets 0."""
         values = self.select(outputs).float()
         if values.shape[1] > 1:
             return super().logits(outputs)
@@ -84,7 +84,10 @@ class Mask(Logits):
         return {"agreement": _ious(rows, "original_").nanmean(-1)}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        """A class that the original never gives would only thin out the mean, so it is left out."""
+        """Return the fall in the expected mean IoU.
+
+        Classes that the original never predicts are left out, since they would only dilute the mean.
+        """
         occurs = before["area"].sum(0) > 0
         return (_ious(before, "expected_") - _ious(after, "expected_"))[..., occurs].nanmean(-1)
 
@@ -117,7 +120,10 @@ def _as_masks(targets: Tensor) -> Tensor:
 
 
 def _losses(logits: Tensor, masks: Tensor) -> Tensor:
-    """Average over all pixels, so that a batch's parts add up and an image without labels gives 0."""
+    """Return each image's cross-entropy, averaged over all pixels, including the unlabelled ones.
+
+    That way the losses of a batch's parts add up, and an image without labels gives 0.
+    """
     return mean_of_each(F.cross_entropy(logits, masks, ignore_index=UNLABELLED_PIXEL, reduction="none"))
 
 
@@ -134,5 +140,5 @@ def _areas(found: Tensor, true: Tensor, classes: int) -> tuple[Tensor, Tensor]:
 
 
 def _ious(rows: Statistics, prefix: str) -> Tensor:
-    """Areas are added up over the whole split first."""
+    """Return each class's IoU in percent. Intersections and unions are summed over the whole split before dividing."""
     return 100 * rows.mean(f"{prefix}shared") / rows.mean(f"{prefix}covered")

@@ -15,7 +15,10 @@ _SHOWN_TOKENS = 24
 
 
 class NextToken(TokenLogits):
-    """Targets are the input's own tokens, unshifted, with NO_TARGET for padding, as transformers' `labels` are."""
+    """A language model's next-token logits, scored by perplexity.
+
+    Targets are the input's own tokens, unshifted, with NO_TARGET for padding, like transformers' `labels`.
+    """
 
     kind = "next_token"
     summary = "logits over a vocabulary, for each token"
@@ -73,11 +76,11 @@ class NextToken(TokenLogits):
         return {"agreement": rows.percent("same_tokens", "tokens"), "kl": mean_divergence(rows).clamp_min(0)}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        """On text that the original writes, perplexity grows by the factor e^KL."""
+        """Estimate the percent rise in perplexity. On text sampled from the original, it grows by a factor of e^KL."""
         return self.drop(mean_divergence(before).exp(), mean_divergence(after).exp())
 
     def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:
-        """The estimate counts in full. It is close, and it also holds for text that is unlike the data."""
+        """Return the full estimate, since it is accurate and also holds for text that is unlike the data."""
         return estimate
 
     def show_change(self, before: Statistics, after: Statistics, row: int, name_of: NameOf) -> dict[str, Any]:
@@ -99,7 +102,7 @@ class NextToken(TokenLogits):
 
 
 def _summed_losses(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each text's cross-entropy summed over its tokens, and how many those are."""
+    """Return each text's cross-entropy summed over its predicted tokens, and the number of those tokens."""
     following = F.pad(targets[:, 1:].long(), (0, 1), value=NO_TARGET)
     losses = F.cross_entropy(logits.flatten(0, 1), following.flatten(), reduction="none").view_as(following)
     return losses.sum(1), (following != NO_TARGET).sum(1).float()

@@ -48,7 +48,7 @@ class Picture(Answer):
             raise InputError(f"the model gives {sizes}. Check the pairs' order, and data.channels.", ("model",))
 
     def _fit_range(self, pictures: Tensor) -> None:
-        """Take the usual range that holds the pixels, allowing for overshoot, or else their own."""
+        """Set `black` and `white` to the first usual range that fits, with some overshoot, or else to min and max."""
         pixels = pictures.flatten()[:: 1 + pictures.numel() // 2**20].float().nan_to_num()
         low, high = pixels.quantile(pixels.new_tensor([0.02, 0.98])).tolist()
         for black, white in _USUAL_RANGES:
@@ -111,12 +111,12 @@ class Picture(Answer):
         return {"divergence": errors, "variance": variance, "change": errors}
 
     def agreement(self, rows: Statistics) -> Figures:
-        """The agreement is the R² of the pixels against the original's, in percent."""
+        """Return the R² of the pixels against the original's, in percent, and the PSNR between the two."""
         unexplained = rows.mean("divergence") / rows.mean("variance").clamp_min(1e-10)
         return {"agreement": 100 * (1 - unexplained), "psnr_to_baseline": psnr(rows.mean("divergence"))}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        """The squared distance from the original adds to the original's own squared error."""
+        """Estimate the fall in PSNR, assuming that the MSE from the original adds to the original's own MSE."""
         return self.assumed_psnr - psnr(10 ** (-self.assumed_psnr / 10) + after.mean("divergence"))
 
     def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:

@@ -1,4 +1,4 @@
-"""From an encoder's token outputs to one embedding, as sentence-transformers' modules define it."""
+"""Pooling an encoder's token outputs into one embedding, as sentence-transformers' modules define it."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,7 +34,7 @@ class Step:
 
     kind: str
     file: str = ""
-    """Where its weights lie, relative to the model's folder."""
+    """The path of its weights, relative to the model's folder."""
     weights: dict[str, Tensor] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
 
@@ -75,8 +75,10 @@ class Step:
 
 @dataclass
 class Pooling:
+    """Pools token outputs into one embedding, and then applies `steps` to it."""
+
     modes: list[str]
-    """Several modes are concatenated, in this order."""
+    """The pooling modes. The results of several modes are concatenated in this order."""
     steps: list[Step] = field(default_factory=list)
     skipped_tokens: int = 0
     """How many tokens at the start belong to a prompt that the model leaves out of its pooling."""

@@ -7,8 +7,11 @@ from torch import Tensor
 
 
 def recall_rows(names: Sequence[str], support: Tensor, before: Tensor | None, after: Tensor) -> list[dict[str, Any]]:
-    """Return a row for each class that occurs. The tensors are counts, as (examples, classes): how many there are of a
-    class, and how many of those each model finds. `lost` and `gained` let a reader tell a real fall from chance."""
+    """Return a report row with the recall of each class that occurs.
+
+    The tensors are counts of shape (examples, classes). `support` counts the true instances, and `before` and `after`
+    count those that each model finds. A row's `lost` and `gained` let a reader tell a real fall from chance.
+    """
     rows = []
     for number in support.sum(0).nonzero().flatten().tolist():
         total, found = int(support[:, number].sum()), after[:, number].float()

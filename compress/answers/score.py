@@ -14,11 +14,12 @@ from compress.core.statistics import Columns, Statistics
 
 _CUTOFF = 10
 _SPREADS_PER_LOGIT = 0.25
-"""Scores that spread little are no logits. For those, this share of their spread counts as one logit."""
+"""Scores with a small spread are not logits. The softmax over them uses a temperature of min(1, this × their spread).
+"""
 
 
 def ndcg(scores: Tensor, gains: Tensor) -> Tensor:
-    """Return one query's nDCG at 10, in percent, with linear gains. Tied scores share their places."""
+    """Return one query's nDCG@10 in percent, with linear gains. Tied scores get the mean discount of their ranks."""
     places = torch.arange(len(scores), device=scores.device)
     discounts = (places < _CUTOFF) / (places + 2.0).log2()
     ranked, order = scores.nan_to_num().sort(descending=True)
@@ -30,7 +31,11 @@ def ndcg(scores: Tensor, gains: Tensor) -> Tensor:
 
 
 class Score(Values):
-    """With groups, each is a query's candidates, and their order is judged. Without, all pairs are ranked together."""
+    """A relevance score for a pair of texts.
+
+    With groups, each group is one query's candidates, and the metric is nDCG@10. Without groups, it is the Spearman
+    correlation over all pairs.
+    """
 
     kind = "score"
     summary = "one score for a pair"
@@ -46,7 +51,7 @@ class Score(Values):
         self.row_name = "queries" if self.ranks_queries else "pairs"
 
     def read(self, outputs: Any, inputs: Inputs = None) -> Reading:
-        """A model with two outputs gives the logits of "no" and "yes"."""
+        """Read one score for each pair. Two outputs are the logits of "no" and "yes", and the score is yes - no."""
         values = self.select(outputs).float()
         values = values.reshape(len(values), -1)
         return Reading((values if values.shape[1] == 1 else values.diff(),))
@@ -58,7 +63,7 @@ class Score(Values):
         self._targets_are_binary = targets is not None and bool(((targets == 0) | (targets == 1)).all())
 
     def fit_targets(self, targets: Any) -> bool:
-        return False  # a relevance grade has another scale than the score that it judges
+        return False  # Relevance grades are not on the scale of the scores.
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         scores, wanted = self.read(outputs).values[:, 0], targets.float().flatten()
@@ -119,12 +124,15 @@ class Score(Values):
         return is_uncorrelated(score, len(rows))
 
     def agreement(self, rows: Statistics) -> Figures:
-        """For queries, the agreement is the share whose top result stays."""
+        """Return the share of queries that keep their top result or, for pairs, the correlation with the original."""
         return {"agreement": rows.mean("same") if self.ranks_queries else rows.spearman("score", "original")}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        """For queries, the softmax of the original's scores is the chance that each candidate is the relevant one.
-        For pairs, noise scales the correlation with any truth by the correlation with the original."""
+        """Estimate the drop in nDCG or in Spearman correlation from the original's scores.
+
+        For queries, the softmax of those scores is taken as the probability that each candidate is the relevant one.
+        For pairs, added noise multiplies the correlation with any ground truth by the correlation with the original.
+        """
         if self.ranks_queries:
             return before.mean("expected") - after.mean("expected")
         return before.spearman("score", "original") - after.spearman("score", "original")
@@ -168,5 +176,8 @@ class Score(Values):
 
 
 def is_uncorrelated(correlation: float, pairs: int) -> bool:
-    """Tell whether a correlation in percent could come from guessing. It scatters as a coin's share of heads does."""
+    """Tell whether a correlation in percent could come from guessing.
+
+    (1 + r) / 2 is tested like an accuracy at 50% chance, since it has about the same standard error.
+    """
     return is_near_chance(50 + correlation / 2, 50, pairs)

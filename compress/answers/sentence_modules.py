@@ -16,7 +16,7 @@ from compress.errors import InputError, suggest
 MODULE_FILE = re.compile(
     r"modules\.json|sentence_\w+_config\.json|config_sentence_transformers\.json|\w+/(config\.json|model\.safetensors)"
 )
-"""The names that these files can have."""
+"""Matches the paths that these files can have."""
 MODE_OF_FLAG = {
     "pooling_mode_cls_token": "cls",
     "pooling_mode_max_tokens": "max",
@@ -25,7 +25,7 @@ MODE_OF_FLAG = {
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
-"""Older models flag each mode. Their results are concatenated in this order."""
+"""Maps the flags in older pooling configs to pooling modes. The modes' results are concatenated in this order."""
 _WITH_WEIGHTS = ("Dense", "LayerNorm")
 _SUPPORTED = ("Transformer", "Pooling", "Normalize", "Dropout", *_WITH_WEIGHTS)
 _EARLY_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlnet")
@@ -33,8 +33,10 @@ _EARLY_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlne
 
 @dataclass
 class SentenceModules:
+    """The configs and weights of a sentence-transformers model's modules."""
+
     files: dict[str, bytes]
-    """By their paths in the model's folder. They travel with the tokenizer's files, in checkpoints and run folders."""
+    """The files' contents by path in the model's folder. Checkpoints and run folders keep them with the tokenizer."""
 
     @classmethod
     def among(cls, files: Mapping[str, bytes]) -> "SentenceModules | None":
@@ -47,7 +49,10 @@ class SentenceModules:
 
     @classmethod
     def fetch(cls, read: Callable[[str], bytes | None]) -> "SentenceModules | None":
-        """Gather the files through `read`, which gives None for a missing one. Return None for any other model."""
+        """Gather the files through `read`, which returns None for a missing file.
+
+        Return None if the model is not a sentence-transformers embedding model.
+        """
         if (listing := read("modules.json")) is None:
             if (pooling := read("1_Pooling/config.json")) is None:
                 return None
@@ -80,6 +85,7 @@ class SentenceModules:
         return json.loads(self.files.get(name, b"{}"))
 
     def listed(self) -> list[tuple[str, str]]:
+        """Return the class name and the path of each module in modules.json."""
         return [(module["type"].rpartition(".")[2], module["path"]) for module in self.json_of("modules.json")]
 
     @property
@@ -99,7 +105,7 @@ class SentenceModules:
 
     @property
     def max_length(self) -> int | None:
-        """Newer models keep it in their tokenizer's config instead."""
+        """The `max_seq_length`, or None for newer models, which keep it in their tokenizer's config."""
         length: int | None = self.json_of("sentence_bert_config.json").get("max_seq_length")
         return length
 

@@ -1,4 +1,4 @@
-"""The answer of an extractive question answerer: a span of the context, from start and end logits."""
+"""The answer of an extractive question-answering model: a span of the context, from start and end logits."""
 
 import re
 import string
@@ -18,15 +18,15 @@ from compress.core.statistics import Columns, Statistics
 LONGEST_ANSWER = 30
 """The most tokens that an answer may have, as in BERT's own decoding."""
 _LIKELY_SPANS = 20
-"""How many of the original's spans stand for its whole distribution."""
+"""The original's distribution over spans is approximated by this many of the most likely ones."""
 
 
 class Question(NamedTuple):
-    """The record of one example."""
+    """The context and the true answers of one question, as kept in `Examples.records`."""
 
     context: str
     offsets: list[tuple[int, int] | None]
-    """Each token's characters in the context, or None for a token that is no part of it."""
+    """Each token's character range in the context, or None for a token outside the context."""
     answers: list[str]
 
 
@@ -37,8 +37,10 @@ def _squad_words(text: str) -> list[str]:
 
 
 def squad_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]:
-    """Return F1 and exact match in percent, each against the answer that suits best. Without answers, only an empty
-    prediction is right."""
+    """Return SQuAD's F1 and exact match in percent, each against the best-matching answer.
+
+    If there are no answers, only an empty prediction is right.
+    """
     words, scores = _squad_words(predicted), []
     for wanted in [each for each in map(_squad_words, answers) if each] or [[]]:
         shared = (Counter(words) & Counter(wanted)).total()
@@ -48,7 +50,7 @@ def squad_scores(predicted: str, answers: Sequence[str]) -> tuple[float, float]:
 
 
 class Span(Logits):
-    """A reading has the shape (batch, tokens, 2). Targets are (batch, 2): the answer's first and last token."""
+    """An answer span, from logits of (batch, tokens, 2). Targets are (batch, 2): the span's first and last token."""
 
     kind = "span"
     summary = "start and end logits"
@@ -88,7 +90,7 @@ class Span(Logits):
         return _losses(self.logits(outputs), targets).mean()
 
     def _likely_spans(self, reading: Reading, examples: Examples, count: int) -> tuple[Tensor, Tensor]:
-        """Return the best spans as (batch, count, 2), and their probabilities. The span (0, 0) is no answer."""
+        """Return the best spans as (batch, count, 2), and their probabilities. The span (0, 0) means "no answer"."""
         start, end = reading.values.unbind(-1)
         outside = ~_context_tokens(examples, start)
         ends = F.pad(end.masked_fill(outside, LOWEST_LOGIT), (0, LONGEST_ANSWER - 1), value=LOWEST_LOGIT)
@@ -156,7 +158,7 @@ class Span(Logits):
 
 
 def _losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return each question's cross-entropy. An answer that truncation has cut off teaches nothing."""
+    """Return each question's cross-entropy. Target positions that truncation has cut off are ignored."""
     targets = targets.long().where(targets < logits.shape[1], NO_TARGET)
     return F.cross_entropy(logits, targets, reduction="none").mean(1)
 

@@ -1,4 +1,4 @@
-"""The answer of a stored model, as far as usage code needs it, from the metadata alone."""
+"""Rebuilding a stored model's answer from its metadata, as far as the usage code needs it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,10 @@ from compress.generation.decoding import Decoding
 
 
 def stored_answer(metadata: Mapping[str, Any], text_files: Mapping[str, bytes]) -> Answer:
-    """Earlier releases name no kind, but their pooling or their labels show it."""
+    """Build the answer that the metadata describes.
+
+    Metadata of earlier releases names no kind, so the kind is then inferred from the pooling or the labels.
+    """
     context = AnswerContext(
         metadata.get("answer_output"),
         metadata.get("answer_axis", 1),

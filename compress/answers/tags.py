@@ -15,15 +15,21 @@ from compress.core.answer import NO_TARGET, AnswerContext, Examples, Figures, Na
 from compress.core.statistics import Columns, Statistics
 
 _MOST_CLASSES_LISTED = 500
-"""A masked language model has its whole vocabulary as tags, which is too many for a table by class."""
+"""The report's table by class is left out beyond this many tags, as for a masked language model's vocabulary."""
 
 _SHARE_OF_TRUE_ENTITIES = 0.85
-"""A tagger is surer of its entities than it should be, and losing a wrong one costs nothing. On validation sentences,
-bert-base-NER expected an F1 of 89 and reached 75."""
+"""The estimated drop in entity F1 is multiplied by this factor.
+
+Taggers are overconfident, and losing a wrong entity costs nothing. On validation sentences, the probabilities of
+bert-base-NER implied an F1 of 89, and it reached 75.
+"""
 
 
 class Tags(Logits):
-    """Targets have a tag's number at each word's first token, and NO_TARGET elsewhere. Records are the words."""
+    """A tag for each word, scored by entity F1 or, for tags without entities, by accuracy.
+
+    Targets have the tag's index at each word's first token, and NO_TARGET elsewhere. Records are the words.
+    """
 
     kind = "tags"
     summary = "logits for each token"
@@ -40,7 +46,7 @@ class Tags(Logits):
 
     @cached_property
     def _unannotated(self) -> set[int]:
-        """The types of entity that the model finds and the data never marks."""
+        """The entity types that the model can predict but the data never annotates."""
         if not self.has_entities or self.context.annotated_tags is None:
             return set()
         annotated = {name.upper() for name in TagScheme(self.context.annotated_tags).types}
@@ -48,7 +54,7 @@ class Tags(Logits):
 
     @property
     def _classes(self) -> list[str]:
-        """What recall is listed by: entity types, or else the tags themselves."""
+        """The classes for which recall is reported: the entity types, or else the tags themselves."""
         labels = self.context.labels or []
         return self._scheme.types if self.has_entities else labels if len(labels) <= _MOST_CLASSES_LISTED else []
 
@@ -64,13 +70,13 @@ class Tags(Logits):
         return self._losses(self.logits(outputs), targets).mean()
 
     def _losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Return each sentence's mean cross-entropy. A tag that the model has no output for teaches it nothing."""
+        """Return each sentence's mean cross-entropy. Tags that the model has no output for are ignored."""
         targets = targets.long().where((targets >= 0) & (targets < logits.shape[self.axis]), NO_TARGET)
         losses = F.cross_entropy(logits.movedim(self.axis, 1), targets, reduction="none")
         return mean_of_each(losses, targets != NO_TARGET)
 
     def _words(self, reading: Reading, examples: Examples) -> Tensor:
-        """Flag the tokens that are judged: the first of each word where the data says so, or else all real ones."""
+        """Flag the tokens to score: each word's first token if the targets mark it, or else all but the padding."""
         if examples.targets is not None:
             is_first: Tensor = examples.targets >= 0
             return is_first

@@ -1,4 +1,4 @@
-"""What the kinds share whose outputs are logits over a large vocabulary, for each token."""
+"""The base of the answers whose outputs are logits over a large vocabulary, for each token."""
 
 import torch
 from torch import Tensor
@@ -9,20 +9,22 @@ from compress.core.devices import seeded
 from compress.core.statistics import Columns, Statistics
 
 _SAMPLED_TOKENS = 128
-"""The original's distribution is kept as so many draws at each position. In full it would take 200 kB a token."""
+"""The original's distribution is cached as this many samples per position. In full it would take 200 kB a token."""
 
 
 class TokenLogits(Logits):
+    """Logits of (batch, tokens, vocabulary). The KL divergence is estimated from samples of the original's tokens."""
+
     counts_decisions = False
     sensitivity_temperature = 1.0
-    """Text has many doubtful tokens, and softening would shift the weight to thousands of impossible ones."""
+    """No softening: text has many uncertain tokens, and it would shift weight to thousands of impossible ones."""
 
     @property
     def axis(self) -> int:
         return 2
 
     def remember(self, original: Reading, examples: Examples) -> Reading:
-        """Keep the likeliest token and stratified draws of the others, with their log-probabilities."""
+        """Keep the most likely token and stratified samples from the distribution, with their log-probabilities."""
         log_probabilities = original.values.clamp_min(LOWEST_LOGIT).log_softmax(2)
         cumulative = log_probabilities.exp().cumsum_(2)
         offsets = torch.rand(*cumulative.shape[:2], 1, generator=seeded("next tokens"))
@@ -41,9 +43,10 @@ class TokenLogits(Logits):
 
 
 def real_positions(reading: Reading) -> Tensor:
+    """Return a (batch, tokens) mask of the positions that are not padding."""
     return torch.ones_like(reading.values[..., 0], dtype=torch.bool) if reading.mask is None else reading.mask
 
 
 def mean_divergence(rows: Statistics) -> Tensor:
-    """Return the KL divergence for each token."""
+    """Return the mean KL divergence per token."""
     return rows.mean("summed_divergence") / rows.mean("tokens")

@@ -1,7 +1,7 @@
-"""The answer of a model that writes text for a recording or for another text.
+"""The answer of a model that generates text from a recording or from another text.
 
 Losses and sensitivities use teacher forcing, for which the data gives the decoder the original's own tokens. The metric
-comes from really generating, so that an output which falls into a loop counts with all its words.
+comes from free-running generation, so that an output that falls into a loop counts with all its words.
 """
 
 from collections.abc import Callable, Mapping
@@ -23,13 +23,19 @@ from compress.generation.stepping import DECODER_MASK, DECODER_TOKENS, steppers_
 
 _GENERATED = "generated"
 _SHARE_OF_RARE_CHANGES = 0.25
-"""A lone changed word is one that the original was unsure of, and mends nearly as often as it breaks. So it counts as
-this share of an error, and the share rises to 1 as more of an output changes. It is a guess."""
+"""An isolated changed word counts as this share of a word error. It is a guess.
+
+The original was unsure of such a word, so the change fixes an error nearly as often as it makes one. The share rises to
+1 as more of an output changes.
+"""
 _RUNAWAY_WORDS = 20
 
 
 class Transcript(TokenLogits):
-    """Without `context.decoding`, the model has a CTC head, and its likeliest token for each frame is its output."""
+    """Generated text, scored by word error rate.
+
+    Without `context.decoding`, the model has a CTC head, and its output is the most likely token of each frame.
+    """
 
     kind = "transcript"
     summary = "generated text"
@@ -67,7 +73,7 @@ class Transcript(TokenLogits):
         return Reading((self.logits(outputs), *generated), mask)
 
     def _texts(self, generated: Tensor) -> list[str]:
-        """A CTC tokenizer merges repeats and drops blanks by itself, and must see the blanks to do that."""
+        """Decode tokens to text. A CTC tokenizer merges repeats and drops blanks itself, so it must get the blanks."""
         rows = [[token for token in row if token != NO_TARGET] for row in generated.tolist()]
         tokenizer, rules = self.context.tokenizer, self.context.decoding
         if rules is None:
@@ -96,7 +102,7 @@ class Transcript(TokenLogits):
         return self.divergences(reading, original) | columns
 
     def agreement(self, rows: Statistics) -> Figures:
-        """The agreement is 100 less the word error rate against the original's outputs."""
+        """Return 100 minus the word error rate against the original's outputs, and the KL divergence per token."""
         return {"agreement": 100 - rows.percent("change", "words"), "kl": mean_divergence(rows).clamp_min(0)}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:

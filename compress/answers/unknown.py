@@ -1,4 +1,4 @@
-"""The stand-in for an answer whose kind can't be told. It holds a model to the strictest of the possible readings."""
+"""The fallback answer for outputs whose kind can't be inferred. It judges them by the strictest possible kind."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,8 +12,10 @@ from compress.core.statistics import Columns, Statistics
 
 
 class Unknown(Values):
-    """It reads, trains and shows the outputs as values, which assumes the least. A point of its drop is the whole
-    default bound of the reading that fares worst."""
+    """Outputs of an unknown kind, which are read, trained on and shown as `Values`, since that assumes the least.
+
+    Its drop is the maximum, over all possible kinds, of the kind's estimated drop divided by its default bound.
+    """
 
     kind = "unknown"
     summary = "outputs whose meaning is unknown"
@@ -23,7 +25,7 @@ class Unknown(Values):
     def __init__(self, context: AnswerContext, others: Sequence[Answer] = ()) -> None:
         super().__init__(context)
         self.others = list(others)
-        """The readings that are possible beside values."""
+        """The answers other than `Values` that the outputs could be."""
 
     def advice(self) -> str:
         """Return the warning for the user."""
@@ -52,7 +54,7 @@ class Unknown(Values):
         return columns
 
     def _drops(self, before: Statistics, after: Statistics) -> Iterator[tuple[str, Tensor]]:
-        """Yield each reading's drop, as a multiple of its default bound."""
+        """Yield each possible kind with its drop, as a multiple of its default bound."""
         yield "values", self.relative_error(after) / ALLOWED_ERROR
         for answer in self.others:
             drop = answer.estimate_drop(_part_of(before, answer), _part_of(after, answer))

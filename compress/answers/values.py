@@ -1,4 +1,4 @@
-"""The answer of a regression: numbers. Each output is judged against its own spread, not against its size."""
+"""The answer of a regression model: numbers. Errors are relative to each output's spread (standard deviation)."""
 
 import math
 from collections.abc import Iterable
@@ -14,10 +14,12 @@ from compress.core.statistics import Columns, Statistics
 from compress.errors import InputError
 
 ALLOWED_ERROR = 0.03
-"""Without targets, the default bound on the RMS error, as a share of the spread. Such an error adds 1% to the RMSE of
-a model whose R² is 0.95."""
+"""The default bound on the RMS error without targets, as a share of the standard deviation.
+
+Such an error adds 1% to the RMSE of a model whose R² is 0.95.
+"""
 _MOST_JUDGED_ALONE = 32
-"""A tensor with more channels than this is a feature map. Its channels are judged together."""
+"""A tensor with more channels than this is treated as a feature map, and its channels' errors are averaged."""
 _SHOWN_VALUES = 6
 _CLEAR_DAMAGE = 0.1
 """An output gets a warning if its error exceeds this share of its spread, which costs 0.01 of R²."""
@@ -31,7 +33,7 @@ class Values(Answer):
     higher_is_better = False
 
     spreads: list[Tensor] | None = None
-    """For each output tensor, the standard deviation of each of its channels. Until it is known, 1 stands in."""
+    """For each output tensor, the standard deviation of each channel. Until it is fitted, 1 is used."""
     reads_all_outputs = True
 
     def read(self, outputs: Any, inputs: Inputs) -> Reading:
@@ -55,7 +57,7 @@ class Values(Answer):
         return values.reshape(len(values), -1, values.shape[-1])
 
     def _real(self, values: Tensor, mask: Tensor | None) -> Tensor:
-        """Flag the positions of (batch, positions, channels) that are no padding."""
+        """Flag the positions of (batch, positions, channels) that are not padding."""
         fits = mask is not None and mask.shape == values.shape[:2]
         return mask if mask is not None and fits else values.new_ones(values.shape[:2], dtype=torch.bool)
 
@@ -92,7 +94,7 @@ class Values(Answer):
         return self.select(outputs).float().reshape(targets.shape) - targets
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
-        """The error counts in standard deviations, so that a learning rate means the same whatever the units."""
+        """Return the MSE in units of the standard deviation, so that a learning rate suits targets in any unit."""
         return self._scaled(self._errors(outputs, targets)).square().mean()
 
     def _relative_errors(self, reading: Reading, wanted: Iterable[Tensor]) -> list[Tensor]:
@@ -153,16 +155,19 @@ class Values(Answer):
         return rows.mean("relative").amax(-1).sqrt()
 
     def agreement(self, rows: Statistics) -> Figures:
-        """The agreement is the worst output's R² against the original, in percent."""
+        """Return the worst output's R² against the original, in percent."""
         return {"agreement": 100 * (1 - self.relative_error(rows).square())}
 
     def estimate_drop(self, before: Statistics, after: Statistics) -> Tensor:
-        """The RMSE can grow by the RMS distance from the original at most. All outputs count as if they were as far
-        off as the worst, so that one with small numbers can't hide behind one with large numbers."""
+        """Return the RMS distance from the original, which is an upper bound on the rise in RMSE.
+
+        Every output is given the worst output's relative error, so that outputs with large values can't hide the error
+        of one with small values.
+        """
         return self.relative_error(after) * self._typical_spread
 
     def suspected_drop(self, estimate: float, divergence: float, has_targets: bool) -> float:
-        """Errors add in quadrature, so the estimate is far too high to hold against a measurement."""
+        """Ignore the estimate if there are targets. Errors add in quadrature, so it is far above the real drop."""
         return 0.0 if has_targets else estimate
 
     def show_change(self, before: Statistics, after: Statistics, row: int, name_of: NameOf) -> dict[str, Any]:
@@ -185,7 +190,7 @@ class Values(Answer):
 
 
 def _spread(values: Tensor) -> Tensor:
-    """Return each channel's standard deviation, with a floor for channels that are constant or all but dead."""
+    """Return each channel's standard deviation, with a floor for channels that are constant or nearly dead."""
     values = values.nan_to_num(0, 0, 0).clamp(-1e18, 1e18)
     spread, mean = torch.std_mean(values, 0, correction=0)
     if len(spread) > _MOST_JUDGED_ALONE:

@@ -1,4 +1,4 @@
-"""Counting word errors, as the word error rate does."""
+"""Counting word errors for the word error rate (WER)."""
 
 import re
 import unicodedata
@@ -12,14 +12,14 @@ _APOSTROPHES = "'\N{RIGHT SINGLE QUOTATION MARK}"
 
 
 def words_of(text: str) -> list[str]:
-    """Return the text's words in lower case, without punctuation. An apostrophe does not part a word."""
+    """Return the text's words in lower case, without punctuation. An apostrophe does not split a word."""
     letters = (each for each in unicodedata.normalize("NFKC", text).casefold() if each not in _APOSTROPHES)
     plain = "".join(" " if unicodedata.category(each).startswith("P") else each for each in letters)
     return _WITHOUT_SPACES.sub(r" \1 ", plain).split()
 
 
 def word_errors(reference: Sequence[str], found: Sequence[str]) -> int:
-    """Return the fewest substitutions, deletions and insertions that turn the reference into the found words."""
+    """Return the word-level edit distance: the fewest substitutions, deletions and insertions."""
     places, others = np.arange(len(found) + 1), np.array(found, object)
     distances = places
     for word in reference:
