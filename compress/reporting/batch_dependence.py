@@ -1,4 +1,4 @@
-"""How far an answer of a file with dynamic int8 depends on the other inputs in its batch."""
+"""Measuring how much a dynamically quantized file's answer depends on the other inputs in its batch."""
 
 import torch
 
@@ -11,7 +11,7 @@ _MOST_INPUTS = 8
 
 
 def describe_batch_dependence(file: OnnxModel, task: Task) -> list[str]:
-    """Return a sentence with the measured change, or none if the file's ranges are not taken at run time."""
+    """Return a sentence on how outputs differ between a batch and single inputs, or none if they hardly do."""
     if task.answer.evaluation_batch == 1:
         return []
     batch = moved(task.example(min(_MOST_INPUTS, 2 * task.answer.evaluation_batch)), "cpu")

@@ -1,4 +1,4 @@
-"""The one table that sets a file beside its baseline, in the terminal, on the page and in the model card."""
+"""The table that compares a file with its baseline, in the terminal, on the page and in the model card."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -81,7 +81,10 @@ def _further_rows(report: Report) -> Rows:
 
 
 def is_pruned(report: Report) -> bool:
-    """Rounding also turns weights to zero, so the schedule tells. Older reports have only the sparsity."""
+    """Tell whether the run pruned the model.
+
+    Quantization also rounds weights to zero, so the sparsity decides only for older reports without `is_pruned`.
+    """
     return bool(report.get("is_pruned", report["best"][0]["sparsity"] > 0))
 
 
@@ -122,6 +125,7 @@ def _cost_row(name: str, before: float, after: float, shown: Callable[[Any], str
 
 
 def latency_method(report: Report) -> str:
+    """Return sentences that say how the latency was measured."""
     latency: Mapping[str, Any] = report["latency"]
     threads = "1 thread" if latency["threads"] == 1 else f"{latency['threads']} threads"
     runtime = latency.get("runtime", "ONNX Runtime")

@@ -1,4 +1,4 @@
-"""What a language model's two files write after the same prompts, for a reader to compare."""
+"""Sample text that a language model's baseline and compressed files generate from the same prompts."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def describe_continuations(task: Task, baseline: DecoderFile, compressed: Decode
 
 
 def _up_to_reply(tokens: list[int], tokenizer: Any) -> list[int] | None:
-    """Return a chat up to the last tokens with which its template opens a reply, or None for other text."""
+    """Return a chat's tokens up to and including its last generation prompt, or None if the text is not a chat."""
     if not getattr(tokenizer, "chat_template", None):
         return None
     chat = [{"role": "user", "content": "Hi"}]

@@ -6,14 +6,17 @@ from compress.config.recipe import Recipe
 from compress.reporting.comparison import megabytes
 from compress.reporting.verdict import Report, amount
 
-SLOWER = 1.15  # beyond the timer's noise
+SLOWER = 1.15  # A file counts as slower from this latency ratio on, which is beyond timing noise.
 _LARGE_DROP = 10
 _LEAST_AGREEMENT = 60
 _CLEAR_FALL, _CLEAR_FALL_WITHOUT_LABELS = 5, 15
-"""By how many points a class must fall further than the rest. Without labels, every near tie counts as a loss."""
+"""The margin in points by which a class must fall further than the rest to get a warning.
+
+It is larger without labels, where every near tie that flips counts as a loss.
+"""
 _SIGNIFICANCE = 0.05
 _FEWEST_BOXES = 20
-"""With fewer true boxes, a single one moves a class's average precision by 5 points or more."""
+"""A class needs this many true boxes to get a warning. With fewer, one box moves its AP by 5 points or more."""
 _EXTREME_SPARSITY = 0.97
 _HIGH_RATES = {"sgd": 1.0, "asgd": 1.0, "adagrad": 1.0, "adadelta": 10.0, "muon": 0.2}
 _HIGH_RATE = 0.05
@@ -24,7 +27,7 @@ def warnings_for(report: Report, recipe: Recipe) -> list[str]:
 
 
 def _is_guessing(report: Report, value: float | None) -> bool:
-    """`chance` is what a constant answer scores."""
+    """Tell whether a value of the metric is little better than the report's `chance`, a constant answer's score."""
     if value is None or (chance := report.get("chance")) is None:
         return False
     if report["metric"] == "psnr":
@@ -88,7 +91,7 @@ def _weak_classes(report: Report, recipe: Recipe) -> str | None:
 
 
 def _sign_test(lost: int, gained: int) -> float:
-    """Return the chance of so many losses among these changes, if a loss and a gain were equally likely."""
+    """Return the p-value of a one-sided sign test: the probability of at least `lost` losses among the changes."""
     changes = lost + gained
     if changes > 1000:
         return math.erfc((lost - gained) / math.sqrt(2 * changes)) / 2
@@ -109,6 +112,7 @@ def _extreme_sparsity(report: Report) -> str | None:
 
 
 def _never_learned(report: Report, recipe: Recipe) -> str:
+    """Return the likely cause and remedy for a model that was already guessing before compression."""
     if recipe.pretrain and recipe.pretrain.epochs:
         more = "The baseline learned no more. Raise pretrain.epochs, and check the labels."
         return _high_rate(recipe, "pretrain") or more
@@ -121,7 +125,7 @@ def _never_learned(report: Report, recipe: Recipe) -> str:
 
 
 def _harm(report: Report, recipe: Recipe) -> str:
-    """Why the file is worse than a baseline that works."""
+    """Return the likely cause and remedy for a file that is worse than a working baseline."""
     if cause := _high_rate(recipe, "train") or _extreme_sparsity(report):
         return cause
     trained, before, after = report["best"][0]["metric"], report["baseline"]["metric"], report["compressed"]["metric"]

@@ -1,4 +1,4 @@
-"""A file's answers on the test split: by class, against guessing, and where they differ from the baseline's."""
+"""Reporting a file's answers on the test split: by class, against chance, and where they differ from the baseline's."""
 
 from functools import partial
 from typing import Any
@@ -27,7 +27,7 @@ def describe_answers(
     found: dict[str, Any] = {}
     if metric and (chance := metric.chance(after)) is not None:
         found["chance"] = chance
-    if metric not in (None, answer):  # the targets of a task of the user's may mean anything
+    if metric not in (None, answer):  # A user-defined task's targets may mean anything.
         return found
     if classes := answer.by_class(before, after):
         found["classes"] = classes
@@ -39,7 +39,10 @@ def describe_answers(
 
 
 def _changed(task: Task, before: Statistics, after: Statistics) -> dict[str, Any]:
-    """The largest changes come first. For decisions, those are the ones that the baseline was surest of."""
+    """Return the number of changed answers, and examples of the largest changes.
+
+    For discrete predictions, the largest changes are those where the baseline was most confident.
+    """
     name_of = partial(_input_text, task, "test")
     order = after["change"].argsort(descending=True, stable=True)
     changed, examples = order[after["change"][order] > 0], []
@@ -90,7 +93,7 @@ def thumbnails(task: Task, split: str, examples: list[dict[str, Any]]) -> list[b
 
 
 def _with_boxes(pixels: Tensor, boxes: dict[str, list[list[float]]], zoom: float) -> Tensor:
-    """The baseline's lines are wider, so that both show where a box has not moved."""
+    """Draw both models' boxes on a picture. The baseline's lines are wider, so both show where the boxes coincide."""
     picture = to_image(pixels).convert("RGB")
     pen = ImageDraw.Draw(picture)
     for side, colour, width in (("baseline", "#0072b2", 3), ("compressed", "#ffb000", 1)):

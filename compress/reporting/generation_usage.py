@@ -1,4 +1,4 @@
-"""The usage code of files that generate or that listen. Users' names enter it through `repr` alone."""
+"""Usage code for files that generate tokens or take audio. User-supplied names enter it only through `repr`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +18,7 @@ _NEW_TOKENS = 20
 
 
 def decoder_usage(about: Mapping[str, Any]) -> Preparation:
+    """Return the instructions and the code for greedy generation with a decoder-only file and its KV cache."""
     words = (
         "The first call takes the prompt and a cache of length 0. Each later one takes the new token, and the last "
         "call's `present` outputs as its past. The mask covers the past too, and a batch is padded on the left."
@@ -46,7 +47,7 @@ def decoder_usage(about: Mapping[str, Any]) -> Preparation:
 
 
 def recording_usage(about: Mapping[str, Any]) -> Preparation:
-    """The lines leave the model's inputs in `features`."""
+    """Return the instructions and the code that load a recording. The code leaves the model's inputs in `features`."""
     rate, seconds = about["sampling_rate"], about["max_seconds"]
     words = f"Give up to {seconds} s of audio, in one channel at {rate:,} Hz, to the model's feature extractor."
     return words, [
@@ -61,6 +62,7 @@ def recording_usage(about: Mapping[str, Any]) -> Preparation:
 
 
 def encoder_decoder_usage(about: Mapping[str, Any], encoder: str, has_mask: bool) -> Preparation:
+    """Return the instructions and the code for greedy generation. `encoder` is the path of the encoder's file."""
     if "sampling_rate" in about:
         words, lines = recording_usage(about)
     else:

@@ -1,4 +1,4 @@
-"""What has become of the outputs that the verdict does not cover."""
+"""Reporting the change in those outputs of a model that the metric does not cover."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,11 +15,17 @@ from compress.exporting.runtime import OnnxModel
 
 _BATCHES = 4
 _KINDS_THAT_KNOW_THEIR_OUTPUTS = ("span", "boxes", "embedding")
-"""Spans and boxes are read from several outputs, and an encoder's other outputs are other views of its embedding."""
+"""The kinds for which other outputs are not reported.
+
+Spans and boxes are read from several outputs, and an encoder's other outputs are other views of its embedding.
+"""
 
 
 def describe_other_outputs(evaluation: Evaluation, baseline: OnnxModel, file: OnnxModel) -> dict[str, str]:
-    """Return a sentence under `findings` if the other outputs have hardly changed, and else under `hidden_damage`."""
+    """Return a sentence about the uncovered output that changes most, or nothing if there is no such output.
+
+    Its key is `findings` if the change is within `ALLOWED_ERROR`, and otherwise `hidden_damage`.
+    """
     names, answer = file.output_names, evaluation.answer
     if len(names) < 2 or answer.kind in _KINDS_THAT_KNOW_THEIR_OUTPUTS:
         return {}

@@ -1,4 +1,4 @@
-"""report.html: one page that needs no other file."""
+"""Writing report.html, a single self-contained page."""
 
 import base64
 from collections.abc import Mapping, Sequence

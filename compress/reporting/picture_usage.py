@@ -1,4 +1,4 @@
-"""The lines of usage code that turn `picture.png` into a file's input, as the run has prepared its own pictures."""
+"""Usage code that turns `picture.png` into a file's input, with the same preprocessing as the run used."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +7,11 @@ from compress.core.resizing import LETTERBOX_FILL, draft_side, size_before_crop
 from compress.core.signature import Port
 
 Preparation = tuple[str, list[str]]
-"""The preparation in words, and lines that end with `inputs`, a batch of one."""
+"""The preprocessing in words, and the lines of code that do it. They end by defining `inputs`, a batch of one."""
 
 
 def whole_picture(port: Port, about: Mapping[str, Any]) -> Preparation:
-    """An image-to-image model gets the picture at its own size, as far as the file takes that."""
+    """Return the preprocessing for an image-to-image model: no resizing, and a crop only if the file needs one."""
     shape = [port.shape[axis] for axis in ((0, 3, 1, 2) if about.get("layout") == "nhwc" else range(4))]
     lines, multiple = _opening(len(about["mean"])), about.get("size_multiple", 1)
     if isinstance(shape[2], int):
@@ -27,9 +27,10 @@ def whole_picture(port: Port, about: Mapping[str, Any]) -> Preparation:
 
 
 def resized_picture(port: Port, about: Mapping[str, Any], processor: str | None, notes_size: bool) -> Preparation:
-    """`processor` is the folder of the transformers processor that does all of it, if there is one.
+    """Return the preprocessing for a model that takes pictures resized to one size.
 
-    With `notes_size`, the picture's own size is kept as `picture_size`, for scaling boxes back to it.
+    `processor` is the folder of a transformers processor that does all of it, if there is one. With `notes_size`, the
+    code keeps the picture's original size as `picture_size`, for scaling boxes back to it.
     """
     channels, draft = len(about["mean"]), None
     if about["crop_mode"] == "letterbox":
@@ -104,7 +105,7 @@ def _in_one_step(about: Mapping[str, Any]) -> Preparation:
 
 
 def _resize_then_crop(about: Mapping[str, Any]) -> Preparation:
-    """These lines spell out `core.resizing.resize_picture`, and a run checks that the two agree."""
+    """Return code that does what `core.resizing.resize_picture` does. A run checks that the two agree."""
     (height, width), mode = about["size"], about["crop_mode"]
     tall, wide = size_before_crop(about["size"], about["center_crop"])
     if mode == "squash":

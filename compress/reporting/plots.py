@@ -12,7 +12,7 @@ Curves = Mapping[str, tuple[Sequence[float], Sequence[float]]]
 
 
 def _text(label: str) -> str:
-    """Users' text, kept from being read as mathematics or as a hidden legend entry."""
+    """Escape a user's text, so that matplotlib neither reads `$` as math nor hides a label that starts with `_`."""
     return label.replace("$", r"\$").replace("_", " _", label.startswith("_"))
 
 
@@ -48,6 +48,7 @@ def line_plot(curves: Curves, x_label: str, y_label: str, log_y: bool = False, l
 
 
 def front_plot(report: Mapping[str, Any]) -> Figure:
+    """Plot the Pareto front of sparsity against the validation metric, with the kept and exported checkpoints."""
     figure, axes = new_plot("sparsity (%)", f"validation {report['metric']}")
     styles: list[tuple[str, list[Any], dict[str, Any]]] = [
         ("front", report["front"], {"marker": ".", "color": "C0"}),
@@ -63,7 +64,7 @@ def front_plot(report: Mapping[str, Any]) -> Figure:
 
 
 def candidate_plots(report: Mapping[str, Any]) -> dict[str, Figure]:
-    """Each candidate has the number of its row in the page's table."""
+    """Plot the candidates' metric against latency and against size, numbered as in the page's table."""
     figures = {}
     for key, unit, label in (("latency_ms", 1, "latency (ms)"), ("bytes", 1e6, "size (MB)")):
         numbered = enumerate(report.get("candidates") or (), 1)

@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: int = 1) -> str:
+    """Format a text table whose first `left` columns are aligned left, and the others right."""
     cells = [[show(cell) for cell in row] for row in rows]
     alignment = ["left" if index < left else "right" for index in range(len(header))]
     return tabulate(cells, header, disable_numparse=True, colalign=alignment if cells else None)
 
 
 def show(value: Any) -> str:
+    """Format a value for a table cell."""
     if value is None:
         return "-"
     if isinstance(value, float):
@@ -117,7 +119,7 @@ def _tally(counts: Mapping[str, int]) -> str:
 
 
 def report_text(report: Mapping[str, Any], *remarks: str) -> str:
-    """Return the end of a run in the terminal: the findings and the remarks, one short table, and the verdict."""
+    """Return the text that ends a run in the terminal: the findings and remarks, a short table, and the verdict."""
     warnings = [f"Warning: {warning}" for warning in report.get("warnings", ())]
     parts = [
         "\n".join([*findings(report, detailed=False), *remarks]),

@@ -1,4 +1,4 @@
-"""Short names for a run's model and data, without the folders of the machine that made it."""
+"""Short names for a run's model and data, without local directory paths."""
 
 from pathlib import Path
 

@@ -1,6 +1,6 @@
-"""How to use an exported file: its inputs, their preparation, and Python that runs it.
+"""How to use an exported file: its inputs, their preprocessing, and Python code that runs it.
 
-Users' names enter that code through `repr` alone.
+User-supplied names enter that code only through `repr`.
 """
 
 import re
@@ -29,12 +29,16 @@ class Layout:
     processor: str | None = None
     """The folder of a transformers processor that prepares pictures as the run did."""
     may_show_data: bool = True
+    """Whether the usage code may contain a row of the user's data as its example."""
 
 
 def describe_usage(
     model: OnnxModel, example: Inputs, about: Mapping[str, Any], answer: Answer, layout: Layout | None = None
 ) -> dict[str, Any]:
-    """`about` is the file's metadata, or empty where a task of the user's prepares the inputs."""
+    """Return the file's inputs and outputs, its preprocessing in words, and Python code that runs it.
+
+    `about` is the file's metadata. It is empty if a user-defined task prepares the inputs.
+    """
     layout = layout or Layout()
     if isinstance(model, DecoderFile):
         words, lines = decoder_usage({"end_tokens": model.metadata("end_tokens"), **about})
@@ -62,7 +66,7 @@ def describe_usage(
 
 
 def _listed(ports: list[Port]) -> list[dict[str, Any]]:
-    """A cache has the same tensors for each layer, so only the first layer's are listed, with N for its number."""
+    """Return the ports as dicts. A KV cache's ports repeat for each layer, so they are listed once, as layer N."""
     listed: dict[str, Port] = {}
     for port in ports:
         listed.setdefault(re.sub(rf"^({PAST}|{PRESENT})\.\d+\.", r"\1.N.", port.name), port)
@@ -163,7 +167,7 @@ def _text(ports: list[Port], about: Mapping[str, Any]) -> Preparation:
 
 
 def _tensors(feed: Mapping[str, np.ndarray], is_batch_first: bool) -> Preparation:
-    """An input without axes is a setting, such as a sample rate, and keeps its value."""
+    """Return usage code with placeholder inputs of ones. A scalar is a setting, like a sample rate, and is kept."""
 
     def made_up(x: np.ndarray) -> str:
         shape = (1, *x.shape[1:]) if is_batch_first else x.shape

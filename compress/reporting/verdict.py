@@ -13,19 +13,20 @@ _UNITS = {
     "estimated": "points of accuracy",
     "cosine": "points of cosine similarity to the baseline's outputs",
 }
-"""For reports of earlier releases, which have no `unit`."""
+"""The fallback units for reports of earlier releases, which have no `unit`."""
 _MOST_DECIMALS = 6
 
 
 def amount(value: float) -> str:
+    """Format a number with two or three significant digits, or as a whole number from 100 up."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value + 0.0:.{3 if abs(value) >= 1 else 2}g}"
 
 
 def drop_formatter(drop: Report) -> Callable[[float], str]:
-    """Return what writes a figure with the digits that the drop's interval supports.
+    """Return a function that formats a number with as many decimals as the drop's confidence interval supports.
 
-    The last digit is the first of the interval's half-width, or its second where the first is a 1 or a 2. A half-width
-    under 10 keeps one decimal, since whole points can't be compared with a bound of 1.
+    It rounds at the first significant digit of the interval's half-width, or at the second if the first is a 1 or a 2.
+    A half-width under 10 keeps at least one decimal, since whole points can't be compared with a bound of 1.
     """
     if drop["low"] is None or not 0 < (half_width := (drop["high"] - drop["low"]) / 2) < math.inf:
         return amount
@@ -34,6 +35,7 @@ def drop_formatter(drop: Report) -> Callable[[float], str]:
 
 
 def headline(report: Report) -> str:
+    """Return one sentence that says how much faster and smaller the file is, and how its metric has changed."""
     before, after, drop = report["baseline"], report["compressed"], report.get("drop")
     changes = []
     for key, better, worse, same in (
@@ -67,9 +69,9 @@ def _cost(report: Report, drop: Report, split: str) -> str:
     kind, points = drop["kind"], drop["points"]
     unit = report.get("unit") or _UNITS.get(report["metric"] if kind == "measured" else kind, f"in {report['metric']}")
     shown = drop_formatter(drop)
-    points = points if shown(abs(points)).strip("0.") else 0  # A gain that rounds to nothing is none.
+    points = points if shown(abs(points)).strip("0.") else 0  # A change that rounds to 0 is not called a gain.
     unit = unit.replace("points", "point") if shown(abs(points)) == "1" else unit
-    sign = -1 if points < 0 else 1  # a gain is told as a gain, and so is its interval
+    sign = -1 if points < 0 else 1  # A gain and its interval are shown with the sign flipped.
     if unit.startswith(("point", "dB")):
         verb = "gains" if points < 0 else "loses"
     else:
@@ -84,6 +86,7 @@ def _cost(report: Report, drop: Report, split: str) -> str:
 
 
 def decision_lines(report: Report) -> list[str]:
+    """Return sentences on the validation drop by which the file was chosen, and whether it proves the bound."""
     if not (decision := report.get("decision")):
         return []
     bound, low, high = decision.get("max_drop"), decision["low"], decision["high"]
