@@ -30,30 +30,33 @@ from compress.tasks.task import Task
 
 log = logging.getLogger(__name__)
 _TEMPERATURE = 2.0
-"""Softens the original's probabilities where a model learns from them for lack of targets."""
+"""The distillation temperature for training a model to imitate the original."""
 _KINDS_WITH_CLASSES = (None, "class", "labels", "tags", "mask")
 _KINDS_WITH_LABELS = (*_KINDS_WITH_CLASSES, "boxes")
-"""A detector's head is never rebuilt for the data's classes, but its file has their names."""
+"""The kinds whose files store class names. Detectors do too, though their heads are never rebuilt for the data."""
 # The scale of the targets is taken from a sample of this size, in examples or in their inputs' values.
 _MOST_TARGETS, _MOST_TARGET_VALUES = 8192, 1 << 23
 
 
 class AnswerTask(Task):
-    """Without targets, the answers of the model as it was loaded stand in for them, and the metric is `agreement`."""
+    """A task that takes its loss and metric from the model's `Answer`.
+
+    Without targets, the original model's answers serve as the targets, and the metric is `agreement`.
+    """
 
     assumes_logits = False
-    """Whether outputs that show nothing else are logits, since the recipe or the model's name says so."""
+    """Whether to read ambiguous outputs as logits, because the recipe or the model's name says that they are."""
 
     def __init__(self, data: Data, seed: int, export: ExportSettings) -> None:
         super().__init__(data, seed)
         self.export, self.has_targets = export, data.labelled
         self.original: Predictor | None = None
-        """The model as it was loaded. It is kept only if there is something to learn from it."""
+        """The model as it was loaded. It is kept only if training imitates it."""
         self._evaluations: dict[tuple[str, int], Evaluation] = {}
         self._cache: AnswerCache | None = None
         self._is_own_target = False
 
-    # Settling the answer
+    # Inferring the answer
 
     def model_facts(self) -> dict[str, Any]:
         facts = super().model_facts()
@@ -66,7 +69,7 @@ class AnswerTask(Task):
         return facts | ({"num_classes": 1} if self.kind == "score" and self.has_targets else {})
 
     def read_model(self, model: Predictor) -> None:
-        """Settle the answer. `model` is the torch model as it was loaded, or an ONNX file."""
+        """Infer the answer, and choose the metric. `model` is the torch model as it was loaded, or an ONNX file."""
         original = model
         if isinstance(model, nn.Module) and signature_of(model):
             self.can_train = has_gradients(model, self.example())
@@ -95,7 +98,7 @@ class AnswerTask(Task):
             self.data.force_with(partial(generated_tokens, self.original, rules=self.context.decoding))
 
     def example(self, count: int = 2) -> Inputs:
-        """A language model's is short, unless its file is to have the example's very length."""
+        """Return example inputs. A language model's are shortened, unless the file must have the example's length."""
         example = super().example(count)
         is_short = self.kind == "next_token" and not self.export.free_axes and not self.data.signature
         return shortened(nn.Identity(), example) if is_short and self.data.tokenizer else example
@@ -129,7 +132,7 @@ class AnswerTask(Task):
             self.original = model
 
     def compare_with(self, original: Predictor) -> None:
-        """Judge by this model's answers from here on, and not by any targets."""
+        """From now on, evaluate against this model's answers instead of the data's targets."""
         self.has_targets = False
         self._fit_to(self.measured_part(original))
         self._choose_metric(original)
@@ -144,8 +147,11 @@ class AnswerTask(Task):
         return True
 
     def prepare(self, inputs: Inputs, targets: Any) -> tuple[Inputs, Any]:
-        """To imitate the original, the targets are the inputs, with its answers if they are known already. So a batch
-        that is only calibrated on costs no pass of the original."""
+        """Return the inputs and the targets. When imitating, the targets are (inputs, cached answers or None).
+
+        `loss` runs the original only when it needs to, so a batch that is only used for calibration costs no forward
+        pass of the original.
+        """
         if self.imitates:
             return inputs, (inputs, None)
         return inputs, self._targets(inputs, targets)
@@ -169,16 +175,20 @@ class AnswerTask(Task):
         return self.answer.soft_targets(self.answer.read(call(self.original, cloned(inputs)), inputs), _TEMPERATURE)
 
     def remember_answers(self) -> None:
-        """Ask the original only once about each training example, if its answers have a fixed size. Their last bits
-        then depend on the batch in which an example first came."""
+        """Turn on caching of the original's answer to each training example, if the answers have a fixed size.
+
+        An answer's floating-point rounding then depends on the batch in which its example first came.
+        """
         if self.imitates and self.can_train:
             answers = self._soft_targets(self.example())
             if len(answers) == 1 and (answers[0].ndim == 2 or self.lengths("train") is None):
                 self._cache = AnswerCache(self.size_of("train"))
-                self._recall = partial(self._recalled, self._cache)  # a replayed step is known by its stages
+                # The stage is created once, since a replayed step is recognized by its stages.
+                self._recall = partial(self._recalled, self._cache)
 
     @property
     def remembered_share(self) -> float:
+        """The share of the training examples whose answers are cached."""
         is_filled = self._cache is not None and self._cache.values is not None
         return float(self._cache.asked.mean()) if self._cache and is_filled else 0.0
 

@@ -1,4 +1,4 @@
-"""Building a recipe's task, and choosing the kind of answer that its data has to be read for."""
+"""Building a recipe's task, and choosing the kind of answer, which decides how the data is read."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,7 +28,11 @@ def build_task(
     model: Declared,
     given: Mapping[str, Any] | None = None,
 ) -> Task:
-    """`settings` are the recipe's, completed by the model. `given` has the splits that were passed in Python."""
+    """Build the recipe's task with its data.
+
+    `settings` are the recipe's data settings, completed from the model. `given` has the splits that were passed in
+    Python.
+    """
     name, seed = recipe.task or "", recipe.seed
     with under("task"):
         own = usercode.resolve(name) if usercode.names_code(name) else None

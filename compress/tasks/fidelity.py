@@ -1,4 +1,4 @@
-"""How close two 8-bit images are."""
+"""The structural similarity (SSIM) of two 8-bit images."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,10 @@ _SSIM_ROWS = 512
 
 
 def ssim(first: Tensor, second: Tensor) -> float:
-    """From "Image Quality Assessment" (Wang 2004), on uint8 (channels, height, width): an 11-pixel Gaussian window."""
+    """Return the mean SSIM of two uint8 images of (channels, height, width), with an 11-pixel Gaussian window.
+
+    It follows "Image Quality Assessment" (Wang 2004).
+    """
     windows = []
     for extent in first.shape[1:]:
         size = min(11, extent)

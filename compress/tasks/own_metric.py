@@ -1,4 +1,4 @@
-"""The metric of a task that defines `measure` and `summarize`, or `evaluate`, itself."""
+"""Metrics for a task that defines its own `measure` and `summarize`, or its own `evaluate`."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -13,10 +13,12 @@ from compress.core.inputs import batch_size
 from compress.core.statistics import Columns, Statistics
 
 _OWN = "own."
-"""Keeps a task's names apart from those of the answer's statistics."""
+"""The prefix of a task's columns, which keeps them apart from the answer's statistics."""
 
 
 class Measuring(Protocol):
+    """The part of `Task` that `OwnMetric` uses."""
+
     metric: str
     higher_is_better: bool
 
@@ -28,12 +30,14 @@ class Measuring(Protocol):
 
 
 class OwnMetric(Metric):
+    """Adapts a task's `measure` and `summarize` to the `Metric` interface."""
+
     def __init__(self, task: Measuring) -> None:
         self.task, self.metric, self.higher_is_better = task, task.metric, task.higher_is_better
         self.unit = {"psnr": "dB of PSNR", "top1": "points of top-1 accuracy"}.get(task.metric, f"in {task.metric}")
         self.counts_decisions = task.metric == "top1"
         self._of_whole_batches: set[str] = set()
-        """The measures that came as a batch's mean, so that each example only repeats that."""
+        """The names of the measures that came as a batch's mean. Each example's row repeats that mean."""
 
     def measure(self, outputs: Any, examples: Examples) -> Columns:
         count, columns = batch_size(examples.inputs), {}
@@ -53,12 +57,12 @@ class OwnMetric(Metric):
         return {self.metric: torch.tensor([float(self.task.summarize(each)[self.metric]) for each in resamples])}
 
     def has_interval(self, rows: Statistics) -> bool:
-        """The metric must not depend on a batch's mean, which shows when those are replaced by NaN."""
+        """Tell whether the metric uses only per-example measures. The test is to set all batch means to NaN."""
         means = _means(rows) | dict.fromkeys(self._of_whole_batches, torch.tensor(torch.nan))
         return not torch.as_tensor(self.task.summarize(means)[self.metric]).isnan()
 
     def default_bound(self, baseline: float | None) -> float:
-        """An error has no points, so it may grow by 1%."""
+        """Return 0.1 dB for PSNR, and 1 point for a score. An error metric may grow by 1% of its baseline."""
         if self.metric == "psnr":
             return 0.1
         return 1.0 if self.higher_is_better or baseline is None else abs(baseline) / 100
@@ -71,7 +75,7 @@ class OwnMetric(Metric):
 
 
 class _Reported(OwnMetric):
-    """Hands on the figures that a task's own `evaluate` has computed."""
+    """Passes on the figures that a task's own `evaluate` has computed."""
 
     def measure(self, outputs: Any, examples: Examples) -> Columns:
         return {}
@@ -102,7 +106,7 @@ class OwnEvaluation(Evaluation):
         return self.run(self.original)
 
     def drop_of(self, predict: Predictor, is_lost: Callable[[Drop], bool] | None = None) -> Drop:
-        """There is no figure for a part of the split, so no model is given up early."""
+        """Return the drop on the whole split. `is_lost` is ignored, since `evaluate` can't score part of a split."""
         return self.compare(self.baseline, self.run(predict))
 
 

@@ -1,4 +1,4 @@
-"""Fitting one image: from a pixel's coordinates to its colour."""
+"""The task of fitting one image with a network, such as a SIREN, that maps a pixel's coordinates to its colour."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
@@ -31,23 +31,23 @@ _LARGEST_TABLE = 1 << 22
 
 
 def centres(indices: Tensor, extent: int) -> Tensor:
-    """Where pixels lie along a side of the image, which reaches from -1 to 1."""
+    """Return the coordinates of pixel centres along a side of `extent` pixels, which spans -1 to 1."""
     return (2 * indices + 1) / extent - 1
 
 
 def coordinates(numbers: Tensor, height: int, width: int) -> Tensor:
-    """The (row, column) of pixels that are numbered row by row."""
+    """Return the (row, column) coordinates in -1..1 of pixels that are numbered row by row."""
     return torch.stack([centres(numbers // width, height), centres(numbers % width, width)], dim=1)
 
 
 def to_levels(outputs: Tensor) -> Tensor:
-    """From -1..1 to the whole numbers 0..255 that an image file holds."""
+    """Map outputs in -1..1 to the whole numbers 0..255 that an image file holds."""
     return outputs.float().mul(127.5).add_(127.5).round_().clamp_(0, 255)
 
 
 @torch.no_grad()
 def in_tiles(levels_of: Callable[[Tensor], Tensor], height: int, width: int, tile: int) -> Tensor:
-    """An image as uint8 (channels, height, width), from a function of pixel numbers that gets `tile` at a time."""
+    """Build a uint8 image of (channels, height, width) by calling `levels_of` on `tile` pixel numbers at a time."""
     pixels, image = height * width, torch.empty(0)
     for start in range(0, pixels, tile):
         levels = levels_of(torch.arange(start, min(start + tile, pixels)))
@@ -69,7 +69,7 @@ class _Pixels(Values):
 
 
 class ImageFitting(Task):
-    """There is one image, so every split is all of it."""
+    """Fits a model to one image. Every split consists of all its pixels."""
 
     metric = "psnr"
     higher_is_better = True
@@ -115,7 +115,7 @@ class ImageFitting(Task):
         return F.mse_loss(outputs.float(), targets)
 
     def measure(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """On the clamped, rounded pixels, as they would be saved."""
+        """Return the squared errors on a 0..1 scale, after clamping and rounding the pixels as for saving."""
         return {"mse": F.mse_loss(to_levels(outputs).div_(127.5).sub_(1), targets, reduction="none").div_(4)}
 
     def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:

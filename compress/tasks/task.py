@@ -1,4 +1,4 @@
-"""The base of all tasks. The training loop knows nothing but this."""
+"""The base class of all tasks. It is the only interface to a task that the training loop uses."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
@@ -25,7 +25,7 @@ from compress.models.standardize import STANDARDIZE
 from compress.tasks.own_metric import OwnEvaluation, OwnMetric
 
 Parts = list[tuple[Batch | PendingBatch, float]]
-"""One step's batch in pieces, each with its share of the whole."""
+"""One step's batch in parts, each with its share of the batch's examples."""
 _DEFAULT_BATCH = 128
 _INPUTS_FOR_RANGES = 128
 _VALUES_PER_EVALUATION = 1 << 18
@@ -34,8 +34,10 @@ _BATCHES_SORTED_TOGETHER = 50
 
 
 class Task:
-    """Subclass this, and give it `loss`; also `prepare` if the model's inputs and targets are not the data's own,
-    and `measure` with `metric` for a metric other than the loss.
+    """Supplies the batches, the loss and the metric for training and evaluation.
+
+    A subclass defines `loss`. It also overrides `prepare` if the model's inputs and targets are not the data's own, and
+    `measure` and `metric` for a metric other than the loss.
     """
 
     metric = "loss"
@@ -43,9 +45,12 @@ class Task:
     classifies = False
     """Whether the outputs are logits, which distillation then softens."""
     trains_on_validation_batch = False
-    """Whether each step's batch is the whole validation split, so that its outputs give the metric for free."""
+    """Whether each step's batch is the whole validation split, so that its outputs also give the metric."""
     can_train = True
-    """False where the metric is taken from inside the model, as before a detector's post-processing."""
+    """Whether the model can be trained.
+
+    It can't if the metric is taken from inside the model, as before a detector's post-processing.
+    """
     has_targets = True
     imitates = False
     """Whether training imitates the original model, since there are no targets to learn from."""
@@ -57,7 +62,7 @@ class Task:
         self.batch_size = self.settings.batch_size or _DEFAULT_BATCH
 
     def prepare(self, inputs: Inputs, targets: Any) -> tuple[Inputs, Any]:
-        """From a batch of the data, already on the device, to the model's inputs and the loss's targets."""
+        """Turn a batch of the data, already on the device, into the model's inputs and the loss's targets."""
         return inputs, targets
 
     @property
@@ -66,19 +71,19 @@ class Task:
         return type(self).prepare is Task.prepare
 
     def loss(self, outputs: Any, targets: Any) -> Tensor:
-        """The mean over the batch."""
+        """Return the batch's mean loss."""
         raise InputError(f"{type(self).__name__} must define loss(self, outputs, targets).", ("task",))
 
     def measure(self, outputs: Any, targets: Any) -> dict[str, Tensor]:
-        """Values to average over a split, for each example or as the batch's mean. One of them is `metric`."""
+        """Return the values to average over a split, per example or as the batch's mean. One of them is `metric`."""
         return {"loss": self.loss(outputs, targets)}
 
     def summarize(self, means: dict[str, Tensor]) -> dict[str, Tensor]:
-        """For a metric that is a function of an average, as PSNR is."""
+        """Turn the split's means of `measure` into metrics. Override it for a function of a mean, such as PSNR."""
         return means
 
     def model_facts(self) -> dict[str, Any]:
-        """Offered to a model's factory, which takes those that it has a parameter for."""
+        """Return facts about the data, such as `num_classes`. A model's factory gets those it has parameters for."""
         shape = tensors_in(self.example())[0].shape
         facts: dict[str, Any] = {"in_channels": shape[1], "input_size": list(shape[2:])} if len(shape) == 4 else {}
         if self.data.tokenizer is not None:
@@ -101,7 +106,7 @@ class Task:
         return plain
 
     def read_model(self, model: Predictor) -> None:
-        """Settle the answer, which distillation and pruning go by, if the recipe or `classifies` says what it is."""
+        """Infer the model's answer if `kind` or `classifies` is set. Distillation and pruning use the answer."""
         if self.kind or self.classifies:
             self.answer = settle_answer(self.kind, self.context, model, Examples(self.example()), assume_logits=True)
 
@@ -113,7 +118,7 @@ class Task:
         """Check the model as it was loaded, before anything trains."""
 
     def metadata(self) -> dict[str, Any]:
-        """What a user of the ONNX file needs to know."""
+        """Return what a user of the ONNX file needs to know, such as the preprocessing and the labels."""
         settings = self.settings
         known = settings.model_dump(include={"inputs", "target", "max_length", "pairs"}, exclude_none=True)
         known |= self.data.metadata | (self.answer.metadata() if self.kind else {})
@@ -124,11 +129,11 @@ class Task:
         return {"mean": settings.mean, "std": settings.std, "labels": self.data.labels} | known
 
     def measured_part(self, predict: Predictor) -> Predictor:
-        """What gives the outputs that `measure` takes."""
+        """Return the part of the model whose outputs `measure` takes. By default it is the whole model."""
         return predict
 
     def lengths(self, split: str) -> Tensor | None:
-        """Of each example in tokens, if they are text."""
+        """Return each example's length in tokens, or None if the examples are not text."""
         return self.data.splits[split].lengths if hasattr(self, "data") else None
 
     def conclude(self, predict: Predictor, folder: Path, file_bytes: int) -> dict[str, float]:
@@ -136,14 +141,14 @@ class Task:
         return {}
 
     def pictures(self, folder: Path) -> dict[str, bytes]:
-        """PNG files for the report's page, by caption."""
+        """Return PNG files for the report's page, by caption."""
         return {}
 
     def size_of(self, split: str) -> int:
         return len(self.data.splits[split])
 
     def load(self, split: str, requests: Iterable[tuple[Tensor, int | None]]) -> Iterator[Batch]:
-        """A batch for each (positions in the split, epoch). Without an epoch it is the same every time."""
+        """Yield a batch for each request of (positions in the split, epoch). With epoch None, it is deterministic."""
         ahead, behind = tee(requests)
         for pending, (positions, epoch) in zip(self._pending(split, ahead), behind, strict=False):
             if epoch is not None or self.keeps_inputs:
@@ -167,12 +172,12 @@ class Task:
         return Batch(*self.prepare(batch.inputs, batch.targets), numbers.get("ids"))
 
     def steps_per_epoch(self) -> int:
-        """A single example that is left over joins the batch before it, for batch norm's sake."""
+        """Return the number of batches. A single leftover example joins the last one, as batch norm needs two."""
         whole, rest = divmod(self.size_of("train"), self.batch_size)
         return max(1, whole + (rest > 1))
 
     def steps(self, first: int, stop: int, parts: int = 1, mine: range = range(1)) -> Iterator[Parts]:
-        """For each step, `mine` of the `parts` that its batch is cut into."""
+        """Yield the batches of steps `first` to `stop - 1`, each cut into `parts`. Load only the parts in `mine`."""
         ahead, behind = tee(self._positions(first, stop, parts))
         requests = ((pieces[part], epoch) for pieces, epoch in ahead for part in mine)
         batches: Iterator[Batch | PendingBatch] = self._pending("train", requests)
@@ -195,7 +200,11 @@ class Task:
             yield np.array_split(batch, parts) if parts > 1 else [batch], epoch
 
     def _order(self, epoch: int) -> Tensor:
-        """Texts of similar length share a batch, and the batches are shuffled. The odd-sized last one stays last."""
+        """Return the shuffled order of the training examples for an epoch.
+
+        Texts of similar length share a batch, and the batches are shuffled. The last one, whose size may differ, stays
+        last.
+        """
         generator = seeded(self.seed, "order", epoch)
         order, whole = torch.randperm(self.size_of("train"), generator=generator), self.steps_per_epoch() - 1
         if whole and (lengths := self.lengths("train")) is not None:
@@ -205,11 +214,11 @@ class Task:
         return order
 
     def samples(self) -> Iterator[Batch]:
-        """Training batches in a fixed random order and without augmentation, for scoring and calibration."""
+        """Return training batches in a fixed random order and without augmentation, for scoring and calibration."""
         return self.load("train", ((piece, None) for piece in self._sample_order().split(self.batch_size)))
 
     def calibration_inputs(self) -> Iterator[Inputs]:
-        """Yield enough of the samples to show how large the model's values get."""
+        """Yield the inputs of the first `samples`, enough to estimate the ranges of the model's activations."""
         batches = islice(self.samples(), -(-_INPUTS_FOR_RANGES // self.batch_size))
         yield from (take(batch.inputs, 0, _INPUTS_FOR_RANGES) for batch in batches)
 
@@ -232,7 +241,11 @@ class Task:
         return torch.randperm(self.size_of("train"), generator=seeded(self.seed, "samples"))
 
     def example(self, count: int = 2) -> Inputs:
-        """Of text, the first has the median length and the others are shorter, so it is typical and has padding."""
+        """Return a batch of `count` training inputs.
+
+        For text, the first has the median length and the others are shorter, so that the batch is typical and has
+        padding.
+        """
         positions = torch.arange(count) % self.size_of("train")
         if (lengths := self.lengths("train")) is not None:
             positions = lengths.argsort(stable=True)[(torch.linspace(0.5, 0.1, count) * len(lengths)).long()]
@@ -243,16 +256,16 @@ class Task:
         return max(8, min(_VALUES_PER_EVALUATION // values_per_input(self.example()), 4096))
 
     def evaluation_batches(self, split: str) -> tuple[Tensor, ...]:
-        """Positions in the split. Texts of similar length share a batch."""
+        """Return each evaluation batch's positions in the split. Texts of similar length share a batch."""
         if (lengths := self.lengths(split)) is None:
             return torch.split(torch.arange(self.size_of(split)), self._evaluation_batch_size)
         return self._by_length(torch.arange(len(lengths)), lengths, self.answer.evaluation_batch)
 
     def _by_length(self, positions: Tensor, lengths: Tensor, most: int) -> tuple[Tensor, ...]:
-        """Cut positions into batches of at most so many texts of similar length. Long texts get smaller batches."""
+        """Cut positions into batches of at most `most` texts of similar length. Long texts get smaller batches."""
         order, sizes, previous = positions[lengths[positions].argsort(stable=True)], list[int](), None
         for length in lengths[order].tolist():
-            # Rows that came padded are judged as they came, so only equal lengths may meet.
+            # Rows that were already padded keep their padding, so only rows of equal length may share a batch.
             may_join = bool(sizes) and (length == previous or not self.data.keeps_padding)
             if may_join and sizes[-1] < most and (sizes[-1] + 1) * length <= _TOKENS_PER_BATCH:
                 sizes[-1] += 1
@@ -278,7 +291,7 @@ class Task:
         return self._evaluation(split, pieces, None)
 
     def comparison(self, original: Predictor | None, split: str) -> Evaluation:
-        """Return what judges models against this original on a split. Without one, only the targets judge."""
+        """Return an `Evaluation` that compares models with `original` on a split, or only with the targets if None."""
         evaluation = self._evaluation(split, self.evaluation_batches(split), original)
         if type(self).evaluate is Task.evaluate:
             return evaluation
@@ -292,7 +305,10 @@ class Task:
         workers: int = 1,
         total: Callable[[Tensor], Tensor] | None = None,
     ) -> dict[str, Tensor]:
-        """The metrics, which stay on the device. Workers each take some batches, and `total` adds up their tables."""
+        """Return the metrics on a split, as tensors on the device.
+
+        In a distributed run, each worker evaluates some of the batches, and `total` sums a tensor over all workers.
+        """
         pieces = self.evaluation_batches(split)
         # A worker without a batch of its own still has to learn the statistics' names.
         evaluation = self._own_evaluation(split, pieces[worker::workers] or pieces[:1])
@@ -303,7 +319,10 @@ class Task:
 
 
 def _gathered(rows: Statistics, size: int, total: Callable[[Tensor], Tensor], counts: bool) -> Statistics:
-    """Join all workers' rows. Each writes its own into a table of zeros, and the tables are added up."""
+    """Gather all workers' rows. Each writes its own into a table of zeros, and the tables are summed.
+
+    `counts` is false for a worker that had no batch of its own, whose rows are left out.
+    """
     columns = {}
     for name, column in rows.tensors().items():
         table = column.new_zeros(size, *column.shape[1:])
