@@ -1,1 +1,1 @@
-"""The folder to ship: a file that the usual loaders take, what they need beside it, and a model card."""
+"""The deployment folder: an ONNX file that the usual loaders accept, the files they need with it, and a model card."""

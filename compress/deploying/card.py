@@ -35,7 +35,11 @@ def model_card(
     usage: Mapping[str, Any],
     report: Mapping[str, Any] | None,
 ) -> str:
-    """`report` is that of this very file, or None. `files` are the names of the files beside it."""
+    """Return the model card as Markdown.
+
+    `report` is the report of this exact file, or None if it was not measured. `files` are the names of the files beside
+    it.
+    """
     parts = [f"# {_as_text(title)}, in ONNX"]
     if report is None:
         parts.append(_UNMEASURED)
@@ -98,5 +102,5 @@ def _generating_loaders(files: Collection[str]) -> list[str]:
 
 
 def _as_text(text: str) -> str:
-    """Escape what Markdown would take for markup. An underscore inside a word, and a bracket by itself, are none."""
+    """Escape Markdown markup. An underscore inside a word and a bracket that forms no link need no escaping."""
     return re.sub(r"([\\`*<>|&]|\](?=[(\[])|\b_|_\b)", r"\\\1", " ".join(text.split()))

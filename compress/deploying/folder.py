@@ -33,14 +33,14 @@ _ENCODER_FILE, _DECODER_FILE = f"onnx/{ENCODER_FILE}", f"onnx/{DECODER_FILE}"
 
 @dataclass
 class Deployment:
-    """What is known of a model beside its ONNX file."""
+    """Writes a model's deployment folder. Its fields hold what that needs besides the ONNX file."""
 
     model: nn.Module
     name: str
     """The model's name in the recipe."""
     example: Inputs
     metadata: Mapping[str, Any]
-    """This is empty where a task of the user's prepares the inputs."""
+    """The file's metadata. It is empty if a user-defined task prepares the inputs."""
     answer: Answer
     text_files: Mapping[str, bytes]
 
@@ -57,7 +57,7 @@ class Deployment:
         return PROCESSOR in self.files and self.metadata.get("resizing") == "transformers"
 
     def write_model(self, source: Path, folder: Path) -> dict[str, Any]:
-        """Write all but the card, in the place of what an earlier deployment wrote. Return the file's usage."""
+        """Write everything but the model card, replacing an earlier deployment. Return the file's usage description."""
         _require_no_other_results(folder)
         places = _places_of(source)
         weights = [weights_path(Path(name)).as_posix() for file, name in places.items() if weights_path(file).exists()]
@@ -79,7 +79,7 @@ class Deployment:
     def _write_onnx(self, places: Mapping[Path, str], folder: Path) -> Inputs:
         """Write the ONNX files, and return the example as they take it."""
         source = next(iter(places))
-        # A file that replaces the user's own keeps all its inputs, and a decoder has the expected ones already.
+        # A model imported from ONNX keeps all its inputs, and a decoder already has those that loaders expect.
         if signature_of(self.model) or len(bundle_files(source)) > 1 or has_cache(source):
             for file, name in places.items():
                 copy_onnx_file(file, folder / name)
@@ -102,7 +102,7 @@ def _places_of(source: Path) -> dict[Path, str]:
 
 
 def _require_no_other_results(folder: Path) -> None:
-    """A deployment replaces all of the toolkit's files in its folder, so those must be an earlier deployment's."""
+    """Raise an InputError if the folder holds toolkit files other than a deployment's, which would be deleted."""
     names = own_names(folder)
     others = [
         name for name in names - {CARD, CONFIG, GENAI_CONFIG} if not (is_text_file(name) or name.startswith("onnx/"))

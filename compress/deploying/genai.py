@@ -1,4 +1,4 @@
-"""genai_config.json, by which onnxruntime-genai runs a decoder."""
+"""Building genai_config.json, which onnxruntime-genai needs to run a decoder."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,10 @@ _USUAL_CONTEXT = 2048
 
 
 def genai_config(file: DecoderFile, name: str, config: Mapping[str, Any]) -> dict[str, Any]:
-    """`name` is the file's path within the folder, and `config` is the model's, from transformers."""
+    """Return the content of genai_config.json.
+
+    `name` is the file's path within the folder, and `config` is the model's transformers config.
+    """
     past = [port for port in file.ports.inputs if port.name.startswith(ports.PAST)]
     (_, heads, _, head_size), ends = past[0].shape, file.metadata("end_tokens") or [0]
     context = config.get("max_position_embeddings") or config.get("n_positions") or _USUAL_CONTEXT

@@ -29,7 +29,7 @@ def own_processor(name: str, metadata: Metadata) -> bytes | None:
 
 
 def loader_files(model: Any, metadata: Metadata, text_files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """Return the files by their paths. For a model that is not from transformers, that is only a tokenizer."""
+    """Return the loaders' files by their paths. A model that is not from transformers gets only its tokenizer's."""
     files = {name: content for name, content in text_files.items() if is_text_file(name)}
     if "tokenizer_config.json" in files:
         files["tokenizer_config.json"] = as_json(_tokenizer_config(json.loads(files["tokenizer_config.json"]), files))
@@ -48,7 +48,10 @@ def as_json(content: Any) -> bytes:
 
 
 def _model_config(model: Any, metadata: Metadata) -> dict[str, Any]:
-    """The config describes the original. The loaders take only its labels and its type, so thinning doesn't matter."""
+    """Return the content of config.json.
+
+    It describes the original model. The loaders read only the labels and the model type, so thinning doesn't matter.
+    """
     config: dict[str, Any] = json.loads(model.config.to_json_string(use_diff=False))
     config.pop("_name_or_path", None)
     if len(labels := metadata.get("labels") or ()) == len(config.get("id2label") or ()) > 0:
@@ -59,7 +62,7 @@ def _model_config(model: Any, metadata: Metadata) -> dict[str, Any]:
 
 
 def with_loading_keys(content: bytes, has_cache: bool, has_external_data: bool) -> bytes:
-    """Return config.json with the keys that tell the loaders what the ONNX files are like."""
+    """Return config.json with the keys that tell the loaders about a KV cache and external weight data."""
     config = json.loads(content)
     if has_cache:
         config["use_cache"] = True
@@ -116,7 +119,7 @@ def _dense_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _plain_processor(metadata: Metadata) -> dict[str, Any]:
-    """Describe the run's own preprocessing with BiT's processor, which resizes, crops and scales, and nothing else."""
+    """Return the run's preprocessing as a config for `BitImageProcessor`, which only resizes, crops and scales."""
     height, width = size_before_crop(metadata["size"], metadata["center_crop"])
     keeps_aspect = metadata["crop_mode"] == "center"
     return {

@@ -11,7 +11,7 @@ from compress.exporting.cache_ports import CACHE_KEY
 def with_expected_inputs(path: Path, main_input: str | None) -> tuple[bytes, dict[str, str]]:
     """Return the file without the inputs that its model ignores, and the new name of each input that stays.
 
-    One plain tensor, which a run calls `input`, takes the name of `main_input`.
+    An input named `input`, as a run names a single plain tensor, is renamed to `main_input`.
     """
     model = ir.from_proto(onnx.load(path, load_external_data=False))
     inputs, names = model.graph.inputs, {}
@@ -26,7 +26,7 @@ def with_expected_inputs(path: Path, main_input: str | None) -> tuple[bytes, dic
 
 
 def _release(value: ir.Value, others: list[ir.Value]) -> bool:
-    """Return whether nothing needs the input. If only its shape is read, another input of that shape stands in."""
+    """Return whether the input can be removed. If only its shape is read, rewire that to an input of equal shape."""
     if value.is_graph_output() or any(reader.op_type != "Shape" for reader in value.consumers()):
         return False
     if twin := next((other for other in others if other.shape == value.shape), None):
