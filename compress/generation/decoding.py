@@ -1,4 +1,4 @@
-"""Choosing tokens from logits: greedily, as a transcript is judged, or by sampling, for calibration text."""
+"""Choosing tokens from logits: by greedy decoding, to evaluate transcripts, or by sampling, for calibration text."""
 
 import math
 from collections.abc import Mapping
@@ -25,10 +25,13 @@ class Decoding:
     end: list[int]
     """Any of these tokens ends the output."""
     max_length: int
-    """The most tokens, with those of the prompt."""
+    """The maximum number of tokens, including the prompt."""
     languages: list[int] = field(default_factory=list)
+    """Whisper's language tokens, if the model has to detect the language."""
     suppressed: list[int] = field(default_factory=list)
+    """These tokens are never generated."""
     suppressed_at_first: list[int] = field(default_factory=list)
+    """These tokens are not generated directly after the prompt."""
 
     @classmethod
     def of(cls, config: Mapping[str, Any], language: str | None = None) -> Self:
@@ -52,7 +55,10 @@ def end_tokens(config: Mapping[str, Any]) -> list[int]:
 
 
 def _further_prompt(config: Mapping[str, Any], language: str | None) -> list[int | None]:
-    """Whisper's prompt goes on with the language, the task and a token that turns timestamps off."""
+    """Return the forced tokens that follow the start token.
+
+    For Whisper, those are the language, the task and the token that turns timestamps off.
+    """
     languages = config.get("lang_to_id") if config.get("is_multilingual", True) else None
     if language and not languages:
         raise InputError("this model has no tokens for languages. Remove this key.", ("language",))
@@ -119,7 +125,7 @@ def sample(step: Stepper, first: Tensor, length: int, generator: torch.Generator
 
 
 def described_generation(model: Any) -> dict[str, Any]:
-    """Return the metadata by which code without transformers can generate from the model's exported files."""
+    """Return the metadata that code needs to generate from the model's exported files without transformers."""
     own = {key: value for key, value in model.generation_config.to_dict().items() if value is not None}
     config = model.config.to_dict() | own
     if is_encoder_decoder(model):

@@ -15,7 +15,7 @@ from compress.core.state import state_of
 from compress.errors import import_extra
 
 Stepper = Callable[[Tensor], Tensor]
-"""Takes the next tokens as (batch, tokens), and returns their logits. It remembers all tokens that it has seen."""
+"""A function from the next tokens, as (batch, tokens), to their logits. It keeps all earlier tokens as context."""
 DECODER_TOKENS, DECODER_MASK = "decoder_input_ids", "decoder_attention_mask"
 
 
@@ -24,11 +24,12 @@ def encoder_inputs(inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def takes(model: Any, argument: str) -> bool:
+    """Tell whether the model's `forward` has this parameter."""
     return argument in inspect.signature(type(model).forward).parameters
 
 
 def new_cache(model: Any, past: Iterable[Tensor] = ()) -> Any:
-    """Return a cache that begins with these keys and values of the self-attention layers, given in turns.
+    """Return a KV cache whose self-attention layers start with `past`: each layer's keys, then its values.
 
     It is built without the model's config, so that layers with a sliding window keep all positions too.
     """
@@ -54,15 +55,16 @@ def logits_with_cache(model: Any, cache: Any, **inputs: Any) -> Tensor:
 
 
 def encoded(model: Any, states: Tensor, mask: Tensor | None) -> dict[str, Any]:
-    """Return the arguments that give an encoder-decoder its encoder's output, so that only the decoder runs."""
+    """Return the arguments that pass a precomputed encoder output to an encoder-decoder, so only the decoder runs."""
     outputs = import_extra("transformers.modeling_outputs", "transformers").BaseModelOutput(last_hidden_state=states)
     return {"encoder_outputs": outputs} | ({} if mask is None else {"attention_mask": mask})
 
 
 def steppers_of(model: Any, inputs: Mapping[str, Tensor]) -> Callable[[], Stepper]:
-    """Run the encoder on the inputs, if there is one. Return a function that begins a generation with an empty cache.
+    """Return a function that creates a `Stepper` with an empty KV cache for each new generation.
 
-    The model may also be an exported file, which has a method for this.
+    The encoder, if there is one, runs on the inputs first. The model may also be an exported file, whose own `steppers`
+    method is then used.
     """
     if hasattr(model, "steppers"):
         own: Callable[[], Stepper] = model.steppers(inputs)
@@ -83,7 +85,7 @@ def steppers_of(model: Any, inputs: Mapping[str, Tensor]) -> Callable[[], Steppe
 
 
 def _step_without_cache(model: Any, inputs: Mapping[str, Tensor], seen: list[Tensor], tokens: Tensor) -> Tensor:
-    """Run all tokens so far again, as a model must whose graph or file has no cache."""
+    """Return the new tokens' logits by rerunning the whole sequence, for a graph or file without a KV cache."""
     seen.append(tokens.to(device_of(model)) if isinstance(model, nn.Module) else tokens)
     whole, names = torch.cat(seen, 1), (DECODER_TOKENS, DECODER_MASK) if inputs else ("input_ids", "attention_mask")
     outputs = model(**{**inputs, names[0]: whole, names[1]: torch.ones_like(whole)})

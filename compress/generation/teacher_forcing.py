@@ -23,14 +23,17 @@ def generated_tokens(model: Any, one: Mapping[str, Tensor], rules: Decoding) -> 
 
 
 def decoder_inputs(rows: Sequence[Sequence[int]]) -> dict[str, Tensor]:
-    """Pad the outputs on the right. Any token will do for that, as no earlier token attends to it."""
+    """Return the token rows as right-padded decoder inputs, with their mask.
+
+    The padding token doesn't matter, since no earlier token attends to it.
+    """
     tokens = [torch.tensor(row) for row in rows]
     masks = [torch.ones_like(row) for row in tokens]
     return {DECODER_TOKENS: pad_sequence(tokens, True, rows[0][0]), DECODER_MASK: pad_sequence(masks, True, 0)}
 
 
 def with_decoder_inputs(model: Any, item: Any) -> Inputs:
-    """Complete an item of a user's calibration data that has only the encoder's inputs."""
+    """Add the model's own greedy output as decoder inputs to a calibration item that has only encoder inputs."""
     inputs = as_inputs(item[0] if isinstance(item, list | tuple) else item)
     if isinstance(inputs, Tensor):
         inputs = {model.main_input_name: inputs}
