@@ -49,13 +49,13 @@ def run(
     out: str | Path | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Run a recipe (a path, a shipped name or a mapping), and return what `report.json` holds."""
+    """Run a recipe (a path, a built-in recipe's name or a mapping), and return the content of `report.json`."""
     with trusting(trust_code):
         return launch.start(load_recipe(recipe, (overrides or {}).items()), None if out is None else Path(out))[1]
 
 
 class _Default(float):
-    """Tells an argument that was left out from one that was given the same value."""
+    """Marks a default value, so that an omitted argument can be told from the same value passed explicitly."""
 
 
 def optimize(
@@ -74,11 +74,13 @@ def optimize(
     overrides: Mapping[str, Any] | None = None,
     trust_code: bool = False,
 ) -> dict[str, Any]:
-    """Make the fastest file within `max_drop` or, with `speedup` or `max_bytes`, the most accurate that meets them.
+    """Search for the fastest ONNX file within `max_drop`, and return the content of `report.json`.
 
-    The model is a module, which is left as it is, or what the command takes. The data is an iterable of batches, a
-    torch data set, or what the command takes. `answer` says what the outputs mean, where the model doesn't.
-    Files are timed at `batch` inputs and with `threads`. Returns what `report.json` holds.
+    With `speedup` or `max_bytes`, search instead for the most accurate file that meets them.
+
+    `model` is a module, which is not modified, or any model that the `optimize` command accepts. `data` is an iterable
+    of batches, a torch dataset, or any data that the command accepts. `answer` says what the outputs mean, if the model
+    doesn't declare that. Latency is measured at batch size `batch` with `threads` threads.
     """
     from compress.optimizing.defaults import Request, recipe_for
     from compress.optimizing.goal import Goal
@@ -113,7 +115,7 @@ def optimize(
 def load(path: str | Path, model: nn.Module | None = None, trust_code: bool = False) -> nn.Module:
     """Return the model of a checkpoint, a run or an ONNX file, in evaluation mode.
 
-    If a checkpoint's model is user code, pass a new instance or `trust_code`.
+    If a checkpoint's model is defined by user code, pass a new instance as `model`, or set `trust_code`.
     """
     if is_onnx_file(str(path)):
         if model is not None:
@@ -124,7 +126,7 @@ def load(path: str | Path, model: nn.Module | None = None, trust_code: bool = Fa
 
 
 def save(model: nn.Module, example: Inputs, path: str | Path) -> None:
-    """Write a pruned, thinned or quantized model of your own, for `load(path, model=a_new_instance)`."""
+    """Save your own pruned, thinned or quantized model. Restore it with `load(path, model=a_new_instance)`."""
     model = unwrap(model)
     header = {
         "model": checkpoint.describe_model(model),
@@ -145,10 +147,11 @@ def prune(
     answer: str | Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> nn.Module:
-    """Mask weights in place, with the keys of the `prune` policy. The masks hold through later optimizer steps.
+    """Prune by masking weights in place. `keys` are the settings of the `prune` policy.
 
-    Criteria that look at data need `data`, an iterable of (inputs, targets), and `taylor` also needs `loss`. With a DDP
-    model, every rank must make this call, and all get the masks that the first rank's data gives.
+    The masks stay in force through later optimizer steps. Data-dependent criteria need `data`, an iterable of (inputs,
+    targets), and `taylor` also needs `loss`. With a DDP model, every rank must make this call, and all get the masks
+    computed from the first rank's data.
     """
     settings = PruneSettings.parse(keys)
     settings.refuse("in a single step. compress.Scheduler prunes gradually", "ramp")
@@ -185,7 +188,10 @@ def quantize(
     answer: str | Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> nn.Module:
-    """Quantize in place, with the keys of the `quantize` policy. `calibration` is an iterable of input batches."""
+    """Quantize a model in place. `keys` are the settings of the `quantize` policy.
+
+    `calibration` is an iterable of input batches.
+    """
     settings = QuantizeSettings.parse({"calibration_samples": sys.maxsize} | keys)
     if is_encoder_decoder(unwrap(model)):
         items = [calibration] if isinstance(calibration, Tensor | Mapping) else calibration
@@ -209,9 +215,10 @@ def export(
     data: Iterable[Any] | None = None,
     **keys: Any,
 ) -> Path:
-    """Write an ONNX file, with the keys of the `export` block, once it has been checked against the model.
+    """Write an ONNX file to `path`, once it has been checked against the model.
 
-    For `precision="float16"`, the example and the batches of `data` show which operators would overflow.
+    `keys` are the settings of the `export` block. With `precision="float16"`, the example and the batches of `data` are
+    used to find the operators that would overflow.
     """
     model, example, path = unwrap(model), as_float32(_checked(model, example)), Path(path).expanduser()
     placement = state_of(model).placement
@@ -230,7 +237,10 @@ def _checked(model: nn.Module, example: Inputs) -> Inputs:
 
 
 def _repeatable(data: Iterable[Any] | None, limit: int | None = None) -> Callable[[], Iterable[Any]] | None:
-    """Data that can be read again and again. What can be read only once is put on the disk, so memory stays flat."""
+    """Return a function that gives the data anew on each call, or None if there is no data.
+
+    An iterator can be read only once, so its first `limit` items are spooled to disk, which keeps memory use flat.
+    """
     if isinstance(data, Iterator):
         spool = Spool(0)
         kept = [spool.keep(cloned(item)) for item in islice(data, limit)]

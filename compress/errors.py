@@ -16,7 +16,7 @@ class CompressError(Exception):
 
 
 class CheckError(CompressError):
-    """A result differs from what it must equal."""
+    """A correctness check failed: a result differs from its reference."""
 
 
 class Interrupted(CompressError):
@@ -26,7 +26,7 @@ class Interrupted(CompressError):
 
 
 class InputError(CompressError, ValueError):
-    """Bad input. `key` addresses the setting at fault, and `place` is its file and line once they are known."""
+    """The input is invalid. `key` is the path of the setting at fault, and `place` is its file and line if known."""
 
     exit_status = 2
 
@@ -44,7 +44,7 @@ def dotted(key: Key) -> str:
 
 @contextmanager
 def under(*prefix: str | int) -> Iterator[None]:
-    """Attribute the input errors raised inside to the settings below `prefix`."""
+    """Prepend `prefix` to the key of an `InputError` that is raised in the block and has no `place` yet."""
     try:
         yield
     except InputError as error:
@@ -54,7 +54,7 @@ def under(*prefix: str | int) -> Iterator[None]:
 
 
 def suggest(given: object, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest valid choice, and all of them where they are few."""
+    """Return a "Did you mean" hint with the closest valid choice, and list all choices if there are at most 20."""
     names = list(choices)
     nearest = difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.5 if len(names) <= 20 else 0)
     hint = f"Did you mean '{nearest[0]}'?" if nearest else ""
@@ -66,6 +66,7 @@ def first_line(error: BaseException) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or raise an `InputError` that says how to install it."""
     try:
         return import_module(module)
     except ImportError as error:
