@@ -1,1 +1,1 @@
-"""The wiring: from a recipe to a run's folder. `running.py` reads top to bottom as a run does."""
+"""The pipeline from a recipe to a finished run's folder. Start with `running.py`, which has the stages in order."""

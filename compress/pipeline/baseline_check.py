@@ -1,4 +1,4 @@
-"""Checking that the baseline file is the user's model, since every figure of a search is measured against it."""
+"""Checking that the baseline file matches the user's model, since a search measures everything against it."""
 
 import copy
 from collections.abc import Iterator
@@ -26,7 +26,10 @@ _CHECKED_EXAMPLES = 8
 
 
 def copy_original(model: nn.Module, path: Path, task: Task) -> list[Check]:
-    """If the model is a user's ONNX file, make that very file the baseline, and return its check. Else return none."""
+    """Copy the user's own ONNX file to `path` as the baseline, and return its check.
+
+    The result is empty if the model is not an unchanged ONNX file.
+    """
     if (file := original_file(model)) is None:
         return []
     write_file(path, file.content())
@@ -34,7 +37,10 @@ def copy_original(model: nn.Module, path: Path, task: Task) -> list[Check]:
 
 
 def check_baseline(file: Path, original: nn.Module, task: Task) -> Check:
-    """Compare the file on the inputs that the toolkit makes with the original on the inputs that its user makes."""
+    """Check that the file's outputs match the original model's, and raise if they don't.
+
+    The file gets inputs as the toolkit prepares them, and the original gets them as its user would.
+    """
     exported, worst, limit = open_file(file), 0.0, 0.0
     has_float16 = (signature := signature_of(original)) is not None and signature.has_float16
     original = task.measured_part(original)  # type: ignore[assignment]
@@ -92,5 +98,5 @@ def _real_parts(answer: Answer, outputs: object, inputs: Inputs) -> list[Tensor]
     for part in reading.parts:
         is_padded = reading.mask is not None and part.shape[:2] == reading.mask.shape
         values = (part[reading.mask] if is_padded else part).flatten().cpu()
-        parts.append(values[~(values < -1e20)].nan_to_num())  # such values only rule a choice out
+        parts.append(values[~(values < -1e20)].nan_to_num())  # such values only mask out a choice
     return parts

@@ -1,4 +1,4 @@
-"""Several finished runs side by side."""
+"""Comparing several finished runs in a table and a plot."""
 
 import logging
 from pathlib import Path

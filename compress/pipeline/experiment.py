@@ -1,4 +1,4 @@
-"""A recipe made real: its task and its model, and trainers for them."""
+"""An experiment: a recipe's loaded task and model, with factories for their schedulers and trainers."""
 
 import copy
 import logging
@@ -51,7 +51,7 @@ _SETTINGS_OF_STAGE = {"teacher": ("teacher", "train"), "pretrain": ("pretrain",)
 
 @dataclass
 class Given:
-    """What `optimize` knows beside its recipe. A model and data that were passed in Python replace the recipe's."""
+    """What `optimize` passes in addition to its recipe. A model and data from Python replace the recipe's."""
 
     model: nn.Module | None = None
     splits: Mapping[str, Any] | None = None
@@ -72,7 +72,7 @@ def task_and_model(recipe: Recipe, given: Given | None = None) -> tuple[Task, Lo
     with under("device"):
         device = choose_device(recipe.device)
     with under("model"):
-        # Code of the user's that is never trained here must have loaded its own weights.
+        # A user's model factory that the recipe never trains is assumed to load its own weights.
         loads_itself = names_code(recipe.model.name or "") and not (recipe.pretrain or recipe.train.epochs)
         source = ModelSource(recipe.model, default_model(recipe), given.model, given.is_trained or loads_itself)
         data, declared = source.complete(recipe.data), source.declared
@@ -88,6 +88,8 @@ def task_and_model(recipe: Recipe, given: Given | None = None) -> tuple[Task, Lo
 
 
 class Experiment:
+    """Holds a recipe's task and initial model, and builds schedulers and trainers for them."""
+
     def __init__(self, recipe: Recipe, given: Given | None = None) -> None:
         keep_freed_memory()
         self.task, self.initial = task_and_model(recipe, given)
@@ -106,13 +108,13 @@ class Experiment:
         self._scores: dict[tuple[Any, ...], Any] | None = None
 
     def _note_torchvision_detector(self) -> None:
-        """The usage code of a one-stage detector lets torchvision decode the file's outputs."""
+        """Record a one-stage torchvision detector in the metadata, so that the usage code can decode its outputs."""
         library, _, name = self.initial.name.partition("/")
         if library == "torchvision" and self.task.answer.context.finish and hasattr(self.initial.model, "head"):
             self.task.data.metadata["torchvision_detector"] = {"name": name, "args": self.initial.args}
 
     def _settle_free_axes(self, settings: ExportSettings) -> dict[str, list[int]]:
-        """Return the axes that the answer wants free, as far as the model allows it and the recipe leaves it open."""
+        """Return each input's dynamic axes: those that the answer needs, if the model and the recipe allow them."""
         axes, example = list(self.task.answer.free_axes), self.example
         if signature := signature_of(self.initial.model):
             with under("export"):
@@ -137,11 +139,11 @@ class Experiment:
 
     @cached_property
     def export_settings(self) -> ExportSettings:
-        """These are the recipe's, with `cache` settled for the model as it was loaded."""
+        """The recipe's export settings, with `cache` decided for the model as it was loaded."""
         return with_cache_settled(self.recipe.export, self.initial.model, self.example, self.task.answer.kind)
 
     def variant(self, recipe: Recipe) -> "Experiment":
-        """For a recipe that has the same model and data, so that nothing is loaded again."""
+        """Return an experiment for another recipe with the same model and data, without loading them again."""
         other = copy.copy(self)
         other.recipe = self._filled_in(recipe)
         if other.recipe.export != self.recipe.export:
@@ -150,18 +152,18 @@ class Experiment:
         return other
 
     def share_with_variants(self) -> None:
-        """From here on, the baseline's answers and its channels' scores are computed once for all of them."""
+        """Cache the baseline's outputs and channel scores from now on, and share them with all variants."""
         self._caches, self._scores = {}, {}
         if isinstance(self.task, AnswerTask):
             self.task.remember_answers()
 
     def answers_kept(self) -> float:
-        """The share of the training examples for which a variant finds its teacher's answer."""
+        """Return the share of the training examples whose teacher outputs are cached."""
         kept = (cache.asked.mean() for cache in (self._caches or {}).values() if cache.values is not None)
         return float(max([*kept, self.task.remembered_share if isinstance(self.task, AnswerTask) else 0]))
 
     def header(self, loaded: Loaded | None = None) -> dict[str, Any]:
-        """What makes a checkpoint of this experiment self-describing."""
+        """Return the fields that make a checkpoint of this experiment self-describing."""
         loaded = loaded or self.initial
         return {
             "model": checkpoint.describe_model(loaded.model, loaded.name, loaded.args),
@@ -210,7 +212,7 @@ class Experiment:
             return factory.scheduler(schedule, self.recipe.model.weights is not None)
 
     def idle_scheduler(self, model: nn.Module, settings: TrainSettings) -> PolicyScheduler:
-        """For training a copy of the model without a schedule."""
+        """Return a scheduler without policies, for training a copy of the model."""
         return self.scheduler(copy_model(model), settings, None)
 
     def trainer(
@@ -250,7 +252,7 @@ class Experiment:
         return not self.task.imitates and not any(lesson.settings.weight == 1 for lesson in lessons)
 
     def describe_answer(self) -> str:
-        """Return the line that tells the user what the outputs are taken for, and how they are judged."""
+        """Return the line that tells the user how the outputs are interpreted and how models are evaluated."""
         answer, task = self.task.answer, self.task
         if not isinstance(task, AnswerTask):
             return f"Judged by the task's own {task.metric}."
@@ -262,7 +264,7 @@ class Experiment:
 
     @property
     def data_warnings(self) -> list[str]:
-        """What makes this data's verdict less trustworthy than it looks. It goes into the report too."""
+        """Warnings about the data that make the results less reliable. They go into the report too."""
         if self._data_warnings is None:
             self._data_warnings = repeat_warnings(self.task.data.splits) if hasattr(self.task, "data") else []
         return self._data_warnings
@@ -288,7 +290,7 @@ class Experiment:
             self.warn_of_misfit(evaluation, evaluation.run(self.initial.model))
 
     def leave_targets_aside(self) -> None:
-        """Judge by the baseline's answers from here on. The recipe says so, which keeps the run reproducible."""
+        """Evaluate against the baseline's outputs from now on. The recipe records this, so the run is reproducible."""
         assert isinstance(self.task, AnswerTask)
         self.task.compare_with(self.initial.model)
         self.recipe.answer = self.recipe.answer.model_copy(update={"kind": self.task.kind, "use_targets": False})

@@ -62,7 +62,10 @@ def _creating(path: Path) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The operating system releases the lock when a process dies, so a crash never leaves it behind."""
+    """Create and lock the folder. The operating system releases the lock if the process dies.
+
+    After an error, the folder is removed if it holds nothing but the lock and the list of own files.
+    """
     lock = FileLock(folder / _LOCK, timeout=0)
     with _creating(folder):
         folder.mkdir(parents=True, exist_ok=True)
@@ -100,7 +103,7 @@ def require_no_run(folder: Path) -> None:
 
 
 def require_room_to_deploy(folder: Path) -> None:
-    """A run writes its deploy/ last, so a folder of that name that is the user's has to show before the work."""
+    """Raise if the folder has a deploy/ of the user's. A run writes deploy/ last, so this is checked up front."""
     deploy = folder / DEPLOY
     if deploy.exists() and not (deploy / LEDGER).exists() and (not deploy.is_dir() or _has_files(deploy)):
         raise InputError(
@@ -114,12 +117,12 @@ def _has_files(folder: Path) -> bool:
 
 
 def discard_claim(folder: Path) -> None:
-    """Undo a claim that bad input has made pointless. `locked` then removes the folder, if it has nothing else."""
+    """Remove the recipe of a run that bad input kept from starting. `locked` then removes an empty folder."""
     (folder / "recipe.yaml").unlink(missing_ok=True)
 
 
 def read_versioned(path: Path, newest: int, repair: str) -> dict[str, Any]:
-    """One of our JSON files, which all give their `format`."""
+    """Read one of the toolkit's JSON files. Raise if it is damaged, or its `format` is above `newest`."""
     try:
         content: dict[str, Any] = json.loads(path.read_bytes())
         is_newer = content["format"] > newest
@@ -139,12 +142,12 @@ def read_report(run: Path) -> dict[str, Any]:
 
 
 def holds_search(folder: Path) -> bool:
-    """A user's file may have the record's name. It is then missing from the folder's list of own files."""
+    """Return whether the folder holds a search. A search.json that the list of own files omits is the user's."""
     return (folder / SEARCH_RECORD).is_file() and (SEARCH_RECORD in own_names(folder) or not (folder / LEDGER).exists())
 
 
 def finished_report(folder: Path) -> dict[str, Any] | None:
-    """The report is written last, so one whose checks passed marks a finished run."""
+    """Return the report of a finished run, or None. It is written last, so passed checks mean the run finished."""
     if not (folder / "report.json").exists():
         return None
     report = read_report(folder)

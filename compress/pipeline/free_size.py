@@ -1,4 +1,4 @@
-"""Giving an image-to-image model's file a free height and width, where the model allows it."""
+"""Exporting an image-to-image model with a dynamic height and width, where the model allows it."""
 
 import logging
 import tempfile
@@ -15,7 +15,7 @@ from compress.exporting.exporter import deployable, write_checked
 
 log = logging.getLogger(__name__)
 _USUAL_MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
-"""A network that halves its picture n times may need sides that are multiples of 2ⁿ."""
+"""A network that downsamples n times by 2 may need a height and width that are multiples of 2ⁿ."""
 
 
 def size_multiple(model: nn.Module, example: Tensor) -> int | None:

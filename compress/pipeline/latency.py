@@ -1,4 +1,4 @@
-"""The timings in a report. All files take turns in one measurement, so each has one latency on the whole page."""
+"""Latency measurement for the report. All files are timed alternately in one go, so each has a single latency."""
 
 import timeit
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from compress.generation.stepping import DECODER_TOKENS
 from compress.pipeline.experiment import Experiment
 
 _SHORT_TEXT, _LONG_TEXT = 16, 128
-"""These are the tokens of a query or a short sentence, and of a paragraph."""
+"""The token counts of a query or short sentence, and of a paragraph."""
 
 
 def latency_inputs(experiment: Experiment, settings: ExportSettings | None = None) -> Any:

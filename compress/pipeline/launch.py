@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 def start(
     loaded: LoadedRecipe, out: Path | None, borrowed: dict[str, Path] | None = None
 ) -> tuple[Path, dict[str, Any]]:
-    """`borrowed` has checkpoints of stages that another run has trained already."""
+    """Start a new run, and return its folder and report.
+
+    `borrowed` maps file names to checkpoints of stages that another run has already trained.
+    """
     if is_follower():
         return Path(), _follow()
     folder = out.expanduser() if out else new_folder(loaded.name)
@@ -93,14 +96,14 @@ def _first_workers_run(loaded: LoadedRecipe, folder: Path, is_new: bool) -> Iter
 
 
 def _follow() -> dict[str, Any]:
-    """Workers but the first get their recipe and checkpoints from it, so they need no shared disk."""
+    """Run as a worker other than rank 0, which sends the recipe and checkpoints, so no shared disk is needed."""
     with assembled(None) as (recipe, group):
         return _run(recipe, Path(), group).execute() if recipe else {}
 
 
 @contextmanager
 def assembled(recipe: Recipe | None) -> Iterator[tuple[Any, Any]]:
-    """The first worker's recipe, and the group that will run it. One process has no group."""
+    """Join the other workers, and yield rank 0's recipe and the process group. A single process has no group."""
     if worker_count() == 1:
         yield recipe, None
         return

@@ -1,4 +1,4 @@
-"""From a recipe's `model` block, or a teacher's name, to a model with its weights."""
+"""Loading a model and its weights from a recipe's `model` block or a teacher's name."""
 
 import json
 import logging
@@ -45,7 +45,7 @@ from compress.training import checkpoint
 
 log = logging.getLogger(__name__)
 _USUAL_LENGTH, _USUAL_WINDOW = 512, 256
-"""The default of `data.max_length`, and that for a language model, whose logits grow large with it."""
+"""The defaults of `data.max_length`. The second is for language models, whose logits grow large with it."""
 _HEADS = {"mask": "ForSemanticSegmentation", "tags": "ForTokenClassification", "span": "ForQuestionAnswering"}
 
 
@@ -56,11 +56,14 @@ class Loaded:
     args: dict[str, Any]
     has_new_head: bool = False
     original: Callable[[], nn.Module] | None = None
-    """Gives the model as its user or its own library has it, where that is not simply `model`."""
+    """Returns the model as its user or its library provides it, if that differs from `model`."""
 
 
 class ModelSource:
-    """Read before the data, whose preprocessing may depend on it, and built after, to fit the data."""
+    """A model's name, arguments and weights, from which `build` makes the model.
+
+    It is read before the data, whose preprocessing may depend on it. The model is built afterwards, to fit the data.
+    """
 
     def __init__(
         self, settings: ModelSettings, default_name: str, module: nn.Module | None = None, is_trained: bool = False
@@ -97,7 +100,7 @@ class ModelSource:
 
     @cached_property
     def labels(self) -> list[str] | None:
-        """What the outputs stand for, if the weights say so."""
+        """The class names of the outputs, if the weights include them."""
         if "num_classes" in self.settings.args:
             return None
         if self.stored:
@@ -109,6 +112,7 @@ class ModelSource:
 
     @cached_property
     def declared(self) -> Declared:
+        """What the model and its files say about its inputs and outputs, before any data is read."""
         is_classifier = self.name.startswith(LIBRARIES) or (self.name in BUILT_IN and self.name != "mlp")
         declared = replace(
             self.onnx.declared if self.onnx else Declared(assumes_logits=is_classifier), labels=self.labels
@@ -159,6 +163,7 @@ class ModelSource:
 
     @cached_property
     def expected_inputs(self) -> dict[str, Any]:
+        """The values for the recipe's `data` block that the model expects, such as preprocessing and tokenizer."""
         if self.stored and self.stored["recipe"]:
             trained_on = self.stored["recipe"]["data"]
             if files := self.stored.get("tokenizer"):
@@ -177,6 +182,7 @@ class ModelSource:
         return self.onnx.expected_inputs if self.onnx else expected_inputs(self.name, self.is_pretrained, self.args)
 
     def complete(self, data: DataSettings) -> DataSettings:
+        """Return the data settings, with unset keys filled in from what the model expects."""
         expected = self.expected_inputs
         trained_on = self.stored["recipe"]["data"] if self.stored and self.stored["recipe"] else {}
         if data.path and data.path == trained_on.get("path") and "split_by" not in data.model_fields_set:
@@ -241,7 +247,7 @@ class ModelSource:
         return Loaded(model, self.name, dict(self.args))
 
     def _copy_of(self, module: nn.Module, task: Task) -> Loaded:
-        """All of the copy can learn, also where the user's own model was frozen for inference."""
+        """Return a trainable float32 copy of the module, even if the user's own model is frozen."""
         model = copy_model(module).to(task.device, torch.float32)
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
@@ -250,7 +256,7 @@ class ModelSource:
         return Loaded(model, self.name, {}, original=lambda: module)
 
     def _load_into(self, model: nn.Module, classes: int | None, example: Inputs) -> bool:
-        """Returns whether the model had to keep a new head."""
+        """Load the weights, and return whether the model had to keep a newly initialized head."""
         if self.stored and self.stored["model"] and self.stored["model"]["args"].get("num_classes") != classes:
             return checkpoint.restore_as_start(model, self.stored)
         if self.stored:
@@ -265,7 +271,7 @@ class ModelSource:
 
 
 def _head_for(task: Task, counts_outputs: bool) -> dict[str, Any]:
-    """Return the facts by which a transformers model gets the head that the data's targets need."""
+    """Return the arguments that give a transformers model the head for the data's targets."""
     facts: dict[str, Any] = {"kind": task.kind}
     if task.data.labelled and (counts_outputs or task.kind == "span"):
         classifier = "ForImageClassification" if task.data.is_pixels else "ForSequenceClassification"
@@ -333,7 +339,7 @@ def named_teacher(name: str, task: Task) -> nn.Module:
 
 
 def _adapt_normalization(teacher: nn.Module, source: ModelSource, task: Task) -> None:
-    """The teacher sees the student's very image, in the normalization that it was trained with."""
+    """Add a hook that converts the student's input normalization to the one that the teacher was trained with."""
     expected, own = source.expected_inputs, task.settings
     norms = [own.mean, own.std, expected.get("mean"), expected.get("std")]
     if own.mean and own.std and len(expected.get("mean") or ()) == len(own.mean) and norms[:2] != norms[2:]:

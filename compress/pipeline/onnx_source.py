@@ -1,4 +1,4 @@
-"""What an ONNX file tells about its data and its answer: by its inputs, its metadata and the files beside it."""
+"""Inferring an ONNX file's preprocessing and kind of answer from its inputs, its metadata and the files beside it."""
 
 import ast
 import json
@@ -42,7 +42,7 @@ class OnnxSource:
 
     @cached_property
     def _folders(self) -> list[Path]:
-        """A hub repository has the file in onnx/, and the files that describe it one level up."""
+        """The folders to search for config files. A hub repository has the model in onnx/, and those one level up."""
         folder = self.path.absolute().parent if self.path else None
         return [] if folder is None else [folder, folder.parent] if folder.name == "onnx" else [folder]
 
@@ -59,7 +59,7 @@ class OnnxSource:
         return {key: value for key, value in found.items() if value is not None}
 
     def _literal(self, key: str) -> Any:
-        """Ultralytics writes its metadata as Python literals."""
+        """Return a metadata value parsed as a Python literal, which is how Ultralytics writes them, or None."""
         with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
             return ast.literal_eval(self.signature.metadata.get(key, "None"))
         return None
@@ -112,7 +112,7 @@ class OnnxSource:
 
     @cached_property
     def expected_inputs(self) -> dict[str, Any]:
-        """These are the values for a recipe's `data` block that the file settles."""
+        """The values for a recipe's `data` block that the file determines."""
         if layout := picture_layout(self.signature):
             shape = self.signature.inputs[0].shape
             channels, size = (shape[3], shape[1:3]) if layout == "nhwc" else (shape[1], shape[2:])

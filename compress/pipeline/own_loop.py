@@ -85,7 +85,7 @@ class Scheduler:
             self.finish()
 
     def loss(self, loss: Tensor, inputs: Inputs | None = None, outputs: Any = None) -> Tensor:
-        """The loss to call `backward` on. Distillation needs the batch's inputs and the model's outputs."""
+        """Return the loss to call `backward` on. Distillation needs the batch's inputs and the model's outputs."""
         self._saw_loss = True
         return self._core.adjust_loss(loss, None if inputs is None or outputs is None else Batch(inputs), outputs)
 
@@ -102,7 +102,7 @@ class Scheduler:
             self.finish()
 
     def finish(self) -> None:
-        """Run what acts after training, such as PTQ. The last step does this, so only a loop that stops early must."""
+        """Apply the post-training policies, such as PTQ. The last step does this, so call it only to stop early."""
         if not self._finished:
             self._finished = True
             self._core.close()
@@ -148,7 +148,7 @@ class Scheduler:
         return self._core.state_dict() | ({} if self._baseline is None else {"baseline": self._baseline.state_dict()})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Load this first: it gives the model the shapes that the model's and the optimizer's states have."""
+        """Restore the scheduler. Call this before loading the model and the optimizer, as it restores their shapes."""
         if "baseline" in state and self._baseline is not None:
             load_state(self._baseline, state["baseline"])
         self._core.load_state_dict(state)
@@ -160,13 +160,13 @@ def _shapes(model: nn.Module) -> dict[str, torch.Size]:
 
 
 def _averages(averaged: AveragedModel, cuts: Mapping[str, Cut]) -> bool:
-    """Whether it has the shapes from before these cuts. It keeps no reference to the model that it follows."""
+    """Return whether `averaged` has the shapes from before these cuts. It has no reference to its source model."""
     shapes = _shapes(unwrap(averaged.module))
     return all(shapes.get(name) == cut.old.shape for name, cut in cuts.items())
 
 
 def _teachers(schedule: Schedule, model: nn.Module, teacher: nn.Module | None) -> dict[str, nn.Module]:
-    """In a user's loop, the baseline is the model as it is when the scheduler is made."""
+    """Return the schedule's teachers by name. Without `teacher`, the baseline is a copy of the model as it is now."""
     wanted = {
         name
         for entry in schedule.policies

@@ -41,7 +41,7 @@ def profile_recipe(
 
 
 def profile_apart(source: RecipeSource, overrides: Overrides, steps: int, at: str | None) -> Profile:
-    """In a new process, because a process's peak memory never falls."""
+    """Profile a recipe in a new process, because a process's peak memory never falls."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _trust, (TRUSTED.get(),)) as pool:
         return pool.submit(profile_recipe, source, overrides, steps, at, None).result()[0]
 

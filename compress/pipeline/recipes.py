@@ -42,7 +42,7 @@ def _inline_schedule(document: Document) -> None:
 
 
 def recipe_for_model(name: str) -> dict[str, object]:
-    """With random data of the size that the model is usually given."""
+    """Return a recipe for a model's name, with data of its usual input size. For most models the data is random."""
     try:
         name = known_model(name)
     except ValueError as error:

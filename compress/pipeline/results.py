@@ -46,6 +46,8 @@ log = logging.getLogger(__name__)
 
 
 class Results:
+    """Exports and measures a run's models, and writes its report and deploy/."""
+
     def __init__(self, experiment: Experiment, folder: Path, summary: dict[str, Any]) -> None:
         """`summary` has the report's keys about training."""
         self.experiment, self.task, self.folder, self.summary = experiment, experiment.task, folder, summary
@@ -67,7 +69,10 @@ class Results:
         lesson: Distillation | None = None,
         search: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """`lesson` is the policy that distilled the model. `search` has the `candidates` and `decision` of a search."""
+        """Export, evaluate and time both models, then write the report and return it.
+
+        `lesson` is the policy that distilled the model. `search` has the `candidates` and `decision` of a search.
+        """
         if not self.exported:
             log.info("Exporting and checking the ONNX files.")
         baseline, compressed = deployable(baseline, self.example), deployable(compressed, self.example)
@@ -122,7 +127,7 @@ class Results:
         return report
 
     def _time(self, exported: OnnxModel, is_unchanged: bool) -> tuple[dict[str, float], dict[str, Any]]:
-        """An unchanged file is timed once, as two timings would only show their noise."""
+        """Time the files. An unchanged model is timed once, since two timings would differ only by noise."""
         files = {"baseline": self.folder / "baseline.onnx"}
         files["compressed"] = files["baseline"] if is_unchanged else self.folder / "model.onnx"
         if self.plain_int8:
@@ -182,7 +187,7 @@ class Results:
     def _compare(
         self, exported: OnnxModel, is_unchanged: bool
     ) -> tuple[dict[str, float], dict[str, float], dict[str, Any]]:
-        """The baseline's metrics, the file's, and how the two differ. Each file passes over the test split once."""
+        """Return the baseline's metrics, the file's, and their comparison. Each file runs over the test split once."""
         task, has_baseline = self.task, self.experiment.has_baseline
         baseline = open_file(self.folder / "baseline.onnx") if has_baseline or not task.has_targets else None
         evaluation = task.comparison(baseline, "test")

@@ -1,4 +1,4 @@
-"""A run continues only with the recipe and the data that it began with."""
+"""Checking that a resumed run has the same recipe and data that it began with."""
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -19,14 +19,14 @@ _FREE = (
     *("*train.log_every", "*train.checkpoint_every", "*train.tensorboard", "*train.compile", "*train.cuda_graph"),
     *("*train.accumulate", "*train.activation_checkpointing*", "*train.precision"),
 )
-"""Keys that say where and how a run computes, and not what."""
+"""These keys may change on resuming. They affect where and how a run computes, but not what."""
 _LATER_THAN_PRETRAINING = ("train.*", "schedule", "schedule.*", "control")
 _GENERATED = ("random", "shapes")
-"""Their last bits may depend on the CPU."""
+"""These synthetic data sets get no checksum of their tensors, since the last bits may depend on the CPU."""
 
 
 def fingerprint(task: Task) -> dict[str, Any]:
-    """Each split's size, and checksums of the examples by how they are held."""
+    """Return each split's size, and checksums of its indices and of its tensors or its files' sizes and labels."""
     if isinstance(task, ImageFitting):
         return {"sizes": {}, "checksums": {"picture": checksum([task.image])}}
     checksums, splits = {}, task.data.splits if hasattr(task, "data") else {}
@@ -43,7 +43,10 @@ def fingerprint(task: Task) -> dict[str, Any]:
 
 
 def require_unchanged(saved: Mapping[str, Any], header: Mapping[str, Any]) -> None:
-    """`saved` is a checkpoint in the run's folder, and `header` what this process would write into one."""
+    """Raise if the recipe or the data has changed since the run began.
+
+    `saved` is a checkpoint in the run's folder, and `header` is what this process would write into one.
+    """
     stage = saved["training"]["stage"] if "training" in saved else None
     if stage:  # a finished stage's file may be borrowed from another recipe of a sweep
         free = _FREE + _LATER_THAN_PRETRAINING * (stage in ("teacher", "pretrain"))
@@ -75,7 +78,8 @@ def _differences(old: Any, new: Any, key: Key = ()) -> Iterator[tuple[Key, Any, 
 
 def _change_of_data(saved: Mapping[str, Any], header: Mapping[str, Any]) -> str | None:
     old, new = (content["metadata"].get("labels") or [] for content in (saved, header))
-    were_unnamed = old == [str(number) for number in range(len(new))]  # Releases only numbered timm's classes.
+    # Earlier releases gave timm's classes only numbers.
+    were_unnamed = old == [str(number) for number in range(len(new))]
     if old and old != new and not were_unnamed:
         gone, come = ([name for name in these if name not in those][:5] for these, those in ((old, new), (new, old)))
         changes = [f"{verb} {', '.join(names)}" for verb, names in (("lost", gone), ("gained", come)) if names]

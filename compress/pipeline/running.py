@@ -42,7 +42,7 @@ class Compressed(NamedTuple):
 
 
 class Run:
-    """Constructing it checks the recipe against the real model and data, and trains nothing."""
+    """One run of a recipe. The constructor checks the recipe against the real model and data, and trains nothing."""
 
     def __init__(
         self, recipe: Recipe, folder: Path, group: ProcessGroup | None = None, like: Experiment | None = None
@@ -83,12 +83,12 @@ class Run:
         return teachers
 
     def rehearsal(self, group: ProcessGroup | None = None) -> Trainer:
-        """A trainer of the main stage for the model as it was loaded, which writes nothing."""
+        """Return a trainer of the main stage that writes no files, for the model as it was loaded."""
         scheduler = self._scheduler(self.student.model, self.recipe.schedule)
         return self.experiment.trainer("train", scheduler, self.recipe.train, group=group)
 
     def _rehearse(self) -> str:
-        """Set up every stage on a copy, so that a mistake in the last one shows before the first one trains."""
+        """Set up every stage on a copy, so that errors show before any training. Return the plan as text."""
         experiment, trainer = self.experiment, self.rehearsal()
         if names_code(self.student.name):
             with under("model"):
@@ -106,7 +106,7 @@ class Run:
         return about_data + plan_text(trainer.scheduler.policies, trainer.timeline)
 
     def execute(self) -> dict[str, Any]:
-        """Only the first worker touches the folder, and only it gets the report."""
+        """Run all stages, and return the report. Only rank 0 writes to the folder and gets the report."""
         recipe = self.recipe
         self.require_unchanged()
         self.group.share(lambda: write_file(self.folder / "recipe.yaml", recipe.as_yaml()))
@@ -127,7 +127,7 @@ class Run:
         return Results(self.experiment, self.folder, summary).conclude(baseline, result.model, control, lesson)
 
     def compress(self, baseline: nn.Module) -> Compressed | None:
-        """The main stage, up to `best.ckpt`. Only the first worker gets its result."""
+        """Run the main stage, and write `best.ckpt`. Workers other than rank 0 get None."""
         recipe = self.recipe
         trainer = self._fit("train", self._scheduler(baseline, recipe.schedule), recipe.train, self.student)
         if self.group.rank:
@@ -143,7 +143,7 @@ class Run:
             require_unchanged(saved, self.experiment.header())
 
     def variant(self, recipe: Recipe, folder: Path) -> "Run":
-        """For a recipe that differs only in its schedule and training, so that nothing is loaded again."""
+        """Return a run of a recipe that differs only in its schedule and training, without loading anything again."""
         other = copy.copy(self)
         other.experiment, other.folder = self.experiment.variant(recipe), folder
         other.recipe = other.experiment.recipe
@@ -159,13 +159,14 @@ class Run:
         return self.student.model
 
     def _train_once(self, stage: str, file: str, start: Loaded, settings: TrainSettings) -> nn.Module:
-        """The best model of a stage without a schedule, trained now or in an earlier attempt."""
+        """Train a stage without a schedule, and return its best model. An existing checkpoint is reused."""
         if (saved := self._read(file)) is None:
             trainer = self._fit(stage, self.experiment.idle_scheduler(start.model, settings), settings, start)
             saved = self._write(file, self.experiment.header(start) | trainer.checkpointer.best())
         return checkpoint.rebuild(saved, copy_model(start.model))
 
     def _train_control(self, baseline: nn.Module) -> nn.Module:
+        """Train the control model, which has the same schedule without distillation."""
         assert self.recipe.schedule
         others = [spec for spec in self.recipe.policies if not spec.distill]
         schedule = self.recipe.schedule.model_copy(update={"policies": others})
@@ -199,7 +200,7 @@ class Run:
     def _finish(
         self, trainer: Trainer, baseline: nn.Module, schedule: Schedule | None
     ) -> tuple[nn.Module, PolicyScheduler]:
-        """The tracker's best model, after whatever acts once training is over."""
+        """Return the tracker's best model with the post-training policies applied, and its scheduler."""
         scheduler = self._scheduler(baseline, schedule)
         checkpoint.restore(scheduler.model, self.experiment.header() | trainer.checkpointer.best())
         with under("schedule"):
@@ -226,7 +227,7 @@ class Run:
 
 
 def trained_baseline(loaded: LoadedRecipe, folder: Path, like: Experiment | None = None) -> tuple[Run, nn.Module, str]:
-    """The run without its schedule, the baseline, and a value of `model.weights` that loads it again."""
+    """Return the run without its schedule, the baseline, and a value of `model.weights` that loads it again."""
     recipe = loaded.recipe.model_copy(update={"schedule": None, "teacher": None, "control": False})
     with loaded.document.locating():
         if not (recipe.pretrain or recipe.model.weights):

@@ -89,9 +89,9 @@ def describe_data(
     overrides: Overrides | None = None,
     model: "Declared | None" = None,
 ) -> tuple[str, dict[str, Any]]:
-    """The task and the `data` block that a path or a data set's name suggests. It says which columns it has chosen.
+    """Return the task and the `data` block that a path or a data set's name suggests, and log the chosen columns.
 
-    Those of the `overrides` that say how to read a table apply already.
+    Any `overrides` that say how to read a table are applied.
     """
     from compress.data.box_labels import has_boxes
     from compress.data.described import describe_table, require_image
@@ -192,7 +192,7 @@ def write_scaffold(
     target: str | None,
     overrides: Overrides,
 ) -> str:
-    """Returns the plan of the recipe that it has written."""
+    """Write a starting recipe, its schedule and the JSON schema into `out`. Return the recipe's plan."""
     if others := [key for key, _ in overrides if key not in _INIT_KEYS]:
         keys = ", ".join(_INIT_KEYS)
         raise InputError(f"init takes only {keys} here. Write other keys into the recipe.", (others[0],), "--set")
@@ -232,7 +232,7 @@ def write_scaffold(
 
 
 def _amounts(experiment: "Experiment") -> tuple[dict[str, Any], list[str]]:
-    """The values for the recipe, and the kinds of policy."""
+    """Return the values for the recipe's template, and the keys of `_POLICIES` to use."""
     recipe, is_hub = experiment.recipe, experiment.initial.name.startswith(HUB)
     if recipe.task == "siren":
         batch, epochs, optimizer, kinds = 4096, 100, "{name: muon, lr: 1e-3}", ["elements"]
@@ -250,7 +250,7 @@ def _amounts(experiment: "Experiment") -> tuple[dict[str, Any], list[str]]:
 
 
 def _quoted(names: dict[str, str | None], folder: Path) -> dict[str, str]:
-    """As YAML text, with files relative to the recipe's folder."""
+    """Return the values quoted for YAML, with paths made relative to the recipe's folder."""
 
     def relocated(key: str, value: str) -> str:
         if value.startswith(HUB) and key == "model":
@@ -266,7 +266,10 @@ def _quoted(names: dict[str, str | None], folder: Path) -> dict[str, str]:
 
 
 def _schedule_that_fits(recipe: str, kinds: list[str]) -> tuple[str, str]:
-    """Its text and its plan. Filter pruning and int8 need a graph, so a model that has none does without them."""
+    """Return the schedule's text and its plan, without the policies that the model does not support.
+
+    For example, filter pruning and int8 need a model whose graph can be captured.
+    """
     text = "policies:\n" + "".join(_POLICIES[kind] for kind in kinds)
     try:
         return text, dry_run(load_recipe(Parsed(recipe, "").data | {"schedule": Parsed(text, "").data}))

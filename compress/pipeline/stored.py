@@ -1,4 +1,4 @@
-"""Working with what a run has left: its checkpoints and ONNX files."""
+"""Exporting, deploying, evaluating and summarizing a run's stored checkpoints and ONNX files."""
 
 import logging
 import tempfile
@@ -54,7 +54,7 @@ def checkpoint_path(path: Path, name: str = "best.ckpt") -> Path:
 
 
 def stored_recipe(stored: Checkpoint, path: Path, overrides: Overrides, trust_code: bool) -> LoadedRecipe:
-    """The checkpoint's own recipe, with the checkpoint as its trained model and nothing else to train."""
+    """Return the checkpoint's own recipe, with the checkpoint as its trained model and nothing else to train."""
     if stored["recipe"] is None or stored["model"] is None:
         raise InputError(f"{path} was not written by a run, so it names no data. Give a --recipe.")
     recipe = stored["recipe"]
@@ -67,7 +67,7 @@ def stored_recipe(stored: Checkpoint, path: Path, overrides: Overrides, trust_co
 
 
 def ranked_entry(path: Path, rank: int) -> Checkpoint:
-    """One of the tracker's entries, as a checkpoint. 1 is the best."""
+    """Return the tracker's entry of this rank as a checkpoint. Rank 1 is the best."""
     if holds_search(path) and not (path / "last.ckpt").exists():
         if rank != 1:
             raise InputError(
@@ -116,7 +116,7 @@ def export_stored(path: Path, rank: int | None, out: Path, overrides: dict[str, 
 def deploy_stored(
     path: Path, rank: int | None, folder: Path, overrides: dict[str, Any], trust_code: bool
 ) -> list[Check]:
-    """Write the folder to ship. Without a rank or overrides, that is a finished run's own file, with its verdict."""
+    """Write the deployment folder. Without a rank or overrides, a finished run's own file and results are used."""
     stored = checkpoint.read(checkpoint_path(path)) if rank is None else ranked_entry(path, rank)
     model, text_files = checkpoint.rebuild(stored, trust_code=trust_code), stored.get("tokenizer") or {}
     has_own_task = names_code((stored["recipe"] or {}).get("task") or "")
@@ -142,7 +142,7 @@ def deploy_stored(
 
 
 def experiment_for(path: Path, recipe: str | None, overrides: Overrides, trust_code: bool) -> Experiment:
-    """A checkpoint's model, with the data of a recipe or else its own."""
+    """Return an experiment with the stored model, and with the data of `recipe` or else the checkpoint's own."""
     if is_onnx_file(path.name):
         return Experiment(load_recipe(recipe or {}, [("model.name", str(path)), *overrides]).recipe)
     path = checkpoint_path(path)
@@ -182,7 +182,7 @@ def _evaluate_onnx(
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     model, beside = open_file(path), path.with_name("recipe.yaml")
-    is_unnamed = recipe is None and beside.is_file()  # then it may not run code without trust
+    is_unnamed = recipe is None and beside.is_file()  # A recipe that the user did not name needs trust to run code.
     if not (recipe or is_unnamed or overrides):
         raise InputError(f"no recipe.yaml lies beside {path} to name its data. Give --recipe, or --set data.name=...")
     loaded = load_recipe(recipe or (beside if is_unnamed else {}), overrides)
@@ -216,7 +216,7 @@ def _evaluate_onnx(
 
 
 def _evaluate_generator(file: OnnxModel, path: Path, loaded: LoadedRecipe, split: str) -> dict[str, float]:
-    """A file that generates or listens is judged on data as its run's model reads it, so the checkpoint is needed."""
+    """Evaluate a generative or speech model's file. The run's checkpoint is needed to prepare the data."""
     if not (stored := path.with_name("best.ckpt")).is_file():
         raise InputError(f"no best.ckpt lies beside {path} to say how its data is prepared. Evaluate it in its run.")
     source = ModelSource(ModelSettings(weights=str(stored)), "")
@@ -229,7 +229,7 @@ def _evaluate_generator(file: OnnxModel, path: Path, loaded: LoadedRecipe, split
 
 
 def model_summary(source: Path | LoadedRecipe, trust_code: bool) -> str:
-    """The layers of a checkpoint's model, or of a recipe's as it starts."""
+    """Return a table of the layers of a checkpoint, an ONNX file or a recipe's initial model."""
     if isinstance(source, Path) and is_onnx_file(source.name):
         model: nn.Module = (imported := import_onnx(source))
         if (call := made_up_inputs(imported)) is None:

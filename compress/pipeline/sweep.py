@@ -1,4 +1,4 @@
-"""One run for each value of some keys, sharing whatever they have in common."""
+"""Sweeps: one run for each combination of some keys' values. Runs share a baseline or teacher where they can."""
 
 import itertools
 import json
@@ -27,7 +27,7 @@ _TRAINED_FROM = {"baseline.ckpt": ("model", "pretrain"), "teacher.ckpt": ("teach
 
 
 def parse_sweep(texts: Sequence[str]) -> list[Overrides]:
-    """Every combination of `KEY=a,b,c` arguments."""
+    """Return the overrides for every combination of the `KEY=a,b,c` arguments."""
     axes = []
     for text in texts:
         address, equals, values = text.partition("=")
@@ -76,7 +76,7 @@ class Sweep:
         return cls(folder, read_versioned(folder / _MANIFEST, SWEEP_FORMAT, repair)["points"])
 
     def run(self) -> tuple[list[str], list[list[Any]], int]:
-        """The closing table's header and rows, and how many points failed."""
+        """Run all points. Return the summary table's header and rows, and the number of points that failed."""
         rows, failures = [], 0
         with locked(self.folder):
             for point in self.points:

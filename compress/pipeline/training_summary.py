@@ -13,6 +13,7 @@ from compress.training.tracker import Entry
 
 
 def pinned_layers(policies: Iterable[Policy]) -> list[dict[str, str]]:
+    """Return the layers that the policies have skipped, each with its policy and reason."""
     return [
         {"layer": name, "policy": policy.plan.action, "reason": reason}
         for policy in policies
@@ -50,7 +51,7 @@ def summarize_training(trainer: Trainer) -> dict[str, Any]:
 def summarize_one_shot(
     task: Task, model: nn.Module, metric: float, epochs: float = 0, seconds: float = 0
 ) -> dict[str, Any]:
-    """Return the same keys for a model that has no trainer, and so only one entry."""
+    """Return the keys of `summarize_training` for a model that has no trainer, and so only one entry."""
     entry = _described(Entry(round(epochs * task.steps_per_epoch()), model_sparsity(model), metric, True), epochs)
     return {"best": [entry], "front": [entry], "pinned": [], "training": _speed(task, epochs, seconds), "notes": []}
 

@@ -29,16 +29,22 @@ from compress.tasks.task import Task
 
 _NAME = "the usage code gives the original's answer"
 _TOLERANCE = 1e-2
-"""Pillow's filters may differ from the run's by a level. A wrong crop or pooling differs by several times this."""
+"""The largest relative error.
+
+Pillow's resizing may differ from the run's by one pixel level. A wrong crop or pooling differs by several times this.
+"""
 _SOUND_RATE = 22_050
 _ROW = re.compile("^row = .*", re.MULTILINE)
 _PICTURE_BOX = (0, 0, 101, 75)
-"""The sides are odd and unequal, so that they show a wrong crop."""
+"""The test picture's sides are odd and unequal, which exposes a wrong crop."""
 
 
 def check_usage(folder: Path, codes: tuple[str, str], original: nn.Module, task: Task, example: Inputs) -> Check:
-    """`codes` are those of the report and of the model card. They must give the same, and with the float file in the
-    place of model.onnx, the original's answer."""
+    """Run the usage code, and check its results.
+
+    `codes` holds the report's code and the model card's. Both must give the same result. With the float file in place
+    of model.onnx, the report's code must give the original model's answer.
+    """
     with tempfile.TemporaryDirectory(dir=folder, prefix=".usage-") as name:
         scratch = Path(name).absolute()
         _copy_layout(folder, scratch)
@@ -64,13 +70,13 @@ def check_usage(folder: Path, codes: tuple[str, str], original: nn.Module, task:
 
 
 def _with_row_of(report_code: str, card_code: str) -> str:
-    """The card shows no row of the user's table, so it gets the report's for the comparison."""
+    """Return the card's code with the report's example row, since the card shows no row of the user's table."""
     row = _ROW.search(report_code)
     return _ROW.sub(lambda _: row[0], card_code) if row else card_code
 
 
 def _copy_layout(folder: Path, scratch: Path) -> None:
-    """The code reads and writes files of fixed names, so it runs among links to the run's files."""
+    """Fill `scratch` with links to the run's files and with sample inputs, under the names that the code uses."""
     for name in own_names(folder / DEPLOY):
         if (folder / DEPLOY / name).exists():
             copy_file(folder / DEPLOY / name, scratch / DEPLOY / name, may_link=True)
@@ -84,7 +90,7 @@ def _copy_layout(folder: Path, scratch: Path) -> None:
 
 
 def _write_sound(path: Path) -> None:
-    """Write a second of rising tone. It has two channels and an unusual rate, so it shows a wrong preparation."""
+    """Write one second of a rising tone. It is stereo at an unusual sample rate, which exposes wrong preprocessing."""
     tone = (8000 * np.sin(np.linspace(0, 60, _SOUND_RATE) ** 2)).astype("<i2")
     with wave.open(str(path), "wb") as file:
         file.setparams((2, 2, _SOUND_RATE, 0, "NONE", ""))
@@ -102,7 +108,7 @@ def _execute(code: str, folder: Path) -> dict[str, Any]:
 
 def _result(names: Mapping[str, Any]) -> Tensor:
     """Return the embedding where the code pools one, and else the first answer in the output that it reads."""
-    if "seen" in names:  # The code generates, and its last step depends on all that it has cached.
+    if "seen" in names:  # The code generates tokens, and its last step depends on the whole KV cache.
         return _as_values(names["output"][0, -1])
     if "embedding" in names:
         return _as_values(names["embedding"])
@@ -110,7 +116,7 @@ def _result(names: Mapping[str, Any]) -> Tensor:
 
 
 def _as_values(values: Any) -> Tensor:
-    """Values far below all others only rule a choice out, and would hide every difference."""
+    """Return the values flattened, with masked ones (-1e20 or less) set to 0, as they would hide every difference."""
     return torch.as_tensor(values).float().flatten().nan_to_num().where(torch.as_tensor(values).flatten() > -1e20, 0)
 
 
