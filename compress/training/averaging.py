@@ -15,6 +15,7 @@ from compress.quantization.quantized import quantizers_of
 
 @contextmanager
 def swapped_in(live: list[Tensor], values: list[Tensor]) -> Iterator[None]:
+    """Temporarily overwrite the `live` tensors with `values`."""
     if not live:
         yield
         return
@@ -33,6 +34,7 @@ class WeightAverage:
         self.restructured({})
 
     def restructured(self, cuts: Mapping[str, Cut]) -> None:
+        """Match the averages to the model after a structural edit, such as thinning."""
         # A zero point must stay a whole number, so quantizers are not averaged.
         grids = stored_tensors(quantizers_of(self.model)) if is_quantized(self.model) else {}
         statistics = {name: buffer for name, buffer in self.model.named_buffers() if ".running_" in f".{name}"}
@@ -44,7 +46,7 @@ class WeightAverage:
         }
 
     def next_weight(self) -> float:
-        """The newest weights' share in the coming update."""
+        """Count an update, and return its interpolation weight, which is 1 - decay after a warm-up."""
         self.updates += 1
         return 1 - min(self.decay, self.updates / (self.updates + 9))  # early on, forget the initial weights quickly
 
@@ -59,6 +61,7 @@ class WeightAverage:
             foreach_mul_([self.averages[name] for name, _ in masked], [mask for _, mask in masked])
 
     def in_place(self) -> AbstractContextManager[None]:
+        """Return a context in which the model has the averaged weights."""
         return swapped_in(list(self.live.values()), list(self.averages.values()))
 
     def state_dict(self) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class CudaCaptures:
 
 
 def _warm_up(recording: Recording) -> None:
-    """Lets libraries create their handles. A hidden synchronization raises here, where it spoils no capture."""
+    """Replay once so that libraries create their handles. A hidden synchronization raises here, before the capture."""
     strictness = torch.cuda.get_sync_debug_mode()
     recording.undo()
     torch.cuda.set_sync_debug_mode("error")

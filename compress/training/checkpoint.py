@@ -34,14 +34,18 @@ Checkpoint = dict[str, Any]
 
 
 def describe_model(model: nn.Module, name: str | None = None, args: Mapping[str, Any] | None = None) -> Any:
-    """Return what builds the model again. For an imported one that is its whole graph, and not its file."""
+    """Return the name and arguments that rebuild the model. An imported model stores its graph, not its file."""
     if isinstance(model, ImportedModel):
         return {"name": name if name and is_onnx_file(name) else ONNX, "args": {PROGRAM: model.program}}
     return name and {"name": name, "args": args}
 
 
 def describe_input(model: nn.Module, example: Inputs) -> dict[str, Any]:
-    """The first tensor's `shape` and `dtype` and, unless that is all there is, the whole tree as `arguments`."""
+    """Describe the model's inputs, so that `example_for` can generate some.
+
+    The result has the first tensor's `shape` and `dtype`. Unless the input is a single tensor, it also has the whole
+    tree as `arguments`, and each tensor's description as `tensors`.
+    """
     named = named_inputs(model, example := as_inputs(example))
     masks = masks_among(named)
     leaves = [_describe(tensor, masks.get(name), batch_size(example)) for name, tensor in named.items()]
@@ -53,7 +57,7 @@ def describe_input(model: nn.Module, example: Inputs) -> dict[str, Any]:
 
 
 def _describe(tensor: Tensor, real: Tensor | None, batch: int) -> dict[str, Any]:
-    """No input is stored, only what it takes to make up one that the model accepts."""
+    """Describe one input tensor. Its content is not stored, only what is needed to generate a valid one."""
     described = {"shape": list(tensor.shape[1:]), "dtype": str(tensor.dtype).removeprefix("torch.")}
     if tensor.shape[:1] != (batch,):
         described["whole_shape"] = list(tensor.shape)
@@ -63,6 +67,7 @@ def _describe(tensor: Tensor, real: Tensor | None, batch: int) -> dict[str, Any]
 
 
 def example_for(checkpoint: Checkpoint) -> Inputs:
+    """Return random inputs that the checkpoint's model accepts."""
     described, generator = checkpoint["input"], torch.Generator().manual_seed(0)
 
     def made_up(leaf: dict[str, Any]) -> Tensor:
@@ -142,7 +147,7 @@ def restore(model: nn.Module, checkpoint: Checkpoint) -> None:
 
 
 def restore_as_start(model: nn.Module, checkpoint: Checkpoint) -> bool:
-    """As `restore`, for a model with other classes, which keeps a new head. Returns whether it had to."""
+    """Like `restore`, but keep a new head if the number of classes differs. Return whether it did."""
     weight = layer_weights(model)[head := head_of(model, example_for(checkpoint))]
     saved = checkpoint["structure"]["shapes"].get(head, weight.shape)
     if saved[0] == len(weight):

@@ -1,4 +1,4 @@
-"""The tracker's entries together with their weights, which are kept in memory that is used again and again."""
+"""Keeping the weights of the tracker's best entries, in buffers that are reused."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +15,16 @@ from compress.core.state import state_of
 from compress.training.tracker import Entry, Tracker
 
 Snapshot = dict[str, Any]
-"""`structure`, `state`, and `masks` with the names of the masked tensors only."""
+"""A snapshot has `structure`, `state` and `masks`. The last holds only the names of the masked tensors."""
 _MOST_WAITING = 4096
 
 
 class Checkpointer:
-    """A snapshot on the host for each entry. On an accelerator, frequent offers first wait in `TrackedWeights`."""
+    """Keeps a CPU snapshot of the weights for each of the tracker's entries.
+
+    An offer submits the current weights and their metric to the tracker. On an accelerator, frequent offers are
+    buffered in `TrackedWeights`, which avoids synchronizing with the host.
+    """
 
     def __init__(self, tracker: Tracker, model: nn.Module, offers_are_frequent: bool) -> None:
         self.tracker, self.model, self.masks = tracker, model, state_of(model).masks
@@ -39,7 +43,7 @@ class Checkpointer:
             self._tracked = TrackedWeights(list(self._live.values()), self.tracker.settings.keep + 1)
 
     def plan_offer(self, step: int, meets_targets: bool) -> Numbers:
-        """The host's half of an offer, which `offer` must follow."""
+        """Prepare an offer on the host, and return the numbers for the call of `offer` that must follow."""
         self._step = step
         if self._tracked and len(self._tracked.offers) == _MOST_WAITING:
             self.settle()
@@ -47,7 +51,7 @@ class Checkpointer:
         return {"number": number, "meets_targets": meets_targets}
 
     def offer(self, numbers: Numbers, metric: Tensor) -> None:
-        """The metric belongs to the weights that the model has now."""
+        """Submit the model's current weights, with their metric, to the tracker."""
         sparsity, meets_targets = self.masks.sparsity, numbers["meets_targets"]
         if self._tracked:
             rank = self.tracker.rank(sparsity, metric, meets_targets)
@@ -56,7 +60,7 @@ class Checkpointer:
             self._push(Entry(self._step, float(sparsity), float(metric), meets_targets), list(self._live.values()))
 
     def settle(self) -> None:
-        """Bring the tracker up to date with what the device has been holding."""
+        """Pass the offers that are buffered on the device to the tracker."""
         for entry, values in self._tracked.drain() if self._tracked else ():
             self._push(entry, values)
 
@@ -96,9 +100,10 @@ class Checkpointer:
 
 
 class TrackedWeights:
-    """The best recent weights on an accelerator. Each offer overwrites the lowest slot, which the device finds itself.
+    """Buffers the best recent weights on an accelerator.
 
-    With one slot more than the tracker keeps, no entry that it would keep is lost before the next `drain`.
+    Each offer overwrites the lowest-ranked slot, which is found on the device. There is one slot more than the tracker
+    keeps, so no entry that it would keep is lost before the next `drain`.
     """
 
     def __init__(self, tensors: Sequence[Tensor], slots: int) -> None:
@@ -115,7 +120,7 @@ class TrackedWeights:
         return len(self.offers) - 1
 
     def offer(self, number: Tensor | int, sparsity: Tensor, metric: Tensor, rank: Sequence[Any]) -> None:
-        # Of equal ranks the later one is the lower, as in the tracker.
+        # If two ranks are equal, the later offer ranks lower, as in the tracker.
         parts = [part.float() if isinstance(part, Tensor) else metric.new_full((), part) for part in (*rank, -number)]
         row = torch.stack(parts).nan_to_num(-math.inf)[None]
         if self.ranks is None:
@@ -133,7 +138,7 @@ class TrackedWeights:
         return contending.int().argmax(0, keepdim=True)
 
     def drain(self) -> Iterator[tuple[Entry, list[Tensor] | None]]:
-        """Each offer with its weights, if they are still here. This reads the device."""
+        """Yield each offer's entry, with its weights unless they were overwritten. This synchronizes the device."""
         if self.ranks is None or not self.offers:
             return
         offers, figures, self.offers = self.offers, self.figures[: len(self.offers)].tolist(), []

@@ -23,11 +23,11 @@ from compress.training.recording import Recording
 log = logging.getLogger(__name__)
 _MOST_GRAPHS = 32
 DeviceHalf = Callable[[Any], None]
-"""Of the tensors that were fetched for the step."""
+"""The part of a step that runs on the device. Its argument is the tensors that were fetched for the step."""
 
 
 class StepGraph:
-    """One kind of step, with its inputs at fixed addresses."""
+    """The static input buffers and the captured graph for one kind of step."""
 
     def __init__(self, count: int, fetched: Any, device: torch.device) -> None:
         self.numbers = torch.empty(count, dtype=torch.float64, device=device)  # it holds any index exactly
@@ -37,7 +37,7 @@ class StepGraph:
         self.graph: Recording | torch.cuda.CUDAGraph | None = None
 
     def load(self, values: list[Any], fetched: Any) -> None:
-        # A new block each time, as the host runs ahead. torch reuses a pinned one only once its copy is done.
+        # The host runs ahead, so each step gets a new buffer. torch reuses a pinned one only once its copy is done.
         staged = torch.empty(len(self.numbers), dtype=torch.float64, pin_memory=self.numbers.is_cuda)
         np.concatenate(values, axis=None, out=staged.numpy())
         self.numbers.copy_(staged, non_blocking=self.numbers.is_cuda)
@@ -45,7 +45,7 @@ class StepGraph:
             foreach_copy_(tensors_in(self.fetched), tensors)
 
     def run(self, device_half: DeviceHalf, places: list[tuple[Numbers, str]], values: list[Any]) -> None:
-        """Eagerly, with tensors in the place of the numbers."""
+        """Run the step eagerly, with the planned numbers replaced by tensors on the device."""
         reals, integers, start = self.numbers.float(), self.numbers.long(), 0
         for (numbers, name), value in zip(places, map(np.asarray, values), strict=True):
             source = reals if value.dtype.kind == "f" else integers
@@ -55,14 +55,17 @@ class StepGraph:
 
 
 class Replayer:
-    """Each kind of step runs eagerly once and is then recorded twice. If both recordings are the same, and a replay
-    does what the eager step did, it is replayed from then on. Whatever fails, the eager step's result stands."""
+    """Runs training steps, and replays them as CUDA graphs where that is verified to be safe.
+
+    Each kind of step runs eagerly once and is then recorded twice. It is replayed from then on if both recordings are
+    the same and a replay matches the eager step. If anything fails, the eager step's result is kept.
+    """
 
     def __init__(self, model: nn.Module, is_required: bool) -> None:
         self.model, self.device, self.is_required = model, device_of(model), is_required
         self.graphs: dict[Hashable, StepGraph] = {}
         self.captures = CudaCaptures(self.device) if self.device.type == "cuda" else None
-        """Without CUDA, a recording stands in for its graph."""
+        """This is None without CUDA, where the recording itself is replayed."""
         self.obstacle: str | None = None
         self._paused = False
 
@@ -156,10 +159,9 @@ class Replayer:
 
 @contextmanager
 def _transformers_told_of_capture() -> Iterator[None]:
-    """Makes transformers skip the shortcuts for which it reads a tensor, as it does while a stream is capturing.
+    """Make transformers skip the shortcuts that read a tensor's value, as it does during a CUDA graph capture.
 
-    Only transformers' own query is replaced. torch's must stay true to the stream, because Adam refuses to step if
-    it hears of a capture.
+    Only transformers' own query is patched. torch's is left alone, because Adam refuses to step during a capture.
     """
     utilities: Any = sys.modules.get("transformers.utils.import_utils")
     query = getattr(utilities, "is_cuda_stream_capturing", None)
@@ -180,7 +182,10 @@ def _form(value: Any) -> object:
 
 
 def _agrees(before: Tensor, eager: Tensor, first: Tensor, second: Tensor) -> bool:
-    """Some kernels add in any order, so a replay may be off by as much as two replays are from each other."""
+    """Return whether a replay matches the eager step.
+
+    Some kernels sum in a nondeterministic order, so the tolerance grows with the difference between two replays.
+    """
 
     def distance(one: Tensor, other: Tensor) -> float:
         return float(torch.dist(one.float().nan_to_num(0, 0, 0), other.float().nan_to_num(0, 0, 0)))
@@ -189,7 +194,10 @@ def _agrees(before: Tensor, eager: Tensor, first: Tensor, second: Tensor) -> boo
 
 
 def _has_room(device: torch.device) -> bool:
-    """A graph keeps a step's working memory to itself, and the check holds three copies of what a step writes."""
+    """Return whether the GPU has enough memory for a graph.
+
+    A graph reserves a step's working memory, and verifying it needs three copies of what the step writes.
+    """
     if device.type != "cuda":
         return True
     usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 TRY_CUDA_GRAPHS = "Try train.cuda_graph: auto, which launches each step as one CUDA graph."
 _WARM_UP_STEPS, _TIMED_STEPS = 10, 5
 _HOST_BOUND_BELOW = 0.1
-"""A step is bound by the host if the GPU needs less than this share of the launch time to catch up."""
+"""A step is host-bound if the GPU finishes within this fraction of the launch time after the last launch."""
 
 
 class HostBoundCheck:

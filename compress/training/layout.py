@@ -21,7 +21,7 @@ _AVX2_LANES = 8
 
 
 def use_channels_last(model: nn.Module, example: Inputs) -> bool:
-    """Returns whether the model works in that format. If it doesn't, it is left as it was."""
+    """Convert the model to channels_last, and return whether it works so. If not, it stays contiguous."""
     device = device_of(model).type
     if device == "mps" or all(tensor.ndim != 4 for tensor in tensors_in(example)):
         return False
@@ -40,7 +40,10 @@ def use_channels_last(model: nn.Module, example: Inputs) -> bool:
 
 
 def _crashes_in_channels_last(layer: nn.Module) -> bool:
-    """With AVX2, oneDNN's backward pass writes out of bounds here (torch 2.14). Thinning makes such shortcuts."""
+    """Return whether the layer is a narrow, strided 1×1 convolution, as thinning makes of shortcuts.
+
+    With AVX2, oneDNN's backward pass writes out of bounds for these (torch 2.14).
+    """
     if not isinstance(layer, nn.Conv2d):
         return False
     return layer.kernel_size == (1, 1) and max(layer.stride) > 1 and layer.weight.shape[1] < _AVX2_LANES
@@ -62,7 +65,7 @@ def _own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def checkpoint_activations(model: nn.Module, example: Inputs, where: int | list[str]) -> None:
-    """To be repeated after each structural edit."""
+    """Turn on activation checkpointing. Call this again after each structural edit."""
     regions = where if isinstance(where, int) else _matching_modules(model, where)
     if isinstance(regions, int) or Rewritten.of(model):
         Rewritten.install(model, capture(model, example, to_run=True), everywhere=True)
@@ -75,7 +78,7 @@ def checkpoint_activations(model: nn.Module, example: Inputs, where: int | list[
 
 
 def _matching_modules(model: nn.Module, globs: list[str]) -> list[str]:
-    """The outermost matches. A list of modules is never called itself, so its members stand for it."""
+    """Return the outermost modules that match. A ModuleList or ModuleDict is never called, so its members count."""
     modules = {path: module for path, module in model.named_modules() if path}
     matched: set[str] = set()
     for index, glob in enumerate(globs):

@@ -29,6 +29,8 @@ from compress.training.tracker import Tracker
 
 
 class Trainer:
+    """Trains a model under a scheduler, with validation, logging and checkpoints."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -95,7 +97,7 @@ class Trainer:
             self.step.release_graphs()
 
     def steps(self) -> Iterator[int]:
-        """Take each remaining step, and yield how many are done, up to but not for the last."""
+        """Take the remaining steps. After each one but the last, yield the number of steps done."""
         for replayed in self.step.run(self._plan_scoring):
             self.progress["replayed_steps"] += replayed
             self.metrics_log.bar.update()
@@ -109,7 +111,7 @@ class Trainer:
             yield done
 
     def _batches(self, first: int) -> Iterator[Parts]:
-        """This worker's parts of each batch. It counts the time that they take to come."""
+        """Yield this worker's micro-batches for each step, and count the time spent waiting for them."""
         count, asked = self.settings.accumulate * self.group.size, time.perf_counter()
         for parts in self.task.steps(first, self.timeline.total, count, range(self.group.rank, count, self.group.size)):
             self.progress["data_seconds"] += time.perf_counter() - asked
@@ -117,7 +119,10 @@ class Trainer:
             asked = time.perf_counter()
 
     def _plan_scoring(self) -> Scoring | None:
-        """A step's outputs come from the weights as they still are, so they can spare a validation pass."""
+        """Return a request to validate on this step's own outputs, or None.
+
+        They come from the weights before the update, so they can replace a validation pass.
+        """
         if self._scores_own_outputs and (done := self.scheduler.steps_done) and self.validations.due(done):
             return Scoring(self._score, self._plan_offer())
         return None
@@ -144,6 +149,7 @@ class Trainer:
         self.progress |= {"finished": True, "obstacle": self.step.obstacle}
 
     def _can_score_own_outputs(self) -> bool:
+        """Return whether a training step's outputs equal those of a validation pass."""
         settings, example = self.settings, self.scheduler.samples.example()
         is_plain = settings.precision == "fp32" and settings.accumulate * self.group.size == 1 and not settings.ema
         if not (is_plain and self.task.trains_on_validation_batch) or is_quantized(self.model):
@@ -201,13 +207,13 @@ class Trainer:
         self.losses.reset()
 
     def replays(self) -> dict[str, Any]:
-        """Whether steps were replayed as CUDA graphs, and what kept any kind of step from it."""
+        """Return the report's keys on how many steps were replayed as CUDA graphs, and why any were not."""
         count, obstacle = self.progress["replayed_steps"], self.progress.get("obstacle") or self.step.obstacle
         reason = obstacle or (None if count else "no kind of step came more than three times")
         return {"replayed": count > 0, "replayed_steps": count, "not_replayed_because": reason}
 
     def traffic(self) -> dict[str, float]:
-        """What this worker has sent so far, and the time that took. Empty for one process."""
+        """Return what this worker has sent so far, and the time that took. It is empty for a single process."""
         return dict(self.replica.traffic) if self.replica else {}
 
     def _require_finite_losses(self) -> None:
@@ -232,7 +238,7 @@ class Trainer:
             save()
 
     def checkpoint_content(self) -> dict[str, Any]:
-        """The model, and under `training` all that is needed to go on. It is whole on the first worker."""
+        """Return the model's snapshot, with all that resuming needs under `training`. Only rank 0's is complete."""
         training: dict[str, Any] = {
             "stage": self.metrics_log.stage,
             "progress": dict(self.progress),
@@ -252,7 +258,7 @@ class Trainer:
             return copy.deepcopy(snapshot_of(self.model)) | {"training": training}
 
     def resume_from(self, saved: Mapping[str, Any]) -> None:
-        """With another number of workers, all of them start from the model that the earlier ones agreed on."""
+        """Restore the training state. If the number of workers has changed, all start from the consensus model."""
         state, workers = saved["training"], saved["training"]["workers"]
         own = workers[self.group.rank] if len(workers) == self.group.size else {}
         policies = own.get("policies", state["scheduler"]["policies"])

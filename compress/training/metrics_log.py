@@ -1,4 +1,4 @@
-"""What a stage tells the world as it trains: metrics.jsonl, the progress bar and TensorBoard."""
+"""Logging a stage's training metrics to metrics.jsonl, the progress bar and TensorBoard."""
 
 import json
 import logging
@@ -22,7 +22,7 @@ _LINES_WHEN_PIPED = 12
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """A last line that a crash cut short is dropped."""
+    """Return the records of a metrics.jsonl. A last line that a crash cut short is dropped."""
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
@@ -36,7 +36,7 @@ class LossMeter:
         self._finite: Any = self._sum * 0
 
     def add(self, loss: Tensor) -> None:
-        """The device's half. The host counts the step."""
+        """Add a loss on its device. The caller increments `count` on the host."""
         self._sum += float(loss) if self._on_host else loss
         self._finite += abs(self._sum) < math.inf
 

@@ -25,10 +25,10 @@ def orthogonalize(matrices: Tensor, iterations: int = 5) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    """Unlike torch's, it takes a whole model, works in float32, and steps all matrices of one shape at once.
+    """The Muon optimizer. Unlike torch's, it takes a whole model, works in float32, and batches same-shape matrices.
 
-    Updates are scaled to the size of Adam's, so one learning rate serves both. `include_first` counts the first
-    matrix as hidden, which suits a model whose inputs are many features of one scale.
+    Updates are scaled to the size of Adam's, so one learning rate serves both. `include_first` counts the first matrix
+    as hidden, which suits a model whose inputs are many features of one scale.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "betas": betas})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also moves the step counters, which torch leaves where they were loaded, to the fused kernel's device."""
+        """Load the state, and move the step counters to the parameters' device, as the fused kernel requires."""
         super().load_state_dict(state_dict)
         for parameter, state in self.state.items():
             if "step" in state:

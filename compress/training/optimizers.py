@@ -15,7 +15,7 @@ from compress.training.muon import Muon
 
 
 class Adam(torch.optim.Adam):
-    """torch's, but on a CPU it goes straight to the fused kernel: for a small model, the way there takes most time."""
+    """torch's Adam, but on a CPU it calls the fused kernel directly. For a small model, the overhead dominates."""
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -24,7 +24,7 @@ class Adam(torch.optim.Adam):
         gradients, states = [p.grad for p in parameters], [self.state.get(p) for p in parameters]
         is_plain = group["fused"] and not (others or group["amsgrad"] or group["decoupled_weight_decay"])
         is_complete = all(states) and all(gradient is not None and gradient.is_cpu for gradient in gradients)
-        if not (is_plain and is_complete) or hasattr(self, "found_inf"):  # the loss scaler's
+        if not (is_plain and is_complete) or hasattr(self, "found_inf"):  # the loss scaler sets `found_inf`
             super().step()
             return
         means, squares, steps = ([state[key] for state in states if state] for key in ("exp_avg", "exp_avg_sq", "step"))
@@ -70,7 +70,7 @@ def build_optimizer(model: nn.Module, settings: OptimizerSettings) -> torch.opti
 
 
 def with_own_kernels(saved: dict[str, Any], optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """A saved state with this optimizer's `fused` setting, since the run may have begun on another kind of device.
+    """Return a saved state with this optimizer's `fused` setting, as the run may have begun on another device.
 
     Loading a state moves the step counters to the parameters' device only if its groups say `fused`.
     """
@@ -80,7 +80,7 @@ def with_own_kernels(saved: dict[str, Any], optimizer: torch.optim.Optimizer) ->
 
 
 def align_state(optimizer: torch.optim.Optimizer) -> None:
-    """Fused kernels walk raw memory, so a parameter and its state must be laid out alike."""
+    """Give each state tensor the strides of its parameter, since fused kernels assume the same memory layout."""
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and value.stride() != parameter.stride():

@@ -12,7 +12,7 @@ _POINTS_PER_RUN = 200
 
 
 class Cadence:
-    """Due every so many steps or seconds."""
+    """An interval in steps or seconds. `due` checks the steps, and `elapsed` checks the seconds."""
 
     def __init__(self, interval: float | str | None, timeline: Timeline) -> None:
         interval = -(-timeline.epochs // _POINTS_PER_RUN) or 1 if interval is None else interval
@@ -32,7 +32,7 @@ class Cadence:
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Let Ctrl-C and SIGTERM wait for the end of the step. A second one doesn't wait. Yields those that have come."""
+    """Defer Ctrl-C and SIGTERM, and yield the list of signals received. A Ctrl-C after either raises at once."""
     pending: list[int] = []
 
     def handle(number: int, frame: object) -> None:

@@ -1,4 +1,4 @@
-"""Where a training step's time and memory go."""
+"""Profiling the time and memory of a training step."""
 
 import re
 import sys
@@ -28,17 +28,17 @@ _CAPTURING_STEPS = 50
 @dataclass
 class Profile:
     phases: dict[str, float]
-    """Seconds a step, with the device synchronized after each phase."""
+    """The seconds per step in each phase, with the device synchronized after each phase."""
     step_seconds: float
-    """Without that synchronization, as training really runs."""
+    """The seconds per step without that synchronization, as in real training."""
     epoch_seconds: float
     examples_per_second: float
     peak_bytes: int
-    """Of the process, net of imports."""
+    """The peak resident memory of the process, less that after the imports."""
     device_peak_bytes: int | None
     busy_share: float | None
     bytes_sent: float | None
-    """By each worker, a step."""
+    """The bytes that each worker sends per step."""
 
 
 class _Stopwatch:
@@ -125,7 +125,7 @@ def device_seconds(profiler: torch.profiler.profile) -> float:
 
 
 def advice(result: Profile, trainer: Trainer) -> str:
-    """The bottleneck, and the setting that would help."""
+    """Return a message that names the bottleneck and the setting that would help."""
     phases = result.phases
     costs = {**phases, "the model": phases["forward"] + phases["backward"], "forward": 0.0, "backward": 0.0}
     worst, settings = max(costs, key=costs.__getitem__), trainer.settings

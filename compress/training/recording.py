@@ -16,7 +16,7 @@ _aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class _View:
-    """A tensor, as a kernel sees it: a place in a numbered block of memory."""
+    """A tensor's dtype, offset, shape and strides within a numbered block of memory."""
 
     block: int
     dtype: torch.dtype
@@ -24,7 +24,7 @@ class _View:
 
 
 class Recording(TorchDispatchMode):
-    """Calls take effect while they are recorded."""
+    """Records ATen calls so that they can be replayed. The calls also take effect while they are recorded."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -95,7 +95,7 @@ class Recording(TorchDispatchMode):
         return len(self._calls)
 
     def difference(self, other: "Recording") -> str | None:
-        """What a replay of one would get wrong about the other."""
+        """Describe how two recordings differ, which would make a replay wrong. Return None if they match."""
         for own, theirs in zip(self._calls, other._calls, strict=False):
             if repr(own) != repr(theirs):
                 return f"a Python value changes the call of {own[0]} from step to step"

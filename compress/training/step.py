@@ -43,15 +43,15 @@ _TURNED_OFF = "train.cuda_graph is false"
 
 
 class Scoring(NamedTuple):
-    """A look at a step's outputs, before the weights change."""
+    """A callback that evaluates a step's outputs before the weights change."""
 
     score: Callable[[Numbers, Any, Any], None]
-    """Of (numbers, outputs, targets)."""
+    """It is called with (numbers, outputs, targets)."""
     numbers: Numbers
 
 
 class StepPlan(NamedTuple):
-    """What the host has decided, besides each acting policy's `planned`."""
+    """The host's decisions for one step. Each active policy keeps its own in `planned`."""
 
     number: int
     parts: list[tuple[PendingBatch, float]]
@@ -62,7 +62,7 @@ class StepPlan(NamedTuple):
 
 
 class Step:
-    """`batches` gives the parts of each step's batch, from the step that it is called with."""
+    """Runs optimizer steps. `batches(first)` yields the micro-batches of each step, starting at step `first`."""
 
     def __init__(
         self,
@@ -156,6 +156,7 @@ class Step:
             yield replayed
 
     def _through(self, replayer: Replayer, plan: StepPlan, fetched: list[Any]) -> bool:
+        """Take the step through the replayer, and return whether it was replayed. Stale graphs are released first."""
         active = self.scheduler.active
         if not plan.updates and any(policy.window.updates_at(plan.number) for policy in active):
             # An update on the host may have put new tensors in the place of old ones.

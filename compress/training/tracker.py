@@ -1,4 +1,4 @@
-"""The best entries of a run, and its sparsity/metric front. Both are bounded, however long the run is."""
+"""Tracking a run's best entries and its Pareto front of sparsity against metric. Both have a bounded size."""
 
 from bisect import bisect_left, insort
 from typing import Any, NamedTuple
@@ -19,26 +19,26 @@ class Tracker:
     def __init__(self, settings: TrackSettings, higher_is_better: bool = True) -> None:
         self.settings, self.sign = settings, 1 if higher_is_better else -1
         self.front: list[Entry] = []
-        """By rising sparsity, and so by worsening metric."""
+        """The Pareto front, sorted by rising sparsity and so by worsening metric."""
         self._kept: list[tuple[tuple[Any, ...], Entry]] = []
-        """By rising rank."""
+        """The kept entries with their ranks, from worst to best."""
 
     @property
     def best(self) -> Entry | None:
         return self._kept[-1][1] if self._kept else None
 
     def rank(self, sparsity: Any, metric: Any, meets_targets: bool) -> tuple[Any, ...]:
-        """Higher ranks are better. It is plain arithmetic, so it works on tensors as it does on numbers."""
+        """Return an entry's sort key, where higher is better. It works on tensors as well as on numbers."""
         merit, order, floor = self.sign * metric, self.settings.order, self.settings.floor
         if floor is None:
             return {"targets": (meets_targets, merit), "metric": (merit,), "sparsity": (sparsity, merit)}[order]
         acceptable = merit >= self.sign * floor
-        # Short of the targets, the sparsest entry above the floor is the nearest thing to what was asked.
+        # Among entries that miss the targets, the sparsest one above the floor is closest to what was asked.
         by_sparsity = order == "sparsity" or (order == "targets" and not meets_targets)
         return acceptable, order == "targets" and meets_targets, acceptable * sparsity * by_sparsity, merit
 
     def push(self, entry: Entry) -> Entry | None:
-        """Returns the entry that this leaves out, which may be the new one."""
+        """Add an entry. Return the one that is dropped as a result, which may be the new one, or None."""
         self._extend_front(entry)
         insort(self._kept, ((*self.rank(entry.sparsity, entry.metric, entry.meets_targets), -entry.step), entry))
         return self._kept.pop(0)[1] if len(self._kept) > self.settings.keep else None

@@ -17,14 +17,16 @@ _VALUES_PER_SCALE = 4 * BLOCK
 
 
 class Compressor:
+    """Encodes a gradient as a message, and decodes the workers' messages. Residuals hold the error feedback."""
+
     residual_count = 0
 
     def encode(self, gradient: Tensor, residuals: list[Tensor], step: int) -> Tensor:
-        """This worker's message. It may overwrite the gradient."""
+        """Return this worker's message. The gradient may be overwritten."""
         raise NotImplementedError
 
     def decode(self, messages: Tensor, mean: Tensor, step: int) -> None:
-        """Turn the encoded gradient's buffer into the mean of all workers' messages, which come one in a row."""
+        """Write the mean of all workers' messages, one per row, into `mean`, the buffer that was given to `encode`."""
         raise NotImplementedError
 
 
@@ -40,7 +42,10 @@ class Sparse(Compressor):
 
 
 class TopK(Sparse):
-    """With momentum, this is "Deep Gradient Compression" (Lin 2018): u ← m·u + g; v ← v + u; send the largest |v|."""
+    """Top-k sparsification with error feedback.
+
+    With momentum, this is "Deep Gradient Compression" (Lin 2018): u ← m·u + g; v ← v + u; send the largest |v|.
+    """
 
     def __init__(self, ratio: float, warmup_steps: int, momentum: float = 0.0, clip: float | None = None) -> None:
         super().__init__(ratio, warmup_steps)
@@ -58,7 +63,10 @@ class TopK(Sparse):
         return message
 
     def _accumulate(self, gradient: Tensor, residuals: list[Tensor]) -> Tensor:
-        """Also clears the gradient and finds each block's peak. A CPU does it all while a piece is in its cache."""
+        """Add the gradient to the residuals, zero it, and return each block's largest magnitude.
+
+        On a CPU this works in pieces that fit in the cache.
+        """
         waiting = residuals[0]
         size = _CACHED_VALUES if devices.reads_are_free(gradient.device) else len(waiting)
         peaks, magnitudes = waiting.new_empty(len(waiting) // BLOCK), waiting.new_empty(min(size, len(waiting)))
@@ -81,7 +89,10 @@ class TopK(Sparse):
 
 
 def _largest(values: Tensor, peaks: Tensor, count: int) -> Tensor:
-    """Exact: the largest `count` values lie in the `count` blocks with the highest peaks."""
+    """Return the indices of the `count` largest magnitudes.
+
+    The result is exact, because they all lie in the `count` blocks with the highest peaks.
+    """
     if 2 * count > len(peaks):
         return values.abs().topk(count, sorted=False).indices
     blocks = peaks.topk(count, sorted=False).indices
@@ -90,9 +101,10 @@ def _largest(values: Tensor, peaks: Tensor, count: int) -> Tensor:
 
 
 class RandomK(Sparse):
-    """With error feedback. All workers draw the same positions, one in each of k stretches, so only values are sent.
+    """Random-k sparsification with error feedback.
 
-    Unlike top-k, it lets a large value wait 1 / ratio steps, and training diverges unless `feedback` makes that fade.
+    All workers draw the same positions, one in each of k segments, so only the values are sent. Unlike in top-k, a
+    large value may wait 1 / ratio steps, and training diverges unless `feedback` decays the residual.
     """
 
     def __init__(self, ratio: float, warmup_steps: int, feedback: float = 1.0) -> None:
@@ -118,7 +130,7 @@ class RandomK(Sparse):
 
 
 class Quantizing(Compressor):
-    """A message is a float scale for each row of values, then codes of `bits` bits."""
+    """The base of quantizing compressors. A message has a float scale for each row, then codes of `bits` bits."""
 
     bits = 8
 
@@ -146,7 +158,7 @@ class Quantizing(Compressor):
 
 
 class Sign(Quantizing):
-    """From "Error Feedback Fixes SignSGD" (Karimireddy 2019): the sign, times the row's mean magnitude."""
+    """Sends each value's sign and each row's mean magnitude ("Error Feedback Fixes SignSGD", Karimireddy 2019)."""
 
     bits, residual_count = 1, 1
 
@@ -162,7 +174,7 @@ class Sign(Quantizing):
 
 
 class Qsgd(Quantizing):
-    """From "QSGD" (Alistarh 2017): round at random to multiples of the row's norm over `levels`, without bias."""
+    """Unbiased stochastic rounding to multiples of the row's norm / `levels` ("QSGD", Alistarh 2017)."""
 
     def __init__(self, levels: int, rank: int) -> None:
         self.levels, self.rank, self.bits = levels, rank, 4 if levels <= 7 else 8

@@ -1,4 +1,4 @@
-"""This process's place among the workers, and starting local workers. Nothing here imports torch."""
+"""Reading this process's rank and the world size, and starting local workers. Nothing here imports torch."""
 
 import os
 import signal
@@ -51,7 +51,7 @@ def _supervise(workers: list[subprocess.Popen[bytes]]) -> int:
             # On Windows, Ctrl-C has reached them already, and SIGTERM would kill them unsaved.
             for worker in workers if sys.platform != "win32" else ():
                 worker.send_signal(signal.SIGTERM)  # they save, and stop together
-        # After a failure the others get a moment to say why they stop. A hung one never does.
+        # After a failure, the other workers get a grace period to report their errors. One that hangs is killed.
         if deadline is None and any(status not in (None, 0, 130) for status in statuses):
             deadline = time.monotonic() + _GRACE_SECONDS
         if deadline is not None and time.monotonic() > deadline:

@@ -18,7 +18,7 @@ _RENDEZVOUS = timedelta(minutes=5)
 
 
 def from_leader(value: T) -> T:
-    """Meet the other processes, and give them all the first one's value."""
+    """Join the default process group if needed, and broadcast rank 0's value."""
     if not dist.is_initialized():
         dist.init_process_group("gloo", timeout=_RENDEZVOUS)
     box = [value]
@@ -28,6 +28,7 @@ def from_leader(value: T) -> T:
 
 @contextmanager
 def explaining_lost_workers() -> Iterator[None]:
+    """Turn a communication error into a message that says how to resume."""
     try:
         yield
     except RuntimeError as error:
@@ -40,7 +41,7 @@ def explaining_lost_workers() -> Iterator[None]:
 
 
 class ProcessGroup:
-    """Without settings it is this process alone, and leaves torch.distributed untouched."""
+    """The workers and their collectives. Without settings, it is one process and does not use torch.distributed."""
 
     def __init__(self, settings: DistributedSettings | None = None, device: str = "cpu") -> None:
         self.settings, self.rank, self.size = settings, 0, 1
@@ -62,7 +63,7 @@ class ProcessGroup:
         self._poll: tuple[Any, Tensor] | None = None
 
     def share(self, work: Callable[[], T]) -> T:
-        """The first worker does the work, and every worker gets its result or its error."""
+        """Run `work` on rank 0, and give every worker its result or its error."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None, None]
@@ -78,7 +79,7 @@ class ProcessGroup:
         return result
 
     def gather(self, value: T) -> list[T]:
-        """Only the first worker gets the list."""
+        """Gather each worker's value. Only rank 0 gets the real list."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.gather_object(value, values if self.rank == 0 else None, 0, self.control)
@@ -92,7 +93,7 @@ class ProcessGroup:
         return summed.to(values.device)
 
     def bytes_to_all_reduce(self, size: float) -> float:
-        """What each worker sends, as a ring would."""
+        """Return the bytes that each worker sends in a ring all-reduce of `size` bytes."""
         return 2 * (self.size - 1) / self.size * size
 
     def broadcast(self, values: Tensor) -> Tensor:
@@ -103,7 +104,10 @@ class ProcessGroup:
         return first.to(values.device)
 
     def any(self, flags: Sequence[bool]) -> Sequence[bool]:
-        """Whether any worker has raised each flag. All hear of it a step later, so that it travels meanwhile."""
+        """Return whether any worker has set each flag.
+
+        With several workers, the result is that of the previous call, so that the all-reduce overlaps with a step.
+        """
         if self.size == 1:
             return flags
         earlier, votes = self._poll, torch.tensor(flags, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""DDP communication hooks. Each bucket is on its way while the backward pass computes the next."""
+"""DDP communication hooks. Each bucket is sent while the backward pass computes the next."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,10 @@ else:
 
 
 class Exchange:
-    """One of torch's own hooks. It adds to `traffic` the bytes that this worker sends, and its time spent coding."""
+    """Exchanges gradients with one of torch's own hooks.
+
+    Exchanges add to `traffic` the bytes that this worker sends, and any time that they spend on compression.
+    """
 
     def __init__(self, group: ProcessGroup, traffic: dict[str, float], half: str | None = None) -> None:
         self.group, self.traffic, self.half = group, traffic, half
@@ -55,7 +58,7 @@ class PowerSgd(Exchange):
         self.rank = rank
 
     def cut(self, cuts: Mapping[str, Cut]) -> None:
-        """torch keeps its memory by bucket, so after a structural edit it starts again."""
+        """Reset the state after a structural edit, since torch keeps it by bucket."""
         self.state = powerSGD_hook.PowerSGDState(self.group.tensors, self.rank, start_powerSGD_iter=2)
 
     def send(self, bucket: Bucket, step: int) -> Future[Tensor]:
@@ -80,7 +83,10 @@ class PowerSgd(Exchange):
 
 
 class Compressed(Exchange):
-    """Residuals lie flat, as their bucket does, but are known by parameter: buckets change, and so do shapes."""
+    """Exchanges gradients through a `Compressor`, with an all-gather of its messages.
+
+    Residuals are flat like their bucket, but are also indexed by parameter name, since buckets and shapes change.
+    """
 
     def __init__(
         self,
@@ -114,10 +120,13 @@ class Compressed(Exchange):
         return self._flat[bucket.index()][1]
 
     def _drop_pruned(self, bucket: Bucket, flats: list[Tensor]) -> None:
-        """A pruned weight never moves, so its gradient persists and would win the places of those that can."""
+        """Zero the gradients and residuals of pruned weights.
+
+        A pruned weight never moves, so its gradient persists and would crowd the others out of the top k.
+        """
         masks = {id(self.model.get_parameter(name)): mask for name, mask in self.scheduler.masks.items()}
         if any(policy.needs_gradients for policy in self.scheduler.active):
-            return  # it may judge or regrow pruned weights by them
+            return  # The policy may need those gradients to score or regrow pruned weights.
         start = 0
         for parameter in bucket.parameters():
             if (mask := masks.get(id(parameter))) is not None:
@@ -166,7 +175,7 @@ class Compressed(Exchange):
         return {name: [residual.to("cpu", copy=True) for residual in kept] for name, kept in self.residuals.items()}
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """With another number of workers each gets the mean, which leaves what they owe together unchanged."""
+        """Load the residuals. If the number of workers has changed, each gets the mean, which preserves the average."""
         own = [states[self.group.rank]] if len(states) == self.group.size else states
         self.residuals = {
             name: [torch.stack(parts).mean(0) for parts in zip(*(state[name] for state in own), strict=True)]

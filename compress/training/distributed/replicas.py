@@ -1,4 +1,4 @@
-"""Keeping the workers' copies of a model together: by gradients at every step, or by weights now and then."""
+"""Synchronizing the workers' copies of a model, by gradients at every step or by weights periodically."""
 
 import inspect
 import math
@@ -40,7 +40,7 @@ def _unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Replica:
-    """One worker's copy of a model, and how it keeps up with the others."""
+    """One worker's copy of a model, and its synchronization with the others."""
 
     trains_apart = False
     """Whether workers have weights and optimizer states of their own between exchanges."""
@@ -54,22 +54,25 @@ class Replica:
         self.traffic = {"steps": 0.0, "bytes_sent": 0.0, "compression_seconds": 0.0, "communication_seconds": 0.0}
 
     def bind_optimizer(self, optimizer: torch.optim.Optimizer, scaler: torch.amp.GradScaler | None) -> None:
-        """Called once, before `wrap`."""
+        """Take note of the optimizer and the loss scaler. This is called once, before `wrap`."""
 
     def wrap(self, cuts: Mapping[str, Cut]) -> nn.Module:
-        """The module to train through. To be repeated after each structural edit."""
+        """Return the module to run the forward pass through. Call this again after each structural edit."""
         self.unite()
         return self.model
 
     def accumulating(self) -> AbstractContextManager[object]:
-        """Around the passes of a step but its last."""
+        """Return the context for gradient accumulation, which surrounds all passes of a step but the last."""
         return nullcontext()
 
     def _mean(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return _unflatten(self.group.all_reduce(_flatten(tensors)) / self.group.size, tensors) if tensors else []
 
     def _united(self) -> tuple[list[Tensor], list[Tensor]]:
-        """The tensors that differ between workers, and their common values. A zero point can't be averaged."""
+        """Return the tensors that differ between workers, and their common values.
+
+        These are means, except that quantizers' buffers come from rank 0, since a zero point can't be averaged.
+        """
         grids = list(quantizers_of(self.model).buffers()) if is_quantized(self.model) else []
         stored = {id(t): t for t in stored_tensors(self.model).values() if t.is_floating_point()}
         for grid in grids:
@@ -79,13 +82,13 @@ class Replica:
         return own + grids, self._mean(own) + firsts
 
     def unite(self) -> None:
-        """Give all workers one model, as they need before a policy acts on it."""
+        """Make all workers' models identical, as they must be before a policy acts."""
         live, values = self._united()
         if live:
             foreach_copy_(live, values)
 
     def consensus(self) -> AbstractContextManager[None]:
-        """That one model, for a moment only."""
+        """Return a context in which the model temporarily has the values that `unite` would give it."""
         return swapped_in(*self._united())
 
     def after_step(self, step: int) -> None:
@@ -104,11 +107,13 @@ class Replica:
         return {"figures": self.traffic}
 
     def load_state_dict(self, states: Sequence[Mapping[str, Any]]) -> None:
-        """From the states of all the workers that there were, whose number may have changed."""
+        """Restore from the states of all earlier workers, whose number may differ from the present one."""
         self.traffic.update(states[0].get("figures", {}))
 
 
 class AveragingReplica(Replica):
+    """Averages the workers' gradients at every step, with DDP."""
+
     ddp: DistributedDataParallel | None = None
     _rehearsing, _last_sent = False, (0.0, 0.0)
 
@@ -138,8 +143,8 @@ class AveragingReplica(Replica):
         model = super().wrap(cuts)
         if self.ddp:
             remove_ddp_hooks(self.ddp)
-        # DDP waits for every parameter that it knows, so it is not told of those that the task's loss doesn't reach.
-        # Nor of single numbers, such as a quantizer's scale, on which torch's PowerSGD fails.
+        # DDP waits for a gradient of every parameter that it knows, so those that the task's loss doesn't reach are
+        # hidden from it. So are scalars, such as a quantizer's scale, on which torch's PowerSGD fails.
         scalars = [parameter for parameter in model.parameters() if parameter.requires_grad and not parameter.ndim]
         self.outside_ddp = [*scalars, *(parameter for parameter in self._rehearse(model) if parameter.ndim)]
         for parameter in self.outside_ddp:
@@ -148,12 +153,13 @@ class AveragingReplica(Replica):
         for parameter in self.outside_ddp:
             parameter.requires_grad_(True)
         self.ddp.register_comm_hook(self, AveragingReplica.send)
-        # DDP rebuilds its buckets after its first pass. Taking that now makes a resumed run select as an unbroken one.
+        # DDP rebuilds its buckets after its first pass. Doing that now gives a resumed run the same buckets, and so the
+        # same selected gradients, as an uninterrupted one.
         self._rehearse(self.ddp)
         return self.ddp
 
     def _rehearse(self, model: nn.Module) -> list[nn.Parameter]:
-        """A pass that changes and sends nothing. Returns the parameters that got no gradient."""
+        """Run a forward and backward pass that changes and sends nothing. Return the parameters without a gradient."""
         self._rehearsing, task = True, self.task
         with preserve_state(self.model, training=True):
             batch = next(task.load("train", [(torch.arange(2) % task.size_of("train"), None)]))
@@ -193,7 +199,10 @@ class AveragingReplica(Replica):
 
 
 def _take_over_momentum(optimizer: torch.optim.Optimizer) -> float:
-    """Momentum must act once. Weight decay would have passed through it, so it is raised to match."""
+    """Turn off the optimizer's momentum and return it, for DGC to apply instead.
+
+    Weight decay no longer passes through the momentum, so it is divided by 1 - momentum.
+    """
     momentum: float = optimizer.defaults["momentum"]
     for group in optimizer.param_groups:
         group.update(momentum=0, weight_decay=group["weight_decay"] / (1 - momentum))
@@ -201,7 +210,7 @@ def _take_over_momentum(optimizer: torch.optim.Optimizer) -> float:
 
 
 def exchange_weights(rule: SyncSettings, weights: Tensor, centre: Tensor, group: ProcessGroup) -> None:
-    """In place, on flat tensors."""
+    """Synchronize the flat `weights` and `centre` in place, by EASGD, Downpour or plain averaging."""
     if rule.name == "easgd":
         # "Deep learning with Elastic Averaging SGD" (Zhang 2015)
         pull = (weights - centre) * (rule.elasticity / group.size)
@@ -216,6 +225,8 @@ def exchange_weights(rule: SyncSettings, weights: Tensor, centre: Tensor, group:
 
 
 class PeriodicReplica(Replica):
+    """Lets each worker train on its own, and exchanges the weights every `sync.period`."""
+
     trains_apart = True
 
     def wrap(self, cuts: Mapping[str, Cut]) -> nn.Module:
@@ -237,7 +248,7 @@ class PeriodicReplica(Replica):
         self.scheduler.masks.assign(own)
 
     def _take_first_masks(self) -> None:
-        """A policy that masks between its updates has seen only this worker's weights."""
+        """Give every worker rank 0's masks. A policy that masks between its updates sees only one worker's weights."""
         masks = self.scheduler.masks
         masks.assign({name: self.group.broadcast(mask) for name, mask in masks.items()})
         masks.apply()
