@@ -1,1 +1,1 @@
-"""Measuring how sensitive each layer is, and spending a budget accordingly."""
+"""The search behind `optimize`, which measures each layer's sensitivity and compresses the model to a budget."""

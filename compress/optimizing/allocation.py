@@ -1,4 +1,4 @@
-"""Spending a budget: always the step that saves the most for the KL divergence that it is estimated to add."""
+"""Greedy allocation of a budget. Each step is the one that adds the least estimated KL divergence per cost saved."""
 
 import glob
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,12 +15,14 @@ Policies = list[dict[str, Any]]
 _SHRINK = 0.9
 """Each step of sparsity keeps this share of a layer's remaining weights."""
 _FEWEST_WEIGHTS = 32
+"""A step of sparsity must leave a layer at least this many weights."""
 
 
 def allocate(costs: CostModel, shares: Mapping[str, float]) -> tuple[Allocation, dict[str, float]]:
-    """Return the best allocation that keeps at most these shares of the figures, and the shares that it does keep.
+    """Return the best allocation within the target `shares`, and the shares that it reaches.
 
-    Bytes come last, since removing channels for the other figures saves bytes too.
+    `shares` maps `bytes`, `macs` or `latency_ms` to the fraction of the unpruned cost that may remain. Bytes come last,
+    since removing channels for the other figures saves bytes too.
     """
     allocation = untouched = costs.untouched()
     estimators: dict[str, Cost] = {key: getattr(costs, key) for key in sorted(shares, key=lambda key: key == "bytes")}
@@ -31,9 +33,10 @@ def allocate(costs: CostModel, shares: Mapping[str, float]) -> tuple[Allocation,
 
 
 def descend(costs: CostModel, cost: Cost, budget: float, sparse: bool, start: Allocation) -> Allocation:
-    """Return the allocation that diverges least within the budget or, if there is none, the smallest.
+    """Compress greedily from `start` until the cost is within the budget, or no step saves anything.
 
-    A layer's cost depends on two groups' widths, so this greedy knapsack stands in for dynamic programming.
+    Each step adds the least estimated KL divergence per cost saved. This replaces dynamic programming, since a layer's
+    cost depends on the widths of two channel groups.
     """
     allocation = start
     while (now := cost(allocation)) > budget:
@@ -49,6 +52,8 @@ def descend(costs: CostModel, cost: Cost, budget: float, sparse: bool, start: Al
 
 
 def _steps(costs: CostModel, allocation: Allocation, sparse: bool) -> Iterator[tuple[Allocation, float]]:
+    """Yield each allocation that is one step further, with the KL divergence that the step adds."""
+
     def changed(field: str, index: int, value: float) -> Allocation:
         values = getattr(allocation, field).copy()
         values[index] = value
@@ -66,7 +71,7 @@ def _steps(costs: CostModel, allocation: Allocation, sparse: bool) -> Iterator[t
     remaining = costs.sizes * costs.kept(allocation)[1]
     for layer, (sparsity, bits) in enumerate(zip(allocation.sparsity, allocation.bits, strict=True)):
         now = costs.kl_of_layer(layer, sparsity, bits)
-        # Positions cost bytes too, so the first step must be a long one.
+        # A sparse encoding also stores positions, so the first step must be large to save bytes.
         further = 1 - (1 - sparsity) * _SHRINK if sparsity else 0.5
         if costs.has_sparsity and remaining[layer] * (1 - further) >= _FEWEST_WEIGHTS:
             yield changed("sparsity", layer, further), costs.kl_of_layer(layer, further, bits) - now
@@ -93,7 +98,7 @@ def pruning_policies(costs: CostModel, allocation: Allocation) -> Policies:
 
 
 def sparsity_policies(costs: CostModel, allocation: Allocation, trains: bool) -> Policies:
-    """Return the policies that prune single weights: gradually in training, and else at once with a refit."""
+    """Return the policies for unstructured pruning: gradual during training, or else one-shot with a refit."""
     amounts = _by_amount(zip(allocation.sparsity, ([name] for name in costs.layers), strict=True))
     if trains:
         return [{"prune": keys | {"ramp": "cubic"}, "end": "60%"} for keys in amounts]
@@ -103,8 +108,8 @@ def sparsity_policies(costs: CostModel, allocation: Allocation, trains: bool) ->
 def quantizing_policy(costs: CostModel, allocation: Allocation, keys: dict[str, Any], trains: bool) -> dict[str, Any]:
     """Return the `quantize` policy with these keys and the allocation's bits.
 
-    Only layers with 4 bits are worth QAT. With 8 bits, PTQ is as good and costs no training time. Nor can the few steps
-    that a generating model has time for beat its compensated rounding.
+    QAT is used only if some layers have 4 bits. With 8 bits, PTQ is as good and costs no training time. A generative
+    model always gets PTQ: the few steps that it has time for can't beat error-compensated rounding.
     """
     narrow = [layer_glob(name) for name, bits in zip(costs.layers, allocation.bits, strict=True) if bits < 8]
     if narrow:

@@ -1,4 +1,4 @@
-"""How far to prune: closing in on the bound on the drop, or on the limits on the file."""
+"""Choosing how much to prune, by converging on the bound on the drop or on the limits on the file."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +11,7 @@ from compress.optimizing.trial import Candidate, Trial
 
 _LATENCY = "latency_ms"
 _LEAST_USE = 0.02
-"""A smaller use of the bound is noise, and its logarithm would mislead."""
+"""`_use` is clipped to at least this value. Smaller values are noise, and their logarithms would mislead."""
 
 
 class Boundary(Protocol):
@@ -27,9 +27,10 @@ class Boundary(Protocol):
 
 @dataclass
 class DropBoundary:
-    """Looks for the smallest share of the latency that stays within the bound.
+    """Searches for the smallest share of the latency whose drop stays within the bound.
 
-    Untrained trials are screened in torch, which is quick, and only the best of them is exported.
+    Untrained trials are screened (evaluated in torch, without an export), which is quick. Only the best of them is
+    exported.
     """
 
     state: SearchState
@@ -39,7 +40,7 @@ class DropBoundary:
     def untrained_trial(self) -> Trial | None:
         state, winner = self.state, self._screened_winner()
         share = self._worth_trying(self._reach(self._untrained), self._untrained)
-        # Until a pruned file is held, time is kept for a second export, as a file may lose more than its screening.
+        # Until a pruned file meets the goal, reserve time for two exports: a file may lose more than it did in torch.
         is_first = not any(map(state.goal.is_met_by, state.pruned))
         exports = 2 if winner and is_first else 1
         has_time = state.has_time_for(state.seconds_to_screen + exports * state.seconds_to_export)
@@ -48,13 +49,16 @@ class DropBoundary:
         is_good_enough = is_first_good or (winner and self._has_screened_enough())
         if share and has_time and not is_good_enough:
             return Trial(self.base.precision, {_LATENCY: share}, exports=False)
-        # The first pruned file is worth a late end. A slightly faster one is not.
+        # The first pruned file is worth exceeding the time limit. A slightly faster one is not.
         if winner and (is_first or state.has_time_for(state.seconds_to_export)):
             return replace(self.base, shares=winner.trial.shares)
         return None
 
     def is_ready_for_training(self) -> bool:
-        """Training may gain nothing, so it waits for a file that makes good use of the bound."""
+        """Return whether to train now. Training may gain nothing, so untrained trials come first.
+
+        They end once a file uses enough of the bound, or once enough have been screened and retraining is possible.
+        """
         return not self._screened_winner() and (self._has_screened_enough() or self._holds_good_file())
 
     def trained_trial(self) -> Trial | None:
@@ -78,7 +82,7 @@ class DropBoundary:
 
     @cached_property
     def _untrained(self) -> list[Candidate]:
-        """The latest result at each share, so that a file takes the place of its screening."""
+        """The latest untrained result at each share. An exported file replaces its screening result."""
         untrained = (each for each in self.state.pruned if not each.trial.training_seconds)
         return list({each.trial.shares[_LATENCY]: each for each in untrained}.values())
 
@@ -101,9 +105,10 @@ class DropBoundary:
 
     @cached_property
     def _quantization_drop(self) -> float:
-        """What quantizing is expected to add to a screened drop.
+        """The drop that quantization is expected to add to a screened model's drop.
 
-        At first the changed outputs tell it with the least noise. Later, files show what was added to their screening.
+        The first estimate comes from the unpruned file's changed outputs, which are the least noisy signal. It is
+        raised if an exported file has lost more than that beyond its screening result.
         """
         state, drop = self.state, self.state.unpruned.drop
         assert drop
@@ -114,7 +119,7 @@ class DropBoundary:
         return min(own, state.tuning.aimed_use * state.goal.bound)
 
     def _use(self, candidate: Candidate) -> float:
-        """Return how much a candidate uses of the part of the bound that quantization leaves. Above 1 is too much."""
+        """Return the drop from pruning, divided by (bound - quantization drop). Above 1, the bound is exceeded."""
         from_pruning = candidate.adjusted_drop - (self._quantization_drop if candidate.file else 0)
         return from_pruning / max(self.state.goal.bound - self._quantization_drop, 1e-9)
 
@@ -127,9 +132,10 @@ class DropBoundary:
         return min((each for each in screened if failed < _share_of(each) <= to_beat), key=_share_of, default=None)
 
     def _reach(self, tried: list[Candidate], remains: float = 1) -> float:
-        """Return the share that should just stay within the bound, if this much of each trial's drop remains.
+        """Predict the share of the latency at which the drop is just within the bound.
 
-        The drop follows a power of the gain in speed, so this interpolates between the logarithms of the two.
+        Each tried drop is first multiplied by `remains`. The drop is modelled as a power of the gain in speed, 1 /
+        share - 1, so the interpolation is log-log.
         """
         tuning = self.state.tuning
         if not (tried := sorted((each for each in tried if _share_of(each) < 1), key=_share_of, reverse=True)):
@@ -143,7 +149,10 @@ class DropBoundary:
         return float(1 / (1 + gain))
 
     def _worth_trying(self, share: float, alike: list[Candidate]) -> float | None:
-        """Move a share clear of those that are known to work, and of those that have failed in trials like it."""
+        """Clip a share to the range that is still open, or return None if that range is empty.
+
+        It must be clearly below each share that has met the bound, and clearly above each that failed among `alike`.
+        """
         margin, accurate = self.state.tuning.least_gain, [each for each in self._everything if self._use(each) <= 1]
         if any(_share_of(each) > each.trial.shares[_LATENCY] for each in alike if self._use(each) <= 1):
             return None  # Nothing more can be removed.
@@ -162,9 +171,9 @@ def _share_of(candidate: Candidate) -> float:
 
 @dataclass
 class LimitBoundary:
-    """Looks for the largest shares whose file meets the limits, and trains that model.
+    """Searches for the largest shares whose file meets the limits, and trains that model.
 
-    Size and speed don't depend on training, so untrained files find the shares before any time is spent on it.
+    Size and speed don't depend on training, so the shares are found with untrained files first.
     """
 
     state: SearchState
@@ -207,6 +216,7 @@ class LimitBoundary:
 
     @cached_property
     def _whole(self) -> Candidate:
+        """The unpruned candidate in the base precision, or else in the search's current one."""
         found = self.state.result_of(self.base)
         return found if found and found.file else self.state.unpruned
 
@@ -215,6 +225,7 @@ class LimitBoundary:
         return {key: limit * self.state.tuning.margins[key] for key, limit in self.state.goal.limits.items()}
 
     def _use(self, candidate: Candidate) -> float:
+        """Return the largest ratio of a figure to its aim, which is the limit times its margin."""
         return max(candidate.figures[key] / aim for key, aim in self._aims.items())
 
     def _sized(self, retrains: bool) -> list[Candidate]:
@@ -243,7 +254,7 @@ class LimitBoundary:
         return replace(latest.trial, shares=self._corrected(latest))
 
     def _corrected(self, latest: Candidate) -> dict[str, float]:
-        """Return the shares that should hit the aims, on the line from the whole model's file through this one."""
+        """Return the shares that should hit the aims, on the line through the unpruned file and the latest one."""
         shares = {}
         for key, aim in self._aims.items():
             share, figure = latest.shares[key], latest.figures[key]

@@ -1,4 +1,4 @@
-"""Making a plan's model, stage by stage. Only a trial that trains gets a trainer, and none writes a checkpoint."""
+"""Building a plan's model in stages. Only a trial that trains gets a trainer, and none writes a checkpoint."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -23,16 +23,19 @@ from compress.pipeline.training_summary import pinned_layers, summarize_training
 from compress.training import checkpoint
 
 _KEPT_STUDENTS = 2
+"""This many pruned models are cached."""
 
 
 @dataclass
 class Built:
     model: nn.Module
     pinned: list[dict[str, str]]
-    """The layers that a policy has left as they are, with its reasons."""
+    """The layers that a policy has skipped, with its reasons."""
 
 
 class Builder:
+    """Applies a plan's policies to copies of the baseline, and caches the latest results."""
+
     def __init__(self, experiment: Experiment, baseline: nn.Module, weights: str) -> None:
         """`weights` is a value of `model.weights` that loads the baseline again."""
         self.experiment, self.baseline, self.weights = experiment, baseline, weights
@@ -47,7 +50,7 @@ class Builder:
         return load_recipe(data, [("model.weights", self.weights), *training]).recipe
 
     def pruned(self, plan: Plan) -> Built:
-        """Return the baseline without the plan's blocks and channels. The latest are kept for their export."""
+        """Return the baseline without the plan's blocks and channels. The latest results are cached for export."""
         if not plan.structure:
             return Built(self.baseline, [])
         if (key := repr(plan.structure)) not in self._students:
@@ -57,7 +60,7 @@ class Builder:
         return self._students[key]
 
     def rounded(self, start: Built, plan: Plan, is_last_use: bool = False) -> Built:
-        """Return the model after the plan's quantization. One that was screened like this is kept for its export."""
+        """Return the model after the plan's quantization. A screened result is cached for its export."""
         key, (kept_key, kept) = repr(plan.policies), self._rounded
         self._rounded = "", None
         built = kept if kept and kept_key == key else self.applied(start, plan.quantization)
@@ -73,7 +76,7 @@ class Builder:
         self._rounded = "", None
 
     def applied(self, start: Built, policies: Policies) -> Built:
-        """Return a copy of the model after policies that act at once."""
+        """Return a copy of the model with these one-shot policies applied."""
         if not policies:
             return start
         schedule = Schedule.parse({"policies": policies})

@@ -1,4 +1,4 @@
-"""The end of a search: its table, what limited it, and the report of its best file."""
+"""The end of a search: the table of candidates, notes on what limited it, and the report of the best file."""
 
 import math
 from dataclasses import asdict
@@ -83,7 +83,7 @@ def _table(files: list[dict[str, Any]], goal: Goal) -> str:
 
 
 def _advice_on_time(store: CandidateStore, state: SearchState) -> str:
-    """Say that the time was too short, and about how much more the next file needs."""
+    """Return a message that the time limit ended the search, with an estimate of what the next file needs."""
     if state.result_of(Trial(state.precision)) is None:
         wanted = "An int8 file" if len(store.history) == 1 else "A more careful int8 file"
         factor = _INT8_TIME if len(store.history) == 1 else state.tuning.careful_time

@@ -1,6 +1,6 @@
-"""What each choice of width, sparsity and bits costs, and the KL divergence that it is estimated to cause.
+"""The cost model: the size, MACs, latency and estimated KL divergence of each choice of width, sparsity and bits.
 
-All of it comes from the statistics of one-shot pruning, so no choice has to be tried to be judged.
+The KL estimates come from the statistics of one-shot pruning, so no choice has to be built to be scored.
 """
 
 import copy
@@ -28,18 +28,20 @@ from compress.pruning.reconstruction import Reconstruction
 
 log = logging.getLogger(__name__)
 _NARROW = 0.97
-"""Each width of a group is at most this share of the one before."""
+"""Each allowed width of a group is at most this fraction of the next wider one."""
 _FEWEST_FILTERS = 2
 _EVENNESS_AFTER_RETRAINING = 0.75
-"""For retraining, the removed MACs take this much of the KL's place, which keeps the widths more even."""
+"""The exponent e in the score KL^(1 - e) * MACs^e, which keeps the widths more even for retraining."""
 _BLOCK_PENALTY = 2
-"""For its MACs, losing a block counts as much as losing half of its channels."""
+"""A removed block's score is multiplied by this. Per MAC, it then counts as much as removing half its channels."""
 _BYTES_PER_CHANNEL = 12  # a weight scale, a bias and a bias scale
 _BYTES_PER_LAYER = 300
 
 
 @dataclass
 class Allocation:
+    """A choice of how much to compress each channel group, layer and residual block."""
+
     filters: Vector
     """For each channel group, the share that is removed."""
     sparsity: Vector
@@ -50,13 +52,16 @@ class Allocation:
 
 
 class CostModel:
-    """`in_integers` says which kernels are timed, and is None where time doesn't count."""
+    """Estimates an allocation's bytes, MACs, latency and KL divergence.
+
+    `in_integers` selects whether int8 or float kernels are timed. It is None if latency is not part of the goal.
+    """
 
     has_sparsity, bits_save_time = True, False
     four_bits: dict[str, Any] = {"weight_bits": 4}
     """These are the keys of the `quantize` override for the layers that get 4 bits."""
     _steps = 0
-    """Layers that are traced with this many tokens take them one at a time."""
+    """A layer that is traced with this many tokens belongs to a decoder, and is timed one token at a time."""
 
     def __init__(
         self, experiment: Experiment, model: nn.Module, batches: int, sparse: bool, in_integers: bool | None
@@ -72,7 +77,7 @@ class CostModel:
         self._energy = [_energy_curve(weight) for weight in weights.values()] if sparse else []
         self.groups: list[Part] = []
         self.curves: list[Curve] = []
-        """For each group, the harm at each share of it that may be removed."""
+        """For each group, the estimated KL divergence at each share of its channels that may be removed."""
         self._shares = np.zeros((2, len(weights), 0))
         try:
             self._add_channels(Prober(experiment, model, pattern="filter", **self.pruning))
@@ -90,10 +95,10 @@ class CostModel:
 
     @cached_property
     def for_retraining(self) -> "CostModel":
-        """The same costs for a model that will learn anew.
+        """A copy of this cost model for a model that will be retrained. It may also remove residual blocks.
 
-        After long training, even widths beat those that diverge least at first. Training also makes up for a whole
-        block, which refitting alone does not.
+        After long training, even widths beat those with the lowest initial KL divergence. Training also recovers from
+        removing a whole block, which refitting alone does not.
         """
         other = copy.copy(self)
         other.expects_retraining, other.blocks = True, residual_blocks(self._model, self._experiment.example)
@@ -128,10 +133,11 @@ class CostModel:
         return INT8_DEPTHWISE_WIDTH if has_depthwise and self._in_integers else KERNEL_WIDTH
 
     def _levels(self, width: int, multiple: int, removed: Vector, harm: Vector) -> Curve:
+        """Return the shares of a group that may be removed, with the estimated KL divergence at each."""
         levels = [(0, 0.0)]
         for count, total in zip(removed, harm, strict=True):
             kept, is_first = width - count, len(levels) == 1
-            # A width that the kernels dislike is worth leaving, however few channels that removes.
+            # If the width is not a multiple, the first step may be of any size, since it helps the kernels.
             widest = width if is_first and width % multiple else _NARROW * (width - levels[-1][0])
             if _FEWEST_FILTERS <= kept <= widest and kept % multiple == 0:
                 levels.append((count, total))
@@ -147,7 +153,7 @@ class CostModel:
 
     @cached_property
     def layer_kl(self) -> Vector:
-        """For each layer, the KL divergence from noise that is as strong as its output."""
+        """For each layer, the KL divergence caused by noise that has the same energy as the layer's output."""
         found = {}
         for problem in self._walk.problems(self.layers) if self._walk else ():
             found[problem.name] = problem.sensitivity * sum(
@@ -168,11 +174,11 @@ class CostModel:
         return Allocation(np.zeros(len(self.groups)), zeros, zeros + 8, np.zeros(len(self.blocks)))
 
     def present(self, allocation: Allocation) -> Vector:
-        """For each layer, 0 if its block is bypassed."""
+        """Return 0 for each layer whose block is bypassed, and 1 for the others."""
         return np.asarray(1 - self._members @ allocation.bypassed)
 
     def kept(self, allocation: Allocation) -> tuple[Vector, Vector]:
-        """For each layer, the share of its filters and of its weights that thinning leaves."""
+        """Return the share of each layer's filters, and of its weights, that remains after thinning."""
         filters, inputs = 1 - self._shares @ allocation.filters
         filters = filters * self.present(allocation)
         return filters, filters * inputs
@@ -184,13 +190,13 @@ class CostModel:
         return self.macs(allocation) / max(float(self.macs_of.sum()), 1)
 
     def latency_ms(self, allocation: Allocation) -> float:
-        """Return the time of the layers alone. MACs add a little, so that equal timings don't stop a descent."""
+        """Return the summed latency of the layers. A tiny term in MACs keeps equal timings from stalling `descend`."""
         table, timed = self._table
         times = table.milliseconds(*(1 - self._shares @ allocation.filters)[:, timed])
         return float(times @ self.present(allocation)[timed]) + 1e-9 * self.macs(allocation)
 
     def bytes(self, allocation: Allocation) -> float:
-        """An estimate of the packed file, which takes the smallest encoding for each tensor."""
+        """Estimate the size of the packed file, which uses the smallest encoding for each tensor."""
         filters, weights = self.kept(allocation)
         value, density = allocation.bits / 8, 1 - allocation.sparsity
         options = [value, 1 / 8 + density * value, density * (1 + value)]
@@ -201,13 +207,20 @@ class CostModel:
         return float(values + channels) + _BYTES_PER_LAYER * len(self.layers)
 
     def kl_of_group(self, group: int, share: float) -> float:
-        """The estimate is for small changes, so it is made to rise without bound as the last channels go."""
+        """Estimate the KL divergence from removing this share of a group's channels.
+
+        The curve holds for small changes only, so it is divided by 1 - share to grow without bound near the end.
+        """
         curve, macs = self.curves[group], self.macs_of @ self._shares[..., group].sum(0)
         harm = float(np.interp(share, curve.removed, curve.harm))
         return self._lasting(harm, macs * share) / (1 - share)
 
     def kl_of_block(self, block: int, allocation: Allocation) -> float:
-        """As if the groups inside it lost all that they have, less the harm that they have done already."""
+        """Estimate the KL divergence that removing a block adds.
+
+        The groups inside it count as fully pruned, less what the allocation already charges for them. The result is
+        infinite if no group lies wholly inside the block.
+        """
         inside = self._members[:, block]
         groups = np.flatnonzero(((1 - inside) @ self._shares.sum(0) == 0) & (inside @ self._shares.sum(0) > 0)).tolist()
         if not groups:
@@ -217,21 +230,23 @@ class CostModel:
         return float(max(whole - sum(self.kl_of_group(group, allocation.filters[group]) for group in groups), 0))
 
     def _lasting(self, harm: float, macs: float) -> float:
+        """Return the KL divergence itself or, if the model will be retrained, its blend with the removed MACs."""
         evenness = _EVENNESS_AFTER_RETRAINING if self.expects_retraining else 0
         return float(harm ** (1 - evenness) * macs**evenness)
 
     def kl_of_layer(self, layer: int, sparsity: float, bits: float) -> float:
-        rounding = 3 / 4**bits  # the noise of a uniform quantizer over three deviations each way
+        rounding = 3 / 4**bits  # the noise-to-signal ratio of a uniform quantizer over ±3 standard deviations
         return float(self.layer_kl[layer] * (_ratio(self._energy[layer], sparsity) + rounding))
 
 
 def _energy_curve(weight: Tensor) -> Vector:
-    """The share of a tensor's energy in its smallest weights, at each thousandth of them."""
+    """Return the share of the sum of squares that the smallest weights hold, at sparsities 0, 0.001, ..., 1."""
     energy = np.concatenate([[0], np.sort(weight.detach().cpu().double().flatten().square().numpy()).cumsum()])
     curve: Vector = np.interp(np.linspace(0, 1, 1001), np.linspace(0, 1, len(energy)), energy / max(energy[-1], 1e-30))
     return curve
 
 
 def _ratio(curve: Vector, sparsity: float) -> float:
+    """Return the energy that this sparsity removes, divided by the energy that it keeps."""
     lost = float(np.interp(sparsity * 1000, np.arange(1001), curve))
     return lost / max(1 - lost, 1e-9)

@@ -44,12 +44,13 @@ _HOLDOUT = 0.2
 _FEWEST_TO_TRAIN, _ENOUGH_TO_RETRAIN = 1000, 5000
 _FEWEST_TEXTS_TO_MIX = 200
 _MIXED_TEXTS = 0.8
-"""Measured on DistilBERT: with this share, distilling lowers the KL on unseen text by 26%, and without by 0%."""
+"""The value for `data.mix_words`. On DistilBERT, distilling cut the KL on unseen text by 26% with it, 0% without."""
 _SHARE_FOR_A_PASS = 0.03
+"""One pass over the validation split should take about this share of the time limit at most."""
 _MOST_EPOCHS = 30
 _COSTLY_BATCH, _RETRAINING_BATCH = 32, 64
 _GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.05
-"""As shares of the weights' typical size."""
+"""These learning rates are fractions of `typical_weight`."""
 
 
 @dataclass
@@ -67,7 +68,7 @@ class Request:
 
 
 def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRecipe, Experiment]:
-    """The user's overrides win over all that is chosen here."""
+    """Return the recipe for a request, and the loaded experiment. The user's overrides win over all defaults."""
     require_room(folder)
     overrides, module = request.overrides, request.model if isinstance(request.model, nn.Module) else None
     model = MODEL if module else str(request.model)
@@ -118,7 +119,7 @@ def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRe
 
 
 def _transfer_data(experiment: Experiment, training: TrainSettings) -> Overrides:
-    """Mix the words of the training texts, where a pruned model will learn from the baseline's answers alone."""
+    """Return the override that mixes the words of training texts, if training uses only the baseline's outputs."""
     task = experiment.task
     if not (experiment.tokenizer_files and training.epochs) or task.settings.mix_words is not None:
         return []
@@ -131,7 +132,10 @@ def _transfer_data(experiment: Experiment, training: TrainSettings) -> Overrides
 
 
 def _fit_to_time(experiment: Experiment, seconds: float) -> Overrides:
-    """Changes the loaded task, so that nothing is loaded again, and returns the keys that say so."""
+    """Choose the batch size and the evaluation limit, and return them as overrides.
+
+    The loaded task is changed in place, so that nothing is loaded again.
+    """
     task, keys = experiment.task, Overrides()
     if task.settings.batch_size is None and (size := _batch_size(experiment)):
         task.batch_size = size
@@ -151,14 +155,17 @@ def _is_costly(experiment: Experiment) -> bool:
 
 
 def _batch_size(experiment: Experiment) -> int | None:
-    """Where an example takes its time in any batch, more steps gain more from the same time."""
+    """Return a small batch size, or None for the default.
+
+    If an example takes the same time in any batch, smaller batches give more steps in that time, and so gain more.
+    """
     if _is_costly(experiment):
         return _COSTLY_BATCH
     return _RETRAINING_BATCH if _can_retrain(experiment) and experiment.task.device.type == "cpu" else None
 
 
 def _evaluation_limit(experiment: Experiment, seconds: float) -> int | None:
-    """Each candidate passes over the validation split."""
+    """Return how many examples there is time to evaluate each candidate on, or None for all of them."""
     largest = max(experiment.task.size_of(split) for split in ("validation", "test"))
     answer = experiment.task.answer
     if not _is_costly(experiment) or largest <= answer.enough_examples:
@@ -173,7 +180,7 @@ def _seconds_an_input(experiment: Experiment) -> float:
     if task.answer.kind not in GENERATED_KINDS:
         example = task.example(count := min(16, task.answer.evaluation_batch))
         return _seconds_for(lambda: predict(model, example)[0].cpu(), 2) / count
-    pieces = task.evaluation_batches("validation")  # The example is shorter, and is not generated from.
+    pieces = task.evaluation_batches("validation")  # `task.example` is shorter, and involves no generation.
     inputs = next(task.examples("validation", (pieces[len(pieces) // 2],))).inputs
     with preserve_state(model), torch.no_grad():
         return _seconds_for(lambda: task.answer.predictions(model, inputs), 1) / batch_size(inputs)
@@ -184,7 +191,7 @@ def _seconds_for(work: Callable[[], object], tries: int) -> float:
 
 
 def _as_in_training(data: dict[str, Any], trained_on: dict[str, Any]) -> Overrides:
-    """Keep a run's splits, so that what it was trained on is not taken for unseen."""
+    """Return the overrides for the data splits. A run's own are kept, so its training data is never held out."""
     if trained_on.get("name") != data["name"]:
         return [("data.holdout", _HOLDOUT)]
     keys = ["holdout", "split_seed", *["split_by"] * (data["name"] == "folder")]
@@ -200,7 +207,7 @@ def _show_preprocessing(data: DataSettings, overrides: Overrides) -> None:
 
 
 def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str | None, dict[str, Any]]:
-    """The model's name, its weights and, for a run, the `data` block that it was trained on."""
+    """Return the model's name, its weights and, for a run, the `data` block that it was trained on."""
     path = Path(model).expanduser()
     if is_onnx_file(model):
         if weights:
@@ -227,14 +234,17 @@ def _source(model: str, weights: str | None, trust_code: bool) -> tuple[str, str
 
 
 def _can_retrain(experiment: Experiment) -> bool:
-    """Only many labelled examples, and batch norms, make a high rate safe."""
+    """Return whether a high learning rate is safe, which needs batch norm and many labelled examples."""
     task = experiment.task
     has_norms = any(isinstance(module, BATCH_NORMS) for module in experiment.initial.model.modules())
     return has_norms and task.can_train and task.size_of("train") >= _ENOUGH_TO_RETRAIN and not task.imitates
 
 
 def _recovery(experiment: Experiment) -> dict[str, Any]:
-    """Return the `train` block for pruned models. A few examples would be learned by heart, unless they are mixed."""
+    """Return the `train` block for pruned models.
+
+    Training is off if there are so few examples that the model would overfit. Texts need fewer, as they are mixed.
+    """
     task, model, device = experiment.task, experiment.initial.model, experiment.task.device
     fewest = _FEWEST_TEXTS_TO_MIX if experiment.tokenizer_files else _FEWEST_TO_TRAIN
     if not task.can_train or task.size_of("train") < fewest:
@@ -248,12 +258,12 @@ def _recovery(experiment: Experiment) -> dict[str, Any]:
         "validate_every": "100%",
         "checkpoint_every": "100%",
         "precision": "bf16" if task.answer.has_temperature and _bf16_pays(device) else "fp32",
-        "dropout": retrains,  # its noise would drown the small differences that are left to mend
+        "dropout": retrains,  # in fine-tuning, its noise would exceed the small errors that are left to correct
     }
 
 
 def _bf16_pays(device: torch.device) -> bool:
-    """Some CPUs that have it are no faster in it, and converting takes time too."""
+    """Return whether bf16 should be faster. A CPU is timed, as some gain nothing and conversions cost time."""
     if device.type != "cpu":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     matrices = (torch.ones(512, 512, dtype=dtype) for dtype in (torch.float32, torch.bfloat16))

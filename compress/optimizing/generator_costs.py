@@ -1,7 +1,7 @@
-"""The cost model of a model that generates. Its layers choose between 8 and 4 bits, and its MLPs may lose units.
+"""The cost model of a generative model. Each layer gets 8 or 4 bits, and MLP units may be pruned.
 
-Attention heads stay, since loaders expect the same cache for every layer. So do single weights, as the kernels for
-grouped weights gain nothing from zeros.
+Attention heads are not pruned, since loaders expect the same KV cache shape in every layer. Single weights are not
+pruned either, since the kernels for group-wise quantization gain nothing from zeros.
 """
 
 import glob
@@ -23,8 +23,10 @@ from compress.quantization.four_bit_harm import four_bit_harms
 from compress.quantization.rotation import can_rotate, rotate
 
 GROUP_SIZE = 64
-"""So many weights share a scale. Measured on SmolLM2: groups of 32 decode more slowly, and their scales take the bytes
-that would pay for more layers in 8 bits."""
+"""The number of weights that share a scale.
+
+Measured on SmolLM2: groups of 32 decode more slowly, and their scales take bytes that could keep more layers in 8 bits.
+"""
 _SCALE_BYTES, _LOADED_SCALE_BYTES, _ZERO_POINT_BYTES = 2, 4, 0.5
 _MEASURED_INPUTS = 8
 _FIXED_SHARE_OF_A_STEP = 0.15
@@ -72,13 +74,13 @@ class GeneratorCostModel(CostModel):
 
     @cached_property
     def _is_read_whole(self) -> Vector:
-        """Flags the weights that a step multiplies by. Of an embedding that is not tied, it reads a single row."""
+        """A flag for each weight that a decoding step reads in full. A step reads one row of an untied embedding."""
         output = self._model.get_output_embeddings().weight  # type: ignore[operator]
         layers = layers_of(self._model).values()
         return np.array([layer.type.kind != "embedding" or layer.weight is output for layer in layers], float)
 
     def latency_ms(self, allocation: Allocation) -> float:
-        """A decoder's step is bound by reading the weights, so its time is given in bytes."""
+        """Estimate the latency. A decoder's step is memory-bound, so its result is in bytes read, not milliseconds."""
         if not self.bits_save_time:
             return super().latency_ms(allocation)
         read = self._bytes_by_layer(allocation, _LOADED_SCALE_BYTES) @ self._is_read_whole

@@ -1,4 +1,4 @@
-"""The names that a stored recipe has for a model and data that were passed in Python. They can't be loaded again."""
+"""Placeholders that a stored recipe names for a model and data passed in Python. Loading them raises an error."""
 
 from typing import NoReturn
 

@@ -1,4 +1,4 @@
-"""What a search is after, and how its files rank."""
+"""The goal of a search, and the ranking of its candidates."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -13,8 +13,10 @@ _SAME_SPEED = 1.03
 
 @dataclass(frozen=True)
 class Goal:
-    """Without limits, the goal is the fastest file within `max_drop`. With any, it is the most accurate file that
-    meets them.
+    """The constraints and the objective of a search.
+
+    Without limits, the goal is the fastest file within `max_drop`. With limits, it is the most accurate file that meets
+    them.
     """
 
     max_drop: float | None = None
@@ -32,7 +34,7 @@ class Goal:
         return math.inf if self.max_drop is None else self.max_drop
 
     def given(self, baseline: Candidate, default_bound: float) -> Self:
-        """Return the goal with all filled in that was relative to the baseline."""
+        """Return the goal with `speedup` turned into a latency limit, or with the default bound if nothing is set."""
         if self.speedup:
             return replace(self, limits=self.limits | {"latency_ms": baseline.figures["latency_ms"] / self.speedup})
         if self.limits or self.max_drop is not None:
@@ -50,6 +52,7 @@ class Goal:
         return self.fits(candidate) and self.is_accurate(candidate)
 
     def prefers(self, new: Candidate, held: Candidate | None) -> bool:
+        """Return whether `new` should replace `held` as the best candidate."""
         if held is None or not self.is_met_by(new):
             return self.is_met_by(new)
         assert new.drop and held.drop

@@ -20,10 +20,12 @@ from compress.pipeline.latency import latency_inputs
 
 _SECONDS_TO_TIME_A_FILE = 0.75
 _CLEARLY_LOST = 3
-"""Screening stops once a part of the data shows this many times the bound."""
+"""Screening stops early once the drop on a part of the data exceeds this multiple of the bound."""
 
 
 class Judge:
+    """Exports candidates, and measures their drop and latency."""
+
     def __init__(self, experiment: Experiment) -> None:
         self.experiment, self.example = experiment, moved(experiment.task.example(8), "cpu")
         self.seconds_an_input = 0.0
@@ -43,12 +45,12 @@ class Judge:
         return {"bytes": bundle_bytes(path), "macs": macs}, [asdict(check) for check in checks]
 
     def check_float_file(self, path: Path, baseline: nn.Module, was_trained_here: bool) -> dict[str, Any]:
-        """Raise unless the file gives the answers of the user's own model."""
+        """Check that the file's outputs match the user's own model. Return the check, or raise if it fails."""
         load_original = None if was_trained_here else self.experiment.initial.original
         return asdict(check_baseline(path, load_original() if load_original else baseline, self.experiment.task))
 
     def adopt_float_file(self, path: Path, was_trained_here: bool) -> Drop:
-        """Take the file's answers as those that all later drops are measured against, and return its own drop."""
+        """Make this file's outputs the reference for all later drops, and return its own drop."""
         experiment, task, file = self.experiment, self.experiment.task, open_file(path)
         started, self._evaluation = time.monotonic(), task.comparison(file, "validation")
         rows, self._exports_whole = self._evaluation.baseline, not file.metadata("ends_after")
@@ -57,11 +59,11 @@ class Judge:
         if not was_trained_here and experiment.warn_of_misfit(self._evaluation, rows, consequence):
             experiment.leave_targets_aside()
             return self.adopt_float_file(path, was_trained_here)
-        file.unload()  # Its answers are kept, so it is needed again only where those are too large.
+        file.unload()  # Its outputs are cached, so it is loaded again only if they are too large to keep.
         return self._evaluation.compare(rows, rows)
 
     def screen(self, model: nn.Module, bound: float) -> Drop:
-        """Return a torch model's drop. For a clear loser, it is that on the first part of the data."""
+        """Return a torch model's drop. Evaluation stops early if the drop is clearly above the bound."""
 
         def is_lost(drop: Drop) -> bool:
             return drop.low is not None and (

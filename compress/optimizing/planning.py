@@ -1,4 +1,4 @@
-"""From a trial to the ordinary policies that make it."""
+"""Translating a trial into ordinary schedule policies."""
 
 import math
 from collections.abc import Collection
@@ -31,10 +31,13 @@ from compress.pipeline.experiment import Experiment
 from compress.quantization.rotation import can_rotate
 
 _SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
-"""Refitting takes as long as so many passes over its inputs, and gets this share of the search's time."""
+"""Refitting gets this share of the search's time, and costs this many forward passes per calibration sample."""
 _FEWEST_SAMPLES, _ENOUGH_SAMPLES, _MOST_SAMPLES = 16, 64, 2048
 _SHARE_FOR_FOUR_BITS, _PASSES_FOR_FOUR_BITS, _FOUR_BIT_SAMPLES = 0.35, 9, (8, 256)
-"""The same for rounding a decoder to 4 bits, with as much text again that it generates. Measured on SmolLM2."""
+"""The share of time, passes per sample and range of sample counts for rounding a decoder to 4 bits.
+
+The decoder is also calibrated on as much text again that it generates itself. Measured on SmolLM2.
+"""
 _GENERATED_TEXT = 0.5
 _LARGE_EMBEDDINGS = 0.25
 """Embeddings count as large if they hold this share of all weights."""
@@ -59,7 +62,7 @@ class Plan:
     structure: Policies = field(default_factory=list)
     """These remove blocks and channels before anything else."""
     training: Policies = field(default_factory=list)
-    """These act while the model trains. Without training they act at once."""
+    """These act during training. If the trial does not train, they are applied one-shot."""
     quantization: Policies = field(default_factory=list)
     """These act on the finished model."""
     shares: dict[str, float] = field(default_factory=dict)
@@ -70,8 +73,10 @@ class Plan:
 
 
 class Planner:
+    """Turns trials into plans. It chooses the calibration sizes, and measures the cost model on first use."""
+
     def __init__(self, experiment: Experiment, baseline: nn.Module, goal: Goal, affordable_inputs: float) -> None:
-        """`affordable_inputs` is how many inputs the baseline could answer in the whole time of the search."""
+        """`affordable_inputs` is the number of inputs that the baseline could process in the search's time limit."""
         self.experiment, self.baseline, self.goal = experiment, baseline, goal
         samples = _SHARE_FOR_CALIBRATING * affordable_inputs / _PASSES_TO_CALIBRATE
         # Quantizing is quicker than refitting. It gets enough samples unless they are as costly as long passages.
@@ -108,7 +113,7 @@ class Planner:
         plan.training = sparsity_policies(costs, allocation, trains)
         if trains:
             plan.training += distillation_policies(self.experiment, self.baseline)
-        # What a decoder loses comes mostly from its bits, so it is screened with them.
+        # A decoder's drop comes mostly from quantization, so it is screened quantized.
         quantized = replace(trial, exports=True) if self.is_decoder else trial
         if (keys := self._quantize_keys(quantized, bypassed_layers(costs, allocation))) is not None:
             if self.generates and is_narrow.any():
@@ -132,7 +137,7 @@ class Planner:
         return bool(trial.shares) and self._cost_model is None
 
     def _costs_for(self, trial: Trial) -> CostModel:
-        """The precision is settled before anything is pruned, so one cost model serves all trials."""
+        """Return the cost model. One serves all trials, since the precision is chosen before any pruning."""
         if self._cost_model is None:
             batches = math.ceil(self.samples / self.experiment.task.batch_size)
             in_integers = trial.precision not in FLOAT_ARITHMETIC if self.goal.is_timed else None
@@ -154,12 +159,12 @@ class Planner:
         keys: dict[str, Any] = {"calibration_samples": max(self.least_samples, self.samples // 2)}
         if trial.precision == "quick":
             keys = {"calibration_samples": self.least_samples // 2, "rounding": "nearest"}
-        if trial.precision == "in groups":  # In 8 bits, groups lose too little for compensation to pay.
+        if trial.precision == "in groups":  # With 8-bit groups, error compensation gains too little.
             keys = {"group_size": GROUP_SIZE, "rounding": "nearest", "bias_correction": False, "calibration_samples": 2}
             keys |= {"rotate": True} if self._can_rotate else {}
         if trial.precision in ("sensitive in float", "some weights only"):
             keys["max_drop"] = self.goal.bound / 2
-        # Integer activations save no bytes, and an answer of plain numbers feels their noise.
+        # Quantized activations save no bytes, and their noise harms outputs that are plain numbers.
         saves_only_bytes = not (self.goal.is_timed or self.experiment.task.answer.has_temperature)
         if saves_only_bytes or trial.precision in WEIGHTS_ONLY:
             keys["weights_only"] = True
@@ -181,7 +186,7 @@ class Planner:
 
 
 def _large_embedding(model: nn.Module) -> str | None:
-    """Return the name of the largest embedding, if embeddings are much of the model."""
+    """Return the name of the largest embedding, or None if embeddings are a small share of the weights."""
     layers = layers_of(model)
     tables = {name: layer.weight.numel() for name, layer in layers.items() if layer.type.kind == "embedding"}
     if not tables or sum(tables.values()) < _LARGE_EMBEDDINGS * sum(each.weight.numel() for each in layers.values()):

@@ -1,4 +1,4 @@
-"""Pruning one part of a model at a time, and putting it back."""
+"""Temporarily pruning one part of a model at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +33,7 @@ class Part:
 
 
 class Prober:
-    """Works on a copy of the model. `keys` are those of the `prune` policy, without an amount."""
+    """Prunes single parts of a copy of the model. `keys` are those of the `prune` policy, without an amount."""
 
     def __init__(self, experiment: Experiment, model: nn.Module, **keys: Any) -> None:
         self.model = copy_model(model).eval()
@@ -51,6 +51,7 @@ class Prober:
             self.parts = [Part([name]) for name in tileable_targets(self.model, settings)[0]]
 
     def labels_of(self, part: Part) -> Flags:
+        """Return a flag for each channel label, set if it belongs to the part and may be pruned."""
         assert self.channels
         own = [slot.labels for slot in self.channels.slots if slot.tensor in part.weights]
         return unit_flags(self.channels.coupling, own) & ~self.channels.coupling.pinned()

@@ -34,7 +34,7 @@ class Record:
 
     @property
     def can_resume(self) -> bool:
-        """A model or data that was passed in Python is gone with its process."""
+        """Whether the search can be resumed. It can't if the model or the data was passed in Python."""
         return {self.recipe["model"]["name"], self.recipe["data"]["name"]}.isdisjoint({MODEL, DATA})
 
     def write(self, folder: Path) -> None:
@@ -60,9 +60,10 @@ def _candidate(stored: dict[str, Any]) -> Candidate:
 
 
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had no trials, so its pruned files still compete but don't guide the strategy.
+    """Convert a record of format 1.
 
-    Its drops are left out, since they judged some kinds of answer wrongly. A file without a drop is judged again.
+    That format had no trials, so its pruned files still compete but don't guide the strategy. Its drops were wrong for
+    some kinds of answer, so they are left out, and each file is evaluated again.
     """
     candidates = []
     for each in stored["candidates"]:

@@ -1,4 +1,4 @@
-"""Training a pruned model back towards the baseline: how, and for how many epochs in a given time."""
+"""Recovery training of a pruned model: its settings, and the number of epochs that fits in a given time."""
 
 import math
 import statistics
@@ -20,12 +20,15 @@ from compress.pipeline.experiment import Experiment
 from compress.tasks.task import Task
 
 _FASTEST_GENTLE_RATE = 0.005
-"""A learning rate is gentle below this share of the weights' typical size."""
+"""A learning rate below this fraction of `typical_weight` is gentle: it fine-tunes and does not retrain."""
 _TIMED_STEPS = 6
 
 
 def typical_weight(model: nn.Module) -> float:
-    """Adam moves each weight by about its rate, so a rate is high or low compared with this."""
+    """Return the median over layers of the weights' RMS.
+
+    Adam moves each weight by about the learning rate, so this is the scale that makes a rate high or low.
+    """
     return statistics.median(float(each.detach().square().mean().sqrt()) for each in layer_weights(model).values())
 
 
@@ -34,7 +37,7 @@ def is_gentle(settings: TrainSettings, model: nn.Module) -> bool:
 
 
 def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, model: nn.Module) -> Overrides:
-    """Return the keys that shorten a run. The rate's times keep their shares of it.
+    """Return the overrides that shorten a run to `epochs`. The learning rate schedule is scaled to match.
 
     A high rate is lowered if there are too few steps to recover from it.
     """
@@ -55,7 +58,7 @@ def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, mo
 
 
 def follows_baseline_alone(task: Task, settings: TrainSettings, baseline: nn.Module) -> bool:
-    """Labels help a model that learns anew. One that is only nudged does best without them."""
+    """Return whether to train on the baseline's outputs only. Labels help in retraining, but not in fine-tuning."""
     return task.imitates or (is_gentle(settings, baseline) and task.scorer is task.answer)
 
 
@@ -86,13 +89,13 @@ def epoch_seconds(
     stamps = [time.monotonic() for _ in islice(trainer.steps(), _TIMED_STEPS)]
     trainer.step.release_graphs()
     timed = float(np.median(np.diff(stamps))) * experiment.task.steps_per_epoch()
-    if kept:  # The timed steps found their answers ready.
+    if kept:  # The timed steps used cached teacher outputs.
         return timed + (1 - kept) * teacher_seconds, timed
     return timed, max(timed - teacher_seconds, timed / 3) if experiment.answers_kept() else timed
 
 
 def epochs_in(seconds: float, first: float, later: float, most: float, steps_per_epoch: int) -> float:
-    """Return the round number of epochs that fits in the time, given the seconds of the first and of later ones."""
+    """Return the rounded number of epochs that fits in `seconds`, given the time of the first and of later ones."""
     epochs = seconds / first if seconds < first else 1 + (seconds - first) / later
     epochs = max(epochs, Tuning.fewest_steps / steps_per_epoch)
     return min(most, math.floor(epochs) if epochs >= 10 else float(f"{epochs:.2g}"))

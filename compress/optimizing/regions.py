@@ -1,4 +1,4 @@
-"""Which regions of a model run faster in float than in int8, counting the conversions at their borders."""
+"""Finding the layers that run faster in float than in int8, including the cost of converting between the two."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from compress.pipeline.latency import latency_inputs
 from compress.quantization.quantized import quantizers_of
 
 _WORTHWHILE = 0.95
-"""A mixed file must be predicted to take at most this share of the time of int8 throughout."""
+"""A mixed-precision file must be predicted to take at most this fraction of the all-int8 time."""
 _TRACED_BATCH = 2
 _CONVERSION = """<ir_version: 8, opset_import: ["": 18]>
 convert (float[1, 64, 28, 28] x) => (uint8[1, 28, 28, 64] y) <float scale = {0.1}> {
@@ -29,10 +29,10 @@ convert (float[1, 64, 28, 28] x) => (uint8[1, 28, 28, 64] y) <float scale = {0.1
 
 
 def slow_layers(experiment: Experiment, quantized: nn.Module, float_file: Path, int8_file: Path) -> list[str]:
-    """Return the weights of the layers that should compute in float, by the profiles of both files.
+    """Return the weight names of the layers that should compute in float, based on profiles of both files.
 
-    Only layers with calibrated ranges are considered. One that takes its range at run time converts its own input, and
-    is a large product that gains from int8.
+    Only statically quantized models are considered. A dynamically quantized layer converts its own input, and is a
+    large matrix product that gains from int8.
     """
     settings, quantizers = experiment.recipe.export, quantizers_of(quantized)
     pairs = zip(quantizers.placement["layers"].items(), quantizers.layers, strict=True)
@@ -58,9 +58,9 @@ def slow_layers(experiment: Experiment, quantized: nn.Module, float_file: Path, 
 def fastest_mix(
     in_float: Sequence[float], in_int8: Sequence[float], conversions: Sequence[float]
 ) -> tuple[list[bool], float]:
-    """Return for each layer of a chain whether it should run in int8, and the time of the whole.
+    """Return whether each layer of a chain should run in int8, and the total time.
 
-    A layer's conversion is paid where it differs from the layer before. The input is in float.
+    A layer's conversion time is added if its precision differs from the previous layer's. The input is in float.
     """
     best: dict[bool, tuple[float, list[bool]]] = {False: (0.0, []), True: (math.inf, [])}
     for *own, conversion in zip(in_float, in_int8, conversions, strict=True):

@@ -28,14 +28,14 @@ _SECONDS_OF_A_LARGE_STAGE = 3
 
 
 class TrialRunner:
-    """Fills in candidates, and hands them to the store."""
+    """Runs trials, and adds the resulting candidates to the store."""
 
     def __init__(self, builder: Builder, judge: Judge, store: CandidateStore, status: Status) -> None:
         self.builder, self.judge, self.store, self.status = builder, judge, store, status
         self.experiment = builder.experiment
 
     def open(self, was_trained_here: bool) -> Goal:
-        """Make the float file, or take it up again. All else is measured against it, and so is the returned goal."""
+        """Export the float file, or reuse it on resuming. Return the goal, resolved against that file."""
         store, judge, baseline = self.store, self.judge, self.builder.baseline
         is_new = not store.history
         first = Candidate("float", Trial()) if is_new else store.history[0]
@@ -58,7 +58,7 @@ class TrialRunner:
         return goal
 
     def _judge_earlier_files(self, goal: Goal) -> None:
-        """Give the files from a record of format 1 their drops. If its best no longer holds, start again from float."""
+        """Evaluate the files from a record of format 1 again. If its best now misses the goal, restart from float."""
         store = self.store
         for candidate in store.history:
             if candidate.file and candidate.drop is None:
@@ -70,7 +70,7 @@ class TrialRunner:
             store.history.clear()
 
     def run(self, trial: Trial, planner: Planner, goal: Goal) -> None:
-        """A trial that fails is recorded too, so that the strategy tries something else."""
+        """Run a trial and store its candidate. A failure is stored too, so that the strategy tries something else."""
         candidate = Candidate("a pruned model" if trial.shares else trial.precision, trial)
         try:
             plan, built = self._make(candidate, planner, goal)
@@ -130,9 +130,10 @@ class TrialRunner:
         return plan, built
 
     def _export(self, candidate: Candidate, model: nn.Module, path: Path, goal: Goal) -> None:
-        """The file is timed in turns with an earlier one, so that figures from different minutes compare.
+        """Export a candidate's file, and measure its drop and latency.
 
-        A float file waits for memory, and its time varies more. It is the reference only for a limit that refers to it.
+        It is timed alternately with an earlier file, so that latencies measured at different times are comparable. A
+        float file is memory-bound and its timing is noisier, so without limits the best file so far is the reference.
         """
         candidate.figures, candidate.checks = self.judge.export(model, path)
         candidate.drop = self.judge.drop_of_file(path)
@@ -141,6 +142,7 @@ class TrialRunner:
         candidate.figures["latency_ms"] = own / reference * other.figures["latency_ms"]
 
     def _admit(self, candidate: Candidate, plan: Plan, built: Built, goal: Goal) -> None:
+        """Add a candidate to the store, as the new best if the goal prefers it."""
         if not (candidate.file and candidate.drop):
             self.store.add(candidate)
             return

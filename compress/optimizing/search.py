@@ -1,4 +1,4 @@
-"""A search from start to end, within its time. Its folder ends as an ordinary finished run if the goal is met."""
+"""The main loop of a search, under a time limit. If the goal is met, its folder ends as an ordinary finished run."""
 
 import json
 import logging
@@ -37,7 +37,7 @@ from compress.pipeline.sweep import SHARED_BY_STAGES
 
 log = logging.getLogger(__name__)
 _SECONDS_TO_REPORT, _PASSES_TO_REPORT = 3, 2
-"""The report takes this long, and also as long as this many passes of the float file over the test split."""
+"""The report takes this many seconds, plus this many passes of the float file over the test split."""
 _PASSES_IN_A_STEP = 5
 """A training step takes about as long as this many passes of the float file over its batch."""
 
@@ -45,7 +45,11 @@ _PASSES_IN_A_STEP = 5
 def search_recipe(
     loaded: LoadedRecipe, folder: Path, goal: Goal, seconds: float, spent: float = 0, like: Experiment | None = None
 ) -> Outcome:
-    """`like` has the recipe's model and data, if they are loaded already. That has `spent` a part of the time."""
+    """Start a search in `folder`.
+
+    `like` is an experiment that has already loaded the recipe's model and data. `spent` is the part of `seconds` that
+    has already been used.
+    """
     if loaded.recipe.schedule:
         log.info("The search writes its own schedule, in the place of the recipe's.")
     if loaded.recipe.teacher or loaded.recipe.control:
@@ -57,7 +61,7 @@ def search_recipe(
 
 
 def resume_search(folder: Path, seconds: float | None = None) -> Outcome:
-    """Go on for so many seconds, or else for the time that was left. The trial in progress is begun again."""
+    """Resume a search for `seconds` more, or else for the time that was left. An unfinished trial starts again."""
     with locked(folder):
         record = Record.read(folder)
         adopt_released_search(folder)
@@ -134,7 +138,10 @@ def _situation(planner: Planner, judge: Judge) -> Situation:
 
 
 def _require_own_baseline(folder: Path, recipe: Recipe) -> None:
-    """An earlier search that failed or was stopped leaves its baseline to this one, if both would train the same."""
+    """Raise if the folder holds a baseline that was pretrained with other settings. Otherwise record the settings.
+
+    This lets a search reuse the baseline of an earlier one that failed or was stopped.
+    """
     if not recipe.pretrain:
         return
     path = folder / BASELINE / "trained-from.json"

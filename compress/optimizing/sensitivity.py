@@ -1,4 +1,4 @@
-"""The validation metric against sparsity, for one layer or channel group at a time, without retraining."""
+"""Sensitivity analysis: the validation metric against each layer's or group's sparsity, without retraining."""
 
 import logging
 from collections.abc import Sequence

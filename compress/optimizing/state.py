@@ -1,4 +1,4 @@
-"""What the strategy can read from the history: which precision to use, and how long further trials will take."""
+"""The search's state as derived from its history: which precision to use, and how long further trials will take."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ class Situation:
     has_targets: bool = True
     has_large_embeddings: bool = False
     most_steps: int = 0
-    """The training steps of the recipe's epochs. Zero rules training out."""
+    """The number of training steps in the recipe's epochs. Zero disables training."""
     seconds_a_step: float = 1.0
-    """A rough estimate for the unpruned model."""
+    """A rough estimate of the time of one training step of the unpruned model."""
     is_gentle: bool = True
-    """Whether the learning rate is too low for the model to learn anew."""
+    """Whether the learning rate is low enough that training only fine-tunes, and does not retrain."""
     in_float16: bool = False
     generates: bool = False
     is_decoder: bool = False
@@ -45,7 +45,7 @@ class SearchState:
 
     @cached_property
     def precision(self) -> Precision:
-        """The precision for pruned trials. While that is still open, it is the one to try next on the whole model."""
+        """The precision for pruned trials. Until it is decided, this is the next one to try on the unpruned model."""
         goal = self.goal
         if self.situation.in_float16:
             return "float16"
@@ -74,7 +74,11 @@ class SearchState:
         return usual if goal.limits and found and found.file else self._without_integer_arithmetic()
 
     def _without_integer_arithmetic(self) -> Precision:
-        """int8 weights alone still make a file four times smaller. Under a limit, only accuracy would count."""
+        """Return the fallback precision for when int8 arithmetic is too slow or too inaccurate.
+
+        It is weight-only int8 if that is accurate enough, since the file is still four times smaller. Under limits,
+        files rank by accuracy alone, so it is float.
+        """
         for precision in () if self.goal.limits else WEIGHTS_ONLY:
             if (found := self.result_of(Trial(precision))) is None or self.goal.is_accurate(found):
                 return precision
@@ -92,14 +96,17 @@ class SearchState:
         return self.tuning.least_gain * mixed.figures["latency_ms"] < min(rivals, default=float("inf"))
 
     def is_slower_than_float(self, candidate: Candidate) -> bool:
-        """Under a limit on bytes, int8 is needed whatever its speed."""
+        """Return whether the file is no faster than float.
+
+        It is always false under a limit on bytes, which needs int8 at any speed, or if timings are not trusted.
+        """
         if "bytes" in self.goal.limits or not self.goal.trusts_timings:
             return False
         return candidate.figures["latency_ms"] >= self.history[0].figures["latency_ms"]
 
     @property
     def final_precision(self) -> Precision:
-        """Quick int8 only gives an early answer. Whatever follows it is careful."""
+        """The precision of later trials. Quick int8 only gives an early result, so careful int8 replaces it."""
         return "careful" if self.precision == "quick" else self.precision
 
     @property
@@ -131,9 +138,9 @@ class SearchState:
         return seconds <= self.tuning.time_margin * self.seconds_left
 
     def training_seconds(self, attempts: int, share: float) -> float:
-        """Return the time that each of so many trained trials may train for, or 0 if that is too short to pay."""
+        """Return the training time for each of `attempts` trials, or 0 if it is too short to be worthwhile."""
         if self.situation.generates and not any(each.is_thinned for each in self.pruned):
-            return 0  # Training precedes rounding, so it would have nothing to mend.
+            return 0  # Training comes before quantization, so without pruning it has nothing to recover.
         overhead = self.seconds_to_screen + self.seconds_to_export
         seconds = self.tuning.time_margin * self.seconds_left / attempts - overhead
         if seconds < overhead / 2 or not self.situation.most_steps:
@@ -141,7 +148,7 @@ class SearchState:
         return seconds if self._steps_in(seconds, share) >= self.tuning.fewest_steps else 0
 
     def retrains_in(self, seconds: float, share: float) -> bool:
-        """Return whether a model with this share of the cost would learn anew in so much training."""
+        """Return whether `seconds` of training are enough to retrain a model with this share of the cost."""
         steps = min(self._steps_in(seconds, share), self.situation.most_steps)
         return not self.situation.is_gentle and steps >= self.tuning.retraining_steps
 

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Status:
-    """Each step is logged. In a terminal, the line also stays at the bottom and counts down."""
+    """Logs each step of the search. In a terminal, it also shows a status line with a countdown."""
 
     def __init__(self, deadline: Deadline, describe_best: Callable[[], str]) -> None:
         self.deadline, self.describe_best, self._step = deadline, describe_best, "Starting"

@@ -39,12 +39,13 @@ def require_room(folder: Path) -> None:
 
 
 def claim_room(folder: Path) -> None:
+    """Check the folder with `require_room`, and record the search's working files as the toolkit's own."""
     require_room(folder)
     claim(folder, _WORKING_FILES)
 
 
 def adopt_released_search(folder: Path) -> None:
-    """Releases before the list of own files kept none, so their record tells which files are theirs."""
+    """Mark an old search's files as the toolkit's own. Early releases kept no such list, so its record is used."""
     if (folder / LEDGER).exists() or not (folder / SEARCH_RECORD).is_file():
         return
     with suppress(InputError):  # Then the record is the user's, and `require_unclaimed` says so.
@@ -53,6 +54,8 @@ def adopt_released_search(folder: Path) -> None:
 
 
 class CandidateStore:
+    """Keeps the candidates' files and the record, and copies the best candidate to the top of the folder."""
+
     def __init__(self, folder: Path, record: Record, experiment: Experiment) -> None:
         self.folder, self.record, self.tokenizer_files = folder, record, experiment.tokenizer_files
         self.seconds_to_resume = 0.0
@@ -84,7 +87,7 @@ class CandidateStore:
         return next(path for number in count(1) if not (path := self.folder / _CANDIDATES / str(number)).exists())
 
     def describe(self, candidate: Candidate, policies: Policies, experiment: Experiment) -> None:
-        """Write the schedule and the recipe that make a candidate's file again."""
+        """Write the schedule and the recipe that reproduce a candidate's file."""
         own = self.path_of(candidate).parent
         text = yaml.safe_dump({"policies": policies}, sort_keys=False, default_flow_style=None, width=120)
         write_file(own / _SCHEDULE, f"# Found by a search, as '{candidate.name}'. It is yours to edit.\n{text}")
@@ -105,7 +108,7 @@ class CandidateStore:
         self.record.write(self.folder)
 
     def add_as_best(self, candidate: Candidate, model: nn.Module, header: dict[str, Any]) -> None:
-        """The record names the new best only once its checkpoint is safe, so a crash loses nothing."""
+        """Add a candidate as the new best. Its checkpoint is written before the record, so a crash loses nothing."""
         entry = {key: value for key, value in candidate.summary["best"][0].items() if key != "epoch"}
         content = header | checkpoint.snapshot_of(model) | {"entry": entry}
         checkpoint.write(self.path_of(candidate).parent / "best.ckpt", content)

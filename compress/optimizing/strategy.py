@@ -1,7 +1,7 @@
-"""Which trial comes next. This is a pure function of the history and the time, so resuming only has to call it.
+"""Choosing the next trial. This is a pure function of the history and the time left, so resuming just calls it.
 
-Both goals take the same steps: settle the precision, find how much to prune, and then train. They differ in the
-boundary that pruning closes in on, which is either the bound on the drop or the limits on the file.
+Both kinds of goal take the same steps: choose the precision, find how much to prune, and then train. They differ in
+what pruning converges on, which is either the bound on the drop or the limits on the file.
 """
 
 from collections.abc import Sequence
@@ -21,11 +21,11 @@ def next_trial(
     if goal.limits and goal.is_met_by(history[0]):
         return None  # Nothing is more accurate than the model itself.
     if state.result_of(whole_model := Trial(state.precision)) is None:
-        # While float is all there is, it is begun however short the time is, as it is the only hope.
+        # Until some compressed file meets the goal, this trial starts however little time is left.
         earlier = [each.seconds_of("quantize", "export") for each in history[1:] if goal.is_met_by(each)]
         return whole_model if not earlier or state.has_time_for(max(earlier)) else None
     if state.unpruned.failure:
-        return None  # Only float16 is kept when it fails, and a pruned model would fail alike.
+        return None  # Only float16 stays the chosen precision after failing, and a pruned model would fail too.
     if goal.limits and goal.fits(state.unpruned):
         return _polished(state)  # Pruning could only lose more.
 
@@ -39,7 +39,7 @@ def next_trial(
 
 
 def _embedding_trial(state: SearchState) -> Trial | None:
-    """Try large embeddings in 4 bits: as a file under a limit on bytes, and else only to learn what they lose."""
+    """Return the trial of 4-bit embeddings, if one is due. It is exported only under a limit on bytes."""
     needs_file = "bytes" in state.goal.limits
     if state.precision in FLOAT_PRECISIONS or not state.situation.has_large_embeddings:
         return None
@@ -59,7 +59,10 @@ def _shrinks_embeddings(state: SearchState) -> bool:
 
 
 def _polished(state: SearchState) -> Trial | None:
-    """If no pruned file has won, remake the whole model with care, and with small embeddings if they cost little."""
+    """Return a last unpruned trial in the final precision, if no pruned file meets the goal.
+
+    It has 4-bit embeddings if they lose little.
+    """
     if any(state.goal.is_met_by(each) for each in state.pruned) or not state.goal.fits(state.unpruned):
         return None
     careful = Trial(state.final_precision)

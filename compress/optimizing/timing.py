@@ -1,4 +1,4 @@
-"""What each layer takes in ONNX Runtime on this machine, at its real shape and at narrower widths."""
+"""Per-layer latency in ONNX Runtime on this machine, at the layer's real shape and at narrower widths."""
 
 import math
 import time
@@ -19,16 +19,16 @@ from compress.graph.operators import shape_of, source_of
 from compress.pruning.allocation import Vector
 
 KERNEL_WIDTH = 8
-"""Kernels work on so many channels at once, so widths in between save nothing."""
+"""Kernels process this many channels at once, so widths between its multiples save no time."""
 INT8_DEPTHWISE_WIDTH = 16
-"""int8 depthwise convolutions are slow at other widths: 88 channels take 265 µs where 96 take 146."""
+"""int8 depthwise convolutions are fast only at multiples of this width: 88 channels take 265 µs, and 96 take 146."""
 _SHARES = (1 / 8, 1 / 2, 1)
 _TRACED_BATCH = 2
 _MOST_SWEEPS, _SECONDS_TO_SWEEP = 4, 6
 
 
 class LatencyTable:
-    """Each layer is timed alone at three widths of its outputs and three of its inputs, and interpolated between."""
+    """A latency lookup table. Each layer is timed alone at 3 output × 3 input widths, and interpolated between."""
 
     def __init__(
         self, model: nn.Module, nodes: Mapping[str, fx.Node], batch: int, in_integers: bool, steps: int = 0
@@ -71,7 +71,7 @@ def _narrower(width: int, multiple: int) -> list[int]:
 
 
 def _time_layers(cases: list[tuple[Any, ...]]) -> Vector:
-    """A shared core's speed changes by half within seconds, so each is timed at several moments."""
+    """Return each case's mean latency over several sweeps, as a shared core's speed can change by half in seconds."""
     times: dict[tuple[Any, ...], list[float]] = {case: [] for case in cases}
     deadline = time.monotonic() + _SECONDS_TO_SWEEP
     for _ in range(_MOST_SWEEPS):
@@ -113,7 +113,7 @@ def _product(in_integers: bool) -> list[onnx.NodeProto]:
 
 
 def _convolution(operation: Operation, groups: int, in_integers: bool) -> list[onnx.NodeProto]:
-    """A transposed one has the arithmetic of a plain one without a stride."""
+    """Return the ONNX nodes that time a convolution. A transposed one is timed as a plain one with stride 1."""
     rank, spans = len(operation.kernel), np.multiply(operation.dilation, np.subtract(operation.kernel, 1)).tolist()
     keys: dict[str, object] = {
         "group": groups,
@@ -121,7 +121,7 @@ def _convolution(operation: Operation, groups: int, in_integers: bool) -> list[o
         "dilations": operation.dilation,
         "pads": spans * 2 if operation.output_padding else np.transpose(operation.padding).flatten().tolist(),
     }
-    if in_integers:  # inside a file these get their channels last, so the runtime cancels the transposes
+    if in_integers:  # In a real file these run channels-last, so the runtime cancels these transposes.
         operands = ["first", "scale", "u", "w", "scale", "s", "scale", "u"]
         nodes = [
             helper.make_node("Transpose", ["x"], ["first"], perm=[0, rank + 1, *range(1, rank + 1)]),

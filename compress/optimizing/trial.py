@@ -1,4 +1,4 @@
-"""What a search asks for (a trial), and what came of it (a candidate)."""
+"""A trial is a configuration that the search tries, and a candidate is its result."""
 
 import math
 from dataclasses import dataclass, field
@@ -20,13 +20,15 @@ Precision = Literal[
 ]
 """How a trial is quantized.
 
-`quick` rounds to the nearest int8 value after a look at a few inputs. `careful` calibrates on many, and compensates
-its rounding errors. The next two are careful too. With `slow in float`, the layers that int8 slows down compute in
-float, from int8 weights. `sensitive in float` leaves the layers that lose most in float altogether.
-`in groups` has a scale for each group of weights and of inputs, which the outliers of a generating model need. With
-`weights only`, all layers compute in float from int8 weights, which saves bytes and no time, and `some weights only`
-also leaves the weights that lose most in float. `float16` takes
-the place of all these if the recipe asks for it. `unknown` marks a file from a record of format 1, which did not say.
+- `quick`: int8 with round-to-nearest, calibrated on a few inputs.
+- `careful`: int8 with error-compensated rounding, calibrated on many inputs.
+- `slow in float`: like `careful`, but the layers that int8 slows down compute in float, from int8 weights.
+- `sensitive in float`: like `careful`, but the most sensitive layers stay in float altogether.
+- `in groups`: int8 with a scale for each group of weights and of inputs, for the outliers of generative models.
+- `weights only`: all layers compute in float from int8 weights, which saves bytes but no time.
+- `some weights only`: like `weights only`, but the most sensitive weights stay in float.
+- `float16`: replaces all of these if the recipe asks for it.
+- `unknown`: marks a file from a record of format 1, which did not store the precision.
 """
 FLOAT_PRECISIONS = ("float", "float16")
 WEIGHTS_ONLY: tuple[Precision, ...] = ("weights only", "some weights only")
@@ -37,11 +39,11 @@ FLOAT_ARITHMETIC = (*FLOAT_PRECISIONS, *WEIGHTS_ONLY)
 class Trial:
     precision: Precision = "float"
     shares: dict[str, float] = field(default_factory=dict)
-    """For each figure that pruning is to lower, the share of the unpruned model's estimated cost that may remain."""
+    """For each figure to reduce, the fraction of the unpruned model's estimated cost that may remain."""
     small_embeddings: bool = False
     """Whether large embeddings get 4 bits."""
     retrains: bool = False
-    """Whether pruning counts on training that is long and bold enough for the model to learn anew."""
+    """Whether pruning assumes retraining: many steps at a high learning rate, rather than fine-tuning."""
     training_seconds: float = 0
     most_epochs: float | None = None
     """The limit on the epochs, if it is not the recipe's."""
@@ -73,7 +75,7 @@ class Candidate:
     slow_layers: list[str] = field(default_factory=list)
     """For quick int8, the layers that should compute in float for the sake of speed."""
     is_thinned: bool = True
-    """This is false where fewer bits alone have reached the shares."""
+    """Whether channels or blocks were removed. It is false if the shares were reached without that."""
     failure: str = ""
 
     @property
