@@ -78,6 +78,10 @@ class Decoder:
             found.append(rows[rank_in_class <= _MOST_OF_A_CLASS])
         return found
 
+    def metadata(self) -> dict[str, Any]:
+        """Return what the outputs have shown about their format, so that `usage_lines` can do without them."""
+        return {}
+
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         """Return Python lines that compute `boxes`, `scores` and `classes` from `output`, `height` and `width`."""
         raise NotImplementedError
@@ -139,8 +143,12 @@ class YoloX(YoloV5):
         boxes = _corners(torch.cat([centres, output[..., 2:4].clamp(max=10).exp()], 2) * strides)
         return boxes, output[..., 4:5] * output[..., 5:]
 
+    def metadata(self) -> dict[str, Any]:
+        return {"answer_strides": list(self.strides)}
+
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
-        cells = f"[(x, y, s) for s in {list(self.strides)} for y in range(height // s) for x in range(width // s)]"
+        strides = [int(stride) for stride in about.get("answer_strides", self.strides)]
+        cells = f"[(x, y, s) for s in {strides} for y in range(height // s) for x in range(width // s)]"
         return [
             *self._split_lines(),
             f"cells, strides = np.split(np.array({cells}), [2], 1)",
@@ -189,14 +197,19 @@ class Detr(Decoder):
         boxes = _corners(named[name].float()) * output.new_tensor([width, height, width, height])
         return boxes, output.softmax(2)[..., :-1] if self._has_empty_class else output.sigmoid()
 
+    def metadata(self) -> dict[str, Any]:
+        return {"answer_empty_class": self._has_empty_class, "answer_box_output": self._box_output}
+
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
+        has_empty_class = about.get("answer_empty_class", self._has_empty_class)
+        box_output = int(about.get("answer_box_output", self._box_output))
         softmax = [
             "odds = np.exp(output[0] - output[0].max(1, keepdims=True))",
             "class_scores = (odds / odds.sum(1, keepdims=True))[:, :-1]",
         ]
         return [
-            *(softmax if self._has_empty_class else ["class_scores = 1 / (1 + np.exp(-output[0]))"]),
-            f"centres, sizes = np.split(outputs[{self._box_output}][0] * [width, height, width, height], 2, 1)",
+            *(softmax if has_empty_class else ["class_scores = 1 / (1 + np.exp(-output[0]))"]),
+            f"centres, sizes = np.split(outputs[{box_output}][0] * [width, height, width, height], 2, 1)",
             _CORNERS,
             _BEST_CLASS,
         ]

@@ -249,7 +249,9 @@ class Boxes(Answer):
 
     def metadata(self) -> dict[str, Any]:
         """Add the name of a built-in decoder. A user's function is left out, as a file must never name code to run."""
-        return super().metadata() | ({"answer_decode": self.context.decode} if self.context.decode in DECODERS else {})
+        if self.context.decode not in DECODERS:
+            return super().metadata()
+        return super().metadata() | {"answer_decode": self.context.decode} | self.decoder.metadata()
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         if not (decoding := self.decoder.usage_lines(about)):

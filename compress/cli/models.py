@@ -142,7 +142,7 @@ def sensitivity(args: Namespace) -> None:
     sparsities = [PruneSettings.parse(keys | {"sparsity": amount}).sparsity or 0 for amount in amounts]
     loaded = None if args.model else load_recipe(args.recipe, overrides(args))
 
-    from compress.optimizing.sensitivity import sensitivity_curves, write_sensitivity
+    from compress.optimizing.sensitivity_analysis import sensitivity_curves, write_sensitivity
     from compress.pipeline.running import trained_baseline
     from compress.pipeline.stored import experiment_for
 

@@ -1,4 +1,4 @@
-"""Recognizing RMS norms by what they compute, since every transformers model defines a class of its own for them."""
+"""What norm layers compute: a batch norm's gain, RMS norms, and norms in a rotated residual stream."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,12 @@ from torch.nn import functional as F
 from compress.core.devices import seeded
 
 
+def batch_norm_gain(weight: Tensor | None, running_var: Tensor, eps: float) -> Tensor:
+    """Return weight / sqrt(running_var + eps), the factor that a batch norm applies to each channel in evaluation."""
+    inverse_deviation = (running_var + eps).rsqrt()
+    return inverse_deviation if weight is None else inverse_deviation * weight
+
+
 class RmsNorm(NamedTuple):
     gain: Tensor
     """The factor for each channel. Gemma's is its weight plus one."""
@@ -17,7 +23,10 @@ class RmsNorm(NamedTuple):
 
 @torch.no_grad()
 def as_rms_norm(module: nn.Module) -> RmsNorm | None:
-    """Return the module's gain and epsilon if it computes gain · x / rms(x) over the last axis, and else None."""
+    """Return the module's gain and epsilon if it computes gain · x / rms(x) over the last axis, and else None.
+
+    It goes by what the module computes, since every transformers model defines a class of its own for this norm.
+    """
     weight = getattr(module, "weight", None)
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     if not (isinstance(weight, Tensor) and weight.ndim == 1 and isinstance(eps, float)):

@@ -14,13 +14,13 @@ def probe(model: nn.Module, example: Inputs, size: int = 3, lengths: bool = True
     inputs = resize_batch(example, size)
     named = named_inputs(model, inputs)
     masks = masks_among(named)
-    inputs = with_tensors(inputs, (tensor if name in masks else _shaken(tensor) for name, tensor in named.items()))
+    inputs = with_tensors(inputs, (tensor if name in masks else _perturbed(tensor) for name, tensor in named.items()))
     return with_padding(
         model, with_other_length(model, inputs) if lengths and takes_other_lengths(model, inputs) else inputs
     )
 
 
-def _shaken(tensor: Tensor) -> Tensor:
+def _perturbed(tensor: Tensor) -> Tensor:
     """Move floating-point values towards random ones within their own range, where the model is sure to be defined."""
     if not tensor.is_floating_point() or not tensor.isfinite().all() or tensor.numel() < 2:
         return tensor

@@ -65,7 +65,11 @@ def _flags(table: Table, columns: list[str], settings: DataSettings) -> Tensor:
 def _items(table: Table, column: str, kind: str) -> list[list[str]]:
     """Return the labels that each cell lists. An empty cell has none."""
     if kind == "lists":
-        return [[item if isinstance(item, str) else f"{item:g}" for item in row] for row in table.values(column)]
+        lists = table.values(column)
+        for index, row in enumerate(lists):
+            if not all(isinstance(item, str | int | float) for item in row):
+                raise table.error(index, column, "a label must be a name or a number. Correct the list.")
+        return [[item if isinstance(item, str) else f"{item:g}" for item in row] for row in lists]
     if kind in ("records", "images"):
         raise InputError(f"'{column}' holds {kind}, which are no labels. Name another column.")
     cells = (row[table.find(column)[0]] for row in table.rows.values())

@@ -77,6 +77,9 @@ def picture_data(pairs: dict[str, Pairs], settings: DataSettings) -> Collection:
     if not all(pairs.values()):
         raise InputError(f"{settings.path} has no images.", ("path",))
     every = [pair for each in pairs.values() for pair in each]
+    if len({target is None for _, target in every}) > 1:
+        alone = next(given for given, target in every if target is None)
+        raise InputError(f"{alone} has no target picture, but others do. Give targets for all or for none.", ("path",))
     sizes, modes = zip(*(size_and_mode(given) for given, _ in every), strict=True)
     smallest = [min(size[axis] for size in sizes) for axis in (1, 0)]
     if len(set(sizes)) > 1 or max(smallest) > _LARGEST_DEFAULT_SIDE:

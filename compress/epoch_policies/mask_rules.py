@@ -10,6 +10,7 @@ from compress.config.epoch_policies import MaskSettings
 from compress.config.times import EpochWindow
 from compress.core.devices import seeded
 from compress.core.modules import tensor_at
+from compress.core.norms import batch_norm_gain
 from compress.core.rates import ramp_value
 from compress.core.samples import Samples
 from compress.epoch_policies.activity import Activity
@@ -76,7 +77,7 @@ class MaskRule:
         norm: Any = self.companions.norm(name) if self.companions and self.settings.fold_norms else None
         if norm is None or norm.running_var is None or weight.ndim < 3:
             return weight
-        factor: Tensor = (norm.running_var + norm.eps).rsqrt() * (norm.weight.detach() if norm.affine else 1)
+        factor = batch_norm_gain(norm.weight, norm.running_var, norm.eps).detach()
         return weight * factor.view(-1, *[1] * (weight.ndim - 1))
 
     def _share(self, name: str, epoch: int, index: int) -> float:

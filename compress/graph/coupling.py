@@ -15,7 +15,7 @@ from torch import Tensor
 
 Labels = NDArray[np.int64]
 Flags = NDArray[np.bool_]
-Scores = NDArray[np.float64]
+ChannelScores = NDArray[np.float64]
 Role = Literal["filter", "input", "affine", "follower"]
 PINNED = 0
 """The label of channels that no layer controls, such as the model's input."""
@@ -121,7 +121,7 @@ class Coupling:
     def pinned(self) -> Flags:
         return np.isin(self.units(), list(self.pin_reasons()))
 
-    def bundles(self, scores: Scores) -> Labels:
+    def bundles(self, scores: ChannelScores) -> Labels:
         """Return each label's bundle: a set of units that can be removed without violating any of `balances`.
 
         In each balance, the lowest-scoring channels of all rows form one bundle, the second lowest the next, and so on.

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from compress.core.modules import tensor_at
+from compress.core.norms import batch_norm_gain
 from compress.graph.operators import (
+    argument,
     operator_name,
     operator_of,
     shape_of,
@@ -57,6 +59,12 @@ def _foldable(graph: fx.Graph, model: nn.Module) -> dict[str, str]:
             if same_axis and readers(layer, model) == [norm] and uses[id(weight)] == 1:
                 found[layer.meta["key"]] = norm.meta["key"]
     return found
+
+
+def gain_of_norm(norm: fx.Node, model: nn.Module) -> Tensor:
+    """Return the factor that a batch norm's node applies to each channel in evaluation."""
+    tensors = {role: tensor_at(model, name) for role, name in (tensor_names(norm, model) or {}).items()}
+    return batch_norm_gain(tensors.get("weight"), tensors["running_var"], argument(norm, model, 7, "eps", 1e-5))
 
 
 def through_relu(node: fx.Node, model: nn.Module) -> fx.Node:

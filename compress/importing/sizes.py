@@ -43,6 +43,11 @@ def _divide(left: Any, right: Any) -> Any:
     return math.trunc(left / right) if type(left) is type(right) is int else left // right
 
 
+def _remainder(left: Sizes, right: Sizes, *, fmod: int = 0) -> Sizes:
+    """Return the remainders, which have the sign of the dividend with `fmod`, and else that of the divisor."""
+    return _elementwise((lambda a, b: a - b * _divide(a, b)) if fmod else operator.mod)(left, right)
+
+
 def _slice(sizes: Sizes, starts: Sizes, ends: Sizes, axes: Sizes | None = None, steps: Sizes | None = None) -> Sizes:
     index = [slice(None)] * sizes.ndim
     for position, axis in enumerate(range(len(starts)) if axes is None else axes):
@@ -75,7 +80,7 @@ SIZE_OPERATORS: dict[str, Callable[..., Sizes]] = {
     "Sub": _elementwise(operator.sub),
     "Mul": _elementwise(operator.mul),
     "Div": _elementwise(_divide),
-    "Mod": _elementwise(operator.mod),
+    "Mod": _remainder,
     "Neg": _elementwise(operator.neg),
     "Equal": _elementwise(lambda left, right: bool(left == right)),
     "Where": _elementwise(lambda flag, left, right: left if flag else right),

@@ -13,7 +13,7 @@ from compress.config.training import TrainSettings
 from compress.core.devices import derive_seed, seed_everything
 from compress.core.modules import copy_model
 from compress.errors import CompressError
-from compress.optimizing.allocation import Policies
+from compress.optimizing.budget import Policies
 from compress.optimizing.planning import Plan
 from compress.optimizing.recovery import epoch_seconds, epochs_in, with_epochs
 from compress.optimizing.trial import Trial

@@ -13,7 +13,7 @@ from compress.config.answer import GENERATED_KINDS
 from compress.config.targets import TARGETS
 from compress.core.generators import generates, is_decoder
 from compress.core.layers import layer_name, layers_of
-from compress.optimizing.allocation import (
+from compress.optimizing.budget import (
     Policies,
     allocate,
     bypassed_layers,

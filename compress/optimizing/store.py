@@ -15,7 +15,7 @@ from compress.core.files import copy_file, write_file
 from compress.core.ownership import LEDGER, adopt, claim, remove_own_files, require_unclaimed
 from compress.data.text import write_tokenizer
 from compress.errors import InputError
-from compress.optimizing.allocation import Policies
+from compress.optimizing.budget import Policies
 from compress.optimizing.record import Record
 from compress.optimizing.trial import Candidate
 from compress.pipeline.experiment import Experiment

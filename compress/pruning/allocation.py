@@ -26,7 +26,7 @@ class Curve:
         return harm
 
 
-def rising(costs: Vector) -> Vector:
+def isotonic_regression(costs: Vector) -> Vector:
     """Make the costs of steps that must be taken in order non-decreasing, by isotonic regression.
 
     Wherever a cheap step follows an expensive one, their costs are averaged.
@@ -45,7 +45,7 @@ def allocate(curves: Mapping[str, Curve], limits: Mapping[str, int], total: int)
     steps = []
     for name, curve in curves.items():
         ends = np.unique(np.linspace(0, limits[name], _STEPS + 1).round())
-        prices = rising(np.diff(curve.at(ends)) / np.diff(ends))
+        prices = isotonic_regression(np.diff(curve.at(ends)) / np.diff(ends))
         steps += [
             (price, index, name, int(size))
             for index, (price, size) in enumerate(zip(prices, np.diff(ends), strict=True))

@@ -16,7 +16,7 @@ from compress.core.samples import Samples
 from compress.errors import InputError, under
 from compress.graph.capture import capture, opaque_modules
 from compress.graph.channels import find_coupling
-from compress.graph.coupling import Flags, Scores, Slot
+from compress.graph.coupling import Flags, ChannelScores, Slot
 from compress.graph.operators import weight_name
 from compress.pruning.channel_refit import refit_readers
 from compress.pruning.channel_scores import ChannelScorer
@@ -141,7 +141,7 @@ class ChannelPruner(Pruner):
             refit_readers(self.scorer.walk, self.coupling, removed)
         silence(self.model, self.coupling, removed)
 
-    def _scores(self, step: int) -> Scores:
+    def _scores(self, step: int) -> ChannelScores:
         scores = np.where(self._masked(), -1.0, self.scorer.scores(step))
         return np.where(unit_flags(self.coupling, [slot.labels for slot in self.slots]), scores, np.inf)
 
@@ -152,7 +152,7 @@ class ChannelPruner(Pruner):
             alive.append(slot.labels[flags])
         return ~unit_flags(self.coupling, alive)
 
-    def _choose(self, scores: Scores, quotas: list[Quota]) -> Flags:
+    def _choose(self, scores: ChannelScores, quotas: list[Quota]) -> Flags:
         if self.settings.scope == "layer":
             return weakest(self.coupling, scores, quotas)
         removed = weakest(self.coupling, scores, [*quotas, *self._floors()])

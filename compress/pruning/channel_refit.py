@@ -9,13 +9,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 from compress.core.modules import copy_model
 from compress.core.state import state_of
-from compress.graph.coupling import PINNED, Coupling, Flags, Scores
-from compress.pruning.allocation import rising
+from compress.graph.coupling import PINNED, Coupling, Flags, ChannelScores
+from compress.pruning.allocation import isotonic_regression
 from compress.pruning.reconstruction import LayerProblem, Reconstruction
 from compress.pruning.surgeon import removal_costs
 
 
-def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> Scores:
+def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> ChannelScores:
     """Return for each label the harm that removing its unit adds, once each layer's cheaper units are removed."""
     units, free = coupling.units(), ~coupling.pinned()
     slots = {slot.tensor: slot for slot in coupling.with_role("input") if free[slot.labels].any()}
@@ -30,7 +30,7 @@ def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> Scores:
                     groups = pad_sequence(list(map(torch.from_numpy, members)), True, -1).to(weight.device)
                     order, costs = removal_costs(weight, inverse, groups)
                     # Break ties by removal order, since only the first of two duplicate channels is cheap to remove.
-                    totals[owner[[members[n][0] for n in order]]] += rising(problem.sensitivity * np.array(costs)) * (
+                    totals[owner[[members[n][0] for n in order]]] += isotonic_regression(problem.sensitivity * np.array(costs)) * (
                         1 + 1e-9 * np.arange(len(order))
                     )
     return totals[units]

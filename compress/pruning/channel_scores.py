@@ -14,7 +14,7 @@ from compress.core.inputs import checksum
 from compress.core.modules import stored_tensors, tensor_at
 from compress.core.samples import Samples
 from compress.graph.costs import weight_macs
-from compress.graph.coupling import Coupling, Labels, Role, Scores, Slot
+from compress.graph.coupling import Coupling, Labels, Role, ChannelScores, Slot
 from compress.graph.folding import by_key
 from compress.graph.operators import operator_name, operator_of, tensor_names
 from compress.graph.rewritten import Graphs
@@ -40,7 +40,7 @@ class ChannelScorer:
             return [self.coupling.activations[key][1] for key in self._activation_keys()]
         return [np.arange(self.coupling.count)]
 
-    def scores(self, step: int) -> Scores:
+    def scores(self, step: int) -> ChannelScores:
         criterion = self.settings.criterion
         if criterion == "random":
             rng = np.random.default_rng(derive_seed(self.seed, "prune", step))
@@ -63,11 +63,11 @@ class ChannelScorer:
     def _rows(self, slot: Slot) -> Tensor:
         return slot.rows(tensor_at(self.model, slot.tensor).detach().float())
 
-    def _mean(self, parts: list[tuple[Labels, Scores]]) -> Scores:
+    def _mean(self, parts: list[tuple[Labels, ChannelScores]]) -> ChannelScores:
         counts = unit_totals(self.coupling, [(labels, np.ones(len(labels))) for labels, _ in parts])
         return unit_totals(self.coupling, parts) / np.maximum(counts, 1)
 
-    def _taylor(self) -> Scores:
+    def _taylor(self) -> ChannelScores:
         """Return Taylor scores, summed over the columns that read each channel, which covers its bias and norm too."""
         slots = self.coupling.with_role("input")
 
@@ -82,7 +82,7 @@ class ChannelScorer:
     def walk(self) -> Reconstruction:
         return Reconstruction(self.samples, self.settings.score_batches)
 
-    def _reconstruction(self) -> Scores:
+    def _reconstruction(self) -> ChannelScores:
         """Return each unit's removal cost, divided by its number of channels unless `weigh_macs` is set.
 
         The division is needed because sparsity counts channels, and a unit such as an attention head has many.
@@ -91,7 +91,7 @@ class ChannelScorer:
         counted = [(slot.labels, np.ones(len(slot.labels))) for slot in self.coupling.with_role(self.role)]
         return costs if self.settings.weigh_macs else costs / np.maximum(unit_totals(self.coupling, counted), 1)
 
-    def _removal_costs(self) -> Scores:
+    def _removal_costs(self) -> ChannelScores:
         if (known := self.samples.scores) is None:
             return reconstruction_costs(self.walk, self.coupling)
         channels = map(torch.from_numpy, (self.coupling.units(), self.coupling.pinned()))
@@ -116,9 +116,9 @@ class ChannelScorer:
                     keys.append(key)
         return keys
 
-    def _activation_scores(self) -> list[tuple[Labels, Scores]]:
+    def _activation_scores(self) -> list[tuple[Labels, ChannelScores]]:
         nodes, score = by_key(self.graphs["eval"]), criteria.ACTIVATION_CRITERIA[self.settings.criterion]
-        totals: dict[str, Scores] = {}
+        totals: dict[str, ChannelScores] = {}
         counts = Counter[str]()
 
         def see(key: str, value: Tensor) -> None:
@@ -138,18 +138,18 @@ class ChannelScorer:
         comparable = _relative if self.settings.criterion == "activation" else lambda scores: scores
         return [(self.coupling.activations[key][1], comparable(total / counts[key])) for key, total in totals.items()]
 
-    def _macs(self) -> Scores:
+    def _macs(self) -> ChannelScores:
         macs = weight_macs(self.model, self.samples.example())
         slots = [slot for slot in self.coupling.slots.values() if slot.tensor in macs]
         shares = [(slot.labels, np.full(len(slot.labels), macs[slot.tensor] / len(slot.labels))) for slot in slots]
         return np.maximum(unit_totals(self.coupling, shares), 1)
 
 
-def _numpy(tensor: Tensor) -> Scores:
+def _numpy(tensor: Tensor) -> ChannelScores:
     return tensor.detach().cpu().double().numpy()
 
 
-def _relative(scores: Scores) -> Scores:
+def _relative(scores: ChannelScores) -> ChannelScores:
     """Divide a layer's scores by the mean of its positive ones, which makes them comparable across layers."""
     alive = scores[scores > 0]
     return scores / alive.mean() if len(alive) else scores

@@ -22,7 +22,7 @@ from compress.pruning.allocation import Curve, allocate
 from compress.pruning.patterns import Tiling, tile_layers
 from compress.pruning.reconstruction import LayerProblem, Reconstruction
 from compress.pruning.selection import SMALLEST_SCORE, keep_flags, lowest_flags
-from compress.pruning.surgeon import alternate
+from compress.pruning.surgeon import admm_prune
 from compress.pruning.weight_pruner import Pruner, WeightPruner
 
 _RAMP_STEPS, _SETTLING_STEPS = 10, 3
@@ -73,7 +73,7 @@ class OneShotPruner(Pruner):
             ramp = [ramp_value("cubic", 0, 1, min(1, n / _RAMP_STEPS)) for n in range(1, _RAMP_STEPS + _SETTLING_STEPS)]
             choices = [partial(self._choose, problem, allowed, round(share * counts[problem.name])) for share in ramp]
             if settings.refit:
-                sparse, kept = deque(alternate(problem.slices, choices), maxlen=1)[0]
+                sparse, kept = deque(admm_prune(problem.slices, choices), maxlen=1)[0]
                 problem.write([part.polish(*pair) for part, *pair in zip(problem.slices, sparse, kept, strict=True)])
             else:
                 kept = choices[-1]([part.weight for part in problem.slices])
@@ -128,7 +128,7 @@ class OneShotPruner(Pruner):
                 float(judge.errors(part.unscaled(z) * judge.norms).sum())
                 for part, judge, z in zip(slices, judges, sparse, strict=True)
             )
-            for sparse, _ in islice(alternate(slices, choices), _STEPS_PER_DENSITY - 1, None, _STEPS_PER_DENSITY)
+            for sparse, _ in islice(admm_prune(slices, choices), _STEPS_PER_DENSITY - 1, None, _STEPS_PER_DENSITY)
         ]
         scale = problem.sensitivity / share
         return Curve(np.append(0, removed), np.maximum.accumulate([0, *harm]) * scale)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from compress.graph.coupling import Coupling, Flags, Labels, Scores
+from compress.graph.coupling import Coupling, Flags, Labels, ChannelScores
 
 Quota = tuple[Labels, int]
 """A set of labels, and the largest number of them that may be removed."""
 
 
-def weakest(coupling: Coupling, scores: Scores, quotas: Sequence[Quota] = ()) -> Flags:
+def weakest(coupling: Coupling, scores: ChannelScores, quotas: Sequence[Quota] = ()) -> Flags:
     """Return flags of the labels to remove. A label with an infinite score is kept, as are those coupled to it."""
     scores = np.where(coupling.pinned(), np.inf, scores)
     bundles = coupling.bundles(scores)
@@ -39,7 +39,7 @@ def weakest(coupling: Coupling, scores: Scores, quotas: Sequence[Quota] = ()) ->
     return chosen[bundles]
 
 
-def unit_totals(coupling: Coupling, parts: Sequence[tuple[Labels, Scores]]) -> Scores:
+def unit_totals(coupling: Coupling, parts: Sequence[tuple[Labels, ChannelScores]]) -> ChannelScores:
     """Return for each label the sum of the values that `parts` gives to the labels of its unit."""
     units, totals = coupling.units(), np.zeros(coupling.count)
     for labels, values in parts:

@@ -22,7 +22,7 @@ from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.graph.capture import capture
 from compress.graph.first_token import narrow_to_first_token
-from compress.graph.folding import readers, shortcut_beside, weight_uses
+from compress.graph.folding import gain_of_norm, readers, shortcut_beside, weight_uses
 from compress.graph.operation import Operation
 from compress.graph.operators import operator_of, shape_of, source_of, tensor_names, weight_name
 from compress.pruning.surgeon import LeastSquares
@@ -166,7 +166,7 @@ class Reconstruction:
         others = [shortcut]
         if not norm:
             return others, 1
-        gain = norm.get("weight", 1) * (norm["running_var"] + 1e-5).rsqrt()
+        gain = gain_of_norm(readers(node, self.model)[0], self.model)
         # Damp 1/gain where the batch norm's gain is near zero.
         return others, (gain / (gain.square() + 0.01 * gain.square().mean() + 1e-20)).view(
             -1, *[1] * (len(shape_of(node) or ()) - 2)

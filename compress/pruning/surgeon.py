@@ -87,7 +87,7 @@ Choice = Callable[[list[Tensor]], list[Tensor]]
 """A function that takes each slice's weights and returns flags of those to keep."""
 
 
-def alternate(slices: list[LeastSquares], choices: Iterable[Choice]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
+def admm_prune(slices: list[LeastSquares], choices: Iterable[Choice]) -> Iterator[tuple[list[Tensor], list[Tensor]]]:
     """Prune by ADMM, as in "Fast and Effective Weight Update for Pruned Large Language Models" (Boža 2024).
 
     Each of `choices` makes one iteration, which yields the sparse weights Z and their flags. Instead of one penalty for

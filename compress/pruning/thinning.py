@@ -176,6 +176,6 @@ def _mismatch(
         same_shapes = shapes is None or shapes == _training_shapes(model, batch)
     except Exception as failure:
         return f"does not run ({first_line(failure)})"
-    if error > tolerance_for(expected) or not same_shapes:
+    if error > tolerance_for(expected):
         return f"differs from the masked one by {error:.2g} of the largest output"
-    return None
+    return None if same_shapes else "differs from the masked one in the shapes of its outputs during training"

@@ -50,7 +50,7 @@ class Pruner(Policy):
         return f"prune {amount} ({s.criterion}, {s.ramp} ramp, {s.scope} scope)"
 
 
-class Scores:
+class WeightScores:
     """One buffer for the scores of all layers' tiles. Layers of equal size are adjacent, so one call ranks them."""
 
     def __init__(self, weights: list[Tensor], sizes: list[int], elementwise: bool) -> None:
@@ -93,7 +93,7 @@ class WeightPruner(Pruner):
         self.weights = [tensor_at(self.model, name).detach() for name in self.names]
         gains = (_weight_norm_gain(self.model, name) for name in self.names)
         self.gains = {index: gain for index, gain in enumerate(gains) if gain is not None}
-        self.scores: Scores | None = None
+        self.scores: WeightScores | None = None
         """The score buffer. It can be as large as the weights, so it is held only from the first update to the last."""
         self._reached: object = None
         self.masks.reserve(self.names)
@@ -104,7 +104,7 @@ class WeightPruner(Pruner):
         if self.weights[0].data_ptr() != tensor_at(self.model, self.names[0]).data_ptr():
             self.restructured()  # the model has moved to another device or memory format
         self.masks.reserve(self.names)  # A forward-only `mask` policy may have released them.
-        self.scores, self._step = self.scores or Scores(self.weights, self.sizes, self.elementwise), step
+        self.scores, self._step = self.scores or WeightScores(self.weights, self.sizes, self.elementwise), step
         self.apply_update(self._news(step))
         if step >= self.window.last_update:
             self.scores = None
@@ -162,7 +162,7 @@ class WeightPruner(Pruner):
     def close(self) -> None:
         self.scores = None
 
-    def _score(self, scores: Scores, step: int) -> None:
+    def _score(self, scores: WeightScores, step: int) -> None:
         criterion, masks = self.settings.criterion, [self.masks[name] for name in self.names]
         if criterion == "random":
             scores.all.uniform_(generator=seeded(self.seed, "prune", step, device=scores.all.device))
@@ -196,7 +196,7 @@ class WeightPruner(Pruner):
     def _protected(self, size: int) -> int:
         return max(1, math.ceil(self.settings.surviving_share * size - 1e-9))
 
-    def _select_by_level(self, scores: Scores, drops: Numbers) -> None:
+    def _select_by_level(self, scores: WeightScores, drops: Numbers) -> None:
         if self.settings.scope == "layer":
             for block in scores.blocks:
                 block.copy_(keep_flags(block, drops[str(block.shape[1])]))
@@ -206,7 +206,7 @@ class WeightPruner(Pruner):
             block.masked_fill_(keep_flags(block, size - self._protected(size)), math.inf)
         scores.all.copy_(keep_flags(scores.all[None], drops["all"])[0])
 
-    def _select_by_threshold(self, scores: Scores, limit: Tensor | float) -> None:
+    def _select_by_threshold(self, scores: WeightScores, limit: Tensor | float) -> None:
         """Keep the scores above a threshold, which is absolute or a multiple of the weights' standard deviation.
 
         The latter is from "Learning both Weights and Connections" (Han 2015).
@@ -221,7 +221,7 @@ class WeightPruner(Pruner):
         for name, layer in zip(self.names, scores.layers, strict=True):
             layer.gt_(limit * self.deviations[name].to(layer.device))
 
-    def _select_n_of_m(self, scores: Scores, drops: Numbers, kept: int, group: int) -> None:
+    def _select_n_of_m(self, scores: WeightScores, drops: Numbers, kept: int, group: int) -> None:
         """Select an N:M mask. During a ramp, only the lowest of the weights that N:M would remove are dropped."""
         for name, layer in zip(self.names, scores.layers, strict=True):
             groups = self.patterns[name]

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 
 from compress.core.modules import tensor_at
 from compress.core.state import Placement
-from compress.graph.folding import by_key, foldable_norms, readers, weight_uses
+from compress.graph.folding import by_key, foldable_norms, gain_of_norm, readers, weight_uses
 from compress.graph.operators import argument, layer_type, operator_of, shape_of, source_of, tensor_names, weight_name
 from compress.graph.rewritten import Graphs
 
@@ -95,7 +95,7 @@ def _written_range(model: nn.Module, writer: fx.Node) -> Tensor:
     tensors = _tensors(model, writer)
     if "running_var" not in tensors:
         return tensors["weight"].flatten(1).abs().amax(1)
-    return _written_range(model, source_of(writer)) * tensors["weight"].abs() * (tensors["running_var"] + 1e-5).rsqrt()
+    return _written_range(model, source_of(writer)) * gain_of_norm(writer, model).abs()
 
 
 def _rescale(model: nn.Module, stream: _Stream, factors: Tensor) -> None:

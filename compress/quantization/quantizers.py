@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from compress.core.norms import batch_norm_gain
 from compress.core.internals import version_of
 from compress.graph.operation import Operation
 from compress.quantization.grid import SMALLEST_SCALE, Grid
@@ -235,8 +236,7 @@ class QuantizedLayer(Quantizer):
         bias = self.shift.new_zeros(len(self.shift)) if self.bias is None else self.bias
         if self.norm is None:
             return torch.ones_like(self.per_output(bias)), bias + self.shift
-        factor = (self.norm.get("running_var") + self.norm.eps).rsqrt()
-        factor = factor if self.norm.get("weight") is None else factor * self.norm.get("weight")
+        factor = batch_norm_gain(self.norm.get("weight"), self.norm.get("running_var"), self.norm.eps)
         bias = (bias - self.norm.get("running_mean")) * factor + self.shift
         return self.per_output(factor), bias if self.norm.get("bias") is None else bias + self.norm.get("bias")
 

@@ -21,7 +21,7 @@ from compress.core.answer import AnswerContext
 from compress.core.samples import Samples
 from compress.exporting.runtime import OnnxModel
 from compress.graph.costs import total_costs
-from compress.optimizing.allocation import allocate, pruning_policies
+from compress.optimizing.budget import allocate, pruning_policies
 from compress.optimizing.cost_model import CostModel
 from compress.optimizing.defaults import Request, recipe_for
 from compress.optimizing.goal import Goal

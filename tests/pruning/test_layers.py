@@ -10,7 +10,7 @@ from torch import nn
 import compress
 from compress.core import layers
 from compress.distiller import dict_config
-from compress.pruning.weight_pruner import Scores
+from compress.pruning.weight_pruner import WeightScores
 from tests.distiller.loops import ranked, schedule
 from tests.helpers import check_thinning, conv, images, mlp, zeros
 
@@ -105,7 +105,7 @@ def test_two_of_four_leaves_a_weight_to_a_weak_input_under_weight_norm(weight_no
 
 def test_scores_are_held_only_while_a_ramp_lasts():
     def buffers():
-        return sum(type(thing) is Scores for thing in gc.get_objects())
+        return sum(type(thing) is WeightScores for thing in gc.get_objects())
 
     gc.collect()
     before, counts = buffers(), []
