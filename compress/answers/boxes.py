@@ -78,7 +78,7 @@ class Boxes(Answer):
             self.context.decode = "detr"
         if not (self.context.decode or self.context.finish):
             raise InputError(
-                "the model does not say how its outputs hold boxes. Name the way, as in "
+                "the model does not say how its outputs hold boxes. Name a decoder, as in "
                 f"{setting('answer.decode', 'yolov8')}. "
                 f"The choices are {', '.join(DECODERS)} and file.py:function.",
                 ("answer", "decode"),
@@ -86,7 +86,7 @@ class Boxes(Answer):
         if not self.decoder.fits(output := self.select(outputs), picture_size(examples.inputs)):
             raise InputError(
                 f"the model gives an output of shape {list(output.shape)}, but {self.context.decode} needs "
-                f"{self.decoder.wanted}, with scores in 0..1. Name another way to decode it, or another answer.output.",
+                f"{self.decoder.wanted}, with scores in 0..1. Name another decoder, or another answer.output.",
                 ("answer", "decode"),
             )
         if examples.targets is not None and (examples.targets.ndim != 3 or examples.targets.shape[2] not in (5, 6)):

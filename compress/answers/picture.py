@@ -132,7 +132,10 @@ class Picture(Answer):
         found = f"The file's pictures have a PSNR of {psnr(after.mean('divergence')):.1f} dB against the baseline's."
         if has_targets:
             return [found]
-        return [f"{found} The estimate assumes that the baseline reaches {self.assumed_psnr:.0f} dB. Pairs measure it."]
+        return [
+            f"{found} The estimate assumes that the baseline reaches {self.assumed_psnr:.0f} dB. To measure the drop, "
+            f"give pairs of input and target pictures."
+        ]
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         if "crop_mode" not in about:

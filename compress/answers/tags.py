@@ -182,7 +182,7 @@ class Tags(Logits):
         if not (has_targets and self._unannotated):
             return []
         names = ", ".join(self._scheme.types[number] for number in sorted(self._unannotated))
-        return [f"The data marks no {names}, so F1 leaves out what the models find of that."]
+        return [f"The data marks no {names}, so F1 leaves out the entities of those types that the models find."]
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:
         best = f"best = output[0].argmax({self.axis - 1})"

@@ -125,7 +125,8 @@ class Transcript(TokenLogits):
         if not (runaways := int((now > 2 * was + _RUNAWAY_WORDS).sum())):
             return []
         return [
-            f"{runaways} of {len(now)} test outputs run on far beyond the baseline's, as when a model repeats itself. "
+            f"{runaways} of {len(now)} test outputs are far longer than the baseline's, as when a model repeats "
+            f"itself. "
             "They are among the changed answers. Compress less, or limit the length where you generate."
         ]
 

@@ -32,7 +32,7 @@ class Unknown(Values):
         kinds = [answer.kind for answer in self.others] + ["values"]
         return (
             f"The model does not say what its outputs mean, and there are no targets to tell. They could be "
-            f"{', '.join(kinds[:-1])} or {kinds[-1]}, so the file is held to the strictest reading. Name the kind "
+            f"{', '.join(kinds[:-1])} or {kinds[-1]}, so the file must stay within the bound of each. Name the kind "
             f"with {option('answer')} to compress further."
         )
 
@@ -68,7 +68,7 @@ class Unknown(Values):
 
     def findings(self, before: Statistics, after: Statistics, has_targets: bool) -> list[str]:
         drops = ", ".join(f"{max(float(drop), 0):.2g} as {kind}" for kind, drop in self._drops(before, after))
-        explained = f"A point is the default bound of a reading. The file uses {drops}."
+        explained = f"The drop is given as a multiple of each possible kind's default bound. It is {drops}."
         return [explained, *super().findings(before, after, has_targets)]
 
     def hidden_damage(self, before: Statistics, after: Statistics) -> list[str]:

@@ -35,8 +35,14 @@ def _length_options(parser: argparse.ArgumentParser) -> None:
     out("FILE", "default: beside the input"),
     option("--bpp", type=positive, help="the most bits a pixel, by the size of the whole file"),
     _length_options,
-    option("--seed", type=int, help="of the first weights and the order of the pixels; default: 0"),
-    option("--from", dest="trained", type=path, metavar="CHECKPOINT", help="code a trained siren model as it is"),
+    option("--seed", type=int, help="seeds the first weights and the order of the pixels; default: 0"),
+    option(
+        "--from",
+        dest="trained",
+        type=path,
+        metavar="CHECKPOINT",
+        help="encode a trained siren model without further training",
+    ),
 )
 def encode(args: Namespace) -> None:
     """Compress a picture into a .siren file, and compare that with JPEG, JPEG 2000 and WebP at the same size."""
@@ -73,7 +79,7 @@ def encode(args: Namespace) -> None:
     "turn a .siren file back into a picture",
     option("file", type=path, help="a .siren file"),
     out("FILE", "default: a new PNG beside the file"),
-    option("--scale", type=positive, default=1.0, help="of the height and the width; default: 1"),
+    option("--scale", type=positive, default=1.0, help="a factor for the height and the width; default: 1"),
 )
 def decode(args: Namespace) -> None:
     """Turn a .siren file back into a picture, at any scale."""

@@ -130,7 +130,7 @@ def _deploy(args: Namespace, stored: Path, keys: dict[str, object]) -> None:
     option("--pattern", default="element", help="element, filter, channel, kernel or block"),
     option("--criterion", default="l1"),
     option("--sparsities", default="0,0.2,0.4,0.6,0.8,0.9", metavar="a,b,c"),
-    out("DIR", "for the CSV and the plot (default: under runs/)"),
+    out("DIR", "the folder for the CSV file and the plot (default: under runs/)"),
     TRUST,
 )
 def sensitivity(args: Namespace) -> None:

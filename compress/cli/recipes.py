@@ -129,7 +129,7 @@ def profile(args: Namespace) -> None:
     for point in points:
         load_recipe(args.recipe, fixed + point)
     if args.sweep and (args.trace or worker_count() > 1):
-        raise InputError("--trace and several workers profile one arrangement. Leave out --sweep.")
+        raise InputError("--trace and several workers profile a single configuration. Leave out --sweep.")
 
     from compress.pipeline.profiles import profile_apart, profile_recipe
 

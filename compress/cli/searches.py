@@ -25,7 +25,7 @@ _USUAL_SECONDS = 600
 
 @verb(
     "optimize",
-    "from a model and data to the fastest file within a point",
+    "find the fastest ONNX file that loses at most a point of the metric",
     option(
         "model",
         nargs="?",
@@ -46,7 +46,7 @@ _USUAL_SECONDS = 600
     option("--seconds", type=positive, help=f"the time limit (default: {_USUAL_SECONDS})"),
     SET,
     _OUT,
-    option("--resume", type=path, metavar="DIR", help="go on with the search in this folder, for --seconds more"),
+    option("--resume", type=path, metavar="DIR", help="resume the search in this folder, for --seconds more"),
     TRUST,
 )
 def optimize(args: Namespace) -> int:

@@ -27,7 +27,7 @@ def fit_picture(image: Path, bpp: float, deadline: float, steps: int | None, see
     if image.is_file():  # a pipe can't be read twice
         with Image.open(image) as file:
             if file.has_transparency_data:
-                log.warning("A .siren file has no alpha channel, so what is transparent is laid on white.")
+                log.warning("A .siren file has no alpha channel, so transparent pixels become white.")
     left = deadline - time.monotonic()
     afterwards = min(_EXIT_SECONDS + _COMPARING_SECONDS_PER_PIXEL * picture[0].numel(), left / 3)
     return encode(picture, bpp, left * (1 - _MARGIN) - afterwards, steps, seed), picture
@@ -38,7 +38,10 @@ def code_trained(checkpoint: Path, image: Path | None, bpp: float | None) -> tup
     trained = load_trained(checkpoint, image)
     content = encode_trained(trained, bpp)
     if trained.picture is None:
-        log.warning("The run's picture is gone, so PSNR is against the network's own. Name the picture to change that.")
+        log.warning(
+            "The run's picture is missing, so PSNR is measured against the network's own output. Name the picture to "
+            "measure against it."
+        )
         return content, trained.render()
     log.info(f"Before coding, the network's weights give {picture_psnr(trained.picture, trained.render()):.2f} dB.")
     return content, trained.picture

@@ -41,7 +41,7 @@ def _known_decoder(name: str) -> str:
     spelled = name.strip().lower().replace("-", "_")
     if (spelled := "yolov8" if spelled in ("yolo11", "yolov11") else spelled) not in DECODERS:
         raise ValueError(
-            f"'{name}' is not a way to decode boxes. {suggest(name, DECODERS)} Your own is file.py:function."
+            f"'{name}' is not a decoder for boxes. {suggest(name, DECODERS)} Your own is file.py:function."
         )
     return spelled
 

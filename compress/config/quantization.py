@@ -169,7 +169,7 @@ class QuantizeSettings(Settings):
             self.refuse("with rules", "symmetric_weights", "symmetric_activations", "observer", "group_size")
             self.refuse("with rules", "activations", "embedding_bits")
             if self.equalize and self.method == "ptq":
-                raise InputError("would change the ranges that `rules` go by. Set it to false.", ("equalize",))
+                raise InputError("would change the ranges that `rules` are based on. Set it to false.", ("equalize",))
         else:
             self.refuse("without rules", "statistics")
         if self.ranges == "tracked":
@@ -179,7 +179,7 @@ class QuantizeSettings(Settings):
         if self.weights_only:
             self.refuse("with weights_only", "symmetric_activations", "observer", "percentile", "activations")
         if self.group_size:
-            self.refuse("with group_size, which gives more scales than that", "per_channel")
+            self.refuse("with group_size, which sets a scale for each group", "per_channel")
         return self
 
 

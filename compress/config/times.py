@@ -28,7 +28,9 @@ def split_time(time: Any) -> tuple[float, str]:
 
 def _reproducible(time: Any) -> Any:
     if split_time(time)[1] == "s":
-        raise ValueError("seconds would let the clock change the result. Use epochs, steps or a percentage.")
+        raise ValueError(
+            "a time in seconds would make the result depend on the machine's speed. Use epochs, steps or a percentage."
+        )
     return time
 
 

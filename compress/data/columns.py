@@ -149,7 +149,7 @@ def _recordings(tables: dict[str, Table], settings: DataSettings, kind: str | No
     assert settings.inputs
     if [column_kind(tables["train"], name) for name in settings.inputs] != ["audio"]:
         raise InputError(
-            f"the model hears audio, but '{settings.inputs[0]}' holds no paths of recordings.", ("inputs",)
+            f"the model takes audio, but '{settings.inputs[0]}' holds no paths of recordings.", ("inputs",)
         )
     if kind != "transcript":
         raise InputError(ONLY_FOR_TRANSCRIPTS, ("inputs",))
@@ -217,11 +217,13 @@ def _targets(
     if kind == "values" and form.target == "lists":
         return {split: _vectors(table, name) for split, table in tables.items()}, None
     if kind not in (None, "class", *_NUMERIC_KINDS) or not (is_numeric or form.target == "names"):
-        raise InputError(f"'{name}' is no target for the answer '{kind or 'class'}'. Name another column, or none.")
+        raise InputError(
+            f"'{name}' can't be a target for the answer '{kind or 'class'}'. Name another column, or none."
+        )
     amounts = {s: t.numbers(name, settings.decimal) for s, t in tables.items() if is_numeric or kind in _NUMERIC_KINDS}
     is_whole = all(value.is_integer() for values in amounts.values() for value in values)
     if kind == "class" and not is_whole:
-        raise InputError(f"'{name}' holds fractions, which are no classes. Set task: regression.")
+        raise InputError(f"'{name}' holds fractions, which can't be classes. Set task: regression.")
     if kind in _NUMERIC_KINDS or not is_whole:
         return {split: torch.tensor(values) for split, values in amounts.items()}, None
     cells = {s: [str(int(v)) for v in amounts[s]] if is_numeric else t.column(name) for s, t in tables.items()}

@@ -71,6 +71,6 @@ def _items(table: Table, column: str, kind: str) -> list[list[str]]:
                 raise table.error(index, column, "a label must be a name or a number. Correct the list.")
         return [[item if isinstance(item, str) else f"{item:g}" for item in row] for row in lists]
     if kind in ("records", "images"):
-        raise InputError(f"'{column}' holds {kind}, which are no labels. Name another column.")
+        raise InputError(f"'{column}' holds {kind}, which can't be labels. Name another column.")
     cells = (row[table.find(column)[0]] for row in table.rows.values())
     return [[item.strip() for item in re.split(r"[,;|]", cell) if item.strip()] for cell in cells]

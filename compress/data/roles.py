@@ -122,7 +122,7 @@ def infer_inputs(table: Table, target: str | None, wanted: str | None = None) ->
     inputs = [name for name, kind in kinds.items() if kind == wanted] or list(kinds)
     kind, advice = input_kind([kinds[name] for name in inputs]), f"Name the inputs, with {key_or_option('inputs')}."
     if kind is None:
-        listed = ", ".join(f"{name} ({kind})" for name, kind in kinds.items()) or "no column that is plainly an input"
+        listed = ", ".join(f"{name} ({kind})" for name, kind in kinds.items()) or "no column that is clearly an input"
         raise InputError(f"{table.path} has {listed}. {advice}")
     if kind == "text" and len(inputs) == 2 and not _is_text_pair(*inputs):
         raise InputError(f"{table.path} has the texts {inputs[0]} and {inputs[1]}, which may not be a pair. {advice}")

@@ -154,7 +154,7 @@ def _header_and_body(found: Rows, path: Path, delimiter: str, is_one_column: boo
     usual = 1 if is_one_column else Counter(ends.values()).most_common(1)[0][0]
     first = next(number for number, end in ends.items() if end >= usual)
     if titles := [number for number in rows if number < first]:
-        log.info(f"{path}: the header is row {first}. The {len(titles)} above it are passed over as a title.")
+        log.info(f"{path}: the header is row {first}. The {len(titles)} above it are skipped as a title.")
     header = rows[first]
     rows = {number: row for number, row in rows.items() if number > first and row != header}
     if rows and next(filter(None, rows[last := max(rows)])).casefold().rstrip(":") in ("total", "grand total", "sum"):

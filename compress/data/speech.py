@@ -112,7 +112,11 @@ def add_recordings(
     for split, files in paths.items():
         seconds = torch.tensor([len(listener.samples(path)) / listener.rate for path in progress(files, "Listening")])
         if cut := [path for path, each in zip(files, seconds, strict=True) if _is_cut(path, float(each), listener)]:
-            missed = " Their transcripts go on, and both files miss those words." if transcripts else ""
+            missed = (
+                " Their transcripts are not cut, so the later words count as errors for both models."
+                if transcripts
+                else ""
+            )
             log.warning(
                 f"{len(cut):,} of {len(files):,} recordings are cut to their first {listener.seconds} s, such as "
                 f"{cut[0].name}.{missed}"

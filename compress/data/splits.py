@@ -80,7 +80,9 @@ def describe(splits: dict[str, Split], labels: list[str] | None, passed_over: li
     if passed_over:
         lines.append(f"Files passed over: {len(passed_over):,} ({_first(passed_over, 3)}).")
     if small := [name for name in ("validation", "test") if sizes[name] < _FEWEST_THAT_MEAN_MUCH]:
-        lines.append(f"Too small to mean much: the {' and the '.join(small)} split. Add data, or raise data.holdout.")
+        lines.append(
+            f"Too small for a reliable metric: the {' and the '.join(small)} split. Add data, or raise data.holdout."
+        )
     return "\n".join(lines)
 
 

@@ -41,7 +41,7 @@ def add_texts(
     if settings.target and settings.pairs is False and kind not in _READS_SINGLE_TEXTS:
         raise InputError("a target belongs to a row's two texts together. Remove one of the keys.", ("pairs",))
     if kind != "embedding":
-        settings.refuse("for a model whose answer is no embedding", "prompt")
+        settings.refuse("for a model whose answer is not an embedding", "prompt")
     padding = _padding_token(tokenizer, model.pad_token_id)
 
     sources: dict[str, Tokens]

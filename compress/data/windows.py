@@ -23,7 +23,7 @@ def windows_of(table: Table, tokenizer: Any, settings: DataSettings) -> Tokens:
     rows = [start + tokens[first : first + size] for first in range(0, len(tokens) - 1, max(size, 1))]
     if len(rows) < 3 or size < 2:
         raise InputError(
-            f"{table.path} has {len(tokens)} tokens, which is too few to judge by. Give more text.", ("path",)
+            f"{table.path} has {len(tokens)} tokens, which is too few for a reliable metric. Give more text.", ("path",)
         )
     encoded = {"input_ids": rows, "attention_mask": [[1] * len(row) for row in rows]}
     return packed(encoded, tokenizer, torch.zeros(len(rows), dtype=torch.long), tokenizer.batch_decode(rows))

@@ -64,7 +64,7 @@ def _continue(recipe: Keys, path: Path) -> None:
         content = read_tensors(path, checkpoints.PICKLED_PACKAGES)
         if not checkpoints.is_checkpoint(content) or not isinstance(content.get("epoch"), int):
             raise InputError(
-                f"{path} has no epoch of Distiller's to go on from. Add --reset-optimizer to start from its weights. "
+                f"{path} has no epoch of Distiller's to resume from. Add --reset-optimizer to start from its weights. "
                 "One of our own runs continues with: nncompress --resume DIR"
             )
         first, train = content["epoch"] + 1, recipe["train"]
@@ -78,7 +78,7 @@ def _continue(recipe: Keys, path: Path) -> None:
         schedule["first_epoch"] = first
         if "teacher" in recipe:
             schedule["policies"][-1]["start"] = max(schedule["policies"][-1]["start"] - first, 0)
-    log.warning(f"Going on from epoch {first} with the checkpoint's optimizer settings, but without its momentum.")
+    log.warning(f"Resuming from epoch {first} with the checkpoint's optimizer settings, but without its momentum.")
 
 
 def _require_unset(args: argparse.Namespace, prefix: str, needed: str) -> None:

@@ -46,9 +46,7 @@ class KnowledgeDistillationPolicy:
     def blend(self, loss: Tensor) -> tuple[Tensor, Tensor]:
         """Return the weighted sum of `loss` and the distillation loss, and the KL divergence without its factor T²."""
         if self._logits is None:
-            raise InputError(
-                "distillation has seen no batch. Call the policy's forward(inputs) in the place of the model."
-            )
+            raise InputError("distillation has seen no batch. Call the policy's forward(inputs) instead of the model.")
         (student, teacher), self._logits = self._logits, None
         soft = soft_target_loss(student.float(), (teacher.float() / self.temperature).softmax(1), self.temperature)
         return self.loss_weights.student * loss + self.loss_weights.distill * soft, soft / self.temperature**2

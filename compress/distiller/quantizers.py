@@ -102,7 +102,8 @@ def _override(defaults: Keys, args: Arguments) -> Keys:
                     keys["input"] = own
                 else:
                     log.warning(
-                        f"The override of input {index} has no effect: it is as the module before it leaves it."
+                        f"The override of input {index} has no effect: that input keeps the quantization of the module "
+                        f"before it."
                     )
             inner.finish()
     return keys
@@ -136,7 +137,7 @@ def find_statistics(written: str | None, folder: Path) -> str | None:
     As in Distiller, the path is relative to the working folder. The schedule's `folder` and its parent are tried next.
     """
     if written is None:
-        log.warning("There is no model_activation_stats, so fixed ranges are measured in the place of dynamic ones.")
+        log.warning("There is no model_activation_stats, so fixed ranges are measured instead of dynamic ones.")
         return None
     path = Path(written).expanduser()
     for candidate in (path, folder / path, folder / path.name, folder.parent / path.name):

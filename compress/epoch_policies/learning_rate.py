@@ -76,7 +76,7 @@ class RatePolicy(EpochPolicy):
             return
         if self.awaited is not None and not self._warned:
             self._warned = True
-            log.warning(f"ReduceLROnPlateau heard of no validation after epoch {self.awaited}. Validate every epoch.")
+            log.warning(f"ReduceLROnPlateau got no validation result after epoch {self.awaited}. Validate every epoch.")
         self.awaited = epoch
 
     def observe(self, steps_done: int, figures: Mapping[str, Any]) -> None:

@@ -51,7 +51,8 @@ class MaskRule:
         for name, count in counts.items():
             if count != counts[leader]:
                 raise InputError(
-                    f"{name} has {count} groups and its leader {leader} has {counts[leader]}. List it apart."
+                    f"{name} has {count} groups and its leader {leader} has {counts[leader]}. Give it a policy of its "
+                    f"own."
                 )
 
     def masks(self, epoch: int, index: int, previous: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -85,7 +85,9 @@ class AxisChecker:
         sizes = self._sizes_of(inputs)
         broken = self.assumptions.broken_by(sizes)
         changed = [label for label in sizes if label != "batch" and sizes[label] != self.start[label]] or ["batch"]
-        holds = f"the file holds only for {describe(broken)}" if broken else "the file holds only for some sizes"
+        holds = (
+            f"the file is correct only for {describe(broken)}" if broken else "the file is correct only for some sizes"
+        )
         detail = (
             f"{holds}, but the model also takes {shapes_of(inputs)}, where the two differ: {check.detail}. Export with "
             f"an example of the sizes that you need, remove the branch on the size from the model's code, or "

@@ -46,11 +46,11 @@ class _Port(NamedTuple):
 def cache_obstacle(model: Any, example: Inputs) -> str | None:
     """Return why the model can't be exported with a KV cache, or None if it can."""
     if not (is_decoder(model) or is_encoder_decoder(model)):
-        return "it is no transformers model that generates"
+        return "it is not a transformers model that generates"
     if state_of(model).rewritten:
         return (
-            "a graph without a cache runs in the place of its own code. That comes of static activation ranges, as "
-            "with a target other than ONNX Runtime, and of removing attention heads"
+            "its forward pass was replaced by a traced graph, which has no cache. The cause is static quantization, as "
+            "with a target other than ONNX Runtime, or removing attention heads"
         )
     try:
         past = _cache_after_prompt(model, _prompt_inputs(model, example))

@@ -21,7 +21,7 @@ def require_own_axes(signature: Signature, settings: ExportSettings) -> None:
     for key in ("batch", "free_axes"):
         if getattr(settings, key) and getattr(settings, key) != signature.fixed_batch:
             raise InputError(
-                "the result of an ONNX file keeps that file's fixed and free axes. Remove this key.", (key,)
+                "a model from an ONNX file keeps that file's fixed and free axes. Remove this key.", (key,)
             )
 
 

@@ -116,7 +116,9 @@ def _require_faithful(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> None
                 *_, (_, result) = _run(model, nodes, values)
         except Exception as error:  # a frozen size can fail in any operator
             path = next(node for node in nodes if node not in values).meta["scopes"][-1]
-            raise Untraceable(path, f"its graph holds for the example alone: {first_line(error)}") from error
+            raise Untraceable(
+                path, f"its traced graph fails on inputs other than the example: {first_line(error)}"
+            ) from error
         traced, own = ([output.nan_to_num() for output in tensors_in(side)] for side in (result, call.result))
         if relative_error(traced, own) > tolerance_for(own):
             raise Untraceable(call.path, "its graph gives other outputs than its code")

@@ -115,7 +115,7 @@ def _members(flow: Flow, node: fx.Node) -> list[fx.Node] | None:
 def cat(flow: Flow, node: fx.Node) -> Value:
     members, dim = _members(flow, node), _axis(flow, node, 1, len(shape(node)))
     if members is None:
-        return flow.block(node, "takes a list that the graph can't see into")
+        return flow.block(node, "takes a list that tracing can't look into")
     labelled = [found for member in members if (found := flow.channels(member))]
     if not any(found.dim == dim for found in labelled):
         return join_operands(flow, node, members, len(shape(node)))
@@ -126,7 +126,7 @@ def cat(flow: Flow, node: fx.Node) -> Value:
 def stack(flow: Flow, node: fx.Node) -> Value:
     members, rank = _members(flow, node), len(shape(node))
     if members is None:
-        return flow.block(node, "takes a list that the graph can't see into")
+        return flow.block(node, "takes a list that tracing can't look into")
     joined = join_operands(flow, node, members, rank - 1)
     return joined and joined.at(joined.dim + (_axis(flow, node, 1, rank) <= joined.dim))
 

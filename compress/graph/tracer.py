@@ -194,7 +194,7 @@ def trace(model: nn.Module, call: Call, opaque: Mapping[str, str]) -> fx.Graph:
     callers, constants = known_callers_of_len(), set(vars(model))
     with _blaming(call.path), seeing_through_proxies(model):
         if not is_plain((call.args, call.kwargs)):
-            raise fx.proxy.TraceError("it takes objects that a graph can't see into")
+            raise fx.proxy.TraceError("it takes objects that tracing can't look into")
         graph = Tracer(call, opaque).trace(model)
     if known_callers_of_len() > callers:  # Another file has called len(x). Retrace to keep that size symbolic.
         for name in vars(model).keys() - constants:

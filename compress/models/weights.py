@@ -129,7 +129,7 @@ def load_weights(model: nn.Module, content: Any, example: Inputs | None = None) 
         listed = "; ".join(f"{kind}: {_some(names)}" for kind, names in problems.items() if names)
         raise InputError(f"these weights don't fit the model. Check model.name and model.args. Keys {listed}.")
     if extra:
-        log.warning(f"These weights are no part of the model, and are skipped: {_some(extra)}.")
+        log.warning(f"These weights are not part of the model, and are skipped: {_some(extra)}.")
     if head:
         before, after = len(state[head[0]]), len(wanted[head[0]])
         log.warning(f"The weights have {before} classes and the model {after}, so {layer_name(head[0])} is a new head.")

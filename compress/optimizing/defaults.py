@@ -142,7 +142,8 @@ def _fit_to_time(experiment: Experiment, seconds: float) -> Overrides:
         keys.append(("data.batch_size", size))
     if task.settings.evaluation_limit is None and (limit := _evaluation_limit(experiment, seconds)):
         log.info(
-            f"There is time to judge by {limit:,} validation and test examples. More {option('seconds')} allow more."
+            f"The time limit allows judging on {limit:,} validation and test examples. More {option('seconds')} allow "
+            f"more."
         )
         limit_evaluation(task.data.splits, limit)
         task.settings.evaluation_limit = limit

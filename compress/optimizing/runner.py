@@ -65,7 +65,7 @@ class TrialRunner:
                 self.status.begin(f"Judging {candidate.name} again")
                 candidate.drop = self.judge.drop_of_file(store.path_of(candidate))
         if store.best and not goal.is_met_by(store.best):
-            log.warning(f"By the metric of its kind of answer, '{store.best.name}' loses too much, and is given up.")
+            log.warning(f"By the metric of its kind of answer, '{store.best.name}' loses too much, and is rejected.")
             store.withdraw_best()
             store.history.clear()
 

@@ -51,7 +51,7 @@ def search_recipe(
     has already been used.
     """
     if loaded.recipe.schedule:
-        log.info("The search writes its own schedule, in the place of the recipe's.")
+        log.info("The search writes its own schedule, and ignores the recipe's.")
     if loaded.recipe.teacher or loaded.recipe.control:
         log.warning("The search distills from the baseline, so the recipe's teacher and control have no effect.")
     with locked(folder):

@@ -153,6 +153,6 @@ class CandidateStore:
             path = self.folder / name
             if copies and path.exists() and not any(filecmp.cmp(path, copy, shallow=False) for copy in copies):
                 raise InputError(
-                    f"{path} has been edited, and going on with the search would replace it. Move it away, or run "
+                    f"{path} has been edited, and resuming the search would replace it. Move it away, or run "
                     f"it as a recipe with another {option('out')}."
                 )

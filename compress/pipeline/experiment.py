@@ -226,7 +226,8 @@ class Experiment:
         will_train = settings.epochs and (folder or group)  # Other trainers only check or time a recipe.
         if will_train and self.task.settings.mix_words and self._learns_from_targets(scheduler):
             raise InputError(
-                "makes texts that the targets don't fit. Remove it, or train with a distill policy of weight 1.",
+                "changes the texts, so that their targets no longer apply. Remove it, or train with a distill policy "
+                "of weight 1.",
                 ("data", "mix_words"),
             )
         with under(*_SETTINGS_OF_STAGE.get(stage, ("train",))):
@@ -257,7 +258,7 @@ class Experiment:
         if not isinstance(task, AnswerTask):
             return f"Judged by the task's own {task.metric}."
         if isinstance(answer, Unknown):
-            return "Answer: unknown. Models are judged against the baseline's outputs, by the strictest reading."
+            return "Answer: unknown. Models are judged against the baseline, by the strictest possible metric."
         how = f"by {answer.metric}" if task.has_targets else f"without targets, by an estimate of {answer.metric}"
         source = f", from the output '{answer.context.output}'" if answer.context.output else ""
         return f"Answer: {answer.kind} ({answer.summary}){source}. Models are judged {how}."

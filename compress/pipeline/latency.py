@@ -32,7 +32,8 @@ def latency_inputs(experiment: Experiment, settings: ExportSettings | None = Non
         own = 1 if signature.is_stacked(signature.ordered(experiment.example)) else signature.fixed_batch
         if own and settings.latency_batch not in (None, own):
             raise InputError(
-                f"the file takes {own} at a time, so it is timed so. Remove this.", ("export", "latency_batch")
+                f"the file takes {own} at a time, and is timed at that size. Remove this key.",
+                ("export", "latency_batch"),
             )
         size = own or settings.latency_batch or 1
     inputs, model = moved(experiment.task.example(size), "cpu"), experiment.initial.model

@@ -53,7 +53,7 @@ def _trust(trust_code: bool) -> None:
 def _checked_time(at: str) -> str:
     try:
         if split_time(at)[1] == "s":
-            raise ValueError("seconds are no place in a schedule.")
+            raise ValueError("give a position in the schedule, in epochs, steps or percent, and not in seconds.")
     except ValueError as error:
         raise InputError(str(error), place="--at") from None
     return at

@@ -236,7 +236,7 @@ class Results:
             self._notes_for_users += describe_batch_dependence(exported, self.task)
         share_of_time = report["compressed"]["latency_ms"] / report["baseline"]["latency_ms"]
         if 0.95 < share_of_time < SLOWER:  # Beyond that, it is a warning.
-            converts = "converting between types costs what integers save"
+            converts = "converting between float and int8 takes as much time as int8 saves"
             why = converts if operators["integer"] else "no operator runs in integers"
             self.notes.append(f"int8 is not faster here, as {why}.")
         return {

@@ -44,7 +44,9 @@ class BlockRemover(Policy):
         self._masks, self._removed = self.masks.state_dict(), bypass(model, chosen)
         if not runs_on(model, example):
             self.undo()
-            raise InputError("the model's own code needs more of these blocks than their output.", ("targets",))
+            raise InputError(
+                "the model does not run without these blocks. Its code may read their attributes.", ("targets",)
+            )
         self.plan = Plan(f"bypass {', '.join(chosen)}")
 
     def undo(self) -> None:

@@ -16,7 +16,7 @@ from compress.core.samples import Samples
 from compress.errors import InputError, under
 from compress.graph.capture import capture, opaque_modules
 from compress.graph.channels import find_coupling
-from compress.graph.coupling import Flags, ChannelScores, Slot
+from compress.graph.coupling import ChannelScores, Flags, Slot
 from compress.graph.operators import weight_name
 from compress.pruning.channel_refit import refit_readers
 from compress.pruning.channel_scores import ChannelScorer
@@ -107,7 +107,7 @@ class ChannelPruner(Pruner):
     def _why_unseen(self, name: str) -> str:
         graphs, model = self.scorer.graphs, self.model
         if self.scorer.role == "input" and any(weight_name(node, model) == name for node in graphs["eval"].nodes):
-            return "its inputs follow its filters"
+            return "it is depthwise, so its input channels can only go with its filters"
         for path, reason in opaque_modules(graphs).items():
             if f".{name}".startswith(f".{path}.") or not path:
                 return f"it is inside {path or type(model).__name__}, which can't be traced ({reason})"

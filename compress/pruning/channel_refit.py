@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from compress.core.modules import copy_model
 from compress.core.state import state_of
-from compress.graph.coupling import PINNED, Coupling, Flags, ChannelScores
+from compress.graph.coupling import PINNED, ChannelScores, Coupling, Flags
 from compress.pruning.allocation import isotonic_regression
 from compress.pruning.reconstruction import LayerProblem, Reconstruction
 from compress.pruning.surgeon import removal_costs
@@ -30,9 +30,9 @@ def reconstruction_costs(walk: Reconstruction, coupling: Coupling) -> ChannelSco
                     groups = pad_sequence(list(map(torch.from_numpy, members)), True, -1).to(weight.device)
                     order, costs = removal_costs(weight, inverse, groups)
                     # Break ties by removal order, since only the first of two duplicate channels is cheap to remove.
-                    totals[owner[[members[n][0] for n in order]]] += isotonic_regression(problem.sensitivity * np.array(costs)) * (
-                        1 + 1e-9 * np.arange(len(order))
-                    )
+                    totals[owner[[members[n][0] for n in order]]] += isotonic_regression(
+                        problem.sensitivity * np.array(costs)
+                    ) * (1 + 1e-9 * np.arange(len(order)))
     return totals[units]
 
 

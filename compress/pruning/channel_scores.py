@@ -14,7 +14,7 @@ from compress.core.inputs import checksum
 from compress.core.modules import stored_tensors, tensor_at
 from compress.core.samples import Samples
 from compress.graph.costs import weight_macs
-from compress.graph.coupling import Coupling, Labels, Role, ChannelScores, Slot
+from compress.graph.coupling import ChannelScores, Coupling, Labels, Role, Slot
 from compress.graph.folding import by_key
 from compress.graph.operators import operator_name, operator_of, tensor_names
 from compress.graph.rewritten import Graphs

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from compress.graph.coupling import Coupling, Flags, Labels, ChannelScores
+from compress.graph.coupling import ChannelScores, Coupling, Flags, Labels
 
 Quota = tuple[Labels, int]
 """A set of labels, and the largest number of them that may be removed."""

@@ -59,7 +59,9 @@ def place(
         if layer.type.kind == "recurrent" and id(layer.weight) in options
     ]
     if not (layers or recurrent):
-        raise InputError("no target is a layer that the graph can see.", ("targets",))
+        raise InputError(
+            "none of the targets is a layer of the traced graph. `summary` lists the layers.", ("targets",)
+        )
     placement: Placement = {
         "target": target,
         "layers": layers,
@@ -91,7 +93,7 @@ def left_in_float(model: nn.Module, placement: Placement, settings: QuantizeSett
     names = [*(layer["weight"] for layer in placement["layers"].values()), *placement["recurrent"]]
     done = {id(tensor_at(model, name)) for name in names}
     reason = "the graph has no layer that reads this weight directly, or it is read in other ways too"
-    reason = f"its rule says so, or {reason}" if settings.rules else reason
+    reason = f"a rule keeps it in float, or {reason}" if settings.rules else reason
     return {layer_name(name): reason for name in _targets(model, settings) if id(tensor_at(model, name)) not in done}
 
 

@@ -81,7 +81,7 @@ class Quantization(Policy):
         )
         self.plan = Plan(f"quantize to {what} ({settings.method}, {target} target)", weights)
         if dynamic := sum(entry.get("dynamic", False) for entry in placement["layers"].values()):
-            self.plan.notes.append(f"{dynamic} layers take their inputs' ranges at run time")
+            self.plan.notes.append(f"{dynamic} layers quantize their inputs dynamically, at run time")
         self.plan.pinned = left_in_float(model, placement, settings)
 
     def calibrate(
@@ -143,7 +143,7 @@ class Quantization(Policy):
         fragile = fragile_activations(model, graph, placement, survey.peaks, self.samples)
         if fragile and model is self.model:
             names = ", ".join(key.lstrip(":") for key in fragile)
-            log.info(f"8 bits can't hold the values after {names}, so the layers around them compute in float.")
+            log.info(f"The activations after {names} lose too much in int8, so the layers around them stay in float.")
         return fragile
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from compress.core.norms import batch_norm_gain
 from compress.core.internals import version_of
+from compress.core.norms import batch_norm_gain
 from compress.graph.operation import Operation
 from compress.quantization.grid import SMALLEST_SCALE, Grid
 

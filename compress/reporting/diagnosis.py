@@ -52,7 +52,11 @@ def _quality(report: Report, recipe: Recipe) -> str | None:
     least = drop["points"] if drop["low"] is None else drop["low"]
     if (bound := (report.get("decision") or {}).get("max_drop")) is not None:
         problem = f"The test drop of {amount(drop['points'])} exceeds the bound of {amount(bound)}"
-        return f"{problem}. The validation data was too little, or is unlike the test data." if least > bound else None
+        return (
+            f"{problem}. The validation data was too small a sample, or is unlike the test data."
+            if least > bound
+            else None
+        )
     if drop["kind"] != "measured":
         is_far_worse = least > _LARGE_DROP * report.get("usual_bound", 1) or after < _LEAST_AGREEMENT
     else:
@@ -114,7 +118,7 @@ def _extreme_sparsity(report: Report) -> str | None:
 def _never_learned(report: Report, recipe: Recipe) -> str:
     """Return the likely cause and remedy for a model that was already guessing before compression."""
     if recipe.pretrain and recipe.pretrain.epochs:
-        more = "The baseline learned no more. Raise pretrain.epochs, and check the labels."
+        more = "The baseline is no better. Raise pretrain.epochs, and check the labels."
         return _high_rate(recipe, "pretrain") or more
     if report["baseline"]["metric"] is not None:
         return "The loaded weights do no better. Check model.weights, the preprocessing and the order of data.classes."
@@ -143,7 +147,7 @@ def _size(report: Report, recipe: Recipe) -> str | None:
     if after < 0.97 * before or only_distills:  # the student is its own baseline
         return None
     if "quantization" in report:
-        cause = "The model is so small that the quantizers take what the weights save. Leave it in float."
+        cause = "The model is so small that its scales take the bytes that int8 saves. Leave it in float."
     elif report["compressed"]["sparsity"] > 0.2 and not recipe.export.packs:
         cause = "Zeros take room unless they are packed. Set export.pack: true, or prune filters."
     elif report["best"][0]["sparsity"]:
@@ -160,7 +164,7 @@ def _speed(report: Report, recipe: Recipe) -> str | None:
     if after < SLOWER * before or report.get("precision") == "float16":  # A CPU has few float16 kernels.
         return None
     if facts := report.get("quantization"):
-        converts = "Converting between types costs more than integers save in layers this small"
+        converts = "In layers this small, converting between float and int8 takes more time than int8 saves"
         why = converts if facts["integer_operators"] else "No operator runs in integers"
         cause = f"{why}. For speed, leave the model in float and prune filters."
     elif report["compressed"]["macs"] < report["baseline"]["macs"]:

@@ -86,7 +86,7 @@ class AnswerTask(Task):
         examples = Examples(inputs, targets if self.has_targets else None)
         self.answer = settle_answer(self.kind, self.context, original, examples, self.assumes_logits)
         if self.has_targets and not self.answer.accepts_targets:
-            log.warning(f"The data's targets can't judge the answer '{self.answer.kind}', and are left aside.")
+            log.warning(f"The data's targets don't apply to the answer '{self.answer.kind}', so they are ignored.")
         self.kind = self.answer.kind
         self.has_targets = (self.has_targets and self.answer.accepts_targets) or self.answer.is_own_target
         if self.data.labels is None and self.kind in _KINDS_WITH_LABELS:

@@ -209,7 +209,7 @@ class Trainer:
     def replays(self) -> dict[str, Any]:
         """Return the report's keys on how many steps were replayed as CUDA graphs, and why any were not."""
         count, obstacle = self.progress["replayed_steps"], self.progress.get("obstacle") or self.step.obstacle
-        reason = obstacle or (None if count else "no kind of step came more than three times")
+        reason = obstacle or (None if count else "no step with the same shapes ran more than three times")
         return {"replayed": count > 0, "replayed_steps": count, "not_replayed_because": reason}
 
     def traffic(self) -> dict[str, float]:

@@ -17,6 +17,7 @@ from torchvision.models import detection
 import compress
 from compress.answers.boxes import Boxes
 from compress.answers.evaluation import Evaluation
+from compress.answers.stored import stored_answer
 from compress.config.data import DataSettings
 from compress.core.answer import AnswerContext, Examples
 from compress.core.statistics import Statistics
@@ -236,3 +237,16 @@ def test_a_torchvision_detectors_own_code_finishes_the_boxes_of_its_network():
     torch.testing.assert_close(found[1][0, :4], own[1]["boxes"][0])
     silenced = {name: torch.full_like(each, -20) for name, each in outputs.items()}
     assert not len(answer.decoder.detections(answer.read(silenced, made.example).parts, made.example)[0])
+
+
+def test_a_stored_detector_keeps_what_its_outputs_showed_about_their_format(capsys):
+    """This DETR scores each class with a sigmoid, and gives its boxes first."""
+    logits, boxes = torch.tensor([[[-9.0, 2.0]]]), torch.tensor([[[40 / 96, 24 / 64, 32 / 96, 32 / 64]]])
+    answer = Boxes(AnswerContext(output="logits", labels=["cat", "dog"], decode="detr"))
+    answer.check({"pred_boxes": boxes, "logits": logits}, Examples(PICTURE))
+    about = json.loads(json.dumps(answer.metadata())) | {"crop_mode": "letterbox"}
+
+    arrays = [boxes.numpy(), logits.numpy()]
+    names = {"np": np, "outputs": arrays, "output": arrays[1], "inputs": {"x": PICTURE.numpy()}}
+    exec("\n".join(stored_answer(about, {}).usage_lines(about)), names | {"picture_size": (192, 50)})
+    assert capsys.readouterr().out == "1 0.88 [ 48.  16. 112.  80.]\n"

@@ -29,7 +29,7 @@ def test_what_is_transparent_turns_white_and_the_user_is_told(cli, mode, decoded
     image = to_image(cat(6, 10)).convert(mode)
     image.putalpha(0)
     image.save("clear.png")
-    assert "laid on white" in cli("encode", "clear.png", "--bpp", 20, "--steps", 60)[2]
+    assert "transparent pixels become white" in cli("encode", "clear.png", "--bpp", 20, "--steps", 60)[2]
     cli("decode", "clear.siren", "-o", "back.png", "--scale", 2.5)
     with Image.open("back.png") as back:
         assert (back.mode, back.size) == (decoded, (25, 15))

@@ -104,7 +104,7 @@ def test_without_its_picture_a_network_is_compared_with_itself(tmp_path, cli):
     (tmp_path / "cat.png").unlink()
     status, _, err = cli("encode", "--from", "best.ckpt")
     assert status == 0
-    assert "picture is gone" in err
+    assert "picture is missing" in err
     assert 45 < picture_psnr(render(read(tmp_path / "best.siren")), siren.render(model, HEIGHT, WIDTH)) < 55
 
 

@@ -52,7 +52,11 @@ def write(recipe=RECIPE, schedule=SCHEDULE, folder=Path(), encoding="utf-8"):
         ),
         ("  epochs: 2", "\tepochs: 2", "recipe.yaml:4: this line has a tab"),
         ("epochs: 2", "epochs: !!python/object/apply:os.getcwd []", "recipe.yaml:4: train.epochs: the tag"),
-        ("epochs: 2", "epochs: 2\n  validate_every: 30 s", "train.validate_every: seconds would let the clock"),
+        (
+            "epochs: 2",
+            "epochs: 2\n  validate_every: 30 s",
+            "train.validate_every: a time in seconds would make the result",
+        ),
         ("lenet5", "lenet", "recipe.yaml:1: model.name: 'lenet' is not a built-in model. Did you mean 'lenet5'?"),
         (
             "lenet5",

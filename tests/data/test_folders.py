@@ -62,7 +62,7 @@ def test_the_plan_describes_the_data(cli):
         "Examples: 10 train, 30 validation, 4 test.",
         "Classes: 2 (cat, dog).",
         "Files passed over: 1 (train/cat/photo.heic).",
-        "Too small to mean much: the test split. Add data, or raise data.holdout.",
+        "Too small for a reliable metric: the test split. Add data, or raise data.holdout.",
     ]
 
 

@@ -47,6 +47,8 @@ def test_mixed_texts_are_refused_where_labels_are_in_the_loss(tmp_path):
         }
         return compress.run(recipe, out=tmp_path / out)
 
-    with pytest.raises(compress.InputError, match="mix_words: makes texts that the targets don't fit"):
+    with pytest.raises(
+        compress.InputError, match="mix_words: changes the texts, so that their targets no longer apply"
+    ):
         run(0.5, "refused")
     assert run(1.0, "taught")["training"]["epochs"] == 1

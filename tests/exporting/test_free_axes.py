@@ -65,7 +65,7 @@ def branching(condition):
 )
 def test_a_branch_on_a_size_is_refused_with_the_range(condition, keys, holds_for):
     model = branching(condition) if keys is None else compress.quantize(branching(condition), [IDS], **keys)
-    with pytest.raises(FreeAxisError, match=rf"holds only for {holds_for}.*fix the .*size with export\."):
+    with pytest.raises(FreeAxisError, match=rf"is correct only for {holds_for}.*fix the .*size with export\."):
         compress.export(model, IDS, "model.onnx")
     assert not list(Path().iterdir())
 
@@ -123,7 +123,7 @@ def test_dinov2_is_refused_at_its_native_size_and_right_from_another():
     pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "num_hidden_layers": 0, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
     model, free = from_config("Dinov2Model", "Dinov2", **sizes)().eval(), {"pixel_values": [2, 3]}
-    with pytest.raises(FreeAxisError, match=r"holds only for .*== 16"):
+    with pytest.raises(FreeAxisError, match=r"is correct only for .*== 16"):
         compress.export(model, pixels(32)(2, 0), "model.onnx", free_axes=free)
     path = compress.export(model, pixels(48)(2, 0), "model.onnx", free_axes=free)
     for size in ((32, 32), (24, 64)):

@@ -80,10 +80,10 @@ def test_a_model_that_fused_attention_does_not_fit_keeps_its_own(tmp_path, monke
 
 
 def test_a_cache_is_refused_with_the_reason(tmp_path):
-    with pytest.raises(InputError, match="no transformers model that generates"):
+    with pytest.raises(InputError, match="not a transformers model that generates"):
         compress.export(torch.nn.Linear(3, 2), torch.ones(2, 3), tmp_path / "m.onnx", cache=True)
     model = compress.quantize(tiny.decoder(num_hidden_layers=1), [tiny.tokens(4, 12)], activations="static")
-    with pytest.raises(InputError, match="static activation ranges"):
+    with pytest.raises(InputError, match="static quantization"):
         compress.export(model, tiny.tokens(2, 9), tmp_path / "m.onnx", cache=True)
 
 

@@ -220,3 +220,16 @@ def test_a_wrong_translation_is_reported(monkeypatch, caplog):
     with caplog.at_level(logging.WARNING):
         compress.load(exported(Convolutional(), PICTURES[:1]))
     assert "the imported model differs" in caplog.text
+
+
+@pytest.mark.parametrize("fmod", [0, 1])
+def test_a_remainder_of_sizes_follows_its_sign_rule(fmod):
+    text = f"""g (float[n, w] x) => (float[n, w] y) {{
+        width = Shape <start = 1> (x)
+        negative = Neg(width)
+        remainder = Mod <fmod = {fmod}> (negative, three)
+        factor = Cast <to = 1> (remainder)
+        y = Mul(x, factor)
+    }}"""
+    path, x = parsed(text, three=np.array([3])), torch.randn(2, 7)
+    assert_matches(compress.load(path)(x), path, x)

@@ -35,7 +35,8 @@ def explaining_lost_workers() -> Iterator[None]:
         if not isinstance(error, dist.DistError) and not any(name in str(error).lower() for name in ("gloo", "nccl")):
             raise
         raise CompressError(
-            f"worker {os.environ['RANK']} lost another, which died or did not answer within distributed.timeout "
+            f"worker {os.environ['RANK']} lost contact with another worker, which died or did not answer within "
+            f"distributed.timeout "
             f"({first_line(error).rpartition('] ')[2][:100]}). The last checkpoint is intact: continue with --resume."
         ) from None
 
