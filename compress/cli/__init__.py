@@ -93,7 +93,8 @@ class _Messages(logging.Handler):
                 return
             self.shown.add(record.getMessage())
         erase_bar = "\r\033[K" if sys.stderr.isatty() else ""
-        print(f"{erase_bar}{'warning: ' * (record.levelno >= logging.WARNING)}{record.getMessage()}", file=sys.stderr)
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(f"{erase_bar}{prefix}{record.getMessage()}", file=sys.stderr)
 
 
 @contextmanager

@@ -122,7 +122,9 @@ def classifier(args: Namespace) -> int | None:
     folder = next(unused_paths(args.out_dir / name))
     if other:
         write_file(folder / "recipe.yaml", loaded.recipe.as_yaml())
-        arguments += ["--recipe", str(folder / "recipe.yaml"), *["-o", str(folder)] * bool(args.sense)]
+        arguments += ["--recipe", str(folder / "recipe.yaml")]
+        if args.sense:
+            arguments += ["-o", str(folder)]
         status = other.action(other.parse(arguments))
         print(f"The recipe is {folder / 'recipe.yaml'}")
         return status

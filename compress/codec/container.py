@@ -53,7 +53,8 @@ def _header(network: Network, priors: Sequence[int]) -> bytes:
         struct.pack(f"<{layout.channels}e", *network.offset),
     ]
     for matrix, prior in zip(network.matrices, priors, strict=True):
-        words = [prior, *[_STEP_FOR_EACH_ROW] * (len(matrix.steps) > 1), *step_codes(matrix.steps).tolist()]
+        marker = [_STEP_FOR_EACH_ROW] if len(matrix.steps) > 1 else []
+        words = [prior, *marker, *step_codes(matrix.steps).tolist()]
         parts.append(struct.pack(f"<{len(words)}H", *words))
     return b"".join(parts)
 

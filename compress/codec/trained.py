@@ -91,13 +91,14 @@ def _picture(given: Path | None, data: dict[str, Any], layout: Layout) -> Tensor
 
 def _effective(model: nn.Module, name: str) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the weight and bias that a layer computes with, and its quantization steps if a file can keep them."""
-    for layer in quantizers_of(model).layers if is_quantized(model) else ():
-        if layer.name == name and layer.enabled:
-            form = layer.integer_form()
-            by_row = form.smoothing is None and form.group_size is None
-            fits = by_row and form.weight.abs().max() <= MAX_MAGNITUDE
-            weight, bias = form.dequantized()
-            return weight, bias, form.scale.flatten() if fits else None
+    if is_quantized(model):
+        for layer in quantizers_of(model).layers:
+            if layer.name == name and layer.enabled:
+                form = layer.integer_form()
+                by_row = form.smoothing is None and form.group_size is None
+                fits = by_row and form.weight.abs().max() <= MAX_MAGNITUDE
+                weight, bias = form.dequantized()
+                return weight, bias, form.scale.flatten() if fits else None
     linear: Any = model.get_submodule(name)
     return linear.weight, linear.bias, None
 

@@ -212,7 +212,8 @@ class DataSettings(Settings):
             self.refuse(f"for {self.name}", "path")
         if self.name not in ("folder", "tiny-imagenet", "table"):
             self.refuse("for data that is not a folder of images", "memory_mb", "cache", "split_by")
-            self.refuse("for data that is not a folder of images", *["workers", "white"] * (not own_code))
+            if not own_code:
+                self.refuse("for data that is not a folder of images", "workers", "white")
         if self.name == "image":
             kept = ("name", "path", "batch_size", "size", "channels")
             self.refuse("for a single image", *(key for key in type(self).model_fields if key not in kept))

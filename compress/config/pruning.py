@@ -113,7 +113,9 @@ class PruneSettings(PatternSettings):
             raise InputError(f"give either {amounts[0]} or {amounts[1]}, not both.", (amounts[1],))
         elif self.sparsity is None:
             self.refuse(f"with {amounts[0]}, which looks at single weights' magnitudes", "pattern", "criterion")
-            self.refuse(f"with {amounts[0]}", "initial_sparsity", "min_keep", *["scope"] * (amounts == ["threshold"]))
+            self.refuse(f"with {amounts[0]}", "initial_sparsity", "min_keep")
+            if amounts == ["threshold"]:
+                self.refuse("with threshold", "scope")
         if self.sparsity is not None and self.initial_sparsity > self.sparsity:
             raise InputError(f"must not exceed sparsity, {self.sparsity}.", ("initial_sparsity",))
         return self

@@ -87,4 +87,4 @@ def describe(splits: dict[str, Split], labels: list[str] | None, passed_over: li
 
 
 def _first(names: list[str], count: int) -> str:
-    return ", ".join(names[:count] + ["..."] * (len(names) > count))
+    return ", ".join([*names[:count], "..."] if len(names) > count else names)

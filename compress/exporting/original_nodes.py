@@ -114,14 +114,15 @@ def sink_constants(graph: ir.Graph) -> None:
         return homes.pop() if len(homes) == 1 and not any(value.is_graph_output() for value in values) else None
 
     constants, unpacking = set(graph.initializers.values()), []
-    for node in graph if subgraphs else ():
-        if (
-            node.inputs
-            and constants.issuperset(filter(None, node.inputs))
-            and not node.op_type.startswith(("If", "Loop"))
-        ):
-            constants.update(node.outputs)
-            unpacking.append(node)
+    if subgraphs:
+        for node in graph:
+            if (
+                node.inputs
+                and constants.issuperset(filter(None, node.inputs))
+                and not node.op_type.startswith(("If", "Loop"))
+            ):
+                constants.update(node.outputs)
+                unpacking.append(node)
     for node in reversed(unpacking):
         if (subgraph := sole_reader(node.outputs)) is not None:
             graph.remove(node)

@@ -66,10 +66,11 @@ def call_hooks(graph: fx.Graph, path: str, module: nn.Module) -> None:
         hooked = _insert(graph, inside[0], path, _run_pre_hooks, *arguments)
         arguments[0].replace_all_uses_with(hooked, lambda user: user in inside)
         arguments = (hooked,)
-    for end in ends if forward_hooks(module) else ():
-        users, hooked = list(end.users), _insert(graph, end.next, path, _run_forward_hooks, arguments, end)
-        for user in users:
-            user.replace_input_with(end, hooked)
+    if forward_hooks(module):
+        for end in ends:
+            users, hooked = list(end.users), _insert(graph, end.next, path, _run_forward_hooks, arguments, end)
+            for user in users:
+                user.replace_input_with(end, hooked)
 
 
 def _insert(graph: fx.Graph, before: fx.Node, path: str, function: Callable[..., Any], *args: Any) -> fx.Node:

@@ -108,7 +108,8 @@ def feeds(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> list[dict[fx.Nod
         traced = parts[call.path][-1].meta["part"].arguments
         given = by_name(model.get_submodule(call.path), call.args, call.kwargs)
         if outline(kept := {name: given.get(name) for name in traced}) == traced:
-            found += [{}] * (turns[call.path] == len(found))
+            if turns[call.path] == len(found):
+                found.append({})
             found[turns[call.path]] |= feed_of(model, parts[call.path], Call(call.path, (), kept))
             turns[call.path] += 1
     return found

@@ -53,8 +53,9 @@ class Rewritten:
         The other parts keep their own code, which is not limited to calls like the traced one.
         """
         state, nodes = state_of(model), [parts_of(graph) for graph in graphs.values()]
-        for path in nodes[0] if everywhere else ():
-            nodes[0][path][-1].meta["edited"] = True
+        if everywhere:
+            for path in nodes[0]:
+                nodes[0][path][-1].meta["edited"] = True
         if edited := [
             path for path in nodes[0] if any(node.meta.get("edited") for parts in nodes for node in parts[path])
         ]:
@@ -68,8 +69,9 @@ class Rewritten:
     @staticmethod
     def uninstall(model: nn.Module) -> None:
         state = state_of(model)
-        for path in state.rewritten.paths if state.rewritten else ():
-            state.replace_forward(model.get_submodule(path), None)
+        if state.rewritten:
+            for path in state.rewritten.paths:
+                state.replace_forward(model.get_submodule(path), None)
         state.rewritten = state.patches = None
 
     def recompute_in(self, regions: Regions) -> None:

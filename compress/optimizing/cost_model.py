@@ -155,10 +155,11 @@ class CostModel:
     def layer_kl(self) -> Vector:
         """For each layer, the KL divergence caused by noise that has the same energy as the layer's output."""
         found = {}
-        for problem in self._walk.problems(self.layers) if self._walk else ():
-            found[problem.name] = problem.sensitivity * sum(
-                float(part.errors(0 * part.weight).sum()) for part in problem.slices
-            )
+        if self._walk:
+            for problem in self._walk.problems(self.layers):
+                found[problem.name] = problem.sensitivity * sum(
+                    float(part.errors(0 * part.weight).sum()) for part in problem.slices
+                )
         return np.array([found.get(name, np.median([*found.values()] or [1])) for name in self.layers])
 
     @cached_property

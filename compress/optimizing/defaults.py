@@ -195,7 +195,9 @@ def _as_in_training(data: dict[str, Any], trained_on: dict[str, Any]) -> Overrid
     """Return the overrides for the data splits. A run's own are kept, so its training data is never held out."""
     if trained_on.get("name") != data["name"]:
         return [("data.holdout", _HOLDOUT)]
-    keys = ["holdout", "split_seed", *["split_by"] * (data["name"] == "folder")]
+    keys = ["holdout", "split_seed"]
+    if data["name"] == "folder":
+        keys.append("split_by")
     return [(f"data.{key}", ({"split_by": "position"} | trained_on)[key]) for key in keys]
 
 

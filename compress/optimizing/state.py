@@ -60,7 +60,7 @@ class SearchState:
             ladder.append("in groups")
         elif 0 < goal.bound < float("inf"):
             ladder.append("sensitive in float")
-        if self.result_of(Trial("careful")):
+        if "quick" in ladder and self.result_of(Trial("careful")):
             ladder.remove("quick")
         for precision in ladder:
             if (found := self.result_of(Trial(precision))) is None:
@@ -79,7 +79,9 @@ class SearchState:
         It is weight-only int8 if that is accurate enough, since the file is still four times smaller. Under limits,
         files rank by accuracy alone, so it is float.
         """
-        for precision in () if self.goal.limits else WEIGHTS_ONLY:
+        if self.goal.limits:
+            return "float"
+        for precision in WEIGHTS_ONLY:
             if (found := self.result_of(Trial(precision))) is None or self.goal.is_accurate(found):
                 return precision
         return "float"

@@ -53,9 +53,10 @@ class OnnxSource:
     def own_metadata(self) -> dict[str, Any]:
         """These are the entries that nncompress has written, if the file comes from it."""
         found = {}
-        for key in _OWN_KEYS if self.signature.metadata.keys() >= {"mean", "std", "labels"} else ():
-            with suppress(ValueError):
-                found[key] = json.loads(self.signature.metadata.get(key, "null"))
+        if self.signature.metadata.keys() >= {"mean", "std", "labels"}:
+            for key in _OWN_KEYS:
+                with suppress(ValueError):
+                    found[key] = json.loads(self.signature.metadata.get(key, "null"))
         return {key: value for key, value in found.items() if value is not None}
 
     def _literal(self, key: str) -> Any:

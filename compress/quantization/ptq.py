@@ -126,12 +126,14 @@ class Quantization(Policy):
                     "output. Its weights are intact. Exclude the layers whose tensors its code uses in other ways."
                 )
         for key, layer in zip(placement["layers"], quantizers.layers, strict=True):
-            for quantizer in filter(None, (layer, layer.source)) if key in factors else ():
-                quantizer.smoothing.copy_(factors[key])
+            if key in factors:
+                for quantizer in filter(None, (layer, layer.source)):
+                    quantizer.smoothing.copy_(factors[key])
             is_searched_later = refits and layer.operation.kind != "embedding"
             calibrate_weights(layer, may_clip=not (settings.rules or is_searched_later))
-        for quantizer in quantizers.activations if ranges else ():
-            quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
+        if ranges:
+            for quantizer in quantizers.activations:
+                quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
         if refits and (layers := multiplying_layers(quantizers, graph)):
             round_in_sequence(model, graph, layers, batches, settings, self.samples.deadline)
             round_recurrent_weights(model)

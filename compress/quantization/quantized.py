@@ -275,7 +275,9 @@ def _rewrite(model: nn.Module, graph: fx.Graph, placement: Placement, alone: Col
 def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str, kind: str) -> None:
     ends = []
     for node in filter(None, (layer, norm)):
-        ends += [node.target] * (node.op == "call_module") + node.meta.get("ends", [])
+        if node.op == "call_module":
+            ends.append(node.target)
+        ends += node.meta.get("ends", [])
     if norm is not None:
         norm.replace_all_uses_with(layer)
         layer.graph.erase_node(norm)

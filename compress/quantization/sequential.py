@@ -63,9 +63,10 @@ def round_in_sequence(
                 if following:
                     dense.advance(following[0])
             first = 0
-            for node in group if seen.rows else ():
-                outputs = slice(first, first := first + len(layers[node].weight))
-                _round(layers[node], tied[node], seen, outputs, settings)
+            if seen.rows:
+                for node in group:
+                    outputs = slice(first, first := first + len(layers[node].weight))
+                    _round(layers[node], tied[node], seen, outputs, settings)
             if is_large:
                 release_freed_memory()
 

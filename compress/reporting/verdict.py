@@ -82,7 +82,8 @@ def _cost(report: Report, drop: Report, split: str) -> str:
         low, high = sorted(sign * drop[key] for key in ("low", "high"))
         cost += f" (95% interval {shown(low)} to {shown(high)})"
     how = {"measured": "measured on", "estimated": "judged against the baseline's answers on", "cosine": "on"}[kind]
-    return f"{cost}, {how} {_examples(report, drop['examples'], split)}{' without labels' * (kind != 'measured')}"
+    unlabelled = "" if kind == "measured" else " without labels"
+    return f"{cost}, {how} {_examples(report, drop['examples'], split)}{unlabelled}"
 
 
 def decision_lines(report: Report) -> list[str]:

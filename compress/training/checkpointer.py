@@ -61,8 +61,9 @@ class Checkpointer:
 
     def settle(self) -> None:
         """Pass the offers that are buffered on the device to the tracker."""
-        for entry, values in self._tracked.drain() if self._tracked else ():
-            self._push(entry, values)
+        if self._tracked:
+            for entry, values in self._tracked.drain():
+                self._push(entry, values)
 
     def _push(self, entry: Entry, values: Sequence[Tensor] | None) -> None:
         self.latest = entry

@@ -94,8 +94,9 @@ class MetricsLog:
                     file.write(f"{json.dumps(line)}\n")
             except OSError as error:
                 raise write_failure(self.path, error) from error
-        for name, value in figures.items() if self._board else ():
-            self._board.add_scalar(name, value, step)
+        if self._board:
+            for name, value in figures.items():
+                self._board.add_scalar(name, value, step)
         summary = "  ".join(f"{name} {value:.4g}" for name, value in figures.items() if name != "lr")
         self.bar.set_postfix_str(summary, refresh=False)
         if (due := step * _LINES_WHEN_PIPED // max(self.total, 1)) > self._printed:

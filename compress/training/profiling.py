@@ -96,9 +96,10 @@ def profile(trainer: Trainer, steps: int, after_imports: int, trace: Path | None
     traffic = {key: value - before[key] for key, value in trainer.traffic().items()}
     # Gradients are coded and sent inside the backward pass, and weights after the policies have acted.
     within = "compression" if trainer.replica and trainer.replica.trains_apart else "backward"
-    for phase in ("compression", "communication") if traffic else ():
-        stopwatch.totals[within] -= traffic[f"{phase}_seconds"]
-        stopwatch.totals[phase] += traffic[f"{phase}_seconds"]
+    if traffic:
+        for phase in ("compression", "communication"):
+            stopwatch.totals[within] -= traffic[f"{phase}_seconds"]
+            stopwatch.totals[phase] += traffic[f"{phase}_seconds"]
     peak, on_cuda, busy_share = peak_resident_bytes() - after_imports, device.type == "cuda", None
     if trace or on_cuda or trainer.group.size > 1:  # workers must take the same steps
         with torch.profiler.profile() as profiler:

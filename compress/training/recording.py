@@ -122,7 +122,8 @@ class Recording(TorchDispatchMode):
             return owner.new_empty(0, dtype=view.dtype).set_(owner.untyped_storage(), *view.geometry)
 
         for index, (func, views, blocks) in enumerate(self._calls):
-            for block in released.get(index - 1, ()) if index else ():
-                memory.pop(block, None)
+            if index > 0:
+                for block in released.get(index - 1, ()):
+                    memory.pop(block, None)
             args, kwargs = tree_map_only(_View, tensor_at, views)
             memory.update(zip(blocks, tensors_in(func(*args, **kwargs)), strict=True))

@@ -49,8 +49,9 @@ def _supervise(workers: list[subprocess.Popen[bytes]]) -> int:
             time.sleep(0.05)
         except KeyboardInterrupt:
             # On Windows, Ctrl-C has reached them already, and SIGTERM would kill them unsaved.
-            for worker in workers if sys.platform != "win32" else ():
-                worker.send_signal(signal.SIGTERM)  # they save, and stop together
+            if sys.platform != "win32":
+                for worker in workers:
+                    worker.send_signal(signal.SIGTERM)  # they save, and stop together
         # After a failure, the other workers get a grace period to report their errors. One that hangs is killed.
         if deadline is None and any(status not in (None, 0, 130) for status in statuses):
             deadline = time.monotonic() + _GRACE_SECONDS
