@@ -45,8 +45,6 @@ def span_tokens(table: Table, tokenizer: Any, settings: DataSettings) -> Tokens:
     if len(settings.inputs or ()) != 2:
         raise InputError("must be two columns for a span: the question, and then its context.", ("inputs",))
     require_fast(tokenizer, "spans")
-    if len(settings.inputs) != 2:
-        raise InputError("ranking needs two input columns. Name the question and the paragraph.", ("inputs",))
     questions, contexts = (table.column(name) for name in settings.inputs or ())
     encoded = tokenizer(
         questions, contexts, truncation=True, max_length=settings.max_length, return_attention_mask=True
@@ -91,6 +89,8 @@ def as_ranking(table: Table, settings: DataSettings) -> Table:
     from the same article.
     """
     assert settings.inputs and settings.target
+    if len(settings.inputs) != 2:
+        raise InputError("ranking needs two input columns. Name the question and the paragraph.", ("inputs",))
     questions, contexts = (table.column(name) for name in settings.inputs)
     paragraphs = list(dict.fromkeys(contexts))
     if len(paragraphs) < 2:
