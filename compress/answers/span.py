@@ -146,7 +146,7 @@ class Span(Logits):
         if "max_length" not in about:
             return ["print(outputs)  # the start and end logits of each token"]
         lines = [
-            "start, end = output[0].T if output.ndim == 3 else (outputs[0][0], outputs[1][0])",
+            "start, end = outputs[0][0].T if outputs[0].ndim == 3 else (outputs[0][0], outputs[1][0])",
             "inside = [number for number, part in enumerate(tokens.sequence_ids) if part == 1]",
             f"spans = [(first, last) for first in inside for last in inside if 0 <= last - first < {LONGEST_ANSWER}]",
             "first, last = max(spans, key=lambda span: start[span[0]] + end[span[1]])",

@@ -86,7 +86,7 @@ def _run_sweep(sweep: Sweep) -> int:
 @verb(
     "init",
     "write a starting recipe and schedule for your model and data",
-    option("--model", help="built in, torchvision/NAME, timm/NAME, transformers/NAME or file.py:factory"),
+    option("--model", help="built in, an ONNX file, torchvision/NAME, timm/NAME, transformers/NAME or file.py:factory"),
     option("--data", help="a folder of images, a table, a picture, a data set's name or file.py:factory"),
     option("--inputs", nargs="+", metavar="COLUMN", help="a table's input columns (default: inferred)"),
     option("--target", metavar="COLUMN", help="a table's column to predict (default: inferred)"),

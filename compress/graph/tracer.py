@@ -49,6 +49,13 @@ class Tracer(fx.Tracer):
         self._overwritten: dict[fx.Node, fx.Node] = {}
         self._evaluating = False
 
+    def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
+        """Trace, and then free the example's activations, which a reference cycle would keep in memory."""
+        try:
+            return super().trace(root, concrete_args)
+        finally:
+            self.values.clear()
+
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return Proxy(node, self)
 

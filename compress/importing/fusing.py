@@ -194,7 +194,7 @@ class FuseAttention(_Fusion):
         """
         readers = {reader.op_type: reader for reader in softmax.outputs[0].consumers()}
         is_guarded = readers.keys() == {"IsNaN", "Where"} and readers["Where"].inputs[0] is readers["IsNaN"].outputs[0]
-        return readers["Where"] if is_guarded else softmax
+        return readers["Where"] if is_guarded and _scalar(readers["Where"].inputs[1]) == 0 else softmax
 
     @classmethod
     def _without_masks(cls, scores: Any) -> tuple[Any, list[tuple[ir.Node, int]]]:

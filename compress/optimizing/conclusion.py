@@ -111,11 +111,10 @@ def _choices(store: CandidateStore, state: SearchState) -> list[str]:
     if quantized and state.precision in ("float", *WEIGHTS_ONLY):
         is_slow = state.is_slower_than_float(quantized[0])
         why = "is no faster than float here" if is_slow else "loses more than the bound allows"
-        what = (
-            "pruning is in float"
-            if state.precision == "float"
-            else "only the weights are int8, and it computes in float"
-        )
+        if store.best and store.best.trial.precision in WEIGHTS_ONLY:
+            what = "only the weights are int8, and it computes in float"
+        else:
+            what = "the file stays in float"
         notes.append(f"int8 {why}, so {what}.")
     if store.best and store.best.drop and store.best.drop.may_be_memorized:
         notes.append(

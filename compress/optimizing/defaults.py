@@ -142,7 +142,8 @@ def _fit_to_time(experiment: Experiment, seconds: float) -> Overrides:
         keys.append(("data.batch_size", size))
     if task.settings.evaluation_limit is None and (limit := _evaluation_limit(experiment, seconds)):
         log.info(
-            f"The time limit allows judging on {limit:,} validation and test examples. More {option('seconds')} allow "
+            f"The time limit allows judging on {limit:,} examples, for validation and test together. More "
+            f"{option('seconds')} allow "
             f"more."
         )
         limit_evaluation(task.data.splits, limit)

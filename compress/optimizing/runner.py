@@ -9,8 +9,9 @@ from pathlib import Path
 
 from torch import nn
 
+from compress.config.spelling import option
 from compress.core.devices import collect_garbage
-from compress.errors import CompressError, Interrupted, first_line
+from compress.errors import CheckError, CompressError, InputError, Interrupted, first_line
 from compress.exporting.latency import runs_here
 from compress.importing.importer import original_file
 from compress.optimizing.building import Builder, Built
@@ -45,6 +46,8 @@ class TrialRunner:
                 if not original_file(baseline):  # A user's own file has just been compared with its model.
                     first.checks.append(judge.check_float_file(path, baseline, was_trained_here))
                 first.figures["latency_ms"] = judge.latencies_ms(path)[0]
+        else:
+            self._require_same_model(store.path_of(first), was_trained_here)
         self.status.begin("Judging the float file")
         first.drop = judge.adopt_float_file(store.path_of(first), was_trained_here)
         task = self.experiment.task
@@ -56,6 +59,16 @@ class TrialRunner:
         if not store.history:
             self._admit(first, Plan("float"), Built(baseline, []), goal)
         return goal
+
+    def _require_same_model(self, float_file: Path, was_trained_here: bool) -> None:
+        """Raise if the model no longer matches the float file, against which all earlier candidates were judged."""
+        try:
+            self.judge.check_float_file(float_file, self.builder.baseline, was_trained_here)
+        except CheckError as error:
+            raise InputError(
+                f"the model has changed since this search began: it no longer gives the answers of {float_file}. "
+                f"Restore it to resume, or start a new search with another {option('out')}."
+            ) from error
 
     def _judge_earlier_files(self, goal: Goal) -> None:
         """Evaluate the files from a record of format 1 again. If its best now misses the goal, restart from float."""

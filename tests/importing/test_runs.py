@@ -89,7 +89,7 @@ def test_text_is_tokenized_by_the_files_beside_the_model(length):
     assert interface("run/model.onnx") == interface(path) and Path("run/deploy/tokenizer.json").exists()
 
 
-def test_optimize_shrinks_a_file_with_a_state_from_arrays():
+def test_optimize_shrinks_a_file_with_a_state_from_arrays_and_does_not_resume_with_another(capsys):
     path, random = parsed(STATEFUL, **STATEFUL_WEIGHTS), np.random.default_rng(0)
     np.savez("data.npz", audio=random.normal(size=(60, 64)), state=random.normal(size=(60, 2, 32)), rate=16000)
     report = compress.optimize(path, "data.npz", max_bytes=8000, out="run")
@@ -97,6 +97,10 @@ def test_optimize_shrinks_a_file_with_a_state_from_arrays():
     assert interface("run/model.onnx") == interface(path) and "If" in [
         n.op_type for n in onnx.load("run/model.onnx").graph.node
     ]
+
+    parsed(STATEFUL, **dict(reversed(STATEFUL_WEIGHTS.items())))  # This draws other weights.
+    assert main(["optimize", "--resume", "run", "--seconds", "5"]) == 2
+    assert "the model has changed since this search began" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
