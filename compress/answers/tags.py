@@ -97,8 +97,8 @@ class Tags(Logits):
 
     def _counts(self, found: list[set[Entity]], truth: list[set[Entity]], prefix: str, device: torch.device) -> Columns:
         support, recalled = torch.zeros(2, len(found), len(self._classes)).numpy()
-        for sentence, (predicted, true) in enumerate(zip(found, truth, strict=True)):
-            if self._classes:
+        if self._classes:
+            for sentence, (predicted, true) in enumerate(zip(found, truth, strict=True)):
                 for item in true:
                     support[sentence, item.type] += 1
                     recalled[sentence, item.type] += item in predicted

@@ -17,6 +17,8 @@ from compress.graph.parts import feeds, runner_for
 Batches = Callable[[], Iterator[Inputs]]
 Observers = Mapping[fx.Node, Callable[[Tensor], None]]
 Values = dict[fx.Node, Callable[[], Any]]
+_LARGE_MODEL = 10_000_000
+"""Above this many parameters, forward passes take most of the time."""
 _NONE: Observers = {}
 
 
@@ -93,3 +95,8 @@ def observe(
 ) -> None:
     """Run the observers in a single pass. Their statistics must be small enough to fit in memory together."""
     Calibration(model, graph, batches).advance(None, inputs, outputs)
+
+
+def has_costly_passes(model: nn.Module) -> bool:
+    """Return whether forward passes take most of a calibration's time, so that they should multiply in bfloat16."""
+    return sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL

@@ -61,9 +61,14 @@ def _foldable(graph: fx.Graph, model: nn.Module) -> dict[str, str]:
     return found
 
 
+def node_tensors(node: fx.Node, model: nn.Module) -> dict[str, Tensor]:
+    """Return the stored tensors that a layer or a norm reads, by their roles, such as `weight`."""
+    return {role: tensor_at(model, name) for role, name in (tensor_names(node, model) or {}).items()}
+
+
 def gain_of_norm(norm: fx.Node, model: nn.Module) -> Tensor:
     """Return the factor that a batch norm's node applies to each channel in evaluation."""
-    tensors = {role: tensor_at(model, name) for role, name in (tensor_names(norm, model) or {}).items()}
+    tensors = node_tensors(norm, model)
     return batch_norm_gain(tensors.get("weight"), tensors["running_var"], argument(norm, model, 7, "eps", 1e-5))
 
 

@@ -187,9 +187,6 @@ class CostModel:
     def macs(self, allocation: Allocation) -> float:
         return float(self.macs_of @ self.kept(allocation)[1])
 
-    def share_of_macs(self, allocation: Allocation) -> float:
-        return self.macs(allocation) / max(float(self.macs_of.sum()), 1)
-
     def latency_ms(self, allocation: Allocation) -> float:
         """Return the summed latency of the layers. A tiny term in MACs keeps equal timings from stalling `descend`."""
         table, timed = self._table

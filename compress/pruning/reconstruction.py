@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.answers.inference import answer_of
-from compress.calibration.engine import Calibration
+from compress.calibration.engine import Calibration, has_costly_passes
 from compress.calibration.hessian import Regression
 from compress.calibration.sensitivity import sensitivities
 from compress.core.devices import release_freed_memory, rough_products
@@ -30,8 +30,6 @@ from compress.pruning.surgeon import LeastSquares
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
 _ONE_HELD_OUT_OF = 4
 _CACHE_BYTES = 3 << 27
-_LARGE_MODEL = 10_000_000
-"""Above this many parameters, forward passes take most of the time, so they may multiply in bfloat16."""
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
 
 
@@ -105,7 +103,7 @@ class Reconstruction:
             Calibration(model, self.graph, batches, _CACHE_BYTES) for model in (self.model, dense) if model is not None
         ]
         costs = [tensor_at(self.model, name)[0].numel() ** 0.5 for name in chosen]
-        is_large = sum(parameter.numel() for parameter in self.model.parameters()) > _LARGE_MODEL
+        is_large = has_costly_passes(self.model)
         for name, node in progress(list(chosen.items()), "Refitting" if dense else "Measuring", costs):
             self.samples.deadline.check()
             release_freed_memory()

@@ -12,8 +12,8 @@ from torch import Tensor, fx, nn
 
 from compress.core.modules import tensor_at
 from compress.core.state import Placement
-from compress.graph.folding import by_key, foldable_norms, gain_of_norm, readers, weight_uses
-from compress.graph.operators import argument, layer_type, operator_of, shape_of, source_of, tensor_names, weight_name
+from compress.graph.folding import by_key, foldable_norms, gain_of_norm, node_tensors, readers, weight_uses
+from compress.graph.operators import argument, layer_type, operator_of, shape_of, source_of, weight_name
 from compress.graph.rewritten import Graphs
 
 # Activations are equalized only partly, because a channel that was small in calibration is clipped if other inputs make
@@ -86,13 +86,9 @@ def _streams(model: nn.Module, graphs: Graphs) -> list[_Stream]:
     return streams
 
 
-def _tensors(model: nn.Module, node: fx.Node) -> dict[str, Tensor]:
-    return {role: tensor_at(model, name) for role, name in (tensor_names(node, model) or {}).items()}
-
-
 def _written_range(model: nn.Module, writer: fx.Node) -> Tensor:
     """Return the largest absolute weight of each filter, with the batch norm folded in."""
-    tensors = _tensors(model, writer)
+    tensors = node_tensors(writer, model)
     if "running_var" not in tensors:
         return tensors["weight"].flatten(1).abs().amax(1)
     return _written_range(model, source_of(writer)) * gain_of_norm(writer, model).abs()
@@ -100,11 +96,11 @@ def _written_range(model: nn.Module, writer: fx.Node) -> Tensor:
 
 def _rescale(model: nn.Module, stream: _Stream, factors: Tensor) -> None:
     for writer in stream.writers:
-        for role, tensor in _tensors(model, writer).items():
+        for role, tensor in node_tensors(writer, model).items():
             if role in ("weight", "bias"):
                 tensor.mul_(factors.view(-1, *[1] * (tensor.ndim - 1)))
     for reader in stream.readers:
-        weight = _tensors(model, reader)["weight"]
+        weight = node_tensors(reader, model)["weight"]
         groups = argument(reader, model, 6, "groups", 1)
         columns = factors.view(groups, -1).repeat_interleave(len(weight) // groups, 0)
         weight.div_(columns.view(*columns.shape, *[1] * (weight.ndim - 2)))

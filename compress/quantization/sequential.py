@@ -12,7 +12,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, fx, nn
 
-from compress.calibration.engine import Batches, Calibration
+from compress.calibration.engine import Batches, Calibration, has_costly_passes
 from compress.calibration.hessian import Hessian, Regression, outlier_factors
 from compress.config.quantization import QuantizeSettings
 from compress.core.deadline import Deadline
@@ -30,8 +30,6 @@ from compress.quantization.rounding import round_compensated
 _STEP_TOWARD_DENSE = 0.5
 """Weights move this share of the way to their least-squares fit. The whole way would overfit the calibration data."""
 _RIDGE = 0.02
-_LARGE_MODEL = 10_000_000
-"""Above this many parameters, the two passes take most of the time, so they multiply in bfloat16 if the CPU has it."""
 _TABLE_DAMPING = 0.05
 """The extra damping of a weight that is tied to an embedding, whose look-ups gain nothing from compensation."""
 
@@ -47,7 +45,7 @@ def round_in_sequence(
 ) -> None:
     quantizers = quantizers_of(model)
     dense, rounded = (Calibration(model, graph, batches) for _ in range(2))
-    is_large = sum(parameter.numel() for parameter in model.parameters()) > _LARGE_MODEL
+    is_large = has_costly_passes(model)
     products = rough_products if is_large else nullcontext
     groups = list(_siblings(layers))
     # Rounded weights are written into the model, so both passes can run with the quantizers off.
