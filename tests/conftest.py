@@ -24,10 +24,16 @@ torch.set_num_threads(1)
 
 @pytest.fixture(scope="session", autouse=True)
 def _without_repeated_work():
-    """torch parses all its ONNX operators anew for each export, and the collector rescans all that is imported."""
+    """torch builds its tables of operators anew for each export, and the collector rescans all that is imported."""
+    from torch.export import decomp_utils, exported_program
     from torch.onnx._internal._lazy_import import onnxscript_apis
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
 
     with pytest.MonkeyPatch.context() as patch:
+        composite_operators = functools.cache(decomp_utils._collect_all_valid_cia_ops)
+        for module in (decomp_utils, exported_program):
+            patch.setattr(module, "_collect_all_valid_cia_ops", composite_operators)
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
         patch.setattr(onnxscript_apis, "get_torchlib_ops", functools.cache(onnxscript_apis.get_torchlib_ops))
         gc.freeze()
         yield

@@ -78,7 +78,8 @@ class Transcript(TokenLogits):
         tokenizer, rules = self.context.tokenizer, self.context.decoding
         if rules is None:
             return [tokenizer.decode(row).strip() for row in rows]
-        return [tokenizer.decode(row[len(rules.prompt) :], skip_special_tokens=True).strip() for row in rows]
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return [tokenizer.decode(row[len(rules.prompt) :], **options).strip() for row in rows]
 
     def measure(self, outputs: Any, examples: Examples) -> Columns:
         assert examples.records is not None

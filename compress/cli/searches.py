@@ -1,5 +1,6 @@
 """The `optimize` and `search` verbs, which find a schedule automatically. Both run the same search."""
 
+import logging
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -18,6 +19,7 @@ from compress.reporting.tables import report_text
 if TYPE_CHECKING:
     from compress.optimizing.conclusion import Outcome
 
+log = logging.getLogger(__name__)
 _MAX_BYTES = option("--max-bytes", type=positive, metavar="N", help="the size of model.onnx")
 _OUT = out("DIR", "default: a new folder under runs/")
 _USUAL_SECONDS = 600
@@ -63,12 +65,13 @@ def optimize(args: Namespace) -> int:
     if args.data is None:
         raise InputError("name a model and its data, as in: nncompress optimize timm/resnet18.a1_in1k my-photos/")
     settings = [*answer_overrides(args.answer), *timing_overrides(args.batch, args.threads), *overrides(args)]
+    folder, seconds = args.out or new_folder("optimize"), args.seconds or _USUAL_SECONDS
+    log.info(f"[{seconds:.0f} s left] Loading the model and the data.")
 
     from compress.optimizing.defaults import Request, recipe_for
     from compress.optimizing.goal import Goal
     from compress.optimizing.search import search_recipe
 
-    folder, seconds = args.out or new_folder("optimize"), args.seconds or _USUAL_SECONDS
     request = Request(args.model, args.data, args.weights, args.inputs, args.target, settings, args.trust_code)
     loaded, like = recipe_for(request, folder, seconds)
     goal = Goal(args.max_drop, {"bytes": args.max_bytes} if args.max_bytes else {}, args.speedup)

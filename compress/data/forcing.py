@@ -29,23 +29,23 @@ class TeacherForced:
 
     def __init__(self, source: Source, rules: Decoding) -> None:
         vars(self).update(vars(source))  # Splits read its lengths, names and records, and a fingerprint its tensors.
-        self._source, self._generated = source, dict[int, list[int]]()
+        self.encoder_inputs, self._generated = source, dict[int, list[int]]()
         self._prompt = [rules.languages[0] if token is None else token for token in rules.prompt]
         self.generate: Callable[[Inputs], list[int]] | None = None
         """Generates an example's tokens. It is set once the model is built. Until then, the decoder gets the prompt."""
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self.encoder_inputs)
 
     def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[PendingBatch]:
         ahead, behind = tee(requests)
-        for pending, request in zip(self._source.fetch(ahead, device), behind, strict=False):
+        for pending, request in zip(self.encoder_inputs.fetch(ahead, device), behind, strict=False):
             forced = decoder_inputs([self._tokens_of(number, device) for number in request.numbers.tolist()])
             yield pending.then(_add_decoder_inputs, **{name: each.numpy() for name, each in forced.items()})
 
     def _tokens_of(self, number: int, device: torch.device) -> list[int]:
         if self.generate and number not in self._generated:
-            one: Any = next(self._source.fetch([Request(np.array([number]))], device)).ready(device).inputs
+            one: Any = next(self.encoder_inputs.fetch([Request(np.array([number]))], device)).ready(device).inputs
             self._generated[number] = self.generate(one)
         tokens = self._generated.get(number, self._prompt)
         return tokens + tokens[-1:] * (_FEWEST_TOKENS - len(tokens))

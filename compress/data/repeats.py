@@ -1,14 +1,17 @@
 """Finding validation and test examples that repeat training examples, which makes a model look better than it is."""
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from compress.core.inputs import tensors_in
 from compress.data.folders import ImageFiles
+from compress.data.forcing import TeacherForced
 from compress.data.sources import Request, Split, Streamed
+from compress.data.speech import Recordings
 from compress.data.text import Tokens
 
 _NOTABLE_SHARE = 0.01
@@ -44,12 +47,16 @@ def _identities(split: Split) -> list[Hashable]:
 
 def _of_examples(split: Split) -> list[Hashable]:
     source, numbers = split.source, split.numbers
+    if isinstance(source, TeacherForced):  # Its decoder inputs follow from the others, and take long to generate.
+        source = source.encoder_inputs
+    if isinstance(source, Recordings):
+        return _of_files(source.paths, numbers)
     if isinstance(source, Tokens) and source.names:
         return [" ".join(source.names[number].split()) for number in numbers.tolist()]
     if isinstance(source, Streamed):
         numbers = numbers[:_MOST_STREAMED]
         if isinstance(files := source.dataset, ImageFiles):
-            return [hashlib.sha1(Path(files.paths[number]).read_bytes()).digest() for number in numbers.tolist()]
+            return _of_files(files.paths, numbers)
     identities: list[Hashable] = []
     requests = (Request(piece.numpy()) for piece in numbers.split(256))
     device = next((each.device for each in tensors_in(vars(source))), torch.device("cpu"))
@@ -68,3 +75,7 @@ def _of_examples(split: Split) -> list[Hashable]:
                 digest.update(values.contiguous().view(-1).view(torch.uint8).numpy().data)
             identities.append(digest.digest())
     return identities
+
+
+def _of_files(paths: Sequence[str | Path], numbers: Tensor) -> list[Hashable]:
+    return [hashlib.sha1(Path(paths[number]).read_bytes()).digest() for number in numbers.tolist()]

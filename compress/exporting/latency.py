@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import itertools
 import platform
 import re
 import statistics
@@ -19,6 +20,13 @@ _thread_clock = time.thread_time if sys.platform == "linux" else time.perf_count
 """The thread's CPU clock on Linux. Elsewhere that is too coarse, so the wall clock is used."""
 _SECONDS_OF_A_LONG_RUN = 0.2
 """A run that takes this long gains nothing from a warm CPU cache, so it gets no warm-up run."""
+_SECONDS_OF_A_TURN, _MOST_RUNS_IN_A_TURN = 0.03, 16
+"""A file runs several times in its turn, because one warm-up run does not refill the CPU's cache.
+
+With one run a turn, int8 MiniLM took 1.7 ms beside its float file, and 1.2 ms alone.
+"""
+_FEWEST_TURNS, _RUNS_A_SECOND = 5, 400
+"""Timing ends early once a file has had this many runs for each second that was allowed."""
 
 
 def runs_here(target: str) -> bool:
@@ -62,15 +70,24 @@ def latency_table(
 
 def _in_turns(runs: Sequence[Callable[[], object]], clock: Callable[[], float], seconds: float) -> list[float]:
     times: list[list[float]] = [[] for _ in runs]
-    deadline = time.perf_counter() + seconds
-    while len(times[0]) < 5 or (time.perf_counter() < deadline and len(times[0]) < 400 * seconds):
+    deadline, turns = time.perf_counter() + seconds, 0
+    turn_seconds = min(_SECONDS_OF_A_TURN, seconds / (_FEWEST_TURNS * len(runs)))
+    while turns < _FEWEST_TURNS or (time.perf_counter() < deadline and len(times[0]) < _RUNS_A_SECOND * seconds):
         for run, samples in zip(runs, times, strict=True):
             if not samples or samples[-1] < _SECONDS_OF_A_LONG_RUN:
                 run()  # This brings the model's weights back into the cache.
-            start = clock()
-            run()
-            samples.append(clock() - start)
+            samples += _one_turn(run, clock, turn_seconds)
+        turns += 1
     return [1000 * statistics.quantiles(samples, method="inclusive")[0] for samples in times]
+
+
+def _one_turn(run: Callable[[], object], clock: Callable[[], float], seconds: float) -> list[float]:
+    """Time consecutive runs for about this many seconds, and at least one."""
+    stamps = [clock()]
+    while len(stamps) == 1 or (stamps[-1] - stamps[0] < seconds and len(stamps) <= _MOST_RUNS_IN_A_TURN):
+        run()
+        stamps.append(clock())
+    return [end - start for start, end in itertools.pairwise(stamps)]
 
 
 def _prepared_runs(

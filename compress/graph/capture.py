@@ -1,6 +1,6 @@
 """Capture of a model's training and evaluation graphs, with the shape of every value."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -23,6 +23,7 @@ from compress.graph.proxy import guard
 from compress.graph.rewritten import Graphs, Rewritten
 from compress.graph.tracer import CONSTANT, Untraceable, trace, without_data
 
+_MODES = ("eval", "train")
 _WITHOUT_A_GRAPH = (
     "Element, kernel, block and N:M pruning and distillation need no graph and still work. "
     "To get one, move the layers into submodules, which are then traced one by one."
@@ -45,7 +46,7 @@ def capture(model: nn.Module, example: Inputs, to_run: bool = False) -> Graphs:
         c for c in calls if c.path not in untraceable and (not c.path or c.path in hooked or c.caller in untraceable)
     ]:
         try:
-            graphs = {mode: _trace_parts(model, parts, mode, hooked | untraceable) for mode in ("eval", "train")}
+            graphs = {mode: _trace_parts(model, parts, mode, hooked | untraceable) for mode in _MODES}
             if to_run:
                 others = probe(model, example)
                 _require_faithful(model, graphs["eval"], others if runs_on(model, others) else probe(model, example, 2))
@@ -55,17 +56,38 @@ def capture(model: nn.Module, example: Inputs, to_run: bool = False) -> Graphs:
             while path and path in untraceable:
                 path = path.rpartition(".")[0]
             untraceable[path] = obstacle.reason
+            untraceable |= _failing_alike(model, calls, obstacle, hooked | untraceable)
     raise InputError(f"cannot trace {type(model).__name__}.forward ({untraceable['']}). {_WITHOUT_A_GRAPH}")
+
+
+def _failing_alike(
+    model: nn.Module, calls: list[Call], obstacle: Untraceable, opaque: dict[str, str]
+) -> dict[str, str]:
+    """Return the other modules of the failed one's class that fail at the same line, each with the reason.
+
+    Tracing each of them alone is far quicker than finding them one by one, with a trace of the whole model for each.
+    """
+    found, kind = {}, type(model.get_submodule(obstacle.path))
+    for call in calls:
+        if call.path in opaque or type(model.get_submodule(call.path)) is not kind:
+            continue
+        try:
+            for mode in _MODES:
+                _trace_parts(model, [call], mode, opaque)
+        except Untraceable as own:
+            if (own.path, own.reason) == (call.path, obstacle.reason):
+                found[call.path] = own.reason
+    return found
 
 
 def _first_calls(model: nn.Module, batch: Inputs) -> list[Call]:
     """Return the first call of the model, and of each module that contains a layer."""
     paths = [path for path, module in model.named_modules() if not path or any(map(type_of, module.modules()))]
     with explaining_refusals(model, batch):
-        calls = record_calls(model, batch, paths)
+        calls = record_calls(model, batch, paths, keeps_results=False)
     first: dict[str, Call] = {}
     for call in calls:
-        first.setdefault(call.path, call).result = None
+        first.setdefault(call.path, call)
     return list(first.values())
 
 
@@ -113,7 +135,7 @@ def _require_faithful(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> None
         try:
             with preserve_state(model), torch.no_grad():
                 values |= feed_of(model, nodes, call)
-                *_, (_, result) = _run(model, nodes, values)
+                [(_, result)] = deque(_run(model, nodes, values), maxlen=1)
         except Exception as error:  # a frozen size can fail in any operator
             path = next(node for node in nodes if node not in values).meta["scopes"][-1]
             raise Untraceable(
@@ -162,9 +184,12 @@ def _record_shapes(model: nn.Module, graphs: Graphs, batch: Inputs) -> None:
 
 
 def _run(model: nn.Module, nodes: Iterable[fx.Node], values: dict[fx.Node, Any]) -> Iterator[tuple[fx.Node, Any]]:
-    runner = runner_for(model, values)
+    """Yield each node with its value. A value is replaced by None after its last use, which frees its memory."""
+    runner, nodes = runner_for(model, values), list(nodes)
+    last_user = {source: node for node in nodes for source in node.all_input_nodes}
     for node in nodes:
         values[node] = values[node] if node.op == "placeholder" else runner.run_node(node)
+        values |= {source: None for source in node.all_input_nodes if last_user[source] is node}
         yield node, values[node]
 
 

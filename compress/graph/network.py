@@ -134,7 +134,7 @@ def network_of(model: nn.Module, example: Inputs) -> Network | None:
     reached = {node.target for node in calls}
     if any(
         each.path not in reached and batch_size(each.args or each.kwargs) == 3
-        for each in record_calls(model, resize_batch(example, 3), parts)
+        for each in record_calls(model, resize_batch(example, 3), parts, keeps_results=False)
     ):
         return None
     inner = ancestors(tracer.graph, [source for node in calls for source in node.all_input_nodes])

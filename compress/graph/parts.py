@@ -74,7 +74,7 @@ def graph_of(nodes: Iterable[fx.Node]) -> fx.Graph:
     return graph
 
 
-def record_calls(model: nn.Module, inputs: Inputs, paths: Iterable[str]) -> list[Call]:
+def record_calls(model: nn.Module, inputs: Inputs, paths: Iterable[str], keeps_results: bool = True) -> list[Call]:
     """Run the model and record the arguments and results of these modules, as `forward` sees them inside any hooks."""
     calls: list[Call] = []
     running: list[Call] = []
@@ -84,7 +84,7 @@ def record_calls(model: nn.Module, inputs: Inputs, paths: Iterable[str]) -> list
         running.append(calls[-1])
 
     def end(module: nn.Module, args: Any, result: Any) -> None:
-        running.pop().result = cloned(result)
+        running.pop().result = cloned(result) if keeps_results else None
 
     with ExitStack() as hooks:
         for path in paths:
@@ -102,7 +102,7 @@ def feeds(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> list[dict[fx.Nod
         return [feed_of(model, parts[""], Call("", *arguments_of(cloned(inputs))))]
     found: list[dict[fx.Node, Tensor]] = []
     turns = Counter[str]()
-    for call in record_calls(model, inputs, parts):
+    for call in record_calls(model, inputs, parts, keeps_results=False):
         # transformers passes a mask only if it masks something, so a call may have one that the trace lacks.
         # Such a mask is dropped, which has little effect on calibration statistics.
         traced = parts[call.path][-1].meta["part"].arguments

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from compress.core.devices import release_freed_memory
 from compress.core.inputs import by_name, cloned, map_tensors, tensors_in
 from compress.core.internals import version_of
 from compress.core.layers import type_of
@@ -24,6 +25,7 @@ from compress.graph.stand_ins import known_callers_of_len
 
 CONSTANT = "_tensor_constant"
 """The prefix of the attribute names under which torch.fx stores constant tensors on the model."""
+_BYTES_WORTH_RELEASING = 100_000_000
 _RANDOM_DEPTH_MODULES = ("DropPath", "StochasticDepth")
 _SIZED_BY_VALUES = ("item", "tolist", "nonzero", "argwhere", "unique", "maskedselect", "nms", "equal", "allclose")
 
@@ -50,11 +52,17 @@ class Tracer(fx.Tracer):
         self._evaluating = False
 
     def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
-        """Trace, and then free the example's activations, which a reference cycle would keep in memory."""
+        """Trace, and then free the example's activations, which a reference cycle would keep in memory.
+
+        The heap is trimmed too: the nodes lie between the freed blocks, so the next trace would reuse few of them.
+        """
         try:
             return super().trace(root, concrete_args)
         finally:
+            held = sum(value.nbytes for value in self.values.values() if isinstance(value, Tensor))
             self.values.clear()
+            if held > _BYTES_WORTH_RELEASING:
+                release_freed_memory()
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return Proxy(node, self)

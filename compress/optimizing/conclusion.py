@@ -11,15 +11,13 @@ from compress.optimizing.building import Builder
 from compress.optimizing.goal import FIGURES, Goal
 from compress.optimizing.state import SearchState
 from compress.optimizing.store import CandidateStore
+from compress.optimizing.strategy import next_file
 from compress.optimizing.trial import WEIGHTS_ONLY, Candidate, Trial
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.results import Results
 from compress.pipeline.training_summary import summarize_one_shot
 from compress.reporting.tables import table
 from compress.training import checkpoint
-
-_INT8_TIME = 2.5
-"""Quantizing, exporting and judging take up to about this many times as long as the float model's export."""
 
 
 class Outcome(NamedTuple):
@@ -30,10 +28,10 @@ class Outcome(NamedTuple):
     failure: str
 
 
-def conclude(builder: Builder, store: CandidateStore, state: SearchState, wants_more_time: bool) -> Outcome:
+def conclude(builder: Builder, store: CandidateStore, state: SearchState) -> Outcome:
     """Make the folder an ordinary finished run, if a file meets the goal. Only now is the test split read."""
     rows = [_described(each, store, state.goal) for each in store.history if each.file]
-    advice = _advice_on_time(store, state) if wants_more_time else None
+    advice = _advice_on_time(store, state)
     if (best := store.best) is None:
         remedy = advice or f"Loosen it, and search again with the same {option('out')}."
         failure = f"The budget was not met. These are the closest files, in {store.folder}. {remedy}"
@@ -82,15 +80,21 @@ def _table(files: list[dict[str, Any]], goal: Goal) -> str:
     return table(["", *FIGURES, "validation drop", "adjusted drop", "meets the budget", "file"], rows)
 
 
-def _advice_on_time(store: CandidateStore, state: SearchState) -> str:
-    """Return a message that the time limit ended the search, with an estimate of what the next file needs."""
-    if state.result_of(Trial(state.precision)) is None:
-        wanted = "An int8 file" if len(store.history) == 1 else "A more careful int8 file"
-        factor = _INT8_TIME if len(store.history) == 1 else state.tuning.careful_time
-        seconds = factor * sum(store.history[-1].seconds.values())
+def _advice_on_time(store: CandidateStore, state: SearchState) -> str | None:
+    """Return a message that the time limit ended the search, with an estimate of what the next file needs.
+
+    Return None if more time would not help.
+    """
+    if (upcoming := next_file(state)) is None:
+        return None
+    trial, seconds = upcoming
+    if trial.training_seconds:
+        wanted = "Trying a pruned and trained file"
+    elif trial.shares:
+        wanted = "Trying a file with 4-bit or pruned layers" if state.situation.generates else "Trying a pruned file"
     else:
-        wanted, seconds = "A further pruned file", 2 * state.seconds_to_screen + state.seconds_to_export
-    seconds = 10 * math.ceil((store.seconds_to_resume + seconds / state.tuning.time_margin) / 10)
+        wanted = "An int8 file" if len(store.history) == 1 else "Trying another int8 file"
+    seconds = 10 * math.ceil((store.seconds_to_resume + seconds) / 10)
     cause = "The time limit ended the search"
     if store.best is store.history[0]:
         cause += " before it had a better file than float"

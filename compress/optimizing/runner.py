@@ -48,6 +48,8 @@ class TrialRunner:
                 first.figures["latency_ms"] = judge.latencies_ms(path)[0]
         else:
             self._require_same_model(store.path_of(first), was_trained_here)
+            # A trial may have failed for a passing reason, such as a lack of memory, so resuming tries it again.
+            store.history[:] = [each for each in store.history if not each.failure]
         self.status.begin("Judging the float file")
         first.drop = judge.adopt_float_file(store.path_of(first), was_trained_here)
         task = self.experiment.task

@@ -95,9 +95,8 @@ def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment
 
             status.begin("Judging the chosen file on the test split" if store.best else "Ending")
             builder.forget_all()
-            wants_more_time = next_trial(store.history, math.inf, situation, tuning) is not None
             record.spent = record.seconds - deadline.seconds_left()
-            return conclude(builder, store, SearchState(store.history, 0, situation, tuning), wants_more_time)
+            return conclude(builder, store, SearchState(store.history, 0, situation, tuning))
     except (Interrupted, KeyboardInterrupt):
         held = f" The best so far, '{store.best.name}', is {folder / 'model.onnx'}." if store.best else ""
         raise Interrupted(f"Stopped.{held} Continue with {resuming(folder)}") from None

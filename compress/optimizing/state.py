@@ -60,8 +60,10 @@ class SearchState:
             ladder.append("in groups")
         elif 0 < goal.bound < float("inf"):
             ladder.append("sensitive in float")
-        if "quick" in ladder and self.result_of(Trial("careful")):
-            ladder.remove("quick")
+        if "quick" in ladder and (careful := self.result_of(Trial("careful"))):
+            quick = self.result_of(Trial("quick"))
+            if quick is None or goal.is_accurate(careful) or not goal.is_accurate(quick):
+                ladder.remove("quick")
         for precision in ladder:
             if (found := self.result_of(Trial(precision))) is None:
                 return precision

@@ -4,6 +4,8 @@ Both kinds of goal take the same steps: choose the precision, find how much to p
 what pruning converges on, which is either the bound on the drop or the limits on the file.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -36,6 +38,30 @@ def next_trial(
     if boundary.is_ready_for_training() and (trial := boundary.trained_trial()):
         return trial
     return boundary.untrained_trial() or boundary.trained_trial() or _polished(state)
+
+
+def next_file(state: SearchState) -> tuple[Trial, float] | None:
+    """Return the trial that more time would start, and the seconds that a resumed search needs to get a file from it.
+
+    Return None if the search is complete.
+    """
+    history, tuning = state.history, state.tuning
+    if (trial := next_trial(history, math.inf, state.situation, tuning)) is None:
+        return None
+
+    def starts_within(seconds: float) -> bool:
+        found = next_trial(history, seconds, state.situation, tuning)
+        return found is not None and (bool(found.shares) or not trial.shares)
+
+    # The strategy itself says how much time it wants. With less, it may settle for an unpruned trial.
+    to_start = next(filter(starts_within, (1.1**power for power in itertools.count())))
+    if state.result_of(Trial(state.precision)) is None:
+        factor = tuning.first_int8_time if len(history) == 1 else tuning.careful_time
+        return trial, max(to_start, factor * sum(history[-1].seconds.values()) / tuning.time_margin)
+    # A resumed search measures the channels' costs again, and its first screened model may miss the bound.
+    measuring = max((each.seconds_of("plan") for each in state.pruned), default=state.seconds_to_screen)
+    to_finish = (2 * state.seconds_to_screen + state.seconds_to_export) / tuning.time_margin
+    return trial, measuring + max(to_start, to_finish)
 
 
 def _embedding_trial(state: SearchState) -> Trial | None:

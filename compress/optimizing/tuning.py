@@ -28,6 +28,8 @@ class Tuning:
     embedding_allowance: float = 0.1
     """4-bit embeddings save no time, so they may cost only this share of the bound. A guess."""
 
+    first_int8_time: float = 2.5
+    """The first int8 file takes up to this many times as long as the float model's export. Measured on DistilBERT."""
     careful_time: float = 2.0
     """Careful quantization takes this many times as long as quick quantization. A guess."""
     first_pruning_time: float = 1.5

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import compress
 from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import OnnxModel
+from compress.graph.capture import capture, opaque_modules
 from compress.quantization.quantized import quantizers_of
 from tests.helpers import Net, check_thinning, conv, difference, enliven, head, images, small_cnn, unit
 
@@ -154,3 +155,28 @@ def test_other_float_types_are_quantized_in_float32(dtype, caplog):
     compress.save(result, x, "model.ckpt")
     assert difference(result, model, x) < 0.06 and "to float32" in caplog.text and compress.export(result, x, "a.onnx")
     assert difference(compress.load("model.ckpt", small_cnn().to(dtype)), result, x) == 0
+
+
+def test_blocks_that_fail_alike_are_found_without_a_trace_of_the_model_for_each():
+    class Checked(nn.Module):
+        def __init__(self, checks):
+            super().__init__()
+            self.layer, self.checks = nn.Linear(4, 4), checks
+
+        def forward(self, x):
+            return x if self.checks and not x.isfinite().all() else self.layer(x)
+
+    class Stack(nn.Module):
+        passes = 0
+
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.Sequential(*(Checked(checks=number != 3) for number in range(12)))
+
+        def forward(self, x):
+            Stack.passes += 1
+            return self.blocks(x)
+
+    graphs = capture(Stack(), torch.randn(2, 4))
+    assert set(opaque_modules(graphs)) == {f"blocks.{number}" for number in range(12) if number != 3}
+    assert Stack.passes <= 4

@@ -108,3 +108,15 @@ def test_an_openvino_file_is_timed_in_openvino(no_page, monkeypatch):
     data, target = [torch.randn(99, 64)], {"export.target": "openvino"}
     report = compress.optimize(redundant(), data, speedup=0.1, answer="class", threads=2, out="fast", overrides=target)
     assert report["latency"]["runtime"] == "OpenVINO" and {each["INFERENCE_NUM_THREADS"] for each in compiled} == {2}
+
+
+def test_resuming_tries_a_failed_trial_again(trained, cli, monkeypatch):
+    def out_of_memory(*_, **__):
+        raise RuntimeError("can't allocate memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("compress.optimizing.building.Builder.rounded", out_of_memory)
+        assert "can't allocate memory" in cli("optimize", trained, *SAMPLE, "--set", "train.epochs=0", "-o", "run")[1]
+    status, output, _ = cli("optimize", "--resume", "run", "--seconds", 60)
+    assert status == 0 and "can't allocate memory" not in output
+    assert "quick int8" in [each["name"] for each in read("run/report.json")["candidates"]]

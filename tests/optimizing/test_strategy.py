@@ -7,8 +7,10 @@ import pytest
 
 from benchmarks.simulation import World, best_of, random_world, spent
 from compress.optimizing.goal import Goal
-from compress.optimizing.strategy import next_trial
+from compress.optimizing.state import SearchState
+from compress.optimizing.strategy import next_file, next_trial
 from compress.optimizing.trial import Candidate, Trial
+from compress.optimizing.tuning import Tuning
 
 A_POINT = Goal(max_drop=1)
 
@@ -102,3 +104,20 @@ def test_small_embeddings_are_used_only_if_they_cost_little():
 def test_a_drop_near_zero_does_not_send_the_next_trial_far_beyond_the_bound():
     history = World(0.5, growth=12, careful_drop=0, quick_drop=0).search(A_POINT, 1000)
     assert min(each.trial.shares["latency_ms"] for each in history if each.trial.shares) > 0.4
+
+
+@pytest.mark.parametrize("seconds", [60, 120, 300])
+def test_the_advised_time_is_enough_to_start_the_trial_that_the_advice_names(seconds):
+    advised = 0
+    for world in map(random_world, range(40)):
+        history, situation = world.search(A_POINT, seconds), world.situation(A_POINT)
+        if upcoming := next_file(SearchState(history, 0, situation, Tuning())):
+            started = next_trial(history, upcoming[1], situation)
+            assert started and bool(started.shares) == bool(upcoming[0].shares)
+            advised += 1
+    assert advised
+
+
+def test_no_slower_precision_is_tried_while_quick_int8_keeps_the_bound():
+    history = World(share_at_one_point=0.999, quick_drop=0.6, careful_drop=1.2).search(A_POINT, 1000)
+    assert set(precisions(history)) == {"float", "quick", "careful"}
