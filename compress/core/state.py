@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from compress.core.masks import Masks
 from compress.core.modules import Bypass, stored_tensors
 from compress.core.norms import RotatedNorm
+from compress.core.placement import AnyPlacement
 
 QUANTIZERS = "_quantizers"
 """The child that holds a model's quantizers, so that its state dict has them."""
@@ -22,8 +23,6 @@ _held: "weakref.WeakSet[CompressionState]" = weakref.WeakSet()
 
 Patches = dict[str, dict[str, list[Any]]]
 """The sizes that replace literals in the model's code, by mode and node key."""
-Placement = dict[str, Any]
-"""Where the quantizers are, as plain data."""
 
 
 @dataclass
@@ -44,7 +43,7 @@ class CompressionState:
         """The patched sizes, or None while the model runs its own code."""
         self.rewritten: Any = None
         """The rewritten graphs that run in place of the model's own code, if it is patched."""
-        self.placement: Placement | None = None
+        self.placement: AnyPlacement | None = None
         self.hooks: list[RemovableHandle] = []
         self._replaced: list[nn.Module] = []
         self._observer: weakref.WeakMethod[Callable[[Mapping[str, Cut]], None]] | None = None
@@ -58,7 +57,7 @@ class CompressionState:
             vars(module)["forward"] = forward
             self._replaced.append(module)
 
-    def attach_quantizers(self, quantizers: nn.Module, placement: Placement) -> None:
+    def attach_quantizers(self, quantizers: nn.Module, placement: AnyPlacement) -> None:
         self.placement = placement
         self.model.add_module(QUANTIZERS, quantizers.train(self.model.training))
 

@@ -14,7 +14,8 @@ from torch import nn
 
 from compress.core.layers import layer_name
 from compress.core.modules import tensor_at
-from compress.core.state import QUANTIZERS, state_of
+from compress.core.state import QUANTIZERS
+from compress.quantization.quantized import quantizers_of
 
 Array = NDArray[Any]
 _FEWEST_VALUES = 1024
@@ -30,12 +31,12 @@ def large_weight_warnings(file: ir.Model, model: nn.Module) -> list[str]:
     stored = [tensor for value in values if (tensor := ir.convenience.get_const_tensor(value)) is not None]
     total = sum(tensor.nbytes for tensor in stored)
     large = [each for each in stored if each.size >= _FEWEST_VALUES and each.nbytes >= _SMALLEST_SHARE * total]
-    placement = state_of(model).placement or {"layers": {}}
+    placement = quantizers_of(model).placement
     calls = Counter(entry["weight"] for entry in placement["layers"].values())
     warnings = []
     if in_float := _bytes_in_float([each.numpy() for each in large if each.dtype == ir.DataType.FLOAT], model, calls):
         warnings.append(
-            f"These weights stay in float, and take {in_float.total() / total:.0%} of the file: {', '.join(in_float)}. "
+            f"These weights stay in float, and take {in_float.total() / total:.1%} of the file: {', '.join(in_float)}. "
             "Unless you excluded them, the model reads them in code that can't be quantized. Call them as layers of "
             "their own, such as nn.Linear."
         )

@@ -20,6 +20,7 @@ from compress.core.devices import collect_garbage
 from compress.core.generators import generates, is_decoder
 from compress.core.inputs import Inputs, as_float32, moved
 from compress.core.modules import copy_model
+from compress.core.placement import LayerPlacement, fits_four_bits
 from compress.core.signature import signature_of
 from compress.core.state import is_quantized, state_of
 from compress.errors import InputError
@@ -132,7 +133,7 @@ def _is_fused(decoder: ir.Model) -> bool:
     return any(node.op_type == "GroupQueryAttention" for node in decoder.graph)
 
 
-def _quantized_layers(model: nn.Module, settings: ExportSettings) -> list[dict[str, Any]]:
+def _quantized_layers(model: nn.Module, settings: ExportSettings) -> list[LayerPlacement]:
     """Return the placement's layers, or raise if the model's quantization does not fit the settings."""
     placement = state_of(model).placement
     if placement and settings.precision == "float16":
@@ -147,11 +148,11 @@ def _quantized_layers(model: nn.Module, settings: ExportSettings) -> list[dict[s
             f"the model was quantized for the {placement['target']} target, whose types and ranges differ from "
             f"{settings.target}'s. Quantize it again with target: {settings.target}."
         )
-    return list(placement["layers"].values()) if placement else []
+    return list(quantizers_of(model).placement["layers"].values()) if placement else []
 
 
-def _packs_four_bits(entries: list[dict[str, Any]], settings: ExportSettings) -> bool:
-    return any(entry["grid"][1] <= 7 for entry in entries) and settings.packs_four_bits
+def _packs_four_bits(entries: list[LayerPlacement], settings: ExportSettings) -> bool:
+    return any(map(fits_four_bits, entries)) and settings.packs_four_bits
 
 
 def _finish(exported: ir.Model, model: nn.Module, settings: ExportSettings, metadata: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from compress.graph.capture import capture
 from compress.graph.first_token import narrow_to_first_token
 from compress.graph.folding import by_key
 from compress.graph.hooks import hooks_of
+from compress.graph.node_facts import facts_of
 from compress.graph.operators import source_of
 from compress.graph.parts import parts_of
 from compress.graph.rewritten import Rewritten
@@ -251,7 +252,7 @@ def _streamline(model: nn.Module, example: Inputs) -> list[list[Any]]:
             merged = graph.call_module(f"{QUANTIZERS}.layers.{index}", (source_of(first),))
             pieces = graph.call_function(torch.split, (merged, [len(layer.weight) for layer in group.values()], -1))
         for node in (merged, pieces):
-            node.meta.update(scopes=first.meta["scopes"], edited=True)
+            facts_of(node).update({"scopes": facts_of(first)["scopes"], "edited": True})
         for position, node in enumerate(group):
             node.op, node.target, node.args, node.kwargs = "call_function", getitem, (pieces, position), {}
     Rewritten.install(model, graphs)

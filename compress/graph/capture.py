@@ -16,6 +16,7 @@ from compress.core.state import Patches
 from compress.errors import InputError, first_line
 from compress.graph.attention import module_result
 from compress.graph.hooks import modules_changed_by_hooks
+from compress.graph.node_facts import facts_of
 from compress.graph.operators import operator_name, operator_of
 from compress.graph.parts import Call, feed_of, feeds, graph_of, parts_of, record_calls, runner_for
 from compress.graph.patches import apply_patches
@@ -97,13 +98,13 @@ def _trace_parts(model: nn.Module, calls: list[Call], mode: str, opaque: dict[st
         graph = graph_of([node for call in calls for node in trace(model, call, opaque).nodes])
     seen: Counter[str] = Counter()
     for node in graph.nodes:
-        scope = node.meta["scopes"][-1]
+        scope = facts_of(node)["scopes"][-1]
         name = "x" if node.op == "placeholder" else operator_name(node, model)
         key = scope if node.op == "call_module" or node.target is module_result else f"{scope}:{name}"
-        node.meta["key"] = f"{key}#{seen[key]}" if seen[key] else key
-        node.meta["is_layer"] = operator_of(node, model).kind in ("conv", "linear")
+        facts_of(node)["key"] = f"{key}#{seen[key]}" if seen[key] else key
+        facts_of(node)["is_layer"] = operator_of(node, model).kind in ("conv", "linear")
         seen[key] += 1
-    next(iter(graph.nodes)).meta["opaque_modules"] = opaque
+    facts_of(next(iter(graph.nodes)))["opaque_modules"] = opaque
     return graph
 
 
@@ -137,7 +138,7 @@ def _require_faithful(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> None
                 values |= feed_of(model, nodes, call)
                 [(_, result)] = deque(_run(model, nodes, values), maxlen=1)
         except Exception as error:  # a frozen size can fail in any operator
-            path = next(node for node in nodes if node not in values).meta["scopes"][-1]
+            path = facts_of(next(node for node in nodes if node not in values))["scopes"][-1]
             raise Untraceable(
                 path, f"its traced graph fails on inputs other than the example: {first_line(error)}"
             ) from error
@@ -172,7 +173,7 @@ def install_thinned(model: nn.Module, graphs: Graphs, patches: Patches, example:
     if guards and Rewritten.of(model):
         _record_shapes(model, graphs, resize_batch(example, 2))
         for node, args in guards.items():
-            node.args = args if node.all_input_nodes[0].meta["value"] == args[1] else node.args
+            node.args = args if facts_of(node.all_input_nodes[0])["value"] == args[1] else node.args
         Rewritten.install(model, graphs)
 
 
@@ -180,7 +181,7 @@ def _record_shapes(model: nn.Module, graphs: Graphs, batch: Inputs) -> None:
     for mode, graph in graphs.items():
         with preserve_state(model, training=mode == "train"), torch.no_grad():
             for node, value in _run(model, graph.nodes, feeds(model, graph, batch)[0]):
-                node.meta["value"] = without_data(value)
+                facts_of(node)["value"] = without_data(value)
 
 
 def _run(model: nn.Module, nodes: Iterable[fx.Node], values: dict[fx.Node, Any]) -> Iterator[tuple[fx.Node, Any]]:
@@ -195,5 +196,5 @@ def _run(model: nn.Module, nodes: Iterable[fx.Node], values: dict[fx.Node, Any])
 
 def opaque_modules(graphs: Graphs) -> dict[str, str]:
     """Return the paths of the modules that are not traced and run their own code, each with the reason."""
-    found: dict[str, str] = next(iter(graphs["eval"].nodes)).meta["opaque_modules"]
+    found: dict[str, str] = facts_of(next(iter(graphs["eval"].nodes)))["opaque_modules"]
     return found

@@ -8,6 +8,7 @@ from compress.graph import layer_rules, shape_rules
 from compress.graph.capture import opaque_modules
 from compress.graph.coupling import Coupling
 from compress.graph.flow import Channels, Flow, Value
+from compress.graph.node_facts import facts_of, key_of
 from compress.graph.operators import operator_of
 from compress.graph.rewritten import Graphs
 
@@ -64,8 +65,8 @@ def find_coupling(model: nn.Module, graphs: Graphs) -> Coupling:
                 coupling.pin(value.labels, "it has a single channel")
                 value = None
             flow.values[node] = value
-            if isinstance(value, Channels) and flow.mode == "eval" and "key" in node.meta:
-                coupling.activations[node.meta["key"]] = (value.dim, value.labels)
+            if isinstance(value, Channels) and flow.mode == "eval" and "key" in facts_of(node):
+                coupling.activations[key_of(node)] = (value.dim, value.labels)
     for slot in coupling.slots.values():
         if slot.tensor in flow.frozen:
             coupling.pin(slot.labels, flow.frozen[slot.tensor])

@@ -5,6 +5,7 @@ from operator import getitem
 import numpy as np
 from torch import fx, nn
 
+from compress.graph.node_facts import facts_of
 from compress.graph.operators import argument, operator_of, shape_of, source_of
 from compress.graph.parts import ancestors
 
@@ -30,11 +31,15 @@ def narrow_to_first_token(graph: fx.Graph, model: nn.Module) -> None:
                     if source not in cuts:
                         with graph.inserting_before(node):
                             cuts[source] = graph.call_function(getitem, (source, (_ALL, slice(1))))
-                        cuts[source].meta.update(
-                            scopes=node.meta["scopes"], value=source.meta["value"][:, :1], edited=True
+                        facts_of(cuts[source]).update(
+                            {
+                                "scopes": facts_of(node)["scopes"],
+                                "value": facts_of(source)["value"][:, :1],
+                                "edited": True,
+                            }
                         )
                     node.replace_input_with(source, cuts[source])
-            node.meta["value"] = node.meta["value"][:, :1]
+            facts_of(node)["value"] = facts_of(node)["value"][:, :1]
 
 
 def _picks_first_token(node: fx.Node) -> bool:
@@ -46,7 +51,7 @@ def _picks_first_token(node: fx.Node) -> bool:
 
 
 def _is_row_wise(node: fx.Node, model: nn.Module, tokens: tuple[int, ...]) -> bool:
-    kind = node.meta.get("kind") or operator_of(node, model).kind
+    kind = facts_of(node).get("kind") or operator_of(node, model).kind
     over_tokens = kind == "layer_norm" and np.size(argument(node, model, 1, "normalized_shape")) > 1
     is_plain = all(len(shape_of(source) or ()) != 2 or source.op == "get_attr" for source in node.all_input_nodes)
     return kind in _ROW_WISE and (shape_of(node) or ())[:-1] == tokens and is_plain and not over_tokens

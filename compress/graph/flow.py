@@ -9,6 +9,7 @@ from torch import fx, nn
 
 from compress.core.modules import stored_tensors
 from compress.graph.coupling import PINNED, Coupling, Flags, Labels, Role, WrittenSize
+from compress.graph.node_facts import facts_of, key_of
 from compress.graph.operators import argument, operator_name, shape_of, source_of
 
 
@@ -67,12 +68,12 @@ class Flow:
 
     def written_size(self, node: fx.Node, labels: Labels, patch: Callable[[Flags], list[Any]]) -> None:
         """Record that the node has a hard-coded size, which must be patched when these channels are removed."""
-        self.coupling.literals.append(WrittenSize(self.mode, node.meta["key"], labels, patch))
+        self.coupling.literals.append(WrittenSize(self.mode, key_of(node), labels, patch))
 
     def reason(self, node: fx.Node, problem: str) -> str:
         """Return the message that tells the user why this node pins channels."""
         if node.op == "output" or isinstance(node.target, type):
-            if not (path := node.meta["scopes"][-1]):
+            if not (path := facts_of(node)["scopes"][-1]):
                 return "its channels are outputs of the model"
             why = next(
                 (
@@ -83,7 +84,7 @@ class Flow:
                 "it is called from there",
             )
             return f"its channels leave {path} for code that is not traced ({why})"
-        scope = node.meta["scopes"][-1]
+        scope = facts_of(node)["scopes"][-1]
         if node.op == "call_module":
             return f"{scope} ({type(self.model.get_submodule(scope)).__name__}) {problem}"
         return f"{operator_name(node, self.model)} in {scope or 'the top module'} {problem}"

@@ -6,6 +6,7 @@ from torch import Tensor, fx, nn
 
 from compress.core.modules import tensor_at
 from compress.core.norms import batch_norm_gain
+from compress.graph.node_facts import facts_of, key_of
 from compress.graph.operators import (
     argument,
     operator_name,
@@ -57,7 +58,7 @@ def _foldable(graph: fx.Graph, model: nn.Module) -> dict[str, str]:
             weight = tensor_at(model, name)
             same_axis = len(shape_of(layer) or ()) == weight.ndim
             if same_axis and readers(layer, model) == [norm] and uses[id(weight)] == 1:
-                found[layer.meta["key"]] = norm.meta["key"]
+                found[key_of(layer)] = key_of(norm)
     return found
 
 
@@ -85,7 +86,7 @@ def through_relu(node: fx.Node, model: nn.Module) -> fx.Node:
 
 
 def by_key(graph: fx.Graph) -> dict[str, fx.Node]:
-    return {node.meta["key"]: node for node in graph.nodes if "key" in node.meta}
+    return {key_of(node): node for node in graph.nodes if "key" in facts_of(node)}
 
 
 def shortcut_beside(node: fx.Node, model: nn.Module, end: fx.Node | None = None) -> fx.Node | None:

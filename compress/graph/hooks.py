@@ -14,6 +14,7 @@ from compress.core.inputs import Inputs, tensors_in
 from compress.core.internals import forward_hooks, forward_pre_hooks, takes_keywords, version_of
 from compress.core.modules import predict
 from compress.errors import InputError
+from compress.graph.node_facts import facts_of
 
 
 def modules_changed_by_hooks(model: nn.Module, inputs: Inputs) -> dict[str, str]:
@@ -43,16 +44,16 @@ def hooks_of(module: nn.Module) -> tuple[dict[int, Callable[..., Any]], ...]:
 
 def absorbed_modules(graph: fx.Graph) -> list[str]:
     """Return the paths of the modules that are inlined in a part's graph, and so are never called themselves."""
-    own = graph.output_node().meta["part"].path
+    own = facts_of(graph.output_node())["part"].path
     called = {node.target for node in graph.nodes if node.op == "call_module"}
-    paths = [path for node in graph.nodes for path in (*node.meta["scopes"], *node.meta.get("ends", ()))]
+    paths = [path for node in graph.nodes for path in (*facts_of(node)["scopes"], *facts_of(node).get("ends", ()))]
     return [path for path in dict.fromkeys(paths) if path not in ("", own, *called)]
 
 
 def call_hooks(graph: fx.Graph, path: str, module: nn.Module) -> None:
     """Make a graph call the hooks of a module that it has inlined. The module must take and return one tensor."""
-    ends = [node for node in graph.nodes if path in node.meta.get("ends", ())]
-    inside = [node for node in graph.nodes if path in node.meta["scopes"]]
+    ends = [node for node in graph.nodes if path in facts_of(node).get("ends", ())]
+    inside = [node for node in graph.nodes if path in facts_of(node)["scopes"]]
     taken = {
         source for node in inside for source in node.all_input_nodes if source not in inside and source.op != "get_attr"
     }
@@ -77,9 +78,8 @@ def _insert(graph: fx.Graph, before: fx.Node, path: str, function: Callable[...,
     with graph.inserting_before(before):
         module = graph.create_node("get_attr", path)
         hooked = graph.call_function(function, (module, *args))
-    module.meta["scopes"] = hooked.meta["scopes"] = (args[-1] if function is _run_forward_hooks else before).meta[
-        "scopes"
-    ]
+    neighbour = args[-1] if function is _run_forward_hooks else before
+    facts_of(module)["scopes"] = facts_of(hooked)["scopes"] = facts_of(neighbour)["scopes"]
     return hooked
 
 

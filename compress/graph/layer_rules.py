@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from compress.core.modules import tensor_at
 from compress.graph.coupling import Labels
 from compress.graph.flow import Channels, Flow, Value, shape
+from compress.graph.node_facts import facts_of
 from compress.graph.operators import (
     layer_type,
     operator_name,
@@ -40,7 +41,7 @@ def stored_tensor(flow: Flow, node: fx.Node) -> Value:
 
 def looks_up_rows(node: fx.Node) -> bool:
     """Return whether the node indexes a tensor with a tensor of integers."""
-    index = node.args[1].meta["value"] if node.target is getitem and isinstance(node.args[1], fx.Node) else None
+    index = facts_of(node.args[1])["value"] if node.target is getitem and isinstance(node.args[1], fx.Node) else None
     return isinstance(index, Tensor) and index.dtype != torch.bool
 
 
@@ -181,7 +182,7 @@ def reduce(flow: Flow, node: fx.Node) -> Value:
     dims = [] if over is None else [dim % rank for dim in np.atleast_1d(over)]
     if found is None or not dims or found.dim in dims:
         return flow.block(node, "works across these channels")
-    outputs = node.meta["value"]
+    outputs = facts_of(node)["value"]
     kept_rank = (outputs[0] if isinstance(outputs, tuple) else outputs).ndim == rank
     dim = found.dim if kept_rank else found.dim - sum(int(other < found.dim) for other in dims)
     result = Channels(dim, found.labels, found.quiet and operator_of(node, flow.model).keeps_zero)
@@ -200,7 +201,7 @@ def glu(flow: Flow, node: fx.Node) -> Value:
 
 def unknown(flow: Flow, node: fx.Node, problem: str = "is not an operator whose channels are known") -> Value:
     """Pin the input channels of a node that no rule can handle, and keep the shapes of its stored tensors fixed."""
-    if opaque := node.meta.get("opaque"):
+    if opaque := facts_of(node).get("opaque"):
         problem = f"can't be traced ({opaque})"
     if node.op == "call_module" and not opaque:  # what an opaque module calls has a graph of its own
         inside = [name for name in flow.canonical if name.startswith(f"{node.target}.")]

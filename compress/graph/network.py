@@ -27,6 +27,7 @@ from compress.core.inputs import (
 from compress.core.modules import detection_transform, device_of, in_mode, predict, preserve_state
 from compress.errors import InputError
 from compress.graph.capture import capture, constants_as_buffers
+from compress.graph.node_facts import facts_of
 from compress.graph.operators import source_of
 from compress.graph.parts import Call, ancestors, parts_of, record_calls, subgraph
 from compress.graph.proxy import seeing_through_proxies
@@ -129,7 +130,7 @@ def network_of(model: nn.Module, example: Inputs) -> Network | None:
         suppress(Exception),
     ):
         tracer.trace(model)  # keeps the nodes up to the first untraceable line
-    if not (calls := [node for node in tracer.graph.nodes if node.meta.get("opaque")]):
+    if not (calls := [node for node in tracer.graph.nodes if facts_of(node).get("opaque")]):
         return None
     reached = {node.target for node in calls}
     if any(

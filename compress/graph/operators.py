@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from compress.core.layers import LayerType, plain_type_of, type_of_function
 from compress.core.modules import tensor_at
+from compress.graph.node_facts import facts_of
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def operator_name(node: fx.Node, model: nn.Module) -> str:
 def operator_of(node: fx.Node, model: nn.Module) -> Operator:
     if node.op in ("placeholder", "get_attr", "output"):
         return Operator(node.op)
-    if node.meta.get("opaque"):
+    if facts_of(node).get("opaque"):
         return UNKNOWN
     if (layer := layer_type(node, model)) and layer.widths:
         return Operator(layer.kind)
@@ -115,7 +116,7 @@ def module_of(node: fx.Node, model: nn.Module) -> nn.Module:
 
 
 def shape_of(node: Any) -> tuple[int, ...] | None:
-    value = node.meta.get("value") if isinstance(node, fx.Node) else None
+    value = facts_of(node).get("value") if isinstance(node, fx.Node) else None
     return tuple(value.shape) if isinstance(value, Tensor) else None
 
 
@@ -132,7 +133,7 @@ def argument(node: fx.Node, model: nn.Module, position: int, name: str, default:
     """Return the value of a function's argument, or of the module attribute of the same name."""
     if node.op == "call_module":
         return getattr(module_of(node, model), name, default)
-    return fx.node.map_arg(raw_argument(node, position, name, default), lambda given: given.meta["value"])
+    return fx.node.map_arg(raw_argument(node, position, name, default), lambda given: facts_of(given)["value"])
 
 
 _TENSOR_ARGUMENTS = {

@@ -18,6 +18,7 @@ from torch import Tensor, fx, nn
 from compress.core.inputs import Inputs, arguments_of, by_name, cloned, map_tensors, tensors_in
 from compress.core.internals import forward_pre_hooks
 from compress.core.modules import predict
+from compress.graph.node_facts import facts_of
 from compress.graph.proxy import GuardError
 
 _EMPTY = fx.Graph()
@@ -62,7 +63,7 @@ def parts_of(graph: fx.Graph) -> dict[str, list[fx.Node]]:
     for node in graph.nodes:
         nodes.append(node)
         if node.op == "output":
-            parts[node.meta["part"].path], nodes = nodes, []
+            parts[facts_of(node)["part"].path], nodes = nodes, []
     return parts
 
 
@@ -105,7 +106,7 @@ def feeds(model: nn.Module, graph: fx.Graph, inputs: Inputs) -> list[dict[fx.Nod
     for call in record_calls(model, inputs, parts, keeps_results=False):
         # transformers passes a mask only if it masks something, so a call may have one that the trace lacks.
         # Such a mask is dropped, which has little effect on calibration statistics.
-        traced = parts[call.path][-1].meta["part"].arguments
+        traced = facts_of(parts[call.path][-1])["part"].arguments
         given = by_name(model.get_submodule(call.path), call.args, call.kwargs)
         if outline(kept := {name: given.get(name) for name in traced}) == traced:
             if turns[call.path] == len(found):
@@ -120,7 +121,7 @@ def feed_of(model: nn.Module, nodes: list[fx.Node], call: Call) -> dict[fx.Node,
     return dict(
         zip(
             placeholders,
-            tensors_for(model.get_submodule(call.path), nodes[-1].meta["part"], call.args, call.kwargs),
+            tensors_for(model.get_submodule(call.path), facts_of(nodes[-1])["part"], call.args, call.kwargs),
             strict=True,
         )
     )

@@ -8,6 +8,7 @@ from torch import fx
 
 from compress.core.state import Patches
 from compress.errors import InputError
+from compress.graph.node_facts import facts_of, key_of
 from compress.graph.operators import source_of
 from compress.graph.rewritten import Graphs
 
@@ -20,28 +21,28 @@ def override_sizes(shape: Sequence[Any], sizes: Sequence[int | None]) -> list[An
 
 def apply_patches(graphs: Graphs, patches: Patches) -> None:
     for mode, by_key in patches.items():
-        nodes = {node.meta.get("key"): node for node in graphs[mode].nodes}
+        nodes = {key_of(node): node for node in graphs[mode].nodes}
         for key, (kind, *values) in by_key.items():
             if key not in nodes:
                 raise InputError(f"the model's code has changed since it was thinned: it no longer has '{key}'.")
             _PATCHERS[kind](nodes[key], *values)
-            nodes[key].meta["edited"] = True
+            facts_of(nodes[key])["edited"] = True
 
 
 def _patch_shape(node: fx.Node, sizes: list[int | None]) -> None:
     given = [*node.args[1:], *node.kwargs.values()]
     spread = len(given) > 1 or not isinstance(
-        given[0].meta["value"] if isinstance(given[0], fx.Node) else given[0], Sequence
+        facts_of(given[0])["value"] if isinstance(given[0], fx.Node) else given[0], Sequence
     )
     with node.graph.inserting_before(node):
         shape = node.graph.call_function(override_sizes, (tuple(given) if spread else given[0], tuple(sizes)))
-    shape.meta.update(scopes=node.meta["scopes"], value=())
+    facts_of(shape).update({"scopes": facts_of(node)["scopes"], "value": ()})
     node.args, node.kwargs = (source_of(node), shape), {}
 
 
 def _retarget(node: fx.Node, function: Any, *args: Any) -> None:
     if node.op == "call_module":
-        node.meta["ends"] = [node.target, *node.meta.get("ends", ())]
+        facts_of(node)["ends"] = [str(node.target), *facts_of(node).get("ends", ())]
     node.op, node.target, node.args, node.kwargs = "call_function", function, (source_of(node), *args), {}
 
 

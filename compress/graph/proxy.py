@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from compress.core.inputs import tensors_in
 from compress.errors import InputError
+from compress.graph.node_facts import facts_of
 from compress.graph.stand_ins import note_caller_of_len, standing_in
 
 
@@ -87,8 +88,9 @@ class Proxy(fx.Proxy):
         """
         found: list[Proxy] = []
         fx.node.map_aggregate((args, kwargs), lambda item: found.append(item) if isinstance(item, Proxy) else None)
+        instruction = _calling_instruction()
         for tracer in {item.tracer for item in found}:
-            while (last := next(iter(reversed(tracer.graph.nodes)))).meta.get("converted_at") == _calling_instruction():
+            while facts_of(last := next(iter(reversed(tracer.graph.nodes)))).get("converted_at") == instruction:
                 tracer.graph.erase_node(last)
         return super().__torch_function__(function, types, args, kwargs)
 

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.utils.checkpoint import checkpoint
 
 from compress.core.internals import foreach_copy_
+from compress.graph.node_facts import facts_of
 
 Regions = int | Collection[str]
 """A number of segments, or the paths of modules."""
@@ -21,19 +22,19 @@ def regions_of(graph: fx.Graph, regions: Regions) -> list[list[fx.Node]]:
         return [nodes[start:stop] for start, stop in pairwise([0, *_boundaries(nodes, regions), len(nodes)])]
 
     def region_of(node: fx.Node) -> str | None:
-        return next((path for path in node.meta.get("scopes", ()) if path in regions), None)
+        return next((path for path in facts_of(node).get("scopes", ()) if path in regions), None)
 
     return [list(members) for path, members in groupby(nodes, region_of) if path]
 
 
 def _boundaries(nodes: list[fx.Node], segments: int) -> list[int]:
     """Return the indices that split the nodes into segments of similar activation memory, with few values crossing."""
-    sizes = [value.numel() if isinstance(value := node.meta.get("value"), Tensor) else 0 for node in nodes]
+    sizes = [value.numel() if isinstance(value := facts_of(node).get("value"), Tensor) else 0 for node in nodes]
     before = list(accumulate(sizes, initial=0))
     position = {node: index for index, node in enumerate(nodes)}
     last_use = [max((position.get(user, len(nodes)) for user in node.users), default=0) for node in nodes]
     # A segment must not begin by overwriting its input, so it begins with a layer.
-    starts = [index for index, node in enumerate(nodes) if index and node.meta.get("is_layer")]
+    starts = [index for index, node in enumerate(nodes) if index and facts_of(node).get("is_layer")]
     share = before[-1] / segments
 
     def cost(start: int, wanted: float) -> float:

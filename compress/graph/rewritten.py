@@ -17,6 +17,7 @@ from torch import fx, nn
 
 from compress.core.state import Patches, state_of
 from compress.graph.hooks import absorbed_modules, call_hooks, hooks_of
+from compress.graph.node_facts import facts_of
 from compress.graph.parts import Part, graph_of, parts_of, subgraph, tensors_for
 from compress.graph.proxy import assigned
 from compress.graph.recompute import Regions, recompute, regions_of
@@ -55,9 +56,9 @@ class Rewritten:
         state, nodes = state_of(model), [parts_of(graph) for graph in graphs.values()]
         if everywhere:
             for path in nodes[0]:
-                nodes[0][path][-1].meta["edited"] = True
+                facts_of(nodes[0][path][-1])["edited"] = True
         if edited := [
-            path for path in nodes[0] if any(node.meta.get("edited") for parts in nodes for node in parts[path])
+            path for path in nodes[0] if any(facts_of(node).get("edited") for parts in nodes for node in parts[path])
         ]:
             state.patches = {
                 mode: (state.patches or {}).get(mode, {}) | (patches or {}).get(mode, {}) for mode in graphs
@@ -98,7 +99,7 @@ class Rewritten:
                 call_hooks(graph, inner, module)
         if training and self._recomputed:
             _outline_recomputed(graph, regions_of(graph, self._recomputed), self.model)
-        modules, part = list(absorbed.values()), graph.output_node().meta["part"]
+        modules, part = list(absorbed.values()), facts_of(graph.output_node())["part"]
         self._functions[path, training] = _Generated(as_function(graph), part, modules, _hook_counts(modules))
         return self._functions[path, training]
 

@@ -13,6 +13,7 @@ from torch import fx
 from compress.graph.coupling import Flags
 from compress.graph.flow import Channels, Flow, Value, shape
 from compress.graph.layer_rules import join_operands, looks_up_rows
+from compress.graph.node_facts import facts_of
 from compress.graph.operators import operator_name, operator_of, raw_argument, source_of
 
 
@@ -97,7 +98,7 @@ def permute(flow: Flow, node: fx.Node) -> Value:
         return None
     probe = torch.empty(tuple(range(2, 2 + len(shape(node)))), device="meta")
     args, kwargs = fx.node.map_arg(
-        (node.args, node.kwargs), lambda n: probe if n is source_of(node) else n.meta["value"]
+        (node.args, node.kwargs), lambda n: probe if n is source_of(node) else facts_of(n)["value"]
     )
     function: Any = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
     return found.at(function(*args, **kwargs).shape.index(found.dim + 2))
@@ -132,7 +133,7 @@ def stack(flow: Flow, node: fx.Node) -> Value:
 
 
 def split(flow: Flow, node: fx.Node) -> Value:
-    found, outputs = flow.incoming(node), node.meta["value"]
+    found, outputs = flow.incoming(node), facts_of(node)["value"]
     dim = _axis(flow, node, 2, len(shape(source_of(node))))
     if found is None or found.dim != dim:
         return [found] * len(outputs)
@@ -150,7 +151,7 @@ def unbind(flow: Flow, node: fx.Node) -> Value:
     found, dim = flow.incoming(node), _axis(flow, node, 1, len(shape(source_of(node))))
     if found is None or found.dim == dim:
         return flow.block(node, "takes these channels apart")
-    return [found.at(found.dim - (dim < found.dim))] * len(node.meta["value"])
+    return [found.at(found.dim - (dim < found.dim))] * len(facts_of(node)["value"])
 
 
 def index(flow: Flow, node: fx.Node) -> Value:

@@ -18,6 +18,7 @@ from compress.core.internals import version_of
 from compress.core.layers import type_of
 from compress.errors import first_line
 from compress.graph.attention import attention_weights, is_masked, module_result, spell_out
+from compress.graph.node_facts import facts_of
 from compress.graph.operators import operator_name
 from compress.graph.parts import Call, Part, ancestors, is_plain, runner_for
 from compress.graph.proxy import Proxy, guard, overwritten, seeing_through_proxies
@@ -125,7 +126,7 @@ class Tracer(fx.Tracer):
 
     def _keep(self, node: fx.Node, value: Any) -> None:
         self.values[node] = value
-        node.meta.update(scopes=tuple(self.paths), value=without_data(value))
+        facts_of(node).update({"scopes": tuple(self.paths), "value": without_data(value)})
         name = operator_name(node, self.root) if node.op in ("call_function", "call_method") else ""
         arguments = fx.node.map_arg([*node.args, *node.kwargs.values()], self.values.__getitem__)
         if is_sized_by_values(name, arguments) or not self.depend_on_values.isdisjoint(node.all_input_nodes):
@@ -155,7 +156,7 @@ class Tracer(fx.Tracer):
             return node
         for view in ancestors(self.graph, [writer]):
             if view > node:
-                view.meta["is_written_through"] = True
+                facts_of(view)["is_written_through"] = True
         marked = self.graph.call_function(overwritten, (node, writer))
         self._keep(marked, self.values[node])
         self.supersede(self.values[node], marked)
@@ -165,7 +166,7 @@ class Tracer(fx.Tracer):
         value = self.values[answered.node]
         if _may_vary(answered.node):
             arguments = (answered.node, value, _own_line(traceback.extract_stack()))
-            self.create_node("call_function", guard, arguments, {}).meta["converted_at"] = converted_at
+            facts_of(self.create_node("call_function", guard, arguments, {}))["converted_at"] = converted_at
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if module_qualified_name in self.opaque or type(m).__name__ in _RANDOM_DEPTH_MODULES or _is_library_layer(m):
@@ -193,14 +194,14 @@ class Tracer(fx.Tracer):
                         result = self.create_proxy("call_function", module_result, (result,), {})
                 elif self.is_leaf_module(m, path):
                     result = self.create_proxy("call_module", path, args, kwargs)
-                    result.node.meta["opaque"] = self.opaque.get(path)
+                    facts_of(result.node)["opaque"] = self.opaque.get(path)
                     return result
                 else:
                     result = type(m).forward(m, *args, **kwargs)
         finally:
             self.paths.pop()
         if isinstance(result, fx.Proxy):
-            self._current(result.node).meta.setdefault("ends", []).append(path)
+            facts_of(self._current(result.node)).setdefault("ends", []).append(path)
         return result
 
 
@@ -220,7 +221,7 @@ def trace(model: nn.Module, call: Call, opaque: Mapping[str, str]) -> fx.Graph:
         node.type = None
         if node.target is attention_weights and not node.users:
             graph.erase_node(node)
-    graph.output_node().meta["part"] = Part.of(model, call)
+    facts_of(graph.output_node())["part"] = Part.of(model, call)
     return graph
 
 
@@ -242,7 +243,7 @@ def _blaming(path: str) -> Iterator[None]:
 
 def _may_vary(node: fx.Node) -> bool:
     """Return whether a value depends on a size of the input, and not only on ranks, devices and stored tensors."""
-    if isinstance(node.meta["value"], Tensor):
+    if isinstance(facts_of(node)["value"], Tensor):
         return node.op != "get_attr"
     about = node.args[1] if node.target is getattr else node.target
     return about not in ("ndim", "dim", "device") and any(map(_may_vary, node.all_input_nodes))

@@ -31,10 +31,10 @@ from compress.importing.translating import NodeSorter, Translator
 log = logging.getLogger(__name__)
 _TRIED_SIZES = (64, 224, 512)
 """A file does not say which sizes its free axes take, so these are tried in turn."""
-_CLEARLY_DIFFERENT = 0.05
+_CLEARLY_DIFFERENT, _CLEARLY_DIFFERENT_IN_FLOAT16 = 0.01, 0.05
 """The error, relative to the largest output, above which the import warns of a mismatch.
 
-On random inputs, rounding alone caused errors of up to 0.003 in real files.
+On random inputs, rounding alone caused errors of up to 0.003 in real float32 files.
 """
 
 
@@ -103,15 +103,15 @@ def made_up_inputs(model: ImportedModel) -> tuple[Tensor, ...] | None:
 
 def _compare_with_file(model: ImportedModel, file: OnnxFile) -> None:
     """Warn if the module differs from the file on random inputs. It is not an error, as those may hit a tie."""
-    if (inputs := made_up_inputs(model)) is None:
-        return
-    expected = None
+    inputs, expected = made_up_inputs(model), None
     with suppress(InputError):  # ONNX Runtime lacks kernels for some types and for the newest opset.
-        expected = OnnxModel(file.content(), as_is=True).outputs(inputs)
-    if expected is None:
+        expected = inputs and OnnxModel(file.content(), as_is=True).outputs(inputs)
+    if not (inputs and expected):
+        log.info(f"{file.path} does not run on random inputs, so its import can only be checked on real data.")
         return
+    limit = _CLEARLY_DIFFERENT_IN_FLOAT16 if file.signature.has_float16 else _CLEARLY_DIFFERENT
     found = [each.nan_to_num() for each in predict(model, inputs)]
-    if (error := relative_error(found, [each.nan_to_num() for each in expected])) > _CLEARLY_DIFFERENT:
+    if (error := relative_error(found, [each.nan_to_num() for each in expected])) > limit:
         log.warning(
             f"On random inputs, the imported model differs from {file.path} by {error:.2g} of the largest output. "
             "Compare the two on your own data before you rely on the result."

@@ -23,9 +23,7 @@ from compress.core.files import write_file
 from compress.core.inputs import batch_size, values_per_input
 from compress.core.modules import BATCH_NORMS, predict, preserve_state
 from compress.core.signature import signature_of
-from compress.data.box_labels import has_boxes
 from compress.data.custom import as_split
-from compress.data.layout import is_table, only_folder_of_images
 from compress.data.splits import limit_evaluation
 from compress.errors import InputError
 from compress.optimizing.given import DATA, MODEL
@@ -76,17 +74,10 @@ def recipe_for(request: Request, folder: Path, seconds: float) -> tuple[LoadedRe
         model, dict(overrides).get("model.weights", request.weights), request.trust_code
     )
     if isinstance(request.data, str):
-        splits, data = None, request.data
-        if (
-            (path := Path(data).expanduser()).is_dir()
-            and not (is_table(path) or has_boxes(path))
-            and (images := only_folder_of_images(path))
-        ):
-            log.info(
-                f"The images in {images} are taken without labels. If a table has their labels, name that instead."
-            )
-            data = str(images)
-        given = suggest_recipe(data, request.inputs, request.target, name, weights, None, overrides, True, module)
+        splits = None
+        given = suggest_recipe(
+            request.data, request.inputs, request.target, name, weights, None, overrides, True, module
+        )
     else:
         splits = {split: as_split(each, module) for split, each in request.data.items()}
         given = suggest_recipe(DATA, None, None, name, weights, None, overrides, True, module)

@@ -143,7 +143,7 @@ def suggest_recipe(
     with under("model"):
         declared = ModelSource(named.model, "lenet5", module, keeps_head).declared
     declared.kind = named.answer.kind or declared.kind
-    suggested, block = describe_data(data, inputs, target, overrides, declared)
+    suggested, block = describe_data(_innermost(data), inputs, target, overrides, declared)
     given: dict[str, Any] = {"model": source, "data": block}
     if task or suggested in ("siren", "segmentation"):
         return given | {"task": task or suggested}
@@ -180,6 +180,18 @@ def suggest_recipe(
     ):
         given["task"] = suggested
     return given
+
+
+def _innermost(data: str) -> str:
+    """Return the one subfolder that holds all of a folder's images, as an unpacked archive has. It is not a class."""
+    from compress.data.box_labels import has_boxes
+    from compress.data.layout import is_table, only_folder_of_images
+
+    path = Path(data).expanduser()
+    if not path.is_dir() or is_table(path) or has_boxes(path) or (images := only_folder_of_images(path)) is None:
+        return data
+    log.info(f"The images in {images} are taken without labels. If a table has their labels, name that instead.")
+    return str(images)
 
 
 def write_scaffold(

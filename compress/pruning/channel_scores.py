@@ -16,6 +16,7 @@ from compress.core.samples import Samples
 from compress.graph.costs import weight_macs
 from compress.graph.coupling import ChannelScores, Coupling, Labels, Role, Slot
 from compress.graph.folding import by_key
+from compress.graph.node_facts import key_of
 from compress.graph.operators import operator_name, operator_of, tensor_names
 from compress.graph.rewritten import Graphs
 from compress.pruning import criteria
@@ -109,7 +110,7 @@ class ChannelScorer:
     def _activation_keys(self) -> list[str]:
         model, keys = self.model, []
         for node in self.graphs["eval"].nodes:
-            operator, key = operator_of(node, model), node.meta.get("key")
+            operator, key = operator_of(node, model), key_of(node)
             if key in self.coupling.activations and operator.kind in ("pointwise", "prelu"):
                 name = operator_name(node, model)
                 if name in ("relu", "relu6") or (self.settings.criterion != "apoz" and not operator.keeps_grid):

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.core.modules import tensor_at
-from compress.core.state import Placement
+from compress.core.placement import Placement
 from compress.graph.folding import by_key, foldable_norms, gain_of_norm, node_tensors, readers, weight_uses
+from compress.graph.node_facts import key_of
 from compress.graph.operators import argument, layer_type, operator_of, shape_of, source_of, weight_name
 from compress.graph.rewritten import Graphs
 
@@ -35,12 +36,13 @@ class _Stream:
 @torch.no_grad()
 def equalize(model: nn.Module, graphs: Graphs, placement: Placement, peaks: Mapping[str, Tensor]) -> None:
     """Rescale the weights in place to even out the channels' ranges. `peaks` has each channel's largest activation."""
+    smoothed = {key for key, entry in placement["layers"].items() if entry.get("smoothed")}
     shared_scale = {entry["norm"] or key for key, entry in placement["layers"].items() if not entry["per_channel"]}
     for stream in _streams(model, graphs):
-        spans = [peaks[node.meta["key"]] for node in stream.values if node.meta["key"] in peaks]
-        if any(placement["layers"].get(node.meta["key"], {}).get("smoothed") for node in stream.readers):
+        spans = [peaks[key_of(node)] for node in stream.values if key_of(node) in peaks]
+        if not smoothed.isdisjoint(map(key_of, stream.readers)):
             continue
-        rows = [_written_range(model, node) for node in stream.writers if node.meta["key"] in shared_scale]
+        rows = [_written_range(model, node) for node in stream.writers if key_of(node) in shared_scale]
         spans, (exponent, largest) = spans + rows, _FULLY if rows else _GENTLY
         if spans and (span := torch.stack([s / s.max().clamp_min(1e-20) for s in spans]).amax(0)).isfinite().all():
             _rescale(model, stream, span.clamp_min(1e-20).pow(-exponent).clamp(max=largest))
@@ -65,12 +67,12 @@ def _streams(model: nn.Module, graphs: Graphs) -> list[_Stream]:
 
     streams, seen = [], set(foldable_norms(graphs, model))
     for start in by_key(graphs["eval"]).values():
-        if start.meta["key"] in seen or not is_own_layer(start, "conv", "linear", "batch_norm"):
+        if key_of(start) in seen or not is_own_layer(start, "conv", "linear", "batch_norm"):
             continue
         stream, closed = _Stream([start]), True
         for node in stream.values:  # grows as it is walked
-            seen.add(node.meta["key"])
-            users, twin = readers(node, model), in_training.get(node.meta["key"])
+            seen.add(key_of(node))
+            users, twin = readers(node, model), in_training.get(key_of(node))
             closed &= twin is not None and len(readers(twin, model)) == len(users)
             neighbours = [user for user in users if passes(user)]
             stream.readers += [user for user in users if is_own_layer(user, "conv", "linear")]

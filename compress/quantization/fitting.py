@@ -11,6 +11,7 @@ from compress.calibration.hessian import WIDEST, Hessian, PatchStatistics
 from compress.config.quantization import QuantizeSettings
 from compress.core.progress import progress
 from compress.graph.folding import by_key
+from compress.graph.node_facts import key_of
 from compress.quantization.errors import decibels, record_error
 from compress.quantization.quantized import Quantizers, quantizers_of
 from compress.quantization.quantizers import QuantizedLayer
@@ -31,7 +32,8 @@ def fit_quantizers(
     error of a few clipped outliers over every position, and on ResNet-50 that grows from layer to layer.
     """
     quantizers, nodes, refines = quantizers_of(model), by_key(graph), settings.method == "ptq"
-    histograms = {} if settings.rules else {nodes[q.name]: Histogram(q) for q in quantizers.activations}
+    entries = quantizers.placement["activations"]
+    histograms = {nodes[q.name]: Histogram(q) for q in quantizers.activations if "rule" not in entries[q.name]}
     layers = multiplying_layers(quantizers, graph)
     calibration, collector = (
         Calibration(model, graph, batches),
@@ -47,7 +49,7 @@ def fit_quantizers(
             share = (
                 max(_FEWEST_ROWS, _ROWS_PER_COLUMN * layer.weight[0].numel())
                 * len(layer.weight)
-                / survey.outputs[node.meta["key"]]
+                / survey.outputs[key_of(node)]
             )
             observers[node] = statistics.setdefault(id(layer.stored_weight), collector(layer.operation, share)).see
         watched = [node for node in block if node in histograms]

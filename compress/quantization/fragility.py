@@ -16,10 +16,11 @@ from torch import Tensor, fx, nn
 from compress.answers.inference import answer_of
 from compress.calibration.sensitivity import watch_gradients
 from compress.core.answer import Answer
+from compress.core.placement import Placement
 from compress.core.samples import Samples
-from compress.core.state import Placement
 from compress.errors import InputError
 from compress.graph.folding import by_key
+from compress.graph.node_facts import key_of
 from compress.graph.operators import shape_of
 
 _INPUTS = 8
@@ -55,7 +56,7 @@ def _rounding_harms(model: nn.Module, graph: fx.Graph, placement: Placement, sam
     curvatures, lows, highs = (defaultdict[str, float](float) for _ in range(3))
 
     def watch(node: fx.Node, value: Tensor) -> Callable[[Tensor], None]:
-        key, value = node.meta["key"], value.detach()
+        key, value = key_of(node), value.detach()
         low, high = torch.stack(value.aminmax()).clamp(*entries[key]["useful"]).tolist()
         lows[key], highs[key] = min(lows[key], low), max(highs[key], high)
         return partial(add, key, value != 0)  # Zero lies on every grid.

@@ -3,26 +3,27 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
+from dataclasses import replace
+from typing import Literal
 
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from compress.config.quantization import ActivationRule, QuantizeSettings
+from compress.config.quantization import QuantizeSettings
 from compress.config.targets import TARGETS
 from compress.core.generators import generates
-from compress.core.globs import match_parameters, select_parameters
 from compress.core.layers import layer_name, layers_of
 from compress.core.modules import tensor_at
-from compress.core.state import Placement
-from compress.errors import InputError, under
+from compress.core.placement import ActivationPlacement, LayerPlacement, Placement, StoredGrid
+from compress.errors import InputError
 from compress.graph.folding import by_key, foldable_norms, is_identity, readers, through_relu, weight_uses
+from compress.graph.node_facts import facts_of, key_of
 from compress.graph.operators import operator_name, operator_of, shape_of, source_of, weight_name
 from compress.graph.rewritten import Graphs
-from compress.quantization.rules import GraphRules
+from compress.quantization.options import Options, WeightOptions
 
 _KINDS = ("conv", "transposed_conv", "linear", "embedding")
 _GATES = ("hardswish", "hardsigmoid", "silu")
-_GATED_KEYS = {"hardswish": "hardswishes", "silu": "silus"}
+_GATED_KEYS: dict[str, Literal["hardswishes", "silus"]] = {"hardswish": "hardswishes", "silu": "silus"}
 _ANYTHING = (-math.inf, math.inf)
 _USEFUL_INPUTS = {
     "hardswish": (-3.0, math.inf),
@@ -36,27 +37,17 @@ _USEFUL_INPUTS = {
 
 
 def place(
-    model: nn.Module,
-    graphs: Graphs,
-    settings: QuantizeSettings,
-    target: str,
-    in_float: Collection[str] = (),
-    unrounded: Collection[str] = (),
+    model: nn.Module, graphs: Graphs, options: Options, target: str, unrounded: Collection[str] = ()
 ) -> Placement:
     """Decide which layers and activations are quantized, and to which grids.
 
-    The placement has, by node key: `layers`; `activations`, each quantized for all its readers or for those listed; and
-    `repeats`, the values that stay on an earlier quantizer's grid.
-
-    `in_float` names the weights that stay in float, and `unrounded` has the keys of the activations that do.
+    `unrounded` has the keys of activations that must stay in float.
     """
-    by_rule = GraphRules(model, graphs["eval"], settings.rules) if settings.rules else None
-    options, rules = _options(model, settings, in_float), TARGETS[target]
-    layers = _layers(model, graphs, options, target, by_rule)
+    layers, weights_only = _layers(model, graphs, options, target)
     recurrent = [
         name
         for name, layer in layers_of(model).items()
-        if layer.type.kind == "recurrent" and id(layer.weight) in options
+        if layer.type.kind == "recurrent" and options.covers(layer.weight)
     ]
     if not (layers or recurrent):
         raise InputError(
@@ -71,60 +62,24 @@ def place(
         "silus": [],
         "recurrent": recurrent,
     }
-    weights_only = {
-        key for key, entry in layers.items() if options[id(tensor_at(model, entry["weight"]))]["weights_only"]
-    }
-    static = _choose_ranges(model, graphs["eval"], layers, weights_only, settings, target)
-    lowest = -128 if rules.signed_activations else 0
-    grid = [lowest, lowest + 255, settings.symmetric_activations or rules.symmetric_only]
-    _ActivationPlacer(model, graphs["eval"], placement, static, grid, by_rule, unrounded).run()
+    static = _choose_ranges(model, graphs["eval"], layers, weights_only, options.settings, target)
+    _ActivationPlacer(model, graphs["eval"], placement, static, options, unrounded).run()
     return placement
 
 
-def _targets(model: nn.Module, settings: QuantizeSettings) -> list[str]:
-    names, layers = list(layers_of(model)), layers_of(model)
-    chosen = select_parameters(model, settings.targets, settings.exclude, names)
-    with_embeddings = settings.embedding_bits and not settings.rules
-    return [name for name in chosen if with_embeddings or name not in layers or layers[name].type.kind != "embedding"]
-
-
-def left_in_float(model: nn.Module, placement: Placement, settings: QuantizeSettings) -> dict[str, str]:
+def left_in_float(model: nn.Module, placement: Placement, options: Options) -> dict[str, str]:
     """Return the reason why each targeted layer that the placement lacks stays in float, by the layer's name."""
     names = [*(layer["weight"] for layer in placement["layers"].values()), *placement["recurrent"]]
     done = {id(tensor_at(model, name)) for name in names}
-    reason = "the graph has no layer that reads this weight directly, or it is read in other ways too"
-    reason = f"a rule keeps it in float, or {reason}" if settings.rules else reason
-    return {layer_name(name): reason for name in _targets(model, settings) if id(tensor_at(model, name)) not in done}
-
-
-def _options(model: nn.Module, settings: QuantizeSettings, in_float: Collection[str]) -> dict[int, dict[str, Any]]:
-    """Return the options of each weight that is to be quantized, by the weight's `id`."""
-    own = settings.model_dump(include={"weight_bits", "per_channel", "symmetric_weights", "group_size", "weights_only"})
-    options = {id(tensor_at(model, name)): dict(own) for name in _targets(model, settings)}
-    tables = [
-        layer.weight
-        for layer in layers_of(model).values()
-        if layer.type.kind == "embedding" and id(layer.weight) in options
-    ]
-    for table in tables:  # A small table keeps 8 bits: fewer would save little, and every input reads it.
-        is_small = 10 * table.numel() < max(map(Tensor.numel, tables))
-        options[id(table)] |= (
-            {"weight_bits": 8, "group_size": None} if is_small else {"weight_bits": settings.embedding_bits}
-        )
-    for index, override in enumerate(settings.overrides):
-        with under("overrides", index):
-            matched = [id(tensor_at(model, name)) for name in match_parameters(model, override.targets, "targets")]
-            if not options.keys() & matched:
-                raise InputError("these layers are all kept in float, so the override would do nothing.", ("targets",))
-        for weight in options.keys() & matched:
-            options[weight] |= override.model_dump(exclude={"targets"}, exclude_none=True)
-    floats = {id(tensor_at(model, name)) for name in in_float}
-    return {weight: chosen for weight, chosen in options.items() if weight not in floats}
+    return {
+        layer_name(name): options.why_in_float for name in options.targets if id(tensor_at(model, name)) not in done
+    }
 
 
 def _layers(
-    model: nn.Module, graphs: Graphs, options: dict[int, dict[str, Any]], target: str, by_rule: GraphRules | None
-) -> dict[str, Any]:
+    model: nn.Module, graphs: Graphs, options: Options, target: str
+) -> tuple[dict[str, LayerPlacement], set[str]]:
+    """Return each quantized layer's entry, and the keys of those whose inputs stay in float."""
     names = {
         node: name
         for node in by_key(graphs["eval"]).values()
@@ -134,35 +89,44 @@ def _layers(
     kinds: dict[int, list[str]] = defaultdict(list)
     for node, name in names.items():
         kinds[id(tensor_at(model, name))].append(operator_of(node, model).kind)
-    norms, uses, rules, layers = foldable_norms(graphs, model), weight_uses(graphs["eval"], model), TARGETS[target], {}
+    norms, uses = foldable_norms(graphs, model), weight_uses(graphs["eval"], model)
+    layers: dict[str, LayerPlacement] = {}
+    weights_only = set()
     for node, name in names.items():
-        weight, key = id(tensor_at(model, name)), node.meta["key"]
-        chosen = by_rule.weight_options(node) if by_rule and weight in options else options.get(weight)
-        looked_up = "embedding" in kinds[weight]
+        weight, key = tensor_at(model, name), key_of(node)
+        chosen, calls = options.of_weight(weight, node), kinds[id(weight)]
         # An embedding's weight that is also read in other ways would be stored in float as well.
-        if not chosen or (looked_up and uses[weight] > len(kinds[weight])):
+        if chosen is None or ("embedding" in calls and uses[id(weight)] > len(calls)):
             continue
-        if rules.symmetric_only and not chosen["symmetric_weights"]:
-            raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
-        group_size = chosen.get("group_size") if set(kinds[weight]) <= {"linear", "embedding"} else None
-        if group_size and "linear" in kinds[weight]:
-            _require_group_kernel(target, group_size, chosen["weight_bits"])
-        # The target's weight limit prevents saturation, which only products of 8-bit integers can cause.
-        limit = 128 if group_size or set(kinds[weight]) == {"embedding"} else rules.weight_limit
-        limit = max(limit, 127) if chosen.get("weights_only") else limit
-        half = 2 ** (chosen["weight_bits"] - 1)
-        grid = [max(-half + chosen.get("restricted", 0), -limit), min(half - 1, limit), chosen["symmetric_weights"]]
+        if not set(calls) <= {"linear", "embedding"}:
+            chosen = replace(chosen, group_size=None)
         layers[key] = {
             "weight": name,
             "norm": norms.get(key),
-            "grid": grid,
+            "grid": _weight_grid(chosen, set(calls), target),
             "source": None,
-            "tied": len(kinds[weight]) > 1,
+            "tied": len(calls) > 1,
+            "per_channel": chosen.per_channel or bool(chosen.group_size),
+            "group_size": chosen.group_size,
         }
-        layers[key] |= {"per_channel": chosen["per_channel"] or bool(group_size), "group_size": group_size}
-        if len(kinds[weight]) > 1 and len(set(kinds[weight])) == 1:
+        if len(calls) > 1 and len(set(calls)) == 1:
             layers[key]["shares_scales"] = True
-    return layers
+        if chosen.weights_only:
+            weights_only.add(key)
+    return layers, weights_only
+
+
+def _weight_grid(chosen: WeightOptions, kinds: set[str], target: str) -> StoredGrid:
+    """Return the grid of a weight that layers of these kinds read, or raise if the target can't run it."""
+    if TARGETS[target].symmetric_only and not chosen.symmetric_weights:
+        raise InputError(f"the {target} target runs symmetric weights only.", ("symmetric_weights",))
+    if chosen.group_size and "linear" in kinds:
+        _require_group_kernel(target, chosen.group_size, chosen.weight_bits)
+    # The target's weight limit prevents saturation, which only products of 8-bit integers can cause.
+    limit = 128 if chosen.group_size or kinds == {"embedding"} else TARGETS[target].weight_limit
+    limit = max(limit, 127) if chosen.weights_only else limit
+    half = 2 ** (chosen.weight_bits - 1)
+    return [max(-half + chosen.is_restricted, -limit), min(half - 1, limit), chosen.symmetric_weights]
 
 
 def _require_group_kernel(target: str, group_size: int, bits: int) -> None:
@@ -179,7 +143,7 @@ def _require_group_kernel(target: str, group_size: int, bits: int) -> None:
 def _choose_ranges(
     model: nn.Module,
     graph: fx.Graph,
-    layers: dict[str, Any],
+    layers: dict[str, LayerPlacement],
     weights_only: set[str],
     settings: QuantizeSettings,
     target: str,
@@ -188,10 +152,10 @@ def _choose_ranges(
     rules, static = TARGETS[target], set()
     if settings.activations == "dynamic" and not rules.is_onnx_runtime:
         raise InputError(f"the {target} target has no kernels for that. Use static.", ("activations",))
-    is_auto = settings.activations == "auto" and rules.is_onnx_runtime and not settings.rules
+    is_auto = settings.activations == "auto" and rules.is_onnx_runtime
     on_tokens: set[fx.Node] = set()
     for node in graph.nodes:
-        kind, entry = operator_of(node, model).kind, layers.get(node.meta.get("key"))
+        kind, entry = operator_of(node, model).kind, layers.get(key_of(node))
         if (
             kind == "layer_norm"
             or (kind == "linear" and len(shape_of(node) or ()) > 2)
@@ -202,12 +166,12 @@ def _choose_ranges(
             continue
         if entry["group_size"]:  # ONNX Runtime rounds these inputs itself, group by group
             entry["dynamic"] = rules.is_onnx_runtime
-        elif node.meta["key"] in weights_only or (kind == "transposed_conv" and rules.is_onnx_runtime):
+        elif key_of(node) in weights_only or (kind == "transposed_conv" and rules.is_onnx_runtime):
             continue
         elif kind == "linear" and (settings.activations == "dynamic" or (is_auto and node in on_tokens)):
             entry["dynamic"] = True
         else:
-            static.add(node.meta["key"])
+            static.add(key_of(node))
     # A single static layer among dynamic ones, such as a patch embedding, does little work, and its noise would reach
     # all later layers.
     is_lone = len(static) == 1 and is_auto and any(entry.get("dynamic") for entry in layers.values())
@@ -224,11 +188,10 @@ class _ActivationPlacer:
         graph: fx.Graph,
         placement: Placement,
         static: set[str],
-        grid: list[Any],
-        by_rule: GraphRules | None,
+        options: Options,
         unrounded: Collection[str],
     ) -> None:
-        self.model, self.placement, self.grid, self.by_rule = model, placement, grid, by_rule
+        self.model, self.placement, self.options = model, placement, options
         self.unrounded = unrounded
         self.nodes, self.static, self.target = by_key(graph), static, TARGETS[placement["target"]]
         self.fused: set[fx.Node] = set()
@@ -239,8 +202,7 @@ class _ActivationPlacer:
         last = graph.find_nodes(op="output")[-1]
         for node in reversed(graph.nodes):
             if (node.op == "output" and node is not last) or any(
-                user.meta.get("key") in placement["layers"] or user in self.leads_to_layer
-                for user in readers(node, model)
+                key_of(user) in placement["layers"] or user in self.leads_to_layer for user in readers(node, model)
             ):
                 self.leads_to_layer.add(node)
 
@@ -259,7 +221,7 @@ class _ActivationPlacer:
             elif operator.keeps_grid:
                 self.on_grid[node] = self.on_grid[source_of(node)]
                 # In the file, a repeat makes a copy, so an in-place write to a view would not reach its base.
-                if not (is_identity(node, self.model) or node.meta.get("is_written_through")):
+                if not (is_identity(node, self.model) or facts_of(node).get("is_written_through")):
                     self.placement["repeats"][key] = self.on_grid[node]
             elif operator.integer:
                 self._quantize_result(node)
@@ -270,10 +232,10 @@ class _ActivationPlacer:
 
     def _touches_unrounded(self, layer: fx.Node) -> bool:
         """Tell whether the layer reads or writes a value that must stay in float, so that it computes in float."""
-        norm = self.placement["layers"][layer.meta["key"]]["norm"]
+        norm = self.placement["layers"][key_of(layer)]["norm"]
         ends = source_of(layer), through_relu(self.nodes[norm] if norm else layer, self.model)
         is_convolution = operator_of(layer, self.model).kind.endswith("conv")
-        return any(each.meta["key"] in self.unrounded for each in ends[: 1 + is_convolution])
+        return any(key_of(each) in self.unrounded for each in ends[: 1 + is_convolution])
 
     def _fuses_with_sum(self, result: fx.Node) -> bool:
         """Tell whether this output is fused into a residual sum, and note it if so.
@@ -305,32 +267,25 @@ class _ActivationPlacer:
             self.on_grid[result] = key
         return key
 
-    def _grid_of(self, rule: ActivationRule) -> list[Any]:
+    def _quantize(self, node: fx.Node, reader: str | None) -> str | None:
+        key = key_of(node)
+        rule = self.options.of_activation(node, self.nodes[reader] if reader else None)
+        if key in self.unrounded or rule is None:
+            return None
         lowest = -(2 ** (rule.bits - 1)) if self.target.signed_activations else 0
         symmetric = rule.grid != "asymmetric" or self.target.symmetric_only
-        return [lowest + (rule.grid == "restricted"), lowest + 2**rule.bits - 1, symmetric]
-
-    def _quantize(self, node: fx.Node, reader: str | None) -> str | None:
-        key: str = node.meta["key"]
-        rule = None
-        if key in self.unrounded:
-            return None
-        if self.by_rule:
-            rule = self.by_rule.of_output(node) if reader is None else self.by_rule.of_input(self.nodes[reader])
-            if rule is None:
-                return None
-        lowest, highest, symmetric = self._grid_of(rule) if rule else self.grid
         # A ReLU fuses only if its grid starts at zero, which also doubles the precision.
         if operator_name(node, self.model) in ("relu", "relu6", "hardsigmoid") and not self.target.symmetric_only:
             symmetric = False
-        entry = {
-            "grid": [lowest, highest, symmetric],
+        entry: ActivationPlacement = {
+            "grid": [lowest + (rule.grid == "restricted"), lowest + 2**rule.bits - 1, symmetric],
             "useful": list(self._useful_range(node)),
             "readers": None if reader is None else [],
-            **({"rule": rule.model_dump()} if rule else {}),
         }
+        if self.options.sets_ranges:
+            entry["rule"] = rule.model_dump()
         entry = self.placement["activations"].setdefault(key, entry)
-        if reader is not None:
+        if reader is not None and entry["readers"] is not None:
             entry["readers"].append(reader)
         return key
 

@@ -25,16 +25,18 @@ from compress.core.generators import is_decoder
 from compress.core.inputs import Inputs, batch_size, call, cloned, tensors_in
 from compress.core.layers import layer_name
 from compress.core.modules import copy_model, load_state, preserve_state, relative_error, tensor_at, tolerance_for
+from compress.core.placement import Placement, fits_four_bits
 from compress.core.policy import Plan, Policy
 from compress.core.probes import probe
 from compress.core.samples import Samples
-from compress.core.state import Placement, state_of
+from compress.core.state import state_of
 from compress.errors import CheckError, InputError, under
 from compress.graph.capture import capture
 from compress.graph.parts import graph_of, parts_of, record_calls
 from compress.quantization.equalization import equalize
 from compress.quantization.fitting import fit_quantizers, multiplying_layers
 from compress.quantization.fragility import fragile_activations
+from compress.quantization.options import options_for
 from compress.quantization.placement import left_in_float, place
 from compress.quantization.quantized import insert_quantizers, quantizers_of
 from compress.quantization.quantizers import Quantizer
@@ -65,24 +67,23 @@ class Quantization(Policy):
         self.inputs = partial(samples.inputs, limit=settings.calibration_samples)
         next(self.inputs())
         graphs = capture(model, samples.example(), to_run=True)
-        placement = place(model, graphs, settings, target)
+        options = options_for(model, graphs["eval"], settings)
+        placement = place(model, graphs, options, target)
         if settings.generated_text and not is_decoder(model):
             raise InputError("needs a transformers language model. Remove this key.", ("generated_text",))
         if settings.refit and placement["activations"]:
             problem = "can't be combined with static ranges."
             raise InputError(f"{problem} Remove this key, or set weights_only or activations: dynamic.", ("refit",))
-        what = f"{settings.weight_bits}-bit weights" + ("" if settings.weights_only else " and 8-bit activations")
-        what = "the bits that its rules give" if settings.rules else what
         if settings.statistics:
             with under("statistics"):
                 read_records(Path(settings.statistics), model, graphs["eval"], placement)
         weights = (
             list(dict.fromkeys(layer["weight"] for layer in placement["layers"].values())) + placement["recurrent"]
         )
-        self.plan = Plan(f"quantize to {what} ({settings.method}, {target} target)", weights)
+        self.plan = Plan(f"quantize to {options.describe()} ({settings.method}, {target} target)", weights)
         if dynamic := sum(entry.get("dynamic", False) for entry in placement["layers"].values()):
             self.plan.notes.append(f"{dynamic} layers quantize their inputs dynamically, at run time")
-        self.plan.pinned = left_in_float(model, placement, settings)
+        self.plan.pinned = left_in_float(model, placement, options)
 
     def calibrate(
         self, model: nn.Module, in_float: Collection[str] = (), settings: QuantizeSettings | None = None
@@ -95,8 +96,9 @@ class Quantization(Policy):
         if settings.rotate:
             rotate(model, self.samples.example())
         graphs = capture(model, self.samples.example(), to_run=True)
-        placement, graph = place(model, graphs, settings, self.target, in_float), graph_of(graphs["eval"].nodes)
-        smooths = settings.smooth and not settings.rules
+        options = options_for(model, graphs["eval"], settings, in_float)
+        placement, graph = place(model, graphs, options, self.target), graph_of(graphs["eval"].nodes)
+        smooths = options.settings.smooth
         sampled, refits = smoothable(model, graph, placement) if smooths else {}, _refits(settings, placement)
         # Refitting does not use the survey, and checks for NaN and infinite values itself.
         surveyed = partial(self.samples.inputs, limit=1) if refits and not sampled else batches
@@ -113,11 +115,11 @@ class Quantization(Policy):
             equalize(model, graphs, placement, survey.peaks)
             if relative_error(outputs(), original) > tolerance_for(original):  # untraced code reads those weights
                 load_state(model, saved)
-        may_keep_floats = settings.method == "ptq" and settings.equalize and not settings.rules
+        may_keep_floats = settings.method == "ptq" and settings.equalize
         if may_keep_floats and (fragile := self._fragile(model, graph, placement, survey)):
-            placement = place(model, graphs, settings, self.target, in_float, fragile)
+            placement = place(model, graphs, options, self.target, fragile)
             factors = plan_smoothing(model, graph, placement, survey) if smooths else {}
-        ranges = ranges_by_rule(model, graph, placement, settings.statistics, self.inputs) if settings.rules else {}
+        ranges = ranges_by_rule(model, graph, placement, settings.statistics, self.inputs)
         quantizers = insert_quantizers(model, placement, graphs)
         with quantizers.only():
             if (error := relative_error(outputs(), original)) > tolerance_for(original):
@@ -130,7 +132,7 @@ class Quantization(Policy):
                 for quantizer in filter(None, (layer, layer.source)):
                     quantizer.smoothing.copy_(factors[key])
             is_searched_later = refits and layer.operation.kind != "embedding"
-            calibrate_weights(layer, may_clip=not (settings.rules or is_searched_later))
+            calibrate_weights(layer, may_clip=not (options.sets_ranges or is_searched_later))
         if ranges:
             for quantizer in quantizers.activations:
                 quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
@@ -205,7 +207,7 @@ def _refits(settings: QuantizeSettings, placement: Placement) -> bool:
     if settings.method != "ptq" or settings.rounding == "nearest" or placement["activations"]:
         return False
     grouped = [entry for entry in placement["layers"].values() if entry["group_size"] and "dynamic" in entry]
-    is_coarse = any(entry["grid"][1] <= 7 for entry in grouped)
+    is_coarse = any(map(fits_four_bits, grouped))
     return is_coarse if settings.refit is None else settings.refit
 
 

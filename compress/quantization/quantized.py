@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -14,10 +14,12 @@ from compress.config.targets import TARGETS
 from compress.core.generators import generates
 from compress.core.layers import layer_name, type_of, type_of_function
 from compress.core.modules import device_of, owner_of
-from compress.core.state import QUANTIZERS, Placement, state_of
+from compress.core.placement import AnyPlacement, ModulePlacement, Placement
+from compress.core.state import QUANTIZERS, state_of
 from compress.errors import InputError
 from compress.graph.attention import is_inside_torch_attention
 from compress.graph.folding import by_key
+from compress.graph.node_facts import facts_of
 from compress.graph.operation import Operation
 from compress.graph.operators import argument, operator_of, source_of, tensor_names
 from compress.graph.rewritten import Graphs, Rewritten
@@ -39,9 +41,10 @@ _MOST_FROZEN_WEIGHTS = 1 << 28
 class Quantizers(nn.Module):
     """The child module that holds all of a model's quantizers, and their placement."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: AnyPlacement) -> None:
         super().__init__()
-        self.placement = placement
+        self.placement = cast(Placement, placement)
+        """After `fake_quantize`, this has only the keys that a `ModulePlacement` shares with a `Placement`."""
         self.activations: Any = nn.ModuleList()
         self.layers: Any = nn.ModuleList()
         self.hardswish = IntegerHardSwish()
@@ -120,7 +123,7 @@ def quantizers_of(model: nn.Module) -> Quantizers:
     return quantizers
 
 
-def insert_quantizers(model: nn.Module, placement: Placement, graphs: Graphs | None = None) -> Quantizers:
+def insert_quantizers(model: nn.Module, placement: AnyPlacement, graphs: Graphs | None = None) -> Quantizers:
     """Insert the placement's quantizers into the model, and return them.
 
     A placement with a `method` names modules, and needs no graphs. Any other names nodes of the graphs.
@@ -138,7 +141,7 @@ def insert_quantizers(model: nn.Module, placement: Placement, graphs: Graphs | N
 
 
 def _insert_into_modules(model: nn.Module, quantizers: Quantizers) -> None:
-    placement, state = quantizers.placement, state_of(model)
+    placement, state = cast(ModulePlacement, quantizers.placement), state_of(model)
     for index, (name, entry) in enumerate(placement["layers"].items()):
         quantizers.layers.append(WeightRounder(model, name, entry, placement["method"]))
         state.replace_forward(model.get_submodule(name), partial(quantizers.run_layer, index))
@@ -154,7 +157,9 @@ def _insert_into_modules(model: nn.Module, quantizers: Quantizers) -> None:
 def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs) -> None:
     nodes, placement = by_key(graphs["eval"]), quantizers.placement
     activations = {
-        key: ActivationQuantizer(key, Grid(*entry["grid"]), tuple(entry["useful"]), entry.get("smoothed", 0))
+        key: ActivationQuantizer(
+            key, Grid(*entry["grid"]), (entry["useful"][0], entry["useful"][1]), entry.get("smoothed", 0)
+        )
         for key, entry in placement["activations"].items()
     }
     quantizers.activations.extend(activations.values())
@@ -165,8 +170,8 @@ def _insert_into_graphs(model: nn.Module, quantizers: Quantizers, graphs: Graphs
                 entry,
                 Operation.of_node(nodes[key], model),
                 _references(nodes[key], model),
-                entry["norm"] and _norm(nodes[entry["norm"]], model),
-                activations.get(entry["source"]),
+                _norm(nodes[entry["norm"]], model) if entry["norm"] else None,
+                activations[entry["source"]] if entry["source"] else None,
                 TARGETS[placement["target"]].integer_bias,
             )
         )
@@ -202,7 +207,7 @@ def _sole_caller(model: nn.Module, key: str, graph: fx.Graph, placement: Placeme
     An example is Gemma's embedding, which scales the result of its look-up.
     """
     node, entry = by_key(graph)[key], placement["layers"][key]
-    module = model.get_submodule(node.meta["scopes"][-1])
+    module = model.get_submodule(facts_of(node)["scopes"][-1])
     is_own = type_of(module) and module is owner_of(model, entry["weight"])[0] and node.op == "call_function"
     return module if is_own and not (entry["source"] or entry["norm"]) else None
 
@@ -242,7 +247,7 @@ def _rewrite(model: nn.Module, graph: fx.Graph, placement: Placement, alone: Col
     def quantize_after(node: fx.Node, source: str, users: list[fx.Node], *again: bool) -> None:
         with graph.inserting_before(node.next):
             added = graph.create_node("call_module", f"{QUANTIZERS}.activations.{index_of[source]}", (node, *again))
-        added.meta.update(scopes=node.meta["scopes"], edited=True, kind="pointwise")
+        facts_of(added).update({"scopes": facts_of(node)["scopes"], "edited": True, "kind": "pointwise"})
         for user in users:
             user.replace_input_with(node, added)
 
@@ -256,17 +261,17 @@ def _rewrite(model: nn.Module, graph: fx.Graph, placement: Placement, alone: Col
         listed = [nodes[reader] for reader in entry["readers"] if reader in nodes]
         for source in dict.fromkeys(source_of(reader) for reader in listed):
             quantize_after(source, key, [reader for reader in listed if source_of(reader) is source])
-    for listing, gate in (("hardswishes", "hardswish"), ("silus", "silu")):
-        for key in filter(nodes.__contains__, placement.get(listing, ())):
+    for gate, keys in (("hardswish", placement.get("hardswishes", [])), ("silu", placement.get("silus", []))):
+        for key in filter(nodes.__contains__, keys):
             _replace_layer(nodes[key], None, f"{QUANTIZERS}.{gate}", "pointwise")
     for key, source_key in placement["repeats"].items():
         if key in nodes:
             quantize_after(nodes[key], source_key, list(nodes[key].users), True)
-    for index, (key, entry) in enumerate(placement["layers"].items()):
+    for index, (key, layer) in enumerate(placement["layers"].items()):
         if key in nodes and key not in alone:
             _replace_layer(
                 nodes[key],
-                nodes.get(entry["norm"]),
+                nodes.get(layer["norm"] or ""),
                 f"{QUANTIZERS}.layers.{index}",
                 operator_of(nodes[key], model).kind,
             )
@@ -276,10 +281,10 @@ def _replace_layer(layer: fx.Node, norm: fx.Node | None, target: str, kind: str)
     ends = []
     for node in filter(None, (layer, norm)):
         if node.op == "call_module":
-            ends.append(node.target)
-        ends += node.meta.get("ends", [])
+            ends.append(str(node.target))
+        ends += facts_of(node).get("ends", [])
     if norm is not None:
         norm.replace_all_uses_with(layer)
         layer.graph.erase_node(norm)
     layer.op, layer.target, layer.args, layer.kwargs = "call_module", target, (source_of(layer),), {}
-    layer.meta.update(ends=ends, edited=True, kind=kind)
+    facts_of(layer).update({"ends": ends, "edited": True, "kind": kind})

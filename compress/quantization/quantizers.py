@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from compress.core.internals import version_of
 from compress.core.norms import batch_norm_gain
+from compress.core.placement import LayerPlacement
 from compress.graph.operation import Operation
 from compress.quantization.grid import SMALLEST_SCALE, Grid
 
@@ -155,7 +156,7 @@ class QuantizedLayer(Quantizer):
     def __init__(
         self,
         name: str,
-        entry: Mapping[str, Any],
+        entry: LayerPlacement,
         operation: Operation,
         tensors: Mapping[str, Reference],
         norm: Norm | None,

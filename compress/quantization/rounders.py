@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from compress.config.quantization import FakeQuantizeSettings
 from compress.config.targets import TARGETS
 from compress.core.layers import type_of
-from compress.core.state import Placement, state_of
+from compress.core.placement import ModulePlacement, RoundedModule
+from compress.core.state import state_of
 from compress.errors import InputError
 from compress.graph.operation import Operation
 from compress.quantization.quantizers import IntegerForm
@@ -66,14 +67,15 @@ def linear(values: Tensor, bits: int, grid: str, low: Tensor, high: Tensor) -> S
     return _through(scale * values, steps), 1 / scale
 
 
-def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str) -> Placement:
+def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str) -> ModulePlacement:
     """Return the placement for `fake_quantize`, which names the modules to round and their bits."""
     if TARGETS[target].symmetric_only and "asymmetric" in (settings.weight_grid, settings.activation_grid):
         key = "weight_grid" if settings.weight_grid == "asymmetric" else "activation_grid"
         raise InputError(f"the {target} target runs symmetric grids only. Use symmetric or restricted.", (key,))
     modules = dict(model.named_modules())
     require_matches(settings.rules, modules)
-    layers, activations = {}, {INPUT: settings.input_bits} if settings.input_bits else {}
+    layers: dict[str, RoundedModule] = {}
+    activations = {INPUT: settings.input_bits} if settings.input_bits else {}
     for name, module in modules.items():
         rule = rule_for(settings.rules, [name]) or settings
         if (
@@ -83,8 +85,12 @@ def place_rounders(model: nn.Module, settings: FakeQuantizeSettings, target: str
             and (rule.weight_bits or rule.bias_bits)
         ):
             levels = 2 ** (rule.weight_bits or 32) - 1
-            entry = {"weight": f"{name}.weight".lstrip("."), "grid": [-levels, levels, True]}
-            layers[name] = entry | {"bits": rule.weight_bits, "bias_bits": rule.bias_bits}
+            layers[name] = {
+                "weight": f"{name}.weight".lstrip("."),
+                "grid": [-levels, levels, True],
+                "bits": rule.weight_bits,
+                "bias_bits": rule.bias_bits,
+            }
         elif type(module) is nn.ReLU and rule.activation_bits:
             activations[name] = rule.activation_bits
     if not (layers or activations):
@@ -100,7 +106,7 @@ class WeightRounder(nn.Module):
 
     source, dynamic = None, False
 
-    def __init__(self, model: nn.Module, name: str, entry: Mapping[str, Any], method: Mapping[str, Any]) -> None:
+    def __init__(self, model: nn.Module, name: str, entry: RoundedModule, method: Mapping[str, Any]) -> None:
         super().__init__()
         self.name, self.entry, self.method = name, entry, method
         self.grid, self.enabled = Width(entry["bits"] or 32), True
@@ -119,16 +125,17 @@ class WeightRounder(nn.Module):
 
     def integer_form(self) -> IntegerForm:
         """Return the quantized weight and bias. Weights that are not quantized are returned as floats with scale 1."""
-        (model, layer), bits = self._held, {key: self.entry[key] for key in ("bits", "bias_bits") if self.enabled}
+        model, layer = self._held
+        bits, bias_bits = (self.entry["bits"], self.entry["bias_bits"]) if self.enabled else (None, None)
         weight, bias = self.operation.outputs_first(layer.weight), getattr(layer, "bias", None)
         steps, unit = weight, weight.new_ones(())
-        if bits.get("bits"):
-            steps, unit = self._steps(weight, bits["bits"], self.method["per_channel"])
+        if bits:
+            steps, unit = self._steps(weight, bits, self.method["per_channel"])
             # DoReFa's grid has no zero, but pruned weights must stay zero.
             if self.entry["weight"] in state_of(model).masks:
                 steps = steps * (weight != 0)
-        if bias is not None and bits.get("bias_bits"):
-            bias = torch.mul(*self._steps(bias, bits["bias_bits"], False))
+        if bias is not None and bias_bits:
+            bias = torch.mul(*self._steps(bias, bias_bits, False))
         return IntegerForm(steps, unit, torch.zeros_like(unit), bias, None)
 
     @property

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import fx, nn
 
@@ -56,13 +56,8 @@ class GraphRules:
             rules, [*(name for names in self.names.values() for name in names), *dict(model.named_modules())]
         )
 
-    def weight_options(self, layer: fx.Node) -> dict[str, Any]:
-        """Return the options for the layer's weight. They are empty if it stays in float."""
-        rule = rule_for(self.rules, self.names[layer])
-        if rule is None or rule.weight_bits is None:
-            return {}
-        grid = {"symmetric_weights": rule.weight_grid != "asymmetric", "restricted": rule.weight_grid == "restricted"}
-        return grid | {"weight_bits": rule.weight_bits, "per_channel": rule.per_channel}
+    def of_layer(self, layer: fx.Node) -> LayerRule | None:
+        return rule_for(self.rules, self.names[layer])
 
     def of_output(self, node: fx.Node) -> ActivationRule | None:
         """Return the rule for a node's output. A batch norm, ReLU or identity uses that of the operator before it."""
@@ -73,5 +68,5 @@ class GraphRules:
         return rule.output if rule else None
 
     def of_input(self, layer: fx.Node) -> ActivationRule | None:
-        rule = rule_for(self.rules, self.names[layer])
+        rule = self.of_layer(layer)
         return rule.input or rule.output if rule else None

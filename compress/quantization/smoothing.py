@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.core.modules import tensor_at
-from compress.core.state import Placement
+from compress.core.placement import Placement
 from compress.graph.folding import by_key
 from compress.graph.operation import Operation
 from compress.graph.operators import operator_of, source_of

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from compress.calibration.engine import Batches, observe
 from compress.config.quantization import ActivationRule
 from compress.config.reader import parse_file
-from compress.core.state import Placement
+from compress.core.placement import Placement
 from compress.errors import InputError
 from compress.graph.folding import by_key
 from compress.graph.operators import source_of
@@ -59,6 +59,9 @@ def clipped_range(record: Record, rule: ActivationRule, before_relu: bool) -> tu
 def ranges_by_rule(
     model: nn.Module, graph: fx.Graph, placement: Placement, file: str | None, batches: Batches
 ) -> dict[str, tuple[float, float]]:
+    """Return the range of each activation whose placement has a rule. Either all have one, or none."""
+    if not any("rule" in entry for entry in placement["activations"].values()):
+        return {}
     records = read_records(Path(file), model, graph, placement) if file else _measure(model, graph, placement, batches)
     nodes = by_key(graph)
     return {

@@ -9,8 +9,9 @@ from torch import Tensor, fx, nn
 
 from compress.calibration.engine import Batches, observe
 from compress.calibration.hessian import PatchStatistics
-from compress.core.state import Placement
+from compress.core.placement import Placement
 from compress.errors import InputError
+from compress.graph.node_facts import key_of
 from compress.graph.operation import Operation
 from compress.graph.operators import shape_of
 
@@ -44,18 +45,18 @@ class Survey:
 
         Only these values must be finite. Attention masks are infinite, and a model may fill in missing inputs.
         """
-        near_layer = any(other.meta.get("key") in self.placement["layers"] for other in (node, *node.users))
-        return near_layer or node.meta.get("key") in self.placement["activations"]
+        near_layer = any(key_of(other) in self.placement["layers"] for other in (node, *node.users))
+        return near_layer or key_of(node) in self.placement["activations"]
 
     def _describe_non_finite(self, node: fx.Node) -> str:
-        where = "a layer's input" if node.op == "placeholder" else f"the output of {node.meta['key'].lstrip(':')}"
+        where = "a layer's input" if node.op == "placeholder" else f"the output of {key_of(node).lstrip(':')}"
         if self._inputs_are_finite:
             return f"{where} has NaN or infinite values. Check the data and the float model's weights."
         fix = "Fill them in, either in the data or in the model before its first layer."
         return f"the calibration inputs have NaN or infinite values, and so has {where}. {fix}"
 
     def _see(self, node: fx.Node, value: Tensor) -> None:
-        key = node.meta["key"]
+        key = key_of(node)
         if not value.sum().isfinite():
             self._inputs_are_finite &= node.op != "placeholder"
             if self._is_quantized(node):
