@@ -27,7 +27,8 @@ from compress.exporting.runtime import open_session
 from compress.reporting.tables import table
 
 MODEL, FOLDER = "HuggingFaceTB/SmolLM2-135M-Instruct", WORK / "decoders"
-_WINDOW, _WINDOWS, _PROMPT, _STEPS, _TURNS = 256, 16, 128, 64, 7
+_WINDOW, _WINDOWS, _PROMPT, _STEPS, _TURNS = 256, 16, 128, 16, 21
+"""Turns are short and many, since a shared machine's speed changes within seconds."""
 _GIVEN_SHARE = 0.9
 """The contenders get this much of the WikiText file, and the rest is held out."""
 Logits = Callable[[Tensor], Tensor]
@@ -118,10 +119,17 @@ def in_plain_loop(path: Path, threads: int, prompt: np.ndarray) -> Callable[[], 
 
 
 def rates(runs: dict[str, Callable[[], tuple[float, float]]]) -> dict[str, str]:
-    """Return the tokens a second of decoding and of the prompt, as medians over turns."""
-    turns = [{name: run() for name, run in runs.items()} for _ in range(_TURNS)]
-    medians = {name: [statistics.median(turn[name][part] for turn in turns) for part in (0, 1)] for name in runs}
-    return {name: f"{_STEPS / steps:.0f}, {_PROMPT / prompt:.0f}" for name, (prompt, steps) in medians.items()}
+    """Return the tokens a second of decoding and of the prompt, each with its ratio to the first contender's.
+
+    Both are medians over turns.
+    """
+    turns, first = [{name: run() for name, run in runs.items()} for _ in range(_TURNS)], next(iter(runs))
+
+    def described(name: str, part: int, tokens: int) -> str:
+        ratio = statistics.median(turn[first][part] / turn[name][part] for turn in turns)
+        return f"{tokens / statistics.median(turn[name][part] for turn in turns):.0f} ({ratio:.2f})"
+
+    return {name: f"{described(name, 1, _STEPS)}, {described(name, 0, _PROMPT)}" for name in runs}
 
 
 def run(*command: object) -> str:
@@ -143,14 +151,14 @@ def gguf_files(clone: Path, given: Path) -> dict[str, Path]:
 
 
 def gguf_rates(clone: Path, file: Path, threads: int) -> str:
-    command = [clone / "build/bin/llama-bench", "-m", file, "-t", threads, "-o", "json", "-r", _TURNS]
+    command = [clone / "build/bin/llama-bench", "-m", file, "-t", threads, "-o", "json", "-r", 7]
     parts = (["-p", 0, "-n", _STEPS, "-d", _PROMPT], ["-p", _PROMPT, "-n", 0])
     return ", ".join(f"{json.loads(run(*command, *part))[0]['avg_ts']:.0f}" for part in parts)
 
 
 def rows(chosen: list[str]) -> list[list[object]]:
     (given := FOLDER / "given.txt").write_text(texts()["given"], encoding="utf-8")
-    searches = {"budget": (["--max-bytes", 92_000_000], 900), "fastest": ([], 600)}
+    searches = {"budget": (["--max-bytes", 92_000_000], 900), "fastest": ([], 300)}
     files, folders = {"genai builder": FOLDER / "builder/model.onnx"}, {"genai builder": FOLDER / "builder"}
     if not files["genai builder"].exists():
         options = ["-m", MODEL, "-o", FOLDER / "builder", "-p", "int4", "-e", "cpu", "-c", FOLDER / "cache"]

@@ -7,7 +7,7 @@ from compress.core.answer import Answer, AnswerContext
 
 
 def answer_class(kind: str) -> type[Answer]:
-    module, _, attribute = KINDS[kind].partition(":")
+    module, _, attribute = KINDS[kind].implementation.partition(":")
     found: type[Answer] = getattr(import_module(f"compress.answers.{module}"), attribute)
     return found
 

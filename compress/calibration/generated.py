@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from compress.calibration.engine import Batches
-from compress.core.devices import rough_products, seeded
+from compress.core.devices import seeded
 from compress.core.inputs import Inputs, batch_size, checksum, map_tensors, named_inputs
 from compress.core.modules import device_of, preserve_state
 from compress.core.samples import Samples
@@ -15,7 +15,7 @@ from compress.generation.decoding import sample
 from compress.generation.stepping import Stepper, steppers_of
 
 _TEXTS_AT_ONCE = 32
-"""Texts are generated this many at once. A step is bound by reading the weights, so fewer would be hardly faster."""
+"""At most this many texts are generated at once, so that each step's reading of the weights serves them all."""
 _TEXTS_IN_A_BATCH = 4
 _SHORTEST_TEXT = 32
 
@@ -44,7 +44,6 @@ def _tokens_of(samples: Samples, batch: Inputs) -> Tensor:
     return named.get("input_ids", next(iter(named.values())))
 
 
-@rough_products()
 def _generate(samples: Samples, count: int, length: int) -> Tensor:
     """Sample `count` texts from the model. Each begins with a random token, which varies the subjects and styles."""
     model: Any = samples.model

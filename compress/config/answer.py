@@ -1,6 +1,6 @@
 """The keys of a recipe's `answer` block, and the table of answer kinds."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
@@ -8,21 +8,32 @@ from compress.config.schema import Settings
 from compress.config.usercode import names_code
 from compress.errors import suggest, under
 
+
+class Kind(NamedTuple):
+    """What has to be known about a kind of answer before torch is imported and the data is read."""
+
+    implementation: str
+    """Its subclass of `Answer`, as module:attribute within compress.answers."""
+    is_regression: bool = False
+    """Whether the model predicts the target as a number. A table's target column is then read as numbers."""
+
+
 KINDS = {
-    "class": "classes:Class",
-    "labels": "labels:Labels",
-    "tags": "tags:Tags",
-    "span": "span:Span",
-    "score": "score:Score",
-    "embedding": "embedding:Embedding",
-    "next_token": "next_token:NextToken",
-    "values": "values:Values",
-    "image": "picture:Picture",
-    "mask": "mask:Mask",
-    "boxes": "boxes:Boxes",
-    "transcript": "transcript:Transcript",
+    "class": Kind("classes:Class"),
+    "labels": Kind("labels:Labels"),
+    "tags": Kind("tags:Tags"),
+    "span": Kind("span:Span"),
+    "score": Kind("score:Score", is_regression=True),
+    "embedding": Kind("embedding:Embedding"),
+    "next_token": Kind("next_token:NextToken"),
+    "values": Kind("values:Values", is_regression=True),
+    "image": Kind("picture:Picture"),
+    "mask": Kind("mask:Mask"),
+    "boxes": Kind("boxes:Boxes"),
+    "transcript": Kind("transcript:Transcript"),
 }
-"""Maps each kind of answer to its class, as module:attribute within compress.answers."""
+"""A new kind of answer is a class in compress.answers, and a row here."""
+REGRESSION_KINDS = tuple(name for name, kind in KINDS.items() if kind.is_regression)
 GENERATED_KINDS = ("next_token", "transcript")
 DECODERS = ("yolov8", "yolov5", "yolox", "end_to_end", "detr")
 KIND_OF_TASK = {"classification": "class", "regression": "values", "segmentation": "mask", "siren": "image"}

@@ -3,6 +3,8 @@
 A model's answer is what its user takes from its outputs, such as a class, a span of text or an embedding. It is decided
 once for a model, and then gives the metric, the losses, the report's examples and the usage code. The kinds themselves
 are in `compress.answers`.
+
+A subclass must write the methods that raise `NotImplementedError` here, and `answers/values.py` is a short example.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -89,7 +91,10 @@ class Metric:
     metric: str
     """The name of the figure that ranks models."""
     unit: str
-    """The unit of a drop in the metric, as it is written after a number."""
+    """The unit of a drop in the metric, as it is written after a number.
+
+    A metric in percent has a unit that begins with "points", and the report's wording and warnings depend on that.
+    """
     higher_is_better = True
     counts_decisions = False
     """Whether one example can flip from fully right to fully wrong. A confidence interval must then allow for a flip
@@ -127,7 +132,8 @@ class Metric:
         return None
 
     def is_guessing(self, rows: Statistics) -> bool:
-        """Tell whether the model does no better on these targets than chance."""
+        """Tell whether the model does no better than chance. Override this unless the metric is an accuracy in
+        percent."""
         chance = self.chance(rows)
         return chance is not None and is_near_chance(float(self.metrics(rows)[self.metric]), chance, len(rows))
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from compress.config.answer import REGRESSION_KINDS
 from compress.config.data import IMAGE_KEYS, TEXT_KEYS, DataSettings
 from compress.config.spelling import key_or_option
 from compress.data.declared import Declared
@@ -26,7 +27,7 @@ from compress.data.text_tables import add_texts
 from compress.errors import InputError, suggest, under
 
 log = logging.getLogger(__name__)
-_NUMERIC_KINDS = ("values", "score", "embedding")
+_NUMERIC_KINDS = (*REGRESSION_KINDS, "embedding")
 
 
 class Columns(NamedTuple):

@@ -157,6 +157,7 @@ class _QuantizedComparison(_Comparison):
         self.exact: OnnxModel | None = None
         # `fake_quantize` rounds in ordinary operators, which can't be told from the model's own.
         if all(isinstance(each, ActivationQuantizer) for each in self.quantizers.activations):
+            self.file.unload()  # Making the copy takes three times the file's size.
             self.exact = open_file(without_activation_rounding(content), fused=False)
             self.files.append(self.exact)
 

@@ -42,11 +42,13 @@ _ROWS: list[tuple[Operator, str]] = [
     (
         Operator("pointwise"),
         "relu6 gelu silu mish hardswish elu selu celu tanh sin abs neg square sqrt erf sign softsign "
+        "tan sinh asin atan asinh atanh expm1 log1p floor ceil round trunc hardshrink softshrink tanhshrink "
         "float to type typeas",
     ),
     (
         Operator("pointwise", keeps_zero=False),
-        "hardsigmoid hardtanh softplus logsigmoid cos exp rsqrt clamp clip clampmin clampmax zeroslike oneslike",
+        "hardsigmoid hardtanh softplus logsigmoid cos cosh acos exp exp2 erfc rsqrt clamp clip clampmin clampmax "
+        "zeroslike oneslike",
     ),
     (Operator("sum", scales=True, integer=True), "add iadd"),
     (Operator("sum", scales=True), "sub isub rsub maximum minimum"),

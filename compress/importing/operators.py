@@ -2,6 +2,9 @@
 
 A row's function takes the node's inputs by position and its attributes by name, as opset 18 and later define them.
 A node with an attribute that the function lacks, or one that `accepts` refuses, runs in ONNX Runtime instead.
+
+Whether channels can be pruned through the torch function is another matter, which `graph/operators.py` decides for all
+models alike.
 """
 
 import inspect

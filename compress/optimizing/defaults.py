@@ -164,7 +164,7 @@ def _evaluation_limit(experiment: Experiment, seconds: float) -> int | None:
     if not _is_costly(experiment) or largest <= answer.enough_examples:
         return None
     each = _seconds_an_input(experiment)
-    limit = max(answer.enough_examples, int(round(_SHARE_FOR_A_PASS * seconds / each, -2)))
+    limit = max(answer.enough_examples, int(float(f"{_SHARE_FOR_A_PASS * seconds / each:.2g}")))
     return limit if limit < largest else None
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from compress.config.answer import GENERATED_KINDS, KIND_OF_TASK
+from compress.config.answer import GENERATED_KINDS, KIND_OF_TASK, REGRESSION_KINDS
 from compress.config.data import DataSettings
 from compress.config.document import Overrides
 from compress.config.models import HUB, LIBRARIES, is_onnx_file, with_hub_prefix
@@ -175,7 +175,7 @@ def suggest_recipe(
         block["target"] = None
     elif (
         named.answer.kind is None
-        and declared.kind not in ("labels", "score", "values")
+        and declared.kind not in ("labels", *REGRESSION_KINDS)
         and (is_number or form.target == "names")
     ):
         given["task"] = suggested

@@ -71,6 +71,8 @@ def _rounding_harms(model: nn.Module, graph: fx.Graph, placement: Placement, sam
 
 def _answer(samples: Samples) -> Answer | None:
     """Return the model's answer, or None if it can't be inferred. The outputs' relative error is then the loss."""
+    if samples.declared.kind:  # An answer that the user has named must fit.
+        return answer_of(samples)
     with suppress(InputError):
         return answer_of(samples)
     return None

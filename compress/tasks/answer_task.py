@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from compress.answers.evaluation import Evaluation, Predictor
 from compress.answers.inference import sample_of, settle_answer
+from compress.config.answer import REGRESSION_KINDS
 from compress.config.exporting import ExportSettings
 from compress.core.answer import NO_TARGET, Examples, Metric
 from compress.core.answer_cache import AnswerCache
@@ -66,7 +67,9 @@ class AnswerTask(Task):
             moments = self.data.moments(lambda _, targets: targets.reshape(len(targets), -1))
             standardize = facts.get(STANDARDIZE, {}) | {"targets": moments.tolist()}
             facts |= {"num_classes": moments.shape[1], STANDARDIZE: standardize}
-        return facts | ({"num_classes": 1} if self.kind == "score" and self.has_targets else {})
+        elif self.kind in REGRESSION_KINDS and self.has_targets:
+            facts["num_classes"] = 1  # Models take the number of their outputs by this name.
+        return facts
 
     def read_model(self, model: Predictor) -> None:
         """Infer the answer, and choose the metric. `model` is the torch model as it was loaded, or an ONNX file."""

@@ -1,4 +1,10 @@
-"""Building a recipe's task, and choosing the kind of answer, which decides how the data is read."""
+"""Building a recipe's task, and choosing the kind of answer, which decides how the data is read.
+
+The recipe's `answer` always wins. Without one, the kind is narrowed down in three steps: before the data is read
+(`_kind_for_reading`), once it is loaded (`_kind_for_loaded`), and last from the model's outputs, in
+`answers/inference.py`. Here a kind is *implied* by the recipe's `task`, or *declared* by the model's config or
+metadata.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +13,7 @@ from typing import Any
 import torch
 
 from compress.config import usercode
-from compress.config.answer import KIND_OF_TASK
+from compress.config.answer import KIND_OF_TASK, REGRESSION_KINDS
 from compress.config.data import DataSettings
 from compress.config.recipe import Recipe
 from compress.data.box_labels import has_boxes
@@ -92,7 +98,7 @@ def _kind_for_table(recipe: Recipe, form: TableForm, implied: str | None, declar
         return implied
     # A recipe that pretrains, or trains an encoder on targets, asks for a head that suits those targets.
     is_similarity = declared == "embedding" and form.texts == 2 and form.target != "names" and not recipe.train.epochs
-    if not recipe.pretrain and (declared in ("labels", "score", "values") or is_similarity):
+    if not recipe.pretrain and (declared in ("labels", *REGRESSION_KINDS) or is_similarity):
         return declared
     return "values" if form.target == "fractions" else "class"
 
