@@ -67,6 +67,8 @@ def check_generator(name: str, loader: Any, inputs: Any, wanted: str) -> tuple[b
         loader.from_pretrained(folder, subfolder="onnx"),
         transformers.AutoTokenizer.from_pretrained(folder),
     )
+    if head_size := getattr(model.config, "d_kv", None):  # Optimum assumes hidden size / heads, which Flan-T5 breaks.
+        model.decoder.embed_size_per_head = head_size
     if isinstance(inputs, str):
         inputs = tokenizer(inputs, return_tensors="pt", return_token_type_ids=False)
     text = tokenizer.decode(model.generate(**inputs, max_new_tokens=24, do_sample=False)[0], skip_special_tokens=True)

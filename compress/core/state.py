@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from compress.core.masks import Masks
-from compress.core.modules import Bypass, stored_tensors
+from compress.core.modules import Bypass, owner_of, stored_tensors, tensor_at
 from compress.core.norms import RotatedNorm
 from compress.core.placement import AnyPlacement
 
@@ -44,6 +44,8 @@ class CompressionState:
         self.rewritten: Any = None
         """The rewritten graphs that run in place of the model's own code, if it is patched."""
         self.placement: AnyPlacement | None = None
+        self.untied: list[str] = []
+        """The parameters that the model's code ties to another, but that have values of their own."""
         self.hooks: list[RemovableHandle] = []
         self._replaced: list[nn.Module] = []
         self._observer: weakref.WeakMethod[Callable[[Mapping[str, Cut]], None]] | None = None
@@ -56,6 +58,14 @@ class CompressionState:
         if forward is not None:
             vars(module)["forward"] = forward
             self._replaced.append(module)
+
+    def untie(self, names: Iterable[str]) -> None:
+        """Give each of these parameters a tensor of its own."""
+        for name in names:
+            if name not in self.untied:
+                shared = tensor_at(self.model, name)
+                setattr(*owner_of(self.model, name), nn.Parameter(shared.detach().clone(), shared.requires_grad))
+                self.untied.append(name)
 
     def attach_quantizers(self, quantizers: nn.Module, placement: AnyPlacement) -> None:
         self.placement = placement
@@ -83,7 +93,7 @@ class CompressionState:
         for key, kind in (("bypassed", Bypass), ("rotated_norms", RotatedNorm)):
             if paths := [path for path, module in self.model.named_modules() if isinstance(module, kind)]:
                 edits[key] = paths
-        return edits
+        return edits | ({"untied": self.untied} if self.untied else {})
 
     def state_dict(self) -> dict[str, Any]:
         return {"structure": self.structure(), "masks": self.masks.state_dict()}
@@ -114,6 +124,19 @@ def state_of(model: nn.Module) -> CompressionState:
         setattr(model, _ATTRIBUTE, CompressionState(model))
     state: CompressionState = getattr(model, _ATTRIBUTE)
     return state
+
+
+def untie_where_different(model: nn.Module, loaded: Mapping[str, Tensor]) -> None:
+    """Untie the parameters that are about to be loaded with different values, as the last would overwrite the others.
+
+    transformers builds Flan-T5 with its output layer tied to its embedding, although the published two differ.
+    """
+    first: dict[int, Tensor] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name in loaded:
+            earlier = first.setdefault(id(parameter), loaded[name])
+            if earlier is not loaded[name] and not torch.equal(earlier, loaded[name]):
+                state_of(model).untie([name])
 
 
 def is_quantized(model: nn.Module) -> bool:

@@ -16,6 +16,7 @@ from compress.answers.sentence_modules import SentenceModules
 from compress.config.hub import TRUSTED, from_hub, loading
 from compress.config.spelling import option
 from compress.core.modules import load_state
+from compress.core.state import untie_where_different
 from compress.errors import InputError, suggest
 from compress.models.processors import processor_settings
 from compress.models.standardize import STANDARDIZE
@@ -117,7 +118,8 @@ def load_pretrained(model: Any, name: str) -> bool:
         raise InputError(f"{name} has no weights that fit {body[0]}. Check model.args.")
     if new:
         log.warning(f"{name} has no weights that fit {', '.join(new)}, so these are new.")
-    load_state(model, trained.state_dict())
+    untie_where_different(model, weights := trained.state_dict())
+    load_state(model, weights)
     return any(not key.startswith(inside) for key in new)
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from compress.core.inputs import Inputs, call, cloned, moved, tensors_in
 from compress.core.layers import layer_name, layer_weights
 from compress.core.modules import copy_model, device_of, load_state, owner_of
+from compress.core.state import untie_where_different
 from compress.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
@@ -133,7 +134,9 @@ def load_weights(model: nn.Module, content: Any, example: Inputs | None = None) 
     if head:
         before, after = len(state[head[0]]), len(wanted[head[0]])
         log.warning(f"The weights have {before} classes and the model {after}, so {layer_name(head[0])} is a new head.")
-    load_state(model, dict(wanted) | {name: value for name, value in state.items() if name not in (*head, *extra)})
+    taken = {name: value for name, value in state.items() if name not in (*head, *extra)}
+    untie_where_different(model, taken)
+    load_state(model, dict(wanted) | taken)
     return bool(head)
 
 

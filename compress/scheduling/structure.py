@@ -26,6 +26,7 @@ def restore(
         return
     if state.placement not in (None, structure["quantization"]) and not any((state.patches or {}).values()):
         state.detach()
+    state_of(model).untie(structure.get("untied", ()))
     try:
         bypass(model, structure.get("bypassed", []))
     except AttributeError as error:

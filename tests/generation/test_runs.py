@@ -13,6 +13,7 @@ from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
 from compress.pipeline.scaffold import suggest_recipe
 from compress.pipeline.stored import evaluate_stored
+from compress.training import checkpoint
 from tests.generation import tiny
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_onnx.py"
@@ -97,3 +98,18 @@ def test_t5_is_judged_against_the_targets_of_its_table(tmp_path):
     assert report["metric"] == "wer" and report["drop"]["kind"] == "measured"
     assert report["quantization"]["integer_operators"]
     assert "the usage code gives the original's answer" in [check["name"] for check in report["checks"]]
+
+
+def test_an_output_layer_that_is_published_untied_stays_so_in_a_checkpoint(tmp_path):
+    """transformers ties T5's output layer to its embedding, whatever the config says. Flan-T5's two differ."""
+    published = tiny.t5()
+    published.lm_head.weight = torch.nn.Parameter(torch.randn_like(published.lm_head.weight))
+    (texts := tmp_path / "texts.txt").write_text("\n".join(tiny.sentence(random.Random(n), 5) for n in range(12)))
+    recipe = recipe_for(tiny.save(published, tmp_path / "model"), texts, train={"epochs": 0})
+    experiment = Experiment(load_recipe(recipe).recipe)
+    checkpoint.write(
+        path := tmp_path / "model.ckpt", experiment.header() | checkpoint.snapshot_of(experiment.initial.model)
+    )
+    for model in (experiment.initial.model, compress.load(path)):
+        assert torch.equal(model.lm_head.weight, published.lm_head.weight)
+        assert torch.equal(model.shared.weight, published.shared.weight)
