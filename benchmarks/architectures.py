@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import compress
 from benchmarks.families import FAMILIES, check_family
-from compress.core.devices import keep_freed_memory
+from compress.core.heap import keep_freed_memory
 from compress.core.inputs import tensors_in
 from compress.core.modules import predict, relative_error
 from compress.exporting.latency import latencies_ms

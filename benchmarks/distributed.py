@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.common import WORK, interleaved, median_ratio, training
-from compress.core.devices import keep_freed_memory
+from compress.core.heap import keep_freed_memory
 from compress.errors import CompressError
 from compress.pipeline.launch import assembled
 from compress.pipeline.recipes import load_recipe

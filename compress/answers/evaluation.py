@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from compress.answers.bootstrap import paired_interval, spread_of_one_row
 from compress.core.answer import Answer, Examples, Figures, Metric, Reading
-from compress.core.devices import release_freed_memory
+from compress.core.heap import HeapTrimmer
 from compress.core.inputs import batch_size, cloned, map_tensors, moved, tensors_in
 from compress.core.modules import in_mode
 from compress.core.statistics import Columns, Statistics
@@ -24,11 +24,6 @@ _FEWEST_TO_GIVE_UP = 64
 """An evaluation stops early only after at least this many examples."""
 _KEPT_BYTES = 1 << 28
 """The original's answers are cached up to this size. Batches beyond it are recomputed for each model."""
-_BYTES_OF_LARGE_OUTPUTS = 1 << 25
-"""After a batch with larger outputs, such as a language model's logits, the heap is trimmed.
-
-The small statistics that are kept split its freed blocks. Without this, judging SmolLM2 grew by 200 MB a batch.
-"""
 
 
 @dataclass(frozen=True)
@@ -96,7 +91,7 @@ class Evaluation:
 
     @torch.no_grad()
     def _rows_by_batch(self, predict: Predictor) -> Iterator[Columns]:
-        seen, measured = 0, self.measured_part(predict)
+        seen, measured, heap = 0, self.measured_part(predict), HeapTrimmer()
         for number, examples in enumerate(self.batches()):
             outputs, count = self._predictions(measured, examples), batch_size(examples.inputs)
             device = tensors_in(examples.inputs)[0].device
@@ -110,8 +105,7 @@ class Evaluation:
                 reading = self.answer.read(outputs, examples.inputs)
                 original = self._original_answers(number, examples, reading if predict is self.original else None)
                 columns |= self.answer.compare(reading, moved(original, device), examples)
-            if sum(each.nbytes for each in tensors_in(outputs)) > _BYTES_OF_LARGE_OUTPUTS:
-                release_freed_memory()
+            heap.after_batch()
             yield columns
 
     def _predictions(self, predict: Predictor, examples: Examples) -> Any:

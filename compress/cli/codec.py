@@ -94,7 +94,7 @@ def decode(args: Namespace) -> None:
         raise InputError(f"{out} does not name a lossless format. End it in one of {', '.join(_LOSSLESS)}.")
 
     from compress.codec.rendering import render
-    from compress.core.devices import keep_freed_memory
+    from compress.core.heap import keep_freed_memory
     from compress.data.images import to_image
 
     keep_freed_memory()

@@ -16,7 +16,8 @@ from compress.codec.policies import GradualRounding, RateControl
 from compress.codec.sampling import PixelSampling
 from compress.config.times import Timeline, Window
 from compress.config.training import TrainSettings
-from compress.core.devices import keep_freed_memory, seeded
+from compress.core.devices import seeded
+from compress.core.heap import keep_freed_memory
 from compress.core.samples import Samples
 from compress.errors import InputError
 from compress.scheduling.scheduler import PolicyScheduler

@@ -1,9 +1,7 @@
 """Choosing a device, and the few things that depend on it."""
 
-import ctypes
 import gc
 import hashlib
-import platform
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,30 +61,6 @@ def solve_positive_definite(matrix: torch.Tensor, right: torch.Tensor | None = N
         halfway = torch.linalg.solve_triangular(factor, right, upper=False)
         solution: torch.Tensor = torch.linalg.solve_triangular(factor.mT.contiguous(), halfway, upper=True)
         return solution
-
-
-def keep_freed_memory() -> None:
-    """Make glibc reuse large blocks. By default it unmaps them, and every step then faults in fresh pages."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 1 << 28)
-        libc.mallopt(trim_threshold, 1 << 30)
-
-
-def release_freed_memory() -> None:
-    """Return freed heap memory to the system, under glibc.
-
-    This helps when blocks of one size have been freed, and the next ones have another size and can't reuse the gaps.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-
-
-def collect_garbage() -> None:
-    """Free unused traced, quantized and trained copies of a model, which reference cycles keep alive."""
-    gc.collect()
-    release_freed_memory()
 
 
 @contextmanager

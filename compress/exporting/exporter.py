@@ -16,8 +16,8 @@ from torch import nn
 from compress.config.answer import GENERATED_KINDS
 from compress.config.exporting import NO_FLOAT16_WITH_INTEGERS, ExportSettings
 from compress.config.targets import TARGETS
-from compress.core.devices import collect_garbage
 from compress.core.generators import generates, is_decoder
+from compress.core.heap import collect_garbage
 from compress.core.inputs import Inputs, as_float32, moved
 from compress.core.modules import copy_model
 from compress.core.placement import LayerPlacement, fits_four_bits

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from compress.core.devices import release_freed_memory
+from compress.core.heap import release_freed_memory
 from compress.core.inputs import by_name, cloned, map_tensors, tensors_in
 from compress.core.internals import version_of
 from compress.core.layers import type_of

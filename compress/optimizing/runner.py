@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import nn
 
 from compress.config.spelling import option
-from compress.core.devices import collect_garbage
+from compress.core.heap import collect_garbage
 from compress.errors import CheckError, CompressError, InputError, Interrupted, first_line
 from compress.exporting.latency import runs_here
 from compress.importing.importer import original_file

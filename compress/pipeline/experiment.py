@@ -20,7 +20,8 @@ from compress.config.training import TrainSettings
 from compress.config.usercode import names_code
 from compress.core.answer_cache import AnswerCache
 from compress.core.deadline import Deadline
-from compress.core.devices import choose_device, keep_freed_memory, seed_everything
+from compress.core.devices import choose_device, seed_everything
+from compress.core.heap import keep_freed_memory
 from compress.core.modules import copy_model, preserve_state, remove_dropout
 from compress.core.samples import Samples
 from compress.core.signature import signature_of

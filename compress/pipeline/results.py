@@ -11,9 +11,9 @@ from torch import nn
 from compress.config.answer import GENERATED_KINDS
 from compress.config.exporting import ExportSettings
 from compress.core.bundle import bundle_bytes, is_same_bundle, onnx_files
-from compress.core.devices import collect_garbage, release_freed_memory
 from compress.core.files import write_file
 from compress.core.generators import generates
+from compress.core.heap import collect_garbage, release_freed_memory
 from compress.core.inputs import moved
 from compress.core.state import is_quantized
 from compress.data.text import write_tokenizer

@@ -13,7 +13,8 @@ from compress.answers.inference import answer_of
 from compress.calibration.engine import Calibration, has_costly_passes
 from compress.calibration.hessian import Regression
 from compress.calibration.sensitivity import sensitivities
-from compress.core.devices import release_freed_memory, rough_products
+from compress.core.devices import rough_products
+from compress.core.heap import release_freed_memory
 from compress.core.inputs import batch_size, values_per_input
 from compress.core.layers import layer_name
 from compress.core.modules import tensor_at

@@ -16,7 +16,8 @@ from compress.calibration.engine import Batches, Calibration, has_costly_passes
 from compress.calibration.hessian import Hessian, Regression, outlier_factors
 from compress.config.quantization import QuantizeSettings
 from compress.core.deadline import Deadline
-from compress.core.devices import release_freed_memory, rough_products
+from compress.core.devices import rough_products
+from compress.core.heap import release_freed_memory
 from compress.core.progress import progress
 from compress.errors import InputError
 from compress.graph.folding import shortcut_beside

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from compress.config.training import TrackSettings, TrainSettings
 from compress.core.devices import random_state, set_random_state
+from compress.core.heap import HeapTrimmer
 from compress.core.inputs import map_tensors
 from compress.core.modules import in_mode, load_state, predict, relative_error, stored_tensors
 from compress.core.plans import Numbers
@@ -98,7 +99,9 @@ class Trainer:
 
     def steps(self) -> Iterator[int]:
         """Take the remaining steps. After each one but the last, yield the number of steps done."""
+        heap = HeapTrimmer()
         for replayed in self.step.run(self._plan_scoring):
+            heap.after_batch()
             self.progress["replayed_steps"] += replayed
             self.metrics_log.bar.update()
             if (done := self.scheduler.steps_done) == self.timeline.total:
