@@ -27,7 +27,9 @@ def sections(kind: type[Settings], title: str, seen: dict[type, str]) -> Iterato
     for name, field in kind.model_fields.items():
         parts, meaning = list(parts_of(field.annotation)), " ".join((field.description or "").split())
         if choices := [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]:
-            meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+            if bool in parts:
+                choices += ["true", "false"]
+            meaning += f" One of {', '.join(f'`{choice}`' for choice in dict.fromkeys(choices))}."
         for inner in (
             part for part in parts if isinstance(part, type) and issubclass(part, Settings) and part.model_fields
         ):

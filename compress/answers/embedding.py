@@ -123,8 +123,9 @@ class Embedding(Answer):
     def findings(self, before: Statistics, after: Statistics, has_targets: bool) -> list[str]:
         figures = self.agreement(after)
         return [
-            f"The cosine with the baseline's embeddings is {figures['cosine']:.4f}, and {after.mean('centred'):.4f} "
-            f"after centring. Of an input's {_NEIGHBOURS} nearest neighbours, {figures['neighbours']:.1f} stay."
+            f"The mean cosine similarity to the baseline's embeddings is {figures['cosine']:.4f}. With the baseline's "
+            f"mean embedding subtracted from both, it is {after.mean('centred'):.4f}. On average, "
+            f"{figures['neighbours']:.1f} of an input's {_NEIGHBOURS} nearest neighbours are the same for both models."
         ]
 
     def usage_lines(self, about: Mapping[str, Any]) -> list[str]:

@@ -83,8 +83,8 @@ class PruneSettings(PatternSettings):
     refit: bool = False
     """Refit each layer to the dense model's outputs by least squares, to make up for the pruned weights."""
     score_batches: PositiveCount | None = None
-    """The training batches that `taylor`, `activation`, `apoz`, `reconstruction` and `refit` look at. Default: 8, and
-    for the last two as many more as make 1,024 inputs."""
+    """The number of training batches that `taylor`, `activation`, `apoz`, `reconstruction` and `refit` use. The default
+    is 8. `reconstruction` and `refit` then read more batches, if needed, until they have 1,024 inputs."""
 
     @property
     def batches(self) -> int:

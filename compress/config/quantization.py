@@ -84,7 +84,8 @@ class LayerOverride(Settings):
 
 class QuantizeSettings(Settings):
     method: Literal["ptq", "qat"] = "ptq"
-    """`ptq` acts once, on the model chosen after training. `qat` trains through fake quantization from `start` on."""
+    """`ptq` (post-training quantization) quantizes the best checkpoint once training has ended. `qat`
+    (quantization-aware training) simulates quantization during training, from the policy's `start` on."""
     targets: Globs = []
     """Globs of the layers to quantize. Empty: every layer, embeddings and recurrent ones too."""
     exclude: Globs = []

@@ -57,7 +57,8 @@ class PolicySpec(Settings):
     end: Time | None = None
     """When it ends, exclusive. Default: with the run. Masks stay in force afterwards."""
     every: Interval | None = None
-    """The time between updates. Default: about 100 a window for a ramp, and a single one otherwise."""
+    """The time between updates. By default, pruning with a ramp updates its masks about 100 times between `start` and
+    `end`, and any other policy updates once."""
     epochs: Annotated[list[Count], Field(min_length=1)] | None = None
     """Instead of `start`, `end` and `every`: the epochs to act in. For `mask`, `penalize`, `shrink`, `fake_quantize`
     and `learning_rate`, which count in whole epochs and are clipped to the run."""

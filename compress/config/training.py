@@ -132,8 +132,9 @@ class TrainSettings(Settings):
     compile: bool = False
     """Train through `torch.compile`."""
     cuda_graph: Literal["auto"] | bool = False
-    """`auto` replays the whole step as one CUDA graph wherever that gives the eager result. `true` also insists on a
-    CUDA device, spares no memory, and warns of steps that stay eager. Neither has been tested on a GPU."""
+    """`auto` replays the whole step as one CUDA graph wherever that gives the eager result. `true` does the same, but
+    requires a CUDA device, skips the check for free GPU memory, and warns about steps that can't be replayed. Neither
+    has been tested on a GPU."""
     tensorboard: bool = False
     """Also log to TensorBoard, in the run's folder."""
 

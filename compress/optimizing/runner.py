@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from torch import nn
 
 from compress.config.spelling import option
@@ -177,8 +178,15 @@ class TrialRunner:
 
     def _describe(self, candidate: Candidate) -> str:
         assert candidate.drop
-        drops = f"validation drop {candidate.drop.points + 0:.3g}, adjusted drop {candidate.adjusted_drop + 0:.3g}."
-        return f"{self.store.gains_of(candidate)}, {drops}" if candidate.file else f"In torch: {drops}"
+        drop, adjusted = (
+            np.format_float_positional(each + 0.0, precision=3, fractional=False, trim="-")
+            for each in (candidate.drop.points, candidate.adjusted_drop)
+        )
+        if candidate.file:
+            text = f"The file is {self.store.gains_of(candidate)}. Its validation drop is {drop}."
+        else:
+            text = f"Before export, the PyTorch model's validation drop is {drop}."
+        return text if adjusted == drop else f"{text} Allowing for sampling error, the adjusted drop is {adjusted}."
 
     @contextmanager
     def _stage(self, candidate: Candidate, stage: str, announcement: str | None) -> Iterator[None]:

@@ -96,7 +96,7 @@ class CandidateStore:
 
     def gains_of(self, candidate: Candidate) -> str:
         faster, smaller = (self.history[0].figures[key] / candidate.figures[key] for key in ("latency_ms", "bytes"))
-        return f"{faster:.2f}× the speed, {smaller:.2f}× smaller"
+        return f"{faster:.2f}× as fast as float and {smaller:.2f}× smaller"
 
     def describe_best(self) -> str:
         if (best := self.best) is None:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -259,10 +260,16 @@ class Experiment:
         if not isinstance(task, AnswerTask):
             return f"Judged by the task's own {task.metric}."
         if isinstance(answer, Unknown):
-            return "Answer: unknown. Models are judged against the baseline, by the strictest possible metric."
-        how = f"by {answer.metric}" if task.has_targets else f"without targets, by an estimate of {answer.metric}"
-        source = f", from the output '{answer.context.output}'" if answer.context.output else ""
-        return f"Answer: {answer.kind} ({answer.summary}){source}. Models are judged {how}."
+            return (
+                "The meaning of the model's output could not be inferred (answer kind: unknown). Each possible metric "
+                "is estimated from how the outputs differ from the original's, and the worst result counts."
+            )
+        output = f"output '{answer.context.output}'" if answer.context.output else "output"
+        reading = f"The model's {output} is read as {answer.summary} (answer kind: {answer.kind})."
+        metric = re.sub("^(points of|dB of|% in|in) ", "", answer.unit)
+        if task.has_targets:
+            return f"{reading} The metric is {metric}."
+        return f"{reading} Without targets, the change in {metric} is estimated by comparing with the original model."
 
     @property
     def data_warnings(self) -> list[str]:

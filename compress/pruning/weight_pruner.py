@@ -47,7 +47,9 @@ class Pruner(Policy):
         s = self.settings
         limit = f"|w| <= {s.threshold}" if s.threshold else f"|w| <= {s.threshold_std} std"
         amount = s.pattern if s.n_of_m else limit if s.sparsity is None else f"{s.sparsity * 100:g}% of {s.pattern}s"
-        return f"prune {amount} ({s.criterion}, {s.ramp} ramp, {s.scope} scope)"
+        scope = "across all layers" if s.scope == "global" else "within each layer"
+        pace = "in one shot" if s.ramp == "one_shot" else f"gradually along a {s.ramp} ramp"
+        return f"prune {amount} {pace}, ranked by {s.criterion} {scope}"
 
 
 class WeightScores:

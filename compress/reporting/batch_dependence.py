@@ -23,9 +23,10 @@ def describe_batch_dependence(file: OnnxModel, task: Task) -> list[str]:
     if not changes or max(changes) < 1e-4:
         return []
     return [
-        "Dynamic int8 takes its ranges from the whole batch, so an answer depends on the other inputs. Between a batch "
-        f"of {len(together)} and each input alone, outputs move by {100 * sum(changes) / len(changes):.2g}% of their "
-        "norm. The metric was measured in batches. Run inputs one at a time where results must repeat exactly."
+        "An input's result depends on the other inputs in its batch, because dynamic int8 computes each activation's "
+        f"scale from the whole batch. Outputs in a batch of {len(together)} differ from those of single inputs by "
+        f"{100 * sum(changes) / len(changes):.2g}% of their norm. The metric was measured in batches. If results must "
+        "be exactly repeatable, run one input at a time."
     ]
 
 

@@ -131,7 +131,7 @@ def latency_method(report: Report) -> str:
     runtime = latency.get("runtime", "ONNX Runtime")
     method = f"Latency: batch {latency['batch_size']}, {threads}, {runtime} on {latency['cpu']}."
     if "other_lengths" in latency:
-        method += f" The data's median length, at which files are compared, is {latency['tokens']} tokens."
+        method += f" The quoted speed-up is for {latency['tokens']} tokens, the median length of the texts."
     if "prompt" in latency:
         method += f" It is that of one new token after a prompt of {latency['prompt']['tokens']}, with the KV cache."
     if "generated_tokens" in latency:

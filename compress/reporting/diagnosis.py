@@ -85,12 +85,14 @@ def _weak_classes(report: Report, recipe: Recipe) -> str | None:
     if not weak:
         return None
     weak.sort(key=lambda row: row["compressed"] - row["baseline"])
-    listed = ", ".join(f"'{row['name']}' from {row['baseline']:.0f} to {row['compressed']:.0f}" for row in weak[:3])
-    more = f", and {len(weak) - 3} more" if len(weak) > 3 else ""
+    listed = ", ".join(
+        f"for '{row['name']}' from {row['baseline']:.0f}% to {row['compressed']:.0f}%" for row in weak[:3]
+    )
+    more = f", and for {len(weak) - 3} more" if len(weak) > 3 else ""
     measure = "Recall" if "lost" in weak[0] else "Average precision" if report.get("answer") == "boxes" else "IoU"
     return (
-        f"{measure} falls clearly for some classes, which the average hides: {listed}{more}. If they matter, compress "
-        "less, or give more examples of them."
+        f"Some classes lose much more than the overall metric shows. {measure} falls {listed}{more}. If these classes "
+        "matter, compress less, or add more examples of them."
     )
 
 

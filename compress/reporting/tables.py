@@ -56,7 +56,8 @@ def _when(policy: "Policy", timeline: Timeline) -> str:
     span = f"{epochs} (steps {window.start:,} to {window.end:,})"
     if window.last_update == window.start:
         return span
-    return f"{span}, every {window.every:,} steps, last at step {window.last_update:,}"
+    interval = "every step" if window.every == 1 else f"every {window.every:,} steps"
+    return f"{span}, updating {interval} until step {window.last_update:,}"
 
 
 def layer_rows(layers: Sequence[Mapping[str, Any]], shows_zeros: bool = True) -> tuple[list[str], Rows]:
@@ -79,7 +80,10 @@ def findings(report: Mapping[str, Any], detailed: bool = True) -> list[str]:
     training, checks = report["training"], f"{len(report['checks'])} checks passed"
     outcome = f"All {checks}."
     if report.get("is_poor", report.get("warnings")):
-        outcome = f"Its {checks}, which shows only that the file matches the model: see the warning."
+        outcome = (
+            f"The {checks}, but they show only that the file matches the PyTorch model. They don't judge its accuracy, "
+            f"size or speed: see the warning {'above' if detailed else 'below'}."
+        )
     if training["epochs"] and "decision" not in report:
         outcome = f"Exported epoch {report['best'][0]['epoch']}, chosen on the validation split. {outcome}"
     lines = [*decision_lines(report), *report.get("findings", ()), outcome, latency_method(report)]

@@ -91,12 +91,13 @@ def decision_lines(report: Report) -> list[str]:
     if not (decision := report.get("decision")):
         return []
     bound, low, high = decision.get("max_drop"), decision["low"], decision["high"]
-    allowed = "" if bound is None else f" The bound was {amount(bound)}."
-    lines = [f"Validation data chose this file. There it {_cost(report, decision, 'validation')}.{allowed}"]
+    allowed = "" if bound is None else f" The search allowed a drop of at most {amount(bound)}."
+    cost = _cost(report, decision, "validation")
+    lines = [f"This file was chosen on the validation split, where it {cost}.{allowed}"]
     if bound is not None and high is not None and low <= bound < high:
         lines.append(
-            f"{_examples(report, decision['examples'], 'validation')} cannot prove that the bound of {amount(bound)} "
-            f"is kept: the true drop may be as large as {drop_formatter(decision)(high)}. "
-            "More validation data narrows the interval."
+            f"With {_examples(report, decision['examples'], 'validation')}, the measurement is too uncertain to rule "
+            f"out a drop above {amount(bound)}: the true drop may be as large as {drop_formatter(decision)(high)}. "
+            "More validation data would narrow the interval."
         )
     return lines

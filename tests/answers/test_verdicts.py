@@ -222,7 +222,7 @@ def test_pairs_of_pictures_give_a_file_for_any_size(cli, monkeypatch, capsys):
             Image.fromarray(picture[0].clamp(0, 1).mul(255).round().byte().numpy()).save(f"pairs/{name}/{number}.png")
     Path("net.py").write_text("from tests.answers.tiny import trained\ndef net(): return trained('image')")
     status, _, errors = cli("optimize", "net.py:net", "pairs", "--speedup", 1e-3, "-o", "run")
-    assert status == 0 and "Answer: image" in errors, errors
+    assert status == 0 and "answer kind: image" in errors, errors
     report = json.loads(Path("run/report.json").read_text())
     assert report["metric"] == "psnr" and 25 < report["baseline"]["metric"] < 35 and report["usual_bound"] == 0.1
     Image.new("L", (37, 21), 90).save("run/picture.png")
@@ -307,7 +307,7 @@ def test_a_rare_class_that_falls_and_repeated_rows_get_warnings():
     recipe["data"] = {"name": "table", "path": "rows.csv", "inputs": ["a", "b", "c"], "target": "label", "holdout": 0.4}
     report = compress.run(recipe | {"schedule": {"policies": [{"prune": {"sparsity": 0.67}}]}}, out="run")
     warnings = " ".join(report["warnings"])
-    assert report["drop"]["points"] < 0.6 and "Recall falls clearly" in warnings and "'1' from 100 to" in warnings
+    assert report["drop"]["points"] < 0.6 and "Recall falls" in warnings and "for '1' from 100% to" in warnings
     assert "test examples repeat training examples" in warnings and "validation examples repeat" in warnings
 
 

@@ -160,7 +160,7 @@ def test_a_text_run_shows_its_texts_as_text_and_a_search(monkeypatch, capsys):
     assert "top5" not in report_text(report)
     assert any(row.startswith(text) for row in rows) and html.escape(text) in page
     assert "<script" not in page and "1. &lt;i&gt;float" in page and 'alt="By latency"' in page
-    assert all(words in page for words in ("Validation data chose", "cannot prove"))
+    assert all(words in page for words in ("chosen on the validation split, where", "too uncertain"))
     assert page.index("Warning:") < page.index("<table")
     run_its_lines(report, "run", monkeypatch)
     assert capsys.readouterr().out.split()[-1] in ("POSITIVE", "NEGATIVE")
