@@ -108,7 +108,9 @@ def read_recording():
         sys.exit("Give a recording.")
     channels, rate = soundfile.read(given[0], dtype="float32", always_2d=True)
     samples = soxr.resample(channels.mean(1), rate, about["sampling_rate"])
-    return samples[: about["max_seconds"] * about["sampling_rate"]]
+    if len(samples) > (most := about["max_seconds"] * about["sampling_rate"]):
+        print(f"Only the first {about['max_seconds']} s are transcribed. Split a longer recording.", file=sys.stderr)
+    return samples[:most]
 
 
 def log_mel(samples):
@@ -177,6 +179,7 @@ def generate(rules, feed):
             return
         tokens.append(token)
         yield token
+    print(f"\nThe text was cut at the limit of {rules['max_length']} tokens.", end="", file=sys.stderr)
 
 
 def stream_reply():

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from compress.answers.token_logits import TokenLogits, mean_divergence
-from compress.answers.word_errors import word_errors, words_of
+from compress.answers.word_errors import word_errors, words_of, written_words_of
 from compress.core.answer import NO_TARGET, Examples, Figures, NameOf, Reading
 from compress.core.inputs import Inputs, call, split_batch
 from compress.core.statistics import Columns, Statistics
@@ -83,7 +83,7 @@ class Transcript(TokenLogits):
 
     def measure(self, outputs: Any, examples: Examples) -> Columns:
         assert examples.records is not None
-        errors, words = _errors(examples.records, self._texts(outputs[_GENERATED]), outputs["logits"])
+        errors, words = self._errors(examples.records, self._texts(outputs[_GENERATED]), outputs["logits"])
         return {"errors": errors, "true_words": words, "truth": list(examples.records)}
 
     def metrics(self, rows: Statistics) -> Figures:
@@ -97,7 +97,7 @@ class Transcript(TokenLogits):
 
     def compare(self, reading: Reading, original: Reading, examples: Examples) -> Columns:
         was, now = self._texts(original.parts[2]), self._texts(reading.parts[1])
-        changes, words = _errors(was, now, reading.values)
+        changes, words = self._errors(was, now, reading.values)
         weight = (_SHARE_OF_RARE_CHANGES + changes / words.clamp_min(1)).clamp(max=1)
         columns: Columns = {"change": changes, "words": words, "expected_errors": weight * changes, "text": now}
         return self.divergences(reading, original) | columns
@@ -115,9 +115,14 @@ class Transcript(TokenLogits):
 
     def findings(self, before: Statistics, after: Statistics, has_targets: bool) -> list[str]:
         changed, words = int(after["change"].sum()), int(after["words"].sum())
+        compared = (
+            "with their case and punctuation"
+            if self.context.generates_from_text
+            else "in lower case and without punctuation"
+        )
         return [
             f"{changed:,} of the baseline's {words:,} words change. Both files decode greedily, and words are compared "
-            "in lower case and without punctuation."
+            f"{compared}."
         ]
 
     def hidden_damage(self, before: Statistics, after: Statistics) -> list[str]:
@@ -138,9 +143,9 @@ class Transcript(TokenLogits):
         rules = self.context.decoding
         return super().metadata() | ({} if rules is None else {"decoding": asdict(rules)})
 
-
-def _errors(references: Any, texts: list[str], like: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each text's word errors, and the number of words in its reference."""
-    pairs = [(words_of(reference), words_of(text)) for reference, text in zip(references, texts, strict=True)]
-    errors, words = like.new_tensor([[word_errors(*pair), len(pair[0])] for pair in pairs]).unbind(1)
-    return errors, words
+    def _errors(self, references: Any, texts: list[str], like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each text's word errors, and the number of words in its reference."""
+        split = written_words_of if self.context.generates_from_text else words_of
+        pairs = [(split(reference), split(text)) for reference, text in zip(references, texts, strict=True)]
+        errors, words = like.new_tensor([[word_errors(*pair), len(pair[0])] for pair in pairs]).unbind(1)
+        return errors, words

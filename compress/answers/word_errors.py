@@ -18,6 +18,12 @@ def words_of(text: str) -> list[str]:
     return _WITHOUT_SPACES.sub(r" \1 ", plain).split()
 
 
+def written_words_of(text: str) -> list[str]:
+    """Return the text's words as they are written, with each punctuation mark as a word of its own."""
+    spaced = "".join(f" {each} " if unicodedata.category(each).startswith("P") else each for each in text)
+    return _WITHOUT_SPACES.sub(r" \1 ", spaced).split()
+
+
 def word_errors(reference: Sequence[str], found: Sequence[str]) -> int:
     """Return the word-level edit distance: the fewest substitutions, deletions and insertions."""
     places, others = np.arange(len(found) + 1), np.array(found, object)

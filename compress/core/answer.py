@@ -79,6 +79,8 @@ class AnswerContext:
     """Runs a detector's own post-processing on its network's outputs, if the exported file doesn't include it."""
     decoding: Any = None
     """The `Decoding` by which an encoder-decoder generates."""
+    generates_from_text: bool = False
+    """Whether an encoder-decoder reads text. Its outputs' case and punctuation then count, unlike a transcript's."""
     channels_last: bool = False
     """Whether outputs of four axes are (batch, height, width, channels), as those of an NHWC file are."""
     masks_of: Callable[[Inputs], list[Tensor]] = field(default=lambda _: [])

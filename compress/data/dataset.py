@@ -1,5 +1,6 @@
 """A data set ready for a task: three splits, fixed preprocessing, and batches that depend only on the step."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -32,7 +33,7 @@ from compress.data.splits import complete_splits, describe
 from compress.data.text import GENERATION_CONFIG, PROCESSOR, tokenizer_files
 from compress.data.word_mixing import WordMixer
 from compress.errors import InputError
-from compress.generation.decoding import Decoding, end_tokens
+from compress.generation.decoding import Decoding, end_tokens, unapplied_settings
 
 log = logging.getLogger(__name__)
 _LOADERS: dict[str, Callable[[DataSettings], Collection]] = {
@@ -138,7 +139,12 @@ class Data:
         files = tokenizer_files(tokenizer) | (self._modules.files if self._modules else {})
         if self.listener:
             files[PROCESSOR] = self.listener.extractor.to_json_string().encode()
-        return files | ({GENERATION_CONFIG: self._generation_file} if self._generation_file else {})
+        if self._generation_file:
+            files[GENERATION_CONFIG] = self._generation_file
+        if self._generation_file and self.settings.language:  # Other loaders must use the language that was judged.
+            chosen = {"language": self.settings.language.lower().strip("<|> ")}
+            files[GENERATION_CONFIG] = json.dumps(json.loads(self._generation_file) | chosen, indent=2).encode()
+        return files
 
     def force_with(self, generate: Callable[[Inputs], list[int]]) -> None:
         """Set the function that generates an encoder-decoder's decoder inputs, for teacher forcing."""
@@ -302,6 +308,12 @@ def _prepare_generation(collection: Collection, settings: DataSettings, config: 
         collection.metadata["end_tokens"] = end_tokens(config)
     elif collection.tokenizer or collection.listener:
         rules = collection.context.decoding = Decoding.of(config, settings.language)
+        collection.context.generates_from_text = not collection.listener
+        if unapplied := unapplied_settings(config):
+            log.warning(
+                f"The model's generation config sets {', '.join(unapplied)}. The files are judged by plain greedy "
+                "decoding, which the usage code does too. Optimum and transformers.js still apply it."
+            )
         collection.splits = {name: TeacherForced(source, rules) for name, source in collection.splits.items()}
 
 

@@ -17,7 +17,8 @@ def genai_config(file: DecoderFile, name: str, config: Mapping[str, Any]) -> dic
     """
     past = [port for port in file.ports.inputs if port.name.startswith(ports.PAST)]
     (_, heads, _, head_size), ends = past[0].shape, file.metadata("end_tokens") or [0]
-    context = config.get("max_position_embeddings") or config.get("n_positions") or _USUAL_CONTEXT
+    context = file.metadata("max_positions") or config.get("max_position_embeddings")
+    context = context or config.get("n_positions") or _USUAL_CONTEXT
     decoder = {
         "filename": name,
         "session_options": {"provider_options": []},

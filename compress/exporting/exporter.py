@@ -39,7 +39,7 @@ from compress.exporting.runtime import FLOAT_INPUTS_KEY, FULL_RANGE_KEY, full_ra
 from compress.exporting.saving import Content, as_bytes, save, staged, weight_bytes
 from compress.exporting.verification import opened, verify
 from compress.exporting.writer import ASSUMPTIONS, exportable, to_onnx, whole_model
-from compress.generation.decoding import described_generation
+from compress.generation.decoding import described_generation, rotary_switch
 from compress.graph.network import Network
 from compress.pruning.thinning import thin_model
 from compress.quantization.quantized import quantizers_of
@@ -217,6 +217,12 @@ def _write_cached(
         return verify_cached(content, file, model, example) if isinstance(file, CachedFile) else [file]  # type: ignore[list-item]
 
     graphs = _build_cached(model, example, settings, metadata, may_fuse=True)
+    if switch := rotary_switch(model):
+        log.warning(
+            f"This model changes its rotary frequencies after {switch:,} tokens, which makes its KV cache wrong. The "
+            "file's metadata limits generation to that length. To go beyond it, run the whole text again with an "
+            "empty cache."
+        )
     if _is_fused(graphs[0]):
         with suppress(ExportMismatch):
             return _save_if_right(graphs, model, path, settings, check, keeps_rejected=False)

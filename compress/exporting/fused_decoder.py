@@ -45,8 +45,11 @@ def can_fuse_attention(model: Any, tokens: Tensor, layers: int) -> bool:
             predict(model, {"input_ids": tokens, "use_cache": False})
     except Exception:  # A model with attention code of its own may fail in any way.
         return False
+    layer_types = getattr(model.config, "layer_types", None)
+    if getattr(model.config, "sliding_window", None) and not layer_types and not any(windows):
+        return False  # Such a model applies its window only through the mask, which the operator does not get.
     kinds = ["sliding_attention" if window else "full_attention" for window in windows]
-    return len(windows) == layers and list(getattr(model.config, "layer_types", None) or kinds) == kinds
+    return len(windows) == layers and list(layer_types or kinds) == kinds
 
 
 @contextmanager

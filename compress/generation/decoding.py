@@ -14,6 +14,15 @@ from compress.generation.stepping import Stepper
 
 _MOST_TEXT_TOKENS = 128
 """A model without a limit of its own, such as T5, generates at most this many tokens."""
+_DEFAULT_MAX_LENGTH = 20
+"""transformers has written this default into many configs, so it is not taken for the model's own limit."""
+_NEUTRAL_SETTINGS = {
+    "num_beams": 1,
+    "do_sample": False,
+    "repetition_penalty": 1,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+}
 
 
 @dataclass
@@ -41,12 +50,26 @@ class Decoding:
         if prompt[0] is None:
             raise InputError("the model's config has no decoder_start_token_id, so it can't generate.", ("model",))
         languages = sorted((config.get("lang_to_id") or {}).values()) if None in prompt else []
-        suppressed = (
+        suppressed, at_first = (
             [token for token in config.get(key) or () if token < config.get("vocab_size", math.inf)]
             for key in ("suppress_tokens", "begin_suppress_tokens")
         )
-        limit = min(_MOST_TEXT_TOKENS, config.get("max_position_embeddings") or _MOST_TEXT_TOKENS)
-        return cls(prompt, end_tokens(config), config.get("max_target_positions") or limit, languages, *suppressed)
+        suppressed += [tokens[0] for tokens in config.get("bad_words_ids") or () if len(tokens) == 1]
+        return cls(prompt, end_tokens(config), _max_length(config, len(prompt)), languages, suppressed, at_first)
+
+
+def _max_length(config: Mapping[str, Any], prompt_length: int) -> int:
+    if positions := config.get("max_target_positions"):
+        return int(positions)
+    own = config.get("max_length") if config.get("max_length") != _DEFAULT_MAX_LENGTH else None
+    if config.get("max_new_tokens"):
+        own = prompt_length + config["max_new_tokens"]
+    return int(min(own or _MOST_TEXT_TOKENS, config.get("max_position_embeddings") or math.inf))
+
+
+def unapplied_settings(config: Mapping[str, Any]) -> list[str]:
+    """Return the keys of a generation config that change its outputs, but that `greedy` does not apply."""
+    return [key for key, neutral in _NEUTRAL_SETTINGS.items() if config.get(key) not in (None, neutral)]
 
 
 def end_tokens(config: Mapping[str, Any]) -> list[int]:
@@ -130,4 +153,14 @@ def described_generation(model: Any) -> dict[str, Any]:
     config = model.config.to_dict() | own
     if is_encoder_decoder(model):
         return {"decoding": asdict(Decoding.of(config))}
-    return {"end_tokens": end_tokens(config), "max_positions": getattr(model.config, "max_position_embeddings", None)}
+    positions = rotary_switch(model) or getattr(model.config, "max_position_embeddings", None)
+    return {"end_tokens": end_tokens(config), "max_positions": positions}
+
+
+def rotary_switch(model: Any) -> int | None:
+    """Return the length beyond which a LongRoPE model, such as Phi-3, changes its rotary frequencies, or None.
+
+    Keys that were cached before that length are wrong after it.
+    """
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None

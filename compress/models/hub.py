@@ -15,7 +15,7 @@ from compress.answers.heads import kind_of_architecture
 from compress.answers.sentence_modules import SentenceModules
 from compress.config.hub import TRUSTED, from_hub, loading
 from compress.config.spelling import option
-from compress.core.modules import load_state
+from compress.core.modules import load_state, tensor_at
 from compress.core.state import untie_where_different
 from compress.errors import InputError, suggest
 from compress.models.processors import processor_settings
@@ -23,6 +23,8 @@ from compress.models.standardize import STANDARDIZE
 
 log = logging.getLogger(__name__)
 AUDIO_INPUTS = ("input_features", "input_values")
+_USED_ONLY_IN_PRETRAINING = ("masked_spec_embed", "mask_token")
+"""These parameters stand in for masked inputs, and fine-tuned models such as wav2vec2's are published without them."""
 _OWN_ARGUMENTS = ("config", "architecture", "num_classes")
 
 
@@ -112,13 +114,15 @@ def load_pretrained(model: Any, name: str) -> bool:
     with loading(name):
         keys = {"ignore_mismatched_sizes": True, "output_loading_info": True, "dtype": torch.float32}
         trained, outcome = type(model).from_pretrained(name, config=model.config, **keys)
-    new = sorted([*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])])
+    unused = [key for key in outcome["missing_keys"] if key.endswith(_USED_ONLY_IN_PRETRAINING)]
+    new = sorted({*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])} - {*unused})
     inside = "" if model.base_model is model else f"{model.base_model_prefix}."
     if body := [key for key in new if key.startswith(inside) and "pooler." not in key]:
         raise InputError(f"{name} has no weights that fit {body[0]}. Check model.args.")
     if new:
         log.warning(f"{name} has no weights that fit {', '.join(new)}, so these are new.")
-    untie_where_different(model, weights := trained.state_dict())
+    weights = trained.state_dict() | {key: tensor_at(model, key).detach() for key in unused}
+    untie_where_different(model, weights)
     load_state(model, weights)
     return any(not key.startswith(inside) for key in new)
 

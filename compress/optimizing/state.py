@@ -58,6 +58,11 @@ class SearchState:
             ladder = ["in groups"]
         elif self.situation.generates:
             ladder.append("in groups")
+            # Calibration can't make up for outliers that ruin a range for the whole tensor, as T5's do. Groups can.
+            if (
+                quick := self.result_of(Trial("quick"))
+            ) and quick.adjusted_drop > self.tuning.hopeless_drop * goal.bound:
+                ladder.remove("careful")
         elif 0 < goal.bound < float("inf"):
             ladder.append("sensitive in float")
         if "quick" in ladder and (careful := self.result_of(Trial("careful"))):

@@ -25,6 +25,8 @@ class Tuning:
     """
     careful_drop: float = 0.5
     """Careful int8 is expected to lose this share of what quick int8 has lost. A guess."""
+    hopeless_drop: float = 10
+    """If quick int8 loses this multiple of the bound, an encoder-decoder skips careful int8. A guess."""
     embedding_allowance: float = 0.1
     """4-bit embeddings save no time, so they may cost only this share of the bound. A guess."""
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from compress.config.targets import TARGETS
 from compress.core.generators import generates
 from compress.core.layers import layer_name, type_of, type_of_function
-from compress.core.modules import device_of, owner_of
+from compress.core.modules import device_of, owner_of, tensor_at
 from compress.core.placement import AnyPlacement, ModulePlacement, Placement
 from compress.core.state import QUANTIZERS, state_of
 from compress.errors import InputError
@@ -208,7 +208,8 @@ def _sole_caller(model: nn.Module, key: str, graph: fx.Graph, placement: Placeme
     """
     node, entry = by_key(graph)[key], placement["layers"][key]
     module = model.get_submodule(facts_of(node)["scopes"][-1])
-    is_own = type_of(module) and module is owner_of(model, entry["weight"])[0] and node.op == "call_function"
+    has_the_weight = getattr(module, "weight", None) is tensor_at(model, entry["weight"])
+    is_own = type_of(module) and has_the_weight and node.op == "call_function"
     return module if is_own and not (entry["source"] or entry["norm"]) else None
 
 

@@ -152,10 +152,10 @@ def _size(report: Report, recipe: Recipe) -> str | None:
         cause = "The model is so small that its scales take the bytes that int8 saves. Leave it in float."
     elif report["compressed"]["sparsity"] > 0.2 and not recipe.export.packs:
         cause = "Zeros take room unless they are packed. Set export.pack: true, or prune filters."
-    elif report["best"][0]["sparsity"]:
-        cause = "Too few weights are pruned to save room. Raise the sparsity, or add quantize."
     elif "decision" in report:
         cause = "The search found no smaller file that met its goal. Its other warnings and notes say why."
+    elif report["best"][0]["sparsity"]:
+        cause = "Too few weights are pruned to save room. Raise the sparsity, or add quantize."
     else:
         cause = "Nothing was pruned or quantized. Add prune or quantize to the schedule."
     return f"The file is no smaller than the baseline: {megabytes(after)} MB against {megabytes(before)}. {cause}"

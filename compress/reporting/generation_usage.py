@@ -21,7 +21,7 @@ def decoder_usage(about: Mapping[str, Any]) -> Preparation:
     """Return the instructions and the code for greedy generation with a decoder-only file and its KV cache."""
     words = (
         "The first call takes the prompt and a cache of length 0. Each later one takes the new token, and the last "
-        "call's `present` outputs as its past. The mask covers the past too, and a batch is padded on the left."
+        "call's 'present' outputs as its past. The mask covers the past too, and a batch is padded on the left."
     )
     if has_text := "max_length" in about:
         prompt = [*_TOKENIZER, "text = 'A text'  # For a chat, apply the model's template first."]
@@ -65,7 +65,9 @@ def encoder_decoder_usage(about: Mapping[str, Any], encoder: str, has_mask: bool
     """Return the instructions and the code for greedy generation. `encoder` is the path of the encoder's file."""
     if "sampling_rate" in about:
         words, lines = recording_usage(about)
+        options = ", clean_up_tokenization_spaces=False"
     else:
+        options = ""
         words = f"Tokenize the text with tokenizer.json, and truncate it to {about['max_length']} tokens."
         lines = [
             *_TOKENIZER,
@@ -76,7 +78,7 @@ def encoder_decoder_usage(about: Mapping[str, Any], encoder: str, has_mask: bool
         ]
     words += (
         " The encoder runs once. The decoder's first call computes the cross-attention's keys and values, and later "
-        "calls, with `use_cache_branch`, take those as their past."
+        "calls, with use_cache_branch set to true, take those as their past."
     )
     return words, [
         *lines,
@@ -105,5 +107,6 @@ def encoder_decoder_usage(about: Mapping[str, Any], encoder: str, has_mask: bool
         "    if logits.argmax() in rules['end']:",
         "        break",
         "    tokens.append(int(logits.argmax()))",
-        "print(tokenizer.decode(tokens[len(rules['prompt']) :], skip_special_tokens=True))",
+        "reply = tokens[len(rules['prompt']) :]",
+        f"print(tokenizer.decode(reply, skip_special_tokens=True{options}))",
     ]

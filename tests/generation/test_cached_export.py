@@ -6,8 +6,10 @@ import torch
 import compress
 from compress.errors import CheckError, InputError
 from compress.exporting import fused_decoder, saving
+from compress.exporting.cached import cache_obstacle
 from compress.exporting.cached_files import open_file
-from compress.generation.decoding import Decoding
+from compress.exporting.fused_decoder import can_fuse_attention
+from compress.generation.decoding import Decoding, described_generation
 from compress.generation.teacher_forcing import generated_tokens
 from tests.generation import tiny
 
@@ -128,3 +130,40 @@ def test_an_encoder_decoder_generates_from_its_two_files(name, tmp_path):
 
     compress.quantize(model, [inputs])
     assert len(model.generate(**inputs, max_new_tokens=3)[0]) >= 3
+
+
+def test_bart_keeps_its_own_code_although_two_scaled_embeddings_share_a_table():
+    sizes = {
+        f"{side}_{key}": size
+        for side in ("encoder", "decoder")
+        for key, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))
+    }
+    model = tiny.build("BartForConditionalGeneration", d_model=16, max_position_embeddings=32, **sizes)
+    inputs = {"input_ids": tiny.tokens(2, 7), "attention_mask": torch.ones(2, 7, dtype=torch.long)}
+    compress.quantize(model, [inputs])
+    assert model.generate(**inputs, min_new_tokens=3, max_new_tokens=3).shape == (2, 4)
+    assert cache_obstacle(model, inputs) is None
+
+
+def test_attention_is_not_fused_if_only_the_mask_has_the_sliding_window():
+    sizes = tiny.STYLES["llama"][1] | {"num_local_experts": 2}
+    fuses = [
+        can_fuse_attention(tiny.build("PhimoeForCausalLM", **sizes, sliding_window=window), tiny.tokens(2, 3), 2)
+        for window in (None, 700)
+    ]
+    assert fuses == [True, False]
+
+
+def test_generation_ends_where_longrope_would_make_the_cache_wrong():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "rope_theta": 1e4}
+    sizes = tiny.STYLES["llama"][1] | {"max_position_embeddings": 96, "original_max_position_embeddings": 24}
+    assert described_generation(tiny.build("Phi3ForCausalLM", **sizes, rope_parameters=rope))["max_positions"] == 24
+
+
+@pytest.mark.parametrize(
+    ("settings", "length"),
+    [({}, 128), ({"max_length": 20}, 128), ({"max_length": 400}, 400), ({"max_new_tokens": 9}, 10)],
+)
+def test_decoding_follows_the_generation_configs_length_and_bad_words(settings, length):
+    rules = Decoding.of({"decoder_start_token_id": 0, "bad_words_ids": [[7], [8, 9]]} | settings)
+    assert (rules.max_length, rules.suppressed) == (length, [7])

@@ -8,7 +8,7 @@ import transformers
 
 import compress
 from compress.answers.transcript import Transcript
-from compress.answers.word_errors import word_errors, words_of
+from compress.answers.word_errors import word_errors, words_of, written_words_of
 from compress.core.answer import AnswerContext
 from compress.core.statistics import Statistics
 from compress.errors import InputError
@@ -112,3 +112,8 @@ def test_a_ctc_model_takes_the_same_data_and_metric(tmp_path):
     report = compress.run(recipe_for(folder, table, train={"epochs": 0}, schedule=schedule), out=tmp_path / "run")
     assert report["metric"] == "wer" and "audio_seconds" in report["latency"]
     assert "the usage code gives the original's answer" in [check["name"] for check in report["checks"]]
+
+
+def test_case_and_punctuation_count_in_written_text_only():
+    pair = "Well, it works.", "well it works"
+    assert word_errors(*map(words_of, pair)) == 0 and word_errors(*map(written_words_of, pair)) == 3

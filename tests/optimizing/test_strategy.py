@@ -121,3 +121,10 @@ def test_the_advised_time_is_enough_to_start_the_trial_that_the_advice_names(sec
 def test_no_slower_precision_is_tried_while_quick_int8_keeps_the_bound():
     history = World(share_at_one_point=0.999, quick_drop=0.6, careful_drop=1.2).search(A_POINT, 1000)
     assert set(precisions(history)) == {"float", "quick", "careful"}
+
+
+@pytest.mark.parametrize(("drop", "following"), [(2, "careful"), (70, "in groups")])
+def test_an_encoder_decoder_that_int8_ruins_gets_groups_at_once(drop, following):
+    world = World(quick_drop=drop)
+    history = [world.result_of(Trial()), world.result_of(Trial("quick"))]
+    assert next_trial(history, 1000, replace(world.situation(A_POINT), generates=True)) == Trial(following)
