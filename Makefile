@@ -3,13 +3,16 @@ BIN := .venv/bin
 LOADERS := .venv-loaders
 LOADED_RUNS := $(or $(NNCOMPRESS_BENCHMARKS),runs/benchmarks)/loaders
 
-.PHONY: run test lint gpu-check loaders-check
+.PHONY: run test test-long lint gpu-check loaders-check
 
 run: .venv/.installed
 	$(BIN)/python apps/compress.py --recipe recipes/agp.yaml
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest -n 2 --dist loadgroup
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not long"
+
+test-long: .venv/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m long
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -126,6 +126,7 @@ def test_the_manuals_python_runs(code, no_page):
 
 
 @pytest.mark.parametrize("page", ["tutorial.md", "commands.md", "training.md"])
+@pytest.mark.long
 def test_the_manuals_commands_run(page, cli, no_page):
     """With less data, and a model that needs no download."""
     class_folders("photos"), save_bert("bert"), write_reviews("reviews.csv")

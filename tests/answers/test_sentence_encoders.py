@@ -95,6 +95,7 @@ def test_a_prompt_is_chosen_by_its_name():
     assert np.abs(found - library.encode(texts, prompt_name="document")).max() < 1e-5
 
 
+@pytest.mark.long
 def test_a_run_keeps_dense_and_normalize_after_the_model_is_gone(cli, no_page, monkeypatch):
     after = [
         dense(16, 12, "torch.nn.modules.activation.GELU"),

@@ -122,6 +122,7 @@ def test_unlabelled_images_calibrate_and_agreement_is_the_metric(no_page):
     assert (report["metric"], report["baseline"]["metric"]) == ("agreement", 100)
 
 
+@pytest.mark.long
 def test_profile_splits_a_step_and_compares_arrangements(cli):
     recipe = recipe_file(tiny_recipe({"quantize": {"method": "qat"}, "start": "10%"}, train={"epochs": 20}))
     status, output, _ = cli("profile", "--recipe", recipe, "--steps", 2, "--at", "50%", "--trace", "trace.json")

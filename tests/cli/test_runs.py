@@ -196,6 +196,7 @@ def unbroken(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)])
+@pytest.mark.long
 def test_a_signal_stops_the_run_and_it_resumes_exactly(number, status, unbroken):
     command = [sys.executable, ROOT / "apps/compress.py", "--recipe", recipe_file(LONG), "--out", "run"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -237,6 +238,7 @@ SHORTENED = {
 
 
 @pytest.mark.parametrize("name", shipped("recipes"))
+@pytest.mark.long
 def test_every_shipped_recipe_runs(name, cli, recwarn, no_page):
     for split in ("train", "val"):
         class_folders(f"tiny/{split}")

@@ -28,6 +28,7 @@ def test_a_factorys_file_reaches_spawned_workers(monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="has no process groups")
+@pytest.mark.long
 def test_sigterm_to_the_whole_group_still_saves():
     recipe = own_recipe(train={"epochs": 1000, "log_every": "1 steps", "checkpoint_every": "1000 s"})
     recipe["data"] |= {"workers": 2, "batch_size": 2}

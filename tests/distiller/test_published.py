@@ -132,6 +132,7 @@ def test_post_training_ranges_come_from_the_statistics_file(shared):
         ("preact_resnet20_cifar_pact_test.yaml", "preact_resnet20_cifar", 1, 32),
     ],
 )
+@pytest.mark.long
 def test_training_and_export(shared, no_page, file, model, epochs, limit):
     recipe = {
         "model": {"name": model},

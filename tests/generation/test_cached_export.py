@@ -45,6 +45,7 @@ def test_the_float_file_writes_what_transformers_does(style, tmp_path):
     ("style", "keys"),
     [("gemma", {}), ("llama", {"weight_bits": 4, "embedding_bits": 4, "group_size": 16, "symmetric_weights": False})],
 )
+@pytest.mark.long
 def test_a_quantized_model_still_generates_and_stores_its_tied_embedding_once(style, keys, tmp_path, caplog):
     model, (prompts, mask) = tiny.decoder(style, tie_word_embeddings=True), left_padded()
     before, rows = model(prompts[:1]).logits, model.get_input_embeddings()(prompts)
@@ -74,6 +75,7 @@ def test_a_wrong_cache_fails_the_check(tmp_path, monkeypatch):
     assert not (tmp_path / "m.onnx").exists()
 
 
+@pytest.mark.long
 def test_a_model_that_fused_attention_does_not_fit_keeps_its_own(tmp_path, monkeypatch):
     monkeypatch.setattr(fused_decoder, "_MASKED", 0.0)
     path = compress.export(tiny.decoder(num_hidden_layers=1), tiny.tokens(2, 9), tmp_path / "m.onnx", cache=True)
@@ -109,6 +111,7 @@ def test_a_large_file_keeps_its_weights_beside_it(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["t5", "whisper"])
+@pytest.mark.long
 def test_an_encoder_decoder_generates_from_its_two_files(name, tmp_path):
     model = getattr(tiny, name)()
     inputs = {"input_features": torch.randn(1, 80, 100)}

@@ -29,6 +29,7 @@ def recipe_for(model, data, **keys):
     return suggest_recipe(str(data), None, None, f"transformers/{model}", None, None, [], keeps_head=True) | keys
 
 
+@pytest.mark.long
 def test_a_decoder_is_fitted_into_a_byte_budget_and_runs_where_users_run_it(tmp_path):
     import onnxruntime_genai as genai
 
@@ -68,6 +69,7 @@ def test_chats_go_through_the_template(tmp_path):
         Experiment(load_recipe(recipe_for(model, path)).recipe)
 
 
+@pytest.mark.long
 def test_whisper_is_optimized_from_a_folder_of_recordings(tmp_path):
     model, out = tiny.save(tiny.whisper(), tmp_path / "model"), tmp_path / "run"
     for number in range(12):
@@ -89,6 +91,7 @@ def test_whisper_is_optimized_from_a_folder_of_recordings(tmp_path):
     assert run_example(files[0], clip).splitlines()[0].strip() == rows.columns["text"][0]
 
 
+@pytest.mark.long
 def test_t5_is_judged_against_the_targets_of_its_table(tmp_path):
     model, draw = tiny.save(tiny.t5(), tmp_path / "model"), random.Random(0)
     rows = [f"{tiny.sentence(draw, draw.randint(3, 8))},{tiny.sentence(draw, 4)}" for _ in range(12)]

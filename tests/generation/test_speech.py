@@ -97,6 +97,7 @@ def test_one_loop_counts_with_all_its_words():
     assert "1 of 10" in answer.hidden_damage(rows(usual), rows(looping))[0]
 
 
+@pytest.mark.long
 def test_a_ctc_model_takes_the_same_data_and_metric(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     sizes |= {"conv_dim": [8, 8], "conv_stride": [20, 16], "conv_kernel": [20, 16], "num_conv_pos_embeddings": 4}

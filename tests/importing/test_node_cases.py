@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import torch
 from onnx.backend.test.case.node import collect_testcases
 
@@ -56,6 +57,7 @@ def with_stored_inputs(case):
     return model, [torch.from_numpy(np.array(given[each.name])) for each in kept] or [torch.zeros(1)]
 
 
+@pytest.mark.long
 def test_translated_operators_pass_the_node_cases(monkeypatch):
     monkeypatch.setattr("compress.importing.importer._compare_with_file", lambda *_: None)
     monkeypatch.setattr("compress.importing.importer.free_batch", lambda *_: False)

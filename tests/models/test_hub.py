@@ -24,6 +24,7 @@ RECIPE = {
 }
 
 
+@pytest.mark.long
 def test_a_text_run_works_without_the_model_that_it_began_with(cli, no_page):
     save_bert("bert"), write_reviews("reviews.csv")
     report = compress.run(RECIPE | {"train": {"epochs": 1}, "schedule": "transformer"}, out="run")

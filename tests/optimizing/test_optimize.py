@@ -53,6 +53,7 @@ def test_a_model_in_python_without_labels_ends_as_a_run_with_the_fastest_file(by
     assert difference(compress.load("fast", redundant()), model, x) < 0.2
 
 
+@pytest.mark.long
 def test_a_limit_gives_the_most_accurate_file_and_the_default_bound_does_not_bind(by_size):
     model, x = redundant(), torch.randn(600, 64)
     data = [(x, model(x).argmax(1))]
@@ -63,6 +64,7 @@ def test_a_limit_gives_the_most_accurate_file_and_the_default_bound_does_not_bin
         compress.optimize(model, data, speedup=25, max_drop=1.0, out="c")
 
 
+@pytest.mark.long
 def test_batches_of_tokens_may_differ_in_length(by_size):
     batches = [
         {"input_ids": torch.randint(5, 13, (8, length)), "attention_mask": torch.ones(8, length, dtype=torch.int64)}
@@ -72,6 +74,7 @@ def test_batches_of_tokens_may_differ_in_length(by_size):
     assert report["compressed"]["bytes"] < report["baseline"]["bytes"] and report["quantization"]["integer_operators"]
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_the_best_so_far_and_resume_goes_on(by_size, cli, monkeypatch):
     compress.run(tiny_recipe(data={"limit": 256}, train={"epochs": 1}), out="trained")
 
@@ -251,6 +254,7 @@ def test_a_frozen_model_that_cannot_train_still_gets_its_report(by_size, monkeyp
     assert any("no gradient here" in note for note in report["notes"]) and "quantization" in report
 
 
+@pytest.mark.long
 def test_a_siren_is_optimized_and_a_quantized_run_is_refused(by_size, cli):
     Image.effect_mandelbrot((12, 8), (-2, -1, 1, 1), 9).convert("RGB").save("picture.png")
     train_only(tiny_recipe(task="siren", data={"path": "picture.png"}), Path("siren"))
@@ -260,6 +264,7 @@ def test_a_siren_is_optimized_and_a_quantized_run_is_refused(by_size, cli):
     assert status == 2 and "quantized already" in errors
 
 
+@pytest.mark.long
 def test_small_embeddings_are_tried_before_anything_is_pruned(by_size):
     model = save_bert("bert", words=[f"w{number}" for number in range(8000)])
     batch = {"input_ids": torch.randint(5, 8000, (32, 6)), "attention_mask": torch.ones(32, 6, dtype=torch.int64)}

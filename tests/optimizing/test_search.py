@@ -23,6 +23,7 @@ def recipe(no_page, monkeypatch):
 
 
 @pytest.mark.parametrize(("key", "limit"), [("bytes", 9000), ("macs", 100_000)])
+@pytest.mark.long
 def test_the_exported_file_meets_the_budget_and_only_reports_see_the_test_split(key, limit, recipe, cli, monkeypatch):
     load, conclude, events = Data.load, search.conclude, []
     monkeypatch.setattr(Data, "load", lambda data, split, *more: events.append(split) or load(data, split, *more))
@@ -40,6 +41,7 @@ def test_an_impossible_budget_exits_with_1_and_shows_the_closest(recipe, cli):
     assert Path("found/candidates/2/model.onnx").exists()
 
 
+@pytest.mark.long
 def test_too_large_a_drop_exits_with_1(recipe, cli):
     status, output, _ = cli("search", "--recipe", recipe, "--max-macs", 100_000, "--max-drop", -99)
     assert status == 1 and "MACs, 2 epochs" in output
@@ -60,6 +62,7 @@ def test_it_needs_a_budget_and_a_baseline(recipe, cli):
     assert "trained baseline" in cli("search", "--recipe", recipe, "--max-macs", 9, "--set", "pretrain=null")[2]
 
 
+@pytest.mark.long
 def test_a_second_search_reuses_the_baseline_and_overwrites_nothing(recipe, cli):
     assert cli("search", "--recipe", recipe, "--max-macs", 10, "--out", "found")[0] == 1
     trained = Path("found/baseline/baseline.ckpt").stat().st_mtime_ns
@@ -80,6 +83,7 @@ def test_a_baseline_within_the_latency_budget_is_left_as_it_is(recipe, cli):
     assert cli("--recipe", "found/recipe.yaml", "--set", "schedule=found/schedule.yaml", "--dry-run")[0] == 0
 
 
+@pytest.mark.long
 def test_a_siren_keeps_float_activations_under_a_byte_budget(cli, no_page):
     settings = ["data.size=16", "model.args.width=24", "pretrain.epochs=5", "train.epochs=0"]
     assert cli("search", "--recipe", "siren", *sets(*settings), "--max-bytes", 9000, "--out", "found")[0] == 0

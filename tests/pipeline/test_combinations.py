@@ -119,6 +119,7 @@ def check_resuming(recipe, steps, export=True):
 
 
 @pytest.mark.parametrize(("task", "names"), RUNS, ids=[f"{task}-{'+'.join(names)}" for task, names in RUNS])
+@pytest.mark.long
 def test_policies_combine(names, task, baselines, baseline_exported_once, no_page):
     policies = [policy for name in names for policy in examples(WEIGHTS[task])[name]]
     recipe = tiny_recipe(*policies, task=task, model={"weights": str(baselines / task / "best.ckpt")})
@@ -135,6 +136,7 @@ def test_policies_combine(names, task, baselines, baseline_exported_once, no_pag
 
 
 @pytest.mark.parametrize("names", TOGETHER, ids="+".join)
+@pytest.mark.long
 def test_blocks_are_bypassed_before_all_the_others(names):
     model = {"name": "resnet20_cifar", "args": {"width": 4}}
     torch.save(compress.models.build("resnet20_cifar", width=4, in_channels=1).state_dict(), "start.pt")
@@ -165,6 +167,7 @@ EVERYTHING = [*POLICIES["thin"], *POLICIES["agp"], *POLICIES["regularize"], *POL
     ],
     ids=json.dumps,
 )
+@pytest.mark.long
 def test_each_training_option_works_with_every_policy(options, baselines):
     lesson = {"distill": {"features": [{"student": "relu2"}, {"student": "fc1"}]}}
     weights = {"weights": str(baselines / "classification" / "best.ckpt")}

@@ -159,6 +159,7 @@ def test_recurrent_weights_are_counted_and_stored_in_bytes(kind):
 
 
 @pytest.mark.parametrize("target", ["portable", "arm"])
+@pytest.mark.long
 def test_hard_swish_and_its_gate_run_in_integers(target):
     model = quantized(enliven(compress.models.build("mobilenet_v3_tiny"), X), target=target)
     path = exported(model)[0]

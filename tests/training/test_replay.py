@@ -84,6 +84,7 @@ def test_replayed_steps_equal_eager_ones_bit_for_bit(name):
 
 
 @pytest.mark.parametrize("path", TRAINING_RECIPES, ids=lambda path: path.stem)
+@pytest.mark.long
 def test_each_shipped_recipes_policies_replay_bit_for_bit(path):
     """With a varying rate, a ramp and an average, and for images with augmentation."""
     if "transformers/" in path.read_text():

@@ -20,7 +20,7 @@ from tests.cli.test_runs import recipe_file
 from tests.helpers import ROOT, same_state, tiny_recipe, train_only
 from tests.training.distributed import scenarios
 
-pytestmark = pytest.mark.xdist_group("workers")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("workers")]
 
 
 @pytest.fixture(scope="module")
