@@ -13,7 +13,7 @@ from compress.core.modules import predict, relative_error
 from compress.exporting.runtime import OnnxModel, operator_counts
 from tests.helpers import Net, difference, parameter_count, train_with, unit
 
-X = torch.randn(8, 6, 64)
+X = torch.randn(8, 6, 64, generator=torch.Generator().manual_seed(0))
 PADDING = torch.arange(6) >= torch.tensor([6, 5, 4, 3, 6, 2, 6, 4])[:, None]
 
 
