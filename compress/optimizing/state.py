@@ -54,20 +54,19 @@ class SearchState:
         if self._pays_to_mix():
             return "slow in float"
         ladder: list[Precision] = ["quick", "careful"]
+        quick, careful = self.result_of(Trial("quick")), self.result_of(Trial("careful"))
         if self.situation.is_decoder:
             ladder = ["in groups"]
         elif self.situation.generates:
             ladder.append("in groups")
             # Calibration can't make up for outliers that ruin a range for the whole tensor, as T5's do. Groups can.
-            if (
-                quick := self.result_of(Trial("quick"))
-            ) and quick.adjusted_drop > self.tuning.hopeless_drop * goal.bound:
+            if quick and quick.adjusted_drop > self.tuning.hopeless_drop * goal.bound:
                 ladder.remove("careful")
         elif 0 < goal.bound < float("inf"):
             ladder.append("sensitive in float")
-        if "quick" in ladder and (careful := self.result_of(Trial("careful"))):
-            quick = self.result_of(Trial("quick"))
-            if quick is None or goal.is_accurate(careful) or not goal.is_accurate(quick):
+        if "quick" in ladder and careful:
+            only_quick_is_accurate = quick and goal.is_accurate(quick) and not goal.is_accurate(careful)
+            if not only_quick_is_accurate:
                 ladder.remove("quick")
         for precision in ladder:
             if (found := self.result_of(Trial(precision))) is None:

@@ -64,7 +64,7 @@ class GraphRules:
         model = self.model
         while is_relu(node, model) or is_identity(node, model) or operator_of(node, model).kind == "batch_norm":
             node = source_of(node)
-        rule = rule_for(self.rules, self.names[node])
+        rule = self.of_layer(node)
         return rule.output if rule else None
 
     def of_input(self, layer: fx.Node) -> ActivationRule | None:

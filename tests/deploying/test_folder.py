@@ -92,7 +92,7 @@ def test_export_writes_the_same_folder_without_the_data_or_the_original(run, cli
     shutil.copytree(run, "run", ignore=shutil.ignore_patterns("deploy"))
     assert cli("export", "run", "--deploy")[0] == 0
     again, first = files_in(Path("run/deploy")), files_in(run / "deploy")
-    assert again == first and b"scale from the whole batch" in again["README.md"]
+    assert again == first and b"result depends on the other inputs in its batch" in again["README.md"]
     Path("run/deploy/README.md").write_text("edited")
     assert cli("export", "run", "--deploy")[0] == 0 and Path("run/deploy/README.md").read_text() == "edited"
 
@@ -125,7 +125,7 @@ def test_the_report_names_the_model_and_times_two_lengths(run):
     report, page = read_report(run), (run / "report.html").read_text()
     assert "<h1>model on secret.csv</h1>" in page
     assert report["latency"]["other_lengths"][-1]["tokens"] == 64 and "latency (ms), 64 tokens" in page
-    assert "scale from the whole batch" in page
+    assert "result depends on the other inputs in its batch" in page
     assert not [words for words in ("Exported epoch", "Kept entries", "top5", ">bytes<") if words in page]
     assert "q_lin" in page and "q_lin" not in report_text(report)
 
