@@ -5,7 +5,6 @@ two.
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ from compress.exporting.rewrites import tidy
 from compress.exporting.writer import trace
 from compress.generation import stepping
 from compress.generation.stepping import DECODER_TOKENS, encoded, keys_and_values, logits_with_cache, new_cache
-from compress.quantization.quantized import quantizers_of
+from compress.quantization.quantized import without_rounding
 
 OPSET = 23
 """This is the first opset with Attention, RMSNormalization and RotaryEmbedding."""
@@ -80,14 +79,9 @@ def source_inputs(model: Any, example: Inputs) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _cache_after_prompt(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    with preserve_state(model), _in_float(model):
+    with preserve_state(model), without_rounding(model):
         logits_with_cache(model, cache := new_cache(model), **inputs)
     return keys_and_values(getattr(cache, "self_attention_cache", cache))
-
-
-def _in_float(model: nn.Module) -> AbstractContextManager[None]:
-    """Switch the quantizers off for a pass that only looks at the model's structure, as rounding takes seconds."""
-    return quantizers_of(model).only() if is_quantized(model) else nullcontext()
 
 
 class _Decoder(nn.Module):
@@ -134,7 +128,7 @@ def decoder_to_onnx(model: Any, example: Inputs, settings: ExportSettings, may_f
     past, tokens = _cache_after_prompt(model, prompt), prompt["input_ids"][:, :_NEW_TOKENS].clone()
     copy, layers = _shallow_copy(model), len(past) // 2
     wrapper: nn.Module = _Decoder(copy)
-    with _in_float(copy):
+    with without_rounding(copy):
         if may_fuse and TARGETS[settings.target].is_onnx_runtime and can_fuse_attention(copy, tokens, layers):
             wrapper = FusedDecoder(copy, plain_rotary_spaces(copy, tokens))
     by_token = {0: ports.BATCH, 1: ports.NEW_TOKENS}
@@ -154,7 +148,7 @@ def encoder_decoder_to_onnx(model: Any, example: Inputs, settings: ExportSetting
     """Export the encoder, and the decoder as it runs for the prompt. `merge_branches` adds its form for the steps."""
     prompt = _prompt_inputs(model, example)
     past, source = _cache_after_prompt(model, prompt), stepping.encoder_inputs(prompt)
-    with preserve_state(model), _in_float(model), torch.no_grad():
+    with preserve_state(model), without_rounding(model), torch.no_grad():
         states = _Encoder(model, list(source))(*source.values())
     is_text, layers, copy = "attention_mask" in source, len(past) // 2, _shallow_copy(model)
     _use_stand_ins(copy, example, settings)

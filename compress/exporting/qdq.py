@@ -236,7 +236,8 @@ def _streamline(model: nn.Module, example: Inputs) -> list[list[Any]]:
 
     Return the layers of each merged projection. The graph expects the merged ones after the model's own layers.
     """
-    graphs, quantizers = capture(model, example, to_run=True), quantizers_of(model)
+    with (quantizers := quantizers_of(model)).only():  # Rounding takes seconds, and changes no graph.
+        graphs = capture(model, example, to_run=True)
     if list(parts_of(graph := graphs["eval"])) != [""]:
         return []
     narrow_to_first_token(graph, model)

@@ -34,6 +34,7 @@ from compress.graph.attention import encoders_spelled_out
 from compress.graph.network import Network, network_of
 from compress.graph.rewritten import Rewritten
 from compress.graph.stand_ins import LenWatcher, free_lengths
+from compress.quantization.quantized import without_rounding
 
 ASSUMPTIONS = "assumptions"
 
@@ -62,18 +63,14 @@ def _plainly_named(module: nn.Module) -> list[nn.Module]:
 def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSettings) -> ir.Model:
     """Export a model that `exportable` returned. The result's `meta` has torch's assumptions about the free axes."""
     whole, batch = whole_model(model), example
-    if signature := signature_of(whole):
-        require_own_axes(signature, settings)
-        example = one_call(whole, signature, example)
-    else:
-        batch = example = _traced_example(whole, example, settings)
-    try:
-        with preserve_state(model), torch.no_grad(), LenWatcher():
-            outputs = call(model, cloned(example))
-    except RuntimeError as error:
-        problem = f"the model can't take a batch of shape {shapes_of(example)} ({first_line(error)})"
-        raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
-    axes = axes_of(signature) if signature else free_axes(whole, example, settings)
+    with without_rounding(whole):
+        if signature := signature_of(whole):
+            require_own_axes(signature, settings)
+            example = one_call(whole, signature, example)
+        else:
+            batch = example = _traced_example(whole, example, settings)
+        outputs = _outputs_on(model, example)
+        axes = axes_of(signature) if signature else free_axes(whole, example, settings)
     if is_quantized(whole):
         model = copy_model(model, shares_weights=True)
         use_onnx_operators(whole_model(model), batch)
@@ -86,6 +83,15 @@ def to_onnx(model: nn.Module, example: Inputs, opset: int, settings: ExportSetti
     assert program.exported_program is not None
     tidied.meta[ASSUMPTIONS] = Assumptions.of(program.exported_program, axes)
     return tidied
+
+
+def _outputs_on(model: nn.Module, example: Inputs) -> Any:
+    try:
+        with preserve_state(model), torch.no_grad(), LenWatcher():
+            return call(model, cloned(example))
+    except RuntimeError as error:
+        problem = f"the model can't take a batch of shape {shapes_of(example)} ({first_line(error)})"
+        raise InputError(f"{problem}. If its code fixes the batch size, give that as the export's `batch`.") from error
 
 
 def trace(

@@ -17,6 +17,7 @@ from compress.graph.costs import total_costs
 from compress.pipeline.baseline_check import check_baseline, copy_original
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.latency import latency_inputs
+from compress.quantization.quantized import without_rounding
 
 _SECONDS_TO_TIME_A_FILE = 0.75
 _CLEARLY_LOST = 3
@@ -41,7 +42,8 @@ class Judge:
         checks = (is_baseline and copy_original(model, path, task)) or write_checked(
             model, self.example, path, settings, task.metadata(), self._exports_whole, task.calibration_inputs()
         )
-        macs = total_costs(model, self.example)["macs"]
+        with without_rounding(model):
+            macs = total_costs(model, self.example)["macs"]
         return {"bytes": bundle_bytes(path), "macs": macs}, [asdict(check) for check in checks]
 
     def check_float_file(self, path: Path, baseline: nn.Module, was_trained_here: bool) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from compress.core.generators import generates
 from compress.core.layers import layer_name, type_of, type_of_function
 from compress.core.modules import device_of, owner_of, tensor_at
 from compress.core.placement import AnyPlacement, ModulePlacement, Placement
-from compress.core.state import QUANTIZERS, state_of
+from compress.core.state import QUANTIZERS, is_quantized, state_of
 from compress.errors import InputError
 from compress.graph.attention import is_inside_torch_attention
 from compress.graph.folding import by_key
@@ -121,6 +121,11 @@ class Quantizers(nn.Module):
 def quantizers_of(model: nn.Module) -> Quantizers:
     quantizers: Quantizers = getattr(model, QUANTIZERS)
     return quantizers
+
+
+def without_rounding(model: nn.Module) -> AbstractContextManager[None]:
+    """Switch any quantizers off for a pass that only looks at the model's structure, as rounding takes seconds."""
+    return quantizers_of(model).only() if is_quantized(model) else nullcontext()
 
 
 def insert_quantizers(model: nn.Module, placement: AnyPlacement, graphs: Graphs | None = None) -> Quantizers:
