@@ -33,7 +33,7 @@ class World:
     int8_speedup: float = 3.0
     drop_after_training: float = 0.5
     most_steps: int = 0
-    is_gentle: bool = True
+    only_fine_tunes: bool = True
     seconds_a_step: float = 0.5
     prune: float = 15
     quantize: float = 15
@@ -76,7 +76,9 @@ class World:
         return history
 
     def situation(self, goal: Goal) -> Situation:
-        return Situation(goal, most_steps=self.most_steps, seconds_a_step=self.seconds_a_step, is_gentle=self.is_gentle)
+        return Situation(
+            goal, most_steps=self.most_steps, seconds_a_step=self.seconds_a_step, only_fine_tunes=self.only_fine_tunes
+        )
 
 
 def spent(history: list[Candidate]) -> float:
@@ -101,7 +103,7 @@ def random_world(seed: int) -> World:
         careful_drop=quick * draw.uniform(0.3, 1),
         drop_after_training=0.003 if retrains else draw.uniform(0.3, 1),
         most_steps=draw.choice([0, 20_000]) if not retrains else 20_000,
-        is_gentle=not retrains,
+        only_fine_tunes=not retrains,
         seconds_a_step=draw.uniform(0.05, 1),
         prune=draw.uniform(3, 30),
         quantize=draw.uniform(3, 25),

@@ -14,7 +14,7 @@ from benchmarks.optimize import optimized
 from benchmarks.pretrained import shared
 from compress.answers.word_errors import word_errors, words_of
 from compress.core.bundle import bundle_bytes
-from compress.data.speech import Listener
+from compress.data.speech import AudioReader
 from compress.exporting.cached_files import open_file
 from compress.generation.decoding import Decoding
 from compress.generation.teacher_forcing import generated_tokens
@@ -25,16 +25,18 @@ Transcriber = Callable[[np.ndarray], str]
 
 
 def with_our_files(path: Path) -> Transcriber:
-    file, listener, tokenizer = (
+    file, audio_reader, tokenizer = (
         open_file(path, threads=1),
-        Listener(MODEL),
+        AudioReader(MODEL),
         AutoProcessor.from_pretrained(MODEL).tokenizer,
     )
     rules = Decoding(**file.metadata("decoding"))
     rules.prompt[1] = tokenizer.convert_tokens_to_ids("<|en|>")  # The peer is told the language too.
 
     def transcribe(samples: np.ndarray) -> str:
-        return tokenizer.decode(generated_tokens(file, listener.prepared([samples]), rules), skip_special_tokens=True)
+        return tokenizer.decode(
+            generated_tokens(file, audio_reader.prepared([samples]), rules), skip_special_tokens=True
+        )
 
     return transcribe
 
@@ -66,11 +68,11 @@ def rows(seconds: int) -> list[list[object]]:
         bundle_bytes(run / "model.onnx"),
         bundle_bytes(FOLDER / "peer/model.bin"),
     ]
-    listener, totals, words, heard = Listener(MODEL), {name: np.zeros(2) for name in contenders}, 0, 0.0
+    audio_reader, totals, words, heard = AudioReader(MODEL), {name: np.zeros(2) for name in contenders}, 0, 0.0
     with (shared("speech") / "transcripts.csv").open(encoding="utf-8") as file:
         for row in csv.DictReader(file):
-            samples, truth = listener.samples(shared("speech") / row["file"]), words_of(row["text"])
-            words, heard = words + len(truth), heard + len(samples) / listener.rate
+            samples, truth = audio_reader.samples(shared("speech") / row["file"]), words_of(row["text"])
+            words, heard = words + len(truth), heard + len(samples) / audio_reader.rate
             for name, transcribe in contenders.items():
                 start, text = time.perf_counter(), transcribe(samples)
                 totals[name] += [time.perf_counter() - start, word_errors(truth, words_of(text))]

@@ -222,5 +222,5 @@ if is_class and about["labels"] and len(output) == len(about["labels"]):  # one 
 else:
     answer = np.array2string(output, precision=4, threshold=8)
     if about.get("answer", "values") not in ("class", "values"):
-        print("This is the file's first output as it is. report.html has the code that reads the answer from it.")
+        print("This is the raw first output. To turn it into a result, such as an embedding, use report.html's code.")
 print(f"{answer}, in {1000 * np.median(times[10:]):.3f} ms")

@@ -67,8 +67,7 @@ class Regression(Hessian):
     def __init__(self, operation: Operation, share: float, weight: Tensor) -> None:
         super().__init__(operation, share)
         self.weights = weight.tensor_split(-(-weight.shape[2] // self.widest), dim=2)
-        self.lacking = weight.new_zeros(weight.shape[:2])
-        """The sum of the residuals, Σ r."""
+        self.residual_sum = weight.new_zeros(weight.shape[:2])
         self._moments = [torch.zeros_like(part) for part in self.weights]
         self._drifts: dict[int, Tensor] = {}
         """For each slice, Σ (dense input - x)·xᵀ that has yet to be multiplied by the weight."""
@@ -86,11 +85,11 @@ class Regression(Hessian):
         for index, (weight, part, drift) in enumerate(slices):
             if shortcut_error is None and 2 * weight.shape[1] > weight.shape[2]:  # This order takes fewer products.
                 self._drifts[index] = self._drifts.get(index, 0) + drift.mT @ part
-                self.lacking += (weight @ drift.sum(1)[..., None])[..., 0]
+                self.residual_sum += (weight @ drift.sum(1)[..., None])[..., 0]
             else:
-                lacking = drift @ weight.mT + extra
-                self._moments[index].baddbmm_(lacking.mT, part)
-                self.lacking += lacking.sum(1)
+                residuals = drift @ weight.mT + extra
+                self._moments[index].baddbmm_(residuals.mT, part)
+                self.residual_sum += residuals.sum(1)
         self.add(own)
 
     @property

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from compress.core.answer import Answer, random_signs
-from compress.core.devices import rough_products, seeded
+from compress.core.devices import bfloat16_products, seeded
 from compress.core.inputs import Inputs, batch_size, split_batch, tensors_in, values_per_input
 from compress.core.modules import device_of, preserve_state
 from compress.core.padding import real_tokens, without_padding
@@ -49,7 +49,7 @@ def sensitivities(
 
 
 @torch.enable_grad()
-@rough_products()
+@bfloat16_products()
 def watch_gradients(
     model: nn.Module,
     graph: fx.Graph,
@@ -69,7 +69,7 @@ def watch_gradients(
         values = dict(feeds(model, graph, inputs)[0])
         anchor = torch.zeros((), device=device_of(model), requires_grad=True)
         runner, noise = runner_for(model, values), 0 * anchor
-        with preserve_state(model), torch.autograd.graph.saved_tensors_hooks(_kept_safe, lambda tensor: tensor):
+        with preserve_state(model), torch.autograd.graph.saved_tensors_hooks(_copy_unless_leaf, lambda tensor: tensor):
             for node in graph.nodes:
                 if node.op != "placeholder":
                     values[node] = runner.run_node(node)
@@ -107,7 +107,7 @@ def _pattern(outputs: Tensor) -> Tensor:
     return ((outputs - mean) / deviation.clamp_min(1e-12)).roll(1, 1)
 
 
-def _kept_safe(tensor: Tensor) -> Tensor:
+def _copy_unless_leaf(tensor: Tensor) -> Tensor:
     """Copy a tensor that is saved for the backward pass, unless it is a leaf such as a weight.
 
     A model that was written for inference only may overwrite its activations in place.

@@ -16,6 +16,8 @@ class Kind(NamedTuple):
     """Its subclass of `Answer`, as module:attribute within compress.answers."""
     is_regression: bool = False
     """Whether the model predicts the target as a number. A table's target column is then read as numbers."""
+    takes_vectors: bool = False
+    """Whether a target may be a list of numbers. A built-in model then gets an output for each, and otherwise one."""
 
 
 KINDS = {
@@ -26,7 +28,7 @@ KINDS = {
     "score": Kind("score:Score", is_regression=True),
     "embedding": Kind("embedding:Embedding"),
     "next_token": Kind("next_token:NextToken"),
-    "values": Kind("values:Values", is_regression=True),
+    "values": Kind("values:Values", is_regression=True, takes_vectors=True),
     "image": Kind("picture:Picture"),
     "mask": Kind("mask:Mask"),
     "boxes": Kind("boxes:Boxes"),
@@ -34,6 +36,7 @@ KINDS = {
 }
 """A new kind of answer is a class in compress.answers, and a row here."""
 REGRESSION_KINDS = tuple(name for name, kind in KINDS.items() if kind.is_regression)
+VECTOR_KINDS = tuple(name for name, kind in KINDS.items() if kind.takes_vectors)
 GENERATED_KINDS = ("next_token", "transcript")
 DECODERS = ("yolov8", "yolov5", "yolox", "end_to_end", "detr")
 KIND_OF_TASK = {"classification": "class", "regression": "values", "segmentation": "mask", "siren": "image"}

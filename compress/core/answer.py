@@ -4,7 +4,8 @@ A model's answer is what its user takes from its outputs, such as a class, a spa
 once for a model, and then gives the metric, the losses, the report's examples and the usage code. The kinds themselves
 are in `compress.answers`.
 
-A subclass must write the methods that raise `NotImplementedError` here, and `answers/values.py` is a short example.
+A subclass sets `kind`, `summary`, `metric` and `unit`, and writes the methods of `Metric` and `Answer` that raise
+`NotImplementedError`. `answers/labels.py` is a short example.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -95,7 +96,7 @@ class Metric:
     unit: str
     """The unit of a drop in the metric, as it is written after a number.
 
-    A metric in percent has a unit that begins with "points", and the report's wording and warnings depend on that.
+    It is "points of X" for a metric in percent, or else "dB of X", "% in X" or "in X". X is shown as the metric's name.
     """
     higher_is_better = True
     counts_decisions = False
@@ -118,7 +119,7 @@ class Metric:
         raise NotImplementedError
 
     def drop(self, before: Tensor, after: Tensor) -> Tensor:
-        """Return the points between two values of the metric, positive if the second is worse."""
+        """Return how much worse `after` is than `before`, in `unit`."""
         return before - after if self.higher_is_better else after - before
 
     def has_interval(self, rows: Statistics) -> bool:
@@ -238,10 +239,10 @@ class Answer(Metric):
         raise NotImplementedError
 
     def fisher_projection(self, reading: Reading, generator: torch.Generator) -> Tensor:
-        """Return a random projection of the answers, for estimating the Fisher information.
+        """Return one number, a random projection of the answers, for estimating the Fisher information.
 
-        In expectation, its squared gradient is the curvature of the imitation loss. Pruning uses it to weigh the errors
-        of different layers against each other.
+        For a squared error, it is the sum of the answers times `random_signs`. In expectation, its squared gradient is
+        the curvature of the imitation loss. Pruning uses it to weigh the errors of different layers against each other.
         """
         raise NotImplementedError
 

@@ -64,7 +64,7 @@ def solve_positive_definite(matrix: torch.Tensor, right: torch.Tensor | None = N
 
 
 @contextmanager
-def quick_collections() -> Iterator[None]:
+def frozen_garbage_collector() -> Iterator[None]:
     """Keep Python's garbage collector away from the objects that exist already.
 
     torch and transformers hold over a million of them, and each full collection would spend a second on those.
@@ -77,7 +77,7 @@ def quick_collections() -> Iterator[None]:
 
 
 @contextmanager
-def rough_products() -> Iterator[None]:
+def bfloat16_products() -> Iterator[None]:
     """Let a CPU that supports bfloat16 use it for float32 matrix products, which is about 2.5 times as fast.
 
     This adds an error of 0.3%, so it suits estimates whose own noise is far larger.

@@ -1,8 +1,9 @@
-"""Keeping the process's memory near what its tensors need. All of this applies to glibc's allocator only."""
+"""Keeping the process's memory near what its tensors need. Most of this applies to glibc's allocator only."""
 
 import ctypes
 import gc
 import mmap
+import os
 import platform
 import time
 from pathlib import Path
@@ -19,6 +20,16 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 1 << 28)
         libc.mallopt(trim_threshold, 1 << 30)
+
+
+def limit_kernel_caches() -> None:
+    """Make oneDNN and torch cache fewer compiled kernels. They read these variables at their first use.
+
+    Each new length of a text compiles kernels that are rarely used again. The default of 1,024 held 0.9 GB while
+    distilling DistilBERT in bfloat16, and was no faster.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "64")
 
 
 def release_freed_memory() -> None:

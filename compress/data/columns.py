@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from compress.config.answer import REGRESSION_KINDS
+from compress.config.answer import REGRESSION_KINDS, VECTOR_KINDS
 from compress.config.data import IMAGE_KEYS, TEXT_KEYS, DataSettings
 from compress.config.spelling import key_or_option
 from compress.data.declared import Declared
@@ -215,7 +215,7 @@ def _targets(
     if kind == "labels":
         return label_targets(tables, settings, known)
     is_numeric = column_kind(tables["train"], name) == "numbers"
-    if kind == "values" and form.target == "lists":
+    if kind in VECTOR_KINDS and form.target == "lists":
         return {split: _vectors(table, name) for split, table in tables.items()}, None
     if kind not in (None, "class", *_NUMERIC_KINDS) or not (is_numeric or form.target == "names"):
         raise InputError(

@@ -74,10 +74,10 @@ class Data:
         collection = custom.collection_of(given, settings) if given else _collection(settings, kind, model)
         self.device, self.labelled, self.tokenizer = device, collection.labelled and use_targets, collection.tokenizer
         self.has_masks, self.marks_words, self.metadata = kind == "mask", collection.marks_words, collection.metadata
-        self.listener, self._generation_file = collection.listener, model.generation_file
+        self.audio_reader, self._generation_file = collection.audio_reader, model.generation_file
         if kind in GENERATED_KINDS and model.generation:
             _prepare_generation(collection, settings, model.generation)
-        if self.listener is None:
+        if self.audio_reader is None:
             settings.refuse("for data that is not speech", "language")
         self.splits = complete_splits(collection, settings)
         if self.labelled or not collection.labelled:
@@ -137,8 +137,8 @@ class Data:
         if (tokenizer := self.tokenizer or self._collection.context.tokenizer) is None:
             return {}
         files = tokenizer_files(tokenizer) | (self._modules.files if self._modules else {})
-        if self.listener:
-            files[PROCESSOR] = self.listener.extractor.to_json_string().encode()
+        if self.audio_reader:
+            files[PROCESSOR] = self.audio_reader.extractor.to_json_string().encode()
         if self._generation_file:
             files[GENERATION_CONFIG] = self._generation_file
         if self._generation_file and self.settings.language:  # Other loaders must use the language that was judged.
@@ -306,9 +306,9 @@ def _has_only_recordings(folder: Path) -> bool:
 def _prepare_generation(collection: Collection, settings: DataSettings, config: Mapping[str, Any]) -> None:
     if not config.get("is_encoder_decoder"):
         collection.metadata["end_tokens"] = end_tokens(config)
-    elif collection.tokenizer or collection.listener:
+    elif collection.tokenizer or collection.audio_reader:
         rules = collection.context.decoding = Decoding.of(config, settings.language)
-        collection.context.generates_from_text = not collection.listener
+        collection.context.generates_from_text = not collection.audio_reader
         if unapplied := unapplied_settings(config):
             log.warning(
                 f"The model's generation config sets {', '.join(unapplied)}. The files are judged by plain greedy "

@@ -179,8 +179,8 @@ class Collection:
     defaults: dict[str, Any] = field(default_factory=dict)
     """Values for the keys of the `data` block that the user left out."""
     tokenizer: Any = None
-    listener: Any = None
-    """The `Listener` that prepares recordings. Their tokenizer only decodes, so it is in `context` alone."""
+    audio_reader: Any = None
+    """The `AudioReader` that prepares recordings. Their tokenizer only decodes, so it is in `context` alone."""
     files: list[str] | None = None
     """Each training example's path below the data's folder, if the examples are files."""
     passed_over: list[str] = field(default_factory=list)

@@ -31,7 +31,7 @@ _FRAMES_A_SECOND = 50
 _BATCH_SIZE = 4
 
 
-class Listener:
+class AudioReader:
     """Turns audio files into a model's inputs."""
 
     def __init__(self, name: str | None) -> None:
@@ -67,7 +67,7 @@ class Recordings:
     """A source that decodes audio files and extracts their features each time that a batch is fetched."""
 
     paths: list[Path]
-    listener: Listener
+    audio_reader: AudioReader
     lengths: Tensor
     """Each clip's length in frames of 20 ms."""
     names: list[str]
@@ -80,7 +80,9 @@ class Recordings:
 
     def fetch(self, requests: Iterable[Request], device: torch.device) -> Iterator[PendingBatch]:
         for request in requests:
-            inputs = self.listener.prepared([self.listener.samples(self.paths[number]) for number in request.numbers])
+            inputs = self.audio_reader.prepared(
+                [self.audio_reader.samples(self.paths[number]) for number in request.numbers]
+            )
             targets = torch.zeros(len(request.numbers), dtype=torch.long, device=device)
             yield PendingBatch.of(Batch({name: send(each, device) for name, each in inputs.items()}, targets))
 
@@ -105,31 +107,34 @@ def add_recordings(
 ) -> None:
     """Give the collection its splits. Every file is decoded once here, so that a damaged one shows at once."""
     settings.refuse("for recordings", "max_length", "pairs", "pooling", "prompt", "mix_words")
-    listener = collection.listener = Listener(settings.tokenizer)
+    audio_reader = collection.audio_reader = AudioReader(settings.tokenizer)
     collection.context.tokenizer = load_tokenizer(settings.tokenizer)
     collection.defaults["batch_size"] = _BATCH_SIZE
-    collection.metadata |= {"sampling_rate": listener.rate, "max_seconds": listener.seconds}
+    collection.metadata |= {"sampling_rate": audio_reader.rate, "max_seconds": audio_reader.seconds}
     for split, files in paths.items():
-        seconds = torch.tensor([len(listener.samples(path)) / listener.rate for path in progress(files, "Listening")])
-        if cut := [path for path, each in zip(files, seconds, strict=True) if _is_cut(path, float(each), listener)]:
+        seconds = torch.tensor(
+            [len(audio_reader.samples(path)) / audio_reader.rate for path in progress(files, "Listening")]
+        )
+        if cut := [path for path, each in zip(files, seconds, strict=True) if _is_cut(path, float(each), audio_reader)]:
             missed = (
                 " Their transcripts are not cut, so the later words count as errors for both models."
                 if transcripts
                 else ""
             )
             log.warning(
-                f"{len(cut):,} of {len(files):,} recordings are cut to their first {listener.seconds} s, such as "
+                f"{len(cut):,} of {len(files):,} recordings are cut to their first {audio_reader.seconds} s, such as "
                 f"{cut[0].name}.{missed}"
             )
         lengths, names = (seconds * _FRAMES_A_SECOND).ceil().long(), [path.name for path in files]
         collection.splits[split] = Recordings(
-            files, listener, lengths, names, transcripts[split] if transcripts else None
+            files, audio_reader, lengths, names, transcripts[split] if transcripts else None
         )
 
 
-def _is_cut(path: Path, seconds: float, listener: Listener) -> bool:
+def _is_cut(path: Path, seconds: float, audio_reader: AudioReader) -> bool:
     return (
-        seconds >= listener.seconds - 0.01 and import_extra("soundfile", "audio").info(path).duration > listener.seconds
+        seconds >= audio_reader.seconds - 0.01
+        and import_extra("soundfile", "audio").info(path).duration > audio_reader.seconds
     )
 
 

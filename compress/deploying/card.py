@@ -67,7 +67,8 @@ def model_card(
     if loaders := _generating_loaders(files) if has_cache else _loaders(kind, files):
         parts += [
             "## Other loaders",
-            "FOLDER is the path of this folder. The library must know the architecture.",
+            "FOLDER is the path of this folder. The library must know the architecture. Optimum, which "
+            "sentence-transformers also loads the file with, needs transformers 4.",
             "\n".join(loaders),
         ]
     return "\n\n".join(parts) + "\n"

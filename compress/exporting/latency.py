@@ -53,7 +53,7 @@ def latencies_ms(
 def latency_table(
     sources: Sequence[Path | bytes],
     batches: Sequence[Inputs],
-    seconds: float = 0.5,
+    seconds: float = 3.0,
     settings: ExportSettings | None = None,
 ) -> list[list[float]]:
     """Return a row for each batch, with each file's milliseconds in the runtime and with the threads of the settings.

@@ -29,6 +29,7 @@ def simplify(model: ir.Model, should_fold: Callable[[ir.Node], bool | None] = la
             hidden[stand_in] = tensor.numpy()
     with _without_slow_rule():
         optimize_ir(model, should_fold=should_fold)
+        _release_last_graph()
     for stand_in, number in hidden.items():
         graph.inputs.remove(stand_in)
         if stand_in.uses():
@@ -48,6 +49,11 @@ def _without_slow_rule() -> Iterator[None]:
         yield
     finally:
         vars(rewriter)[_RULES] = rules
+
+
+def _release_last_graph() -> None:
+    """Run the optimizer on a graph of one node. Its rules are global, and hold their last graph with its weights."""
+    optimize_ir(ir.from_onnx_text('<ir_version: 8, opset_import: ["": 18]> tiny (float x) => (float y) { y = Neg(x) }'))
 
 
 def _is_nearly_neutral(tensor: ir.TensorProtocol) -> bool:

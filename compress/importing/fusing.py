@@ -1,4 +1,4 @@
-"""Operator fusion for what exporters decompose: activations, LayerNorm, attention and a layer's bias.
+"""Translation fusion for what exporters decompose: activations, LayerNorm, attention and a layer's bias.
 
 Pruning and quantization need these as single operators. The fused nodes are read only by the translator, so they need
 not exist in the file's opset.
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from compress.exporting.passes import Rewrite, constant_of, insert, producer, sole_reader
-from compress.importing.operators import OPERATORS
+from compress.importing.operators import TRANSLATIONS
 
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Neg", "Erf", "Tanh", "Sigmoid", "HardSigmoid", "Softplus", "Relu")
 _ACTIVATIONS: list[tuple[str, dict[str, Any], Callable[[Tensor], Tensor]]] = [
@@ -114,7 +114,7 @@ class FuseActivations(_Fusion):
                 return None
             operands.append(curves[value] if value in curves else _scalar(value))
         options = {name: option.value for name, option in node.attributes.items()}
-        curve: Tensor = OPERATORS[node.op_type].function(*operands, **options)
+        curve: Tensor = TRANSLATIONS[node.op_type].function(*operands, **options)
         return curve
 
     def _match(self, node: ir.Node, curve: Tensor) -> tuple[ir.Node, str, dict[str, Any]] | None:

@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from compress.core.signature import Port, Signature
 from compress.errors import InputError
 from compress.importing.layers import LAYER_CLASSES
-from compress.importing.operators import OPERATORS
+from compress.importing.operators import TRANSLATIONS
 from compress.importing.program import BLOCKS, Operand, Step
 from compress.importing.runtime_nodes import RuntimeNodes
 from compress.importing.sizes import SIZE_OPERATORS, as_sizes
@@ -61,13 +61,13 @@ class Subgraph(nn.Module):
         if step.kind == "tensor":
             result = getattr(self, step.name)
         elif step.kind == "operator":
-            result = OPERATORS[step.name].function(*inputs, **step.options)
+            result = TRANSLATIONS[step.name].function(*inputs, **step.options)
         elif step.kind == "sizes":
             result = SIZE_OPERATORS[step.name](*inputs, **step.options)
         else:
             module = getattr(self, BLOCKS)[int(step.name)] if step.kind == "block" else getattr(self, step.name)
             result = module(*inputs)
-        gives_several = step.kind == "runtime" or (step.kind == "operator" and OPERATORS[step.name].outputs != 1)
+        gives_several = step.kind == "runtime" or (step.kind == "operator" and TRANSLATIONS[step.name].outputs != 1)
         return {name: result[index] if gives_several else result for index, name in enumerate(step.outputs)}
 
 

@@ -1,7 +1,8 @@
 """The table of ONNX operators that are translated into torch's functions. A new operator is one row.
 
 A row's function takes the node's inputs by position and its attributes by name, as opset 18 and later define them.
-A node with an attribute that the function lacks, or one that `accepts` refuses, runs in ONNX Runtime instead.
+A node runs in ONNX Runtime instead if the function lacks one of its attributes, or if `accepts` returns False. A
+function that is built into torch has no signature to check, so wrap it in a lambda.
 
 Whether channels can be pruned through the torch function is another matter, which `graph/operators.py` decides for all
 models alike.
@@ -31,13 +32,13 @@ _ENDLESS = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Operator:
+class Translation:
     function: Callable[..., Any]
     numbers: tuple[int, ...] = ()
     """The positions of the inputs that the function takes as Python numbers, such as a shape or axes."""
     takes_scalars: bool = False
     """Whether a constant with a single value may be passed as a number, as in `x * 0.5`."""
-    creates: bool = False
+    needs_device: bool = False
     """Whether the function makes a tensor from numbers. It then gets an extra first tensor, for its device."""
     outputs: int | None = 1
     """The most outputs that the function gives, or None for any number."""
@@ -46,22 +47,22 @@ class Operator:
     def translates(self, node: ir.Node) -> bool:
         """Return whether the function supports this node's inputs, attributes and outputs."""
         try:
-            inspect.signature(self.function).bind(*[None] * self.creates, *node.inputs, **node.attributes)
+            inspect.signature(self.function).bind(*[None] * self.needs_device, *node.inputs, **node.attributes)
         except TypeError:
             return False
         return len(node.outputs) <= (self.outputs or len(node.outputs)) and self.accepts(node)
 
 
-def _plain(function: Callable[[Tensor], Tensor]) -> Operator:
-    return Operator(lambda x: function(x))  # torch's built-in functions have no signature to check a node against.
+def _unary(function: Callable[[Tensor], Tensor]) -> Translation:
+    return Translation(lambda x: function(x))
 
 
-def _binary(function: Callable[[Any, Any], Tensor]) -> Operator:
-    return Operator(lambda left, right: function(left, right), takes_scalars=True)
+def _binary(function: Callable[[Any, Any], Tensor]) -> Translation:
+    return Translation(lambda left, right: function(left, right), takes_scalars=True)
 
 
-def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Operator:
-    return Operator(lambda *operands: reduce(function, operands))
+def _variadic(function: Callable[[Tensor, Tensor], Tensor]) -> Translation:
+    return Translation(lambda *operands: reduce(function, operands))
 
 
 def _rank(x: Tensor) -> int:
@@ -153,7 +154,7 @@ def _is_plain_attention(node: ir.Node) -> bool:
     return not has_short_mask and (len(query.shape) == 3 or not shares_keys)
 
 
-def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Operator:
+def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Translation:
     def apply(x: Tensor, axes: Numbers = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
         return _with_dtype(function(x, axes or list(range(_rank(x))), bool(keepdims)), x)
 
@@ -162,7 +163,7 @@ def _reduction(function: Callable[[Tensor, list[int], bool], Tensor]) -> Operato
         does_nothing = node.attributes.get_int("noop_with_empty_axes") and (axes is None or not axes.size)
         return not does_nothing and not (source and source.shape and 0 in list(source.shape))
 
-    return Operator(apply, numbers=(1,), accepts=accepts)
+    return Translation(apply, numbers=(1,), accepts=accepts)
 
 
 def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
@@ -171,8 +172,8 @@ def _mean(x: Tensor, axes: list[int], keep: bool) -> Tensor:
     return (x if _is_float(x) else x.float()).mean(axes, keep)
 
 
-def _position_of(function: Callable[..., Tensor]) -> Operator:
-    return Operator(
+def _position_of(function: Callable[..., Tensor]) -> Translation:
+    return Translation(
         lambda x, *, axis=0, keepdims=1, select_last_index=0: function(x, axis, bool(keepdims)),
         accepts=lambda node: not node.attributes.get_int("select_last_index"),
     )
@@ -301,8 +302,8 @@ _BINARY: dict[str, Callable[[Any, Any], Tensor]] = {
     **{"Equal": operator.eq, "Less": operator.lt, "Greater": operator.gt},
     **{"LessOrEqual": operator.le, "GreaterOrEqual": operator.ge},
 }
-OPERATORS: dict[str, Operator] = {
-    **{name: _plain(function) for name, function in _UNARY.items()},
+TRANSLATIONS: dict[str, Translation] = {
+    **{name: _unary(function) for name, function in _UNARY.items()},
     **{name: _binary(function) for name, function in _BINARY.items()},
     "And": _variadic(torch.logical_and),
     "Or": _variadic(torch.logical_or),
@@ -311,25 +312,27 @@ OPERATORS: dict[str, Operator] = {
     "Max": _variadic(torch.maximum),
     "Sum": _variadic(operator.add),
     "MatMul": _variadic(operator.matmul),
-    "Mod": Operator(lambda left, right, *, fmod=0: torch.fmod(left, right) if fmod else torch.remainder(left, right)),
-    "Where": Operator(lambda flags, left, right: torch.where(flags, left, right)),
-    "Clip": Operator(_clip, numbers=(1, 2)),
-    "Elu": Operator(lambda x, *, alpha=1.0: F.elu(x, alpha)),
-    "LeakyRelu": Operator(lambda x, *, alpha=0.01: F.leaky_relu(x, alpha)),
-    "PRelu": Operator(lambda x, slope: torch.where(x < 0, x * slope, x)),
-    "Gelu": Operator(lambda x, *, approximate="none": F.gelu(x, approximate=approximate)),
-    "Swish": Operator(lambda x, *, alpha=1.0: F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)),
-    "HardSigmoid": Operator(_hard_sigmoid),
-    "Softmax": Operator(lambda x, *, axis=-1: x.softmax(axis)),
-    "LogSoftmax": Operator(lambda x, *, axis=-1: x.log_softmax(axis)),
-    "Dropout": Operator(lambda x, ratio=None, *, seed=0: x, numbers=(1,)),
-    "Cast": Operator(
+    "Mod": Translation(
+        lambda left, right, *, fmod=0: torch.fmod(left, right) if fmod else torch.remainder(left, right)
+    ),
+    "Where": Translation(lambda flags, left, right: torch.where(flags, left, right)),
+    "Clip": Translation(_clip, numbers=(1, 2)),
+    "Elu": Translation(lambda x, *, alpha=1.0: F.elu(x, alpha)),
+    "LeakyRelu": Translation(lambda x, *, alpha=0.01: F.leaky_relu(x, alpha)),
+    "PRelu": Translation(lambda x, slope: torch.where(x < 0, x * slope, x)),
+    "Gelu": Translation(lambda x, *, approximate="none": F.gelu(x, approximate=approximate)),
+    "Swish": Translation(lambda x, *, alpha=1.0: F.silu(x) if alpha == 1 else x * torch.sigmoid(alpha * x)),
+    "HardSigmoid": Translation(_hard_sigmoid),
+    "Softmax": Translation(lambda x, *, axis=-1: x.softmax(axis)),
+    "LogSoftmax": Translation(lambda x, *, axis=-1: x.log_softmax(axis)),
+    "Dropout": Translation(lambda x, ratio=None, *, seed=0: x, numbers=(1,)),
+    "Cast": Translation(
         lambda x, *, to, saturate=1, round_mode="up": x.to(dtype_of(to)),
         accepts=lambda node: ir.DataType(node.attributes["to"].value).numpy().name in TORCH_TYPES,
     ),
-    "Gemm": Operator(_gemm),
-    "Einsum": Operator(lambda *operands, equation: torch.einsum(equation, *operands)),
-    "Attention": Operator(_attention, accepts=_is_plain_attention),
+    "Gemm": Translation(_gemm),
+    "Einsum": Translation(lambda *operands, equation: torch.einsum(equation, *operands)),
+    "Attention": Translation(_attention, accepts=_is_plain_attention),
     "ReduceMean": _reduction(_mean),
     "ReduceSum": _reduction(lambda x, axes, keep: x.sum(axes, keep)),
     "ReduceMax": _reduction(lambda x, axes, keep: x.amax(axes, keep)),
@@ -338,36 +341,36 @@ OPERATORS: dict[str, Operator] = {
     "ReduceSumSquare": _reduction(lambda x, axes, keep: (x * x).sum(axes, keep)),
     "ArgMax": _position_of(torch.argmax),
     "ArgMin": _position_of(torch.argmin),
-    "CumSum": Operator(
+    "CumSum": Translation(
         lambda x, axis, *, exclusive=0, reverse=0: _with_dtype(
             x.cumsum(axis[0] if isinstance(axis, list) else axis), x
         ),
         numbers=(1,),
         accepts=lambda node: not any(option.value for option in node.attributes.values()),
     ),
-    "Reshape": Operator(_reshape, numbers=(1,)),
-    "Flatten": Operator(_flatten),
-    "Squeeze": Operator(_squeeze, numbers=(1,)),
-    "Unsqueeze": Operator(_unsqueeze, numbers=(1,)),
-    "Transpose": Operator(lambda x, *, perm=None: x.permute(perm or list(range(_rank(x)))[::-1])),
-    "Concat": Operator(_concat),
-    "Split": Operator(_split, numbers=(1,), outputs=None),
-    "Slice": Operator(_slice, numbers=(1, 2, 3, 4)),
-    "Gather": Operator(_gather, takes_scalars=True),
-    "GatherElements": Operator(lambda x, index, *, axis=0: x.gather(axis, _counted_from_start(index, x.size(axis)))),
-    "Expand": Operator(_expand, numbers=(1,)),
-    "Tile": Operator(lambda x, repeats: x.repeat(repeats), numbers=(1,)),
-    "Trilu": Operator(_triangle, numbers=(1,)),
-    "DepthToSpace": Operator(_depth_to_space),
-    "ConstantOfShape": Operator(_filled, numbers=(0,), creates=True),
-    "Range": Operator(_range, numbers=(0, 1, 2), creates=True),
-    "Pad": Operator(windows.pad, numbers=(1, 2, 3), accepts=windows.is_plain_pad),
-    "Resize": Operator(windows.resize, numbers=(1, 2, 3), accepts=windows.is_plain_resize),
-    "MaxPool": Operator(windows.max_pool, accepts=windows.is_plain_pool),
-    "AveragePool": Operator(windows.average_pool, accepts=windows.is_plain_pool),
-    "GlobalAveragePool": Operator(windows.global_average_pool),
-    "GlobalMaxPool": Operator(lambda x: x.amax(list(range(2, _rank(x))), True)),
+    "Reshape": Translation(_reshape, numbers=(1,)),
+    "Flatten": Translation(_flatten),
+    "Squeeze": Translation(_squeeze, numbers=(1,)),
+    "Unsqueeze": Translation(_unsqueeze, numbers=(1,)),
+    "Transpose": Translation(lambda x, *, perm=None: x.permute(perm or list(range(_rank(x)))[::-1])),
+    "Concat": Translation(_concat),
+    "Split": Translation(_split, numbers=(1,), outputs=None),
+    "Slice": Translation(_slice, numbers=(1, 2, 3, 4)),
+    "Gather": Translation(_gather, takes_scalars=True),
+    "GatherElements": Translation(lambda x, index, *, axis=0: x.gather(axis, _counted_from_start(index, x.size(axis)))),
+    "Expand": Translation(_expand, numbers=(1,)),
+    "Tile": Translation(lambda x, repeats: x.repeat(repeats), numbers=(1,)),
+    "Trilu": Translation(_triangle, numbers=(1,)),
+    "DepthToSpace": Translation(_depth_to_space),
+    "ConstantOfShape": Translation(_filled, numbers=(0,), needs_device=True),
+    "Range": Translation(_range, numbers=(0, 1, 2), needs_device=True),
+    "Pad": Translation(windows.pad, numbers=(1, 2, 3), accepts=windows.is_plain_pad),
+    "Resize": Translation(windows.resize, numbers=(1, 2, 3), accepts=windows.is_plain_resize),
+    "MaxPool": Translation(windows.max_pool, accepts=windows.is_plain_pool),
+    "AveragePool": Translation(windows.average_pool, accepts=windows.is_plain_pool),
+    "GlobalAveragePool": Translation(windows.global_average_pool),
+    "GlobalMaxPool": Translation(lambda x: x.amax(list(range(2, _rank(x))), True)),
     # The translator adds the last two by itself. They are not ONNX's.
-    "PadForWindow": Operator(windows.pad_for_window),
-    "TensorOfSizes": Operator(tensor_of_sizes, numbers=(0,), creates=True),
+    "PadForWindow": Translation(windows.pad_for_window),
+    "TensorOfSizes": Translation(tensor_of_sizes, numbers=(0,), needs_device=True),
 }

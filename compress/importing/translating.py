@@ -12,7 +12,7 @@ from torch import nn
 
 from compress.exporting.passes import constant_of
 from compress.importing.layers import Layer, layer_for
-from compress.importing.operators import OPERATORS, Operator
+from compress.importing.operators import TRANSLATIONS, Translation
 from compress.importing.program import BLOCKS, Operand, Step, values
 from compress.importing.reading import TORCH_TYPES
 from compress.importing.runtime_nodes import package, values_read_by
@@ -43,7 +43,7 @@ class NodeSorter:
             return "sizes"
         if layer_for(node):
             return "layer"
-        operator = OPERATORS.get(node.op_type)
+        operator = TRANSLATIONS.get(node.op_type)
         if not operator or not operator.translates(node):
             return "runtime"
         numbers = [node.inputs[position] for position in operator.numbers if position < len(node.inputs)]
@@ -132,18 +132,18 @@ class Translator:
         self._add("sizes", node.op_type, inputs, node, _attributes(node))
 
     def _add_operator(self, node: ir.Node) -> None:
-        operator, options = OPERATORS[node.op_type], _attributes(node)
+        operator, options = TRANSLATIONS[node.op_type], _attributes(node)
         inputs = [self._operand(node, operator, position) for position in range(len(node.inputs))]
         if node.op_type == "Split":
             options["num_outputs"] = len(node.outputs)
         if node.op_type == "Range" and node.outputs[0].dtype:
             options["dtype"] = node.outputs[0].dtype.numpy().name
-        self._add("operator", node.op_type, [*self._first_input()[: operator.creates], *inputs], node, options)
+        self._add("operator", node.op_type, [*self._first_input()[: operator.needs_device], *inputs], node, options)
 
     def _first_input(self) -> list[Operand]:
         return values(str(self.graph.inputs[0].name))
 
-    def _operand(self, node: ir.Node, operator: Operator, position: int) -> Operand:
+    def _operand(self, node: ir.Node, operator: Translation, position: int) -> Operand:
         value = node.inputs[position]
         if value is None or position in operator.numbers:
             return Operand("numbers", value.name) if value in self._sorter.sizes else _constant(value)

@@ -11,7 +11,7 @@ from compress.optimizing.trial import Candidate, Trial
 
 _LATENCY = "latency_ms"
 _LEAST_USE = 0.02
-"""`_use` is clipped to at least this value. Smaller values are noise, and their logarithms would mislead."""
+"""`_share_used` is clipped to at least this value. Smaller values are noise, and their logarithms would mislead."""
 
 
 class Boundary(Protocol):
@@ -39,13 +39,13 @@ class DropBoundary:
 
     def untrained_trial(self) -> Trial | None:
         state, winner = self.state, self._screened_winner()
-        share = self._worth_trying(self._reach(self._untrained), self._untrained)
+        share = self._worth_trying(self._predicted_share(self._untrained), self._untrained)
         # Until a pruned file meets the goal, reserve time for two exports: a file may lose more than it did in torch.
         is_first = not any(map(state.goal.is_met_by, state.pruned))
         exports = 2 if winner and is_first else 1
         has_time = state.has_time_for(state.seconds_to_screen + exports * state.seconds_to_export)
         # One good file is exported early, to be safe. Later winners wait until nothing better can be found.
-        is_first_good = winner and self._use(winner) >= state.tuning.good_use and not self._holds_good_file()
+        is_first_good = winner and self._share_used(winner) >= state.tuning.good_use and not self._holds_good_file()
         is_good_enough = is_first_good or (winner and self._has_screened_enough())
         if share and has_time and not is_good_enough:
             return Trial(self.base.precision, {_LATENCY: share}, exports=False)
@@ -66,11 +66,11 @@ class DropBoundary:
         if not self._untrained or any(each.failure for each in self._trained):
             return None
         if self._trained:
-            retrains, wanted = self._trained[0].trial.retrains, self._reach(self._trained)
+            retrains, wanted = self._trained[0].trial.retrains, self._predicted_share(self._trained)
         elif retrains := self._can_retrain():
-            wanted = tuning.gain_of_retraining * self._reach(self._untrained)
+            wanted = tuning.gain_of_retraining * self._predicted_share(self._untrained)
         else:
-            wanted = self._reach(self._untrained, tuning.drop_after_training)
+            wanted = self._predicted_share(self._untrained, tuning.drop_after_training)
         if (share := self._worth_trying(wanted, self._trained)) is None:
             return None
         # Short of time, one long attempt gains more than several that are too short.
@@ -92,10 +92,10 @@ class DropBoundary:
 
     def _holds_good_file(self) -> bool:
         files = filter(self.state.goal.is_met_by, self._untrained)
-        return any(self._use(each) >= self.state.tuning.good_use for each in files)
+        return any(self._share_used(each) >= self.state.tuning.good_use for each in files)
 
     def _can_retrain(self) -> bool:
-        share = self.state.tuning.gain_of_retraining * self._reach(self._untrained)
+        share = self.state.tuning.gain_of_retraining * self._predicted_share(self._untrained)
         return self.state.retrains_in(self.state.training_seconds(1, share), share)
 
     def _has_screened_enough(self) -> bool:
@@ -118,7 +118,7 @@ class DropBoundary:
         own = max([own, *(each.adjusted_drop - screened[_share_of(each)] for each in files)])
         return min(own, state.tuning.aimed_use * state.goal.bound)
 
-    def _use(self, candidate: Candidate) -> float:
+    def _share_used(self, candidate: Candidate) -> float:
         """Return the drop from pruning, divided by (bound - quantization drop). Above 1, the bound is exceeded."""
         from_pruning = candidate.adjusted_drop - (self._quantization_drop if candidate.file else 0)
         return from_pruning / max(self.state.goal.bound - self._quantization_drop, 1e-9)
@@ -127,11 +127,13 @@ class DropBoundary:
         """Return the fastest screened model that should give a better file than any so far."""
         files = [each for each in self.state.pruned if self.state.goal.is_met_by(each)]
         to_beat = self.state.tuning.least_gain * min(map(_share_of, files), default=1)
-        failed = max((_share_of(each) for each in self._untrained if each.file and self._use(each) > 1), default=0)
-        screened = [each for each in self._untrained if not each.file and self._use(each) <= 1]
+        failed = max(
+            (_share_of(each) for each in self._untrained if each.file and self._share_used(each) > 1), default=0
+        )
+        screened = [each for each in self._untrained if not each.file and self._share_used(each) <= 1]
         return min((each for each in screened if failed < _share_of(each) <= to_beat), key=_share_of, default=None)
 
-    def _reach(self, tried: list[Candidate], remains: float = 1) -> float:
+    def _predicted_share(self, tried: list[Candidate], remains: float = 1) -> float:
         """Predict the share of the latency at which the drop is just within the bound.
 
         Each tried drop is first multiplied by `remains`. The drop is modelled as a power of the gain in speed, 1 /
@@ -142,7 +144,7 @@ class DropBoundary:
             has_targets = self.state.situation.has_targets
             return tuning.first_share_with_targets if has_targets else tuning.first_share_without_targets
         gains = np.log([1 / _share_of(each) - 1 for each in tried])
-        uses = np.log(np.clip([remains * self._use(each) for each in tried], _LEAST_USE, 1 / _LEAST_USE))
+        uses = np.log(np.clip([remains * self._share_used(each) for each in tried], _LEAST_USE, 1 / _LEAST_USE))
         uses, aim = np.maximum.accumulate(uses), np.log(tuning.aimed_use)
         beyond = aim - np.clip(aim, uses[0], uses[-1])
         gain = np.exp(np.interp(aim, uses, gains) + min(beyond / tuning.growth, np.log(tuning.longest_stride)))
@@ -153,10 +155,13 @@ class DropBoundary:
 
         It must be clearly below each share that has met the bound, and clearly above each that failed among `alike`.
         """
-        margin, accurate = self.state.tuning.least_gain, [each for each in self._everything if self._use(each) <= 1]
-        if any(_share_of(each) > each.trial.shares[_LATENCY] for each in alike if self._use(each) <= 1):
+        margin, accurate = (
+            self.state.tuning.least_gain,
+            [each for each in self._everything if self._share_used(each) <= 1],
+        )
+        if any(_share_of(each) > each.trial.shares[_LATENCY] for each in alike if self._share_used(each) <= 1):
             return None  # Nothing more can be removed.
-        failed = [max(_share_of(each), each.trial.shares[_LATENCY]) for each in alike if self._use(each) > 1]
+        failed = [max(_share_of(each), each.trial.shares[_LATENCY]) for each in alike if self._share_used(each) > 1]
         lowest, highest = max(failed, default=0) / margin, min(map(_share_of, accurate), default=1) * margin
         return float(np.clip(share, lowest, highest)) if lowest < highest else None
 
@@ -224,7 +229,7 @@ class LimitBoundary:
     def _aims(self) -> dict[str, float]:
         return {key: limit * self.state.tuning.margins[key] for key, limit in self.state.goal.limits.items()}
 
-    def _use(self, candidate: Candidate) -> float:
+    def _share_used(self, candidate: Candidate) -> float:
         """Return the largest ratio of a figure to its aim, which is the limit times its margin."""
         return max(candidate.figures[key] / aim for key, aim in self._aims.items())
 
@@ -233,7 +238,7 @@ class LimitBoundary:
         return [each for each in untrained if each.trial.retrains == retrains]
 
     def _best_sized(self, retrains: bool) -> Candidate | None:
-        return max(filter(self.state.goal.fits, self._sized(retrains)), key=self._use, default=None)
+        return max(filter(self.state.goal.fits, self._sized(retrains)), key=self._share_used, default=None)
 
     def _sizing_trial(self, retrains: bool) -> Trial | None:
         tuning, tried = self.state.tuning, self._sized(retrains)
@@ -244,7 +249,7 @@ class LimitBoundary:
         if (
             latest.failure
             or len(tried) >= tuning.most_corrections
-            or (fits and self._use(latest) > tuning.close_enough)
+            or (fits and self._share_used(latest) > tuning.close_enough)
         ):
             return None
         is_smallest = any(latest.shares[key] > share for key, share in latest.trial.shares.items())

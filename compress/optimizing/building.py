@@ -11,6 +11,7 @@ from compress.config.recipe import Recipe
 from compress.config.schedule import Schedule
 from compress.config.training import TrainSettings
 from compress.core.devices import derive_seed, seed_everything
+from compress.core.heap import collect_garbage
 from compress.core.modules import copy_model
 from compress.errors import CompressError
 from compress.optimizing.budget import Policies
@@ -54,9 +55,10 @@ class Builder:
         if not plan.structure:
             return Built(self.baseline, [])
         if (key := repr(plan.structure)) not in self._students:
-            self._students[key] = self.applied(Built(self.baseline, []), plan.structure)
-            if len(self._students) > _KEPT_STUDENTS:
+            if len(self._students) == _KEPT_STUDENTS:  # Room is made first, as pruning needs the memory.
                 self._students.popitem(last=False)
+                collect_garbage()
+            self._students[key] = self.applied(Built(self.baseline, []), plan.structure)
         return self._students[key]
 
     def rounded(self, start: Built, plan: Plan, is_last_use: bool = False) -> Built:

@@ -44,7 +44,7 @@ def conclude(builder: Builder, store: CandidateStore, state: SearchState) -> Out
     results = Results(experiment, store.folder, summary)
     for file, candidate in (("model.onnx", best), ("baseline.onnx", store.history[0])):
         results.exported[file] = [Check(**check) for check in candidate.checks]
-    if (plain := state.result_of(Trial("quick"))) and plain.file and plain is not best:
+    if (plain := state.result_of(Trial("quick"))) and plain.file and best not in (plain, store.history[0]):
         results.plain_int8 = store.path_of(plain)
     results.notes += [*_failures(store), *_choices(store, state)]
     if not state.goal.trusts_timings and not state.situation.in_float16:
@@ -116,10 +116,12 @@ def _choices(store: CandidateStore, state: SearchState) -> list[str]:
         is_slow = state.is_slower_than_float(quantized[0])
         why = "is no faster than float here" if is_slow else "loses more than the bound allows"
         if store.best and store.best.trial.precision in WEIGHTS_ONLY:
-            what = "only the weights are int8, and it computes in float"
+            what = "the file stores its weights in int8 and computes in float"
+        elif state.precision in WEIGHTS_ONLY and state.result_of(Trial(state.precision)) is None:
+            what = "the file stays in float. Time ran out before int8 weights alone could be tried"
         else:
             what = "the file stays in float"
-        notes.append(f"int8 {why}, so {what}.")
+        notes.append(f"Computing in int8 {why}, so {what}.")
     if store.best and store.best.drop and store.best.drop.may_be_memorized:
         notes.append(
             "The original is nearly perfect on the validation data, so it may have been trained on them. Such data "

@@ -47,7 +47,7 @@ _SHARE_FOR_A_PASS = 0.03
 """One pass over the validation split should take about this share of the time limit at most."""
 _MOST_EPOCHS = 30
 _COSTLY_BATCH, _RETRAINING_BATCH = 32, 64
-_GENTLE_RATE, _RETRAINING_RATE = 0.001, 0.05
+_FINE_TUNING_RATE, _RETRAINING_RATE = 0.001, 0.05
 """These learning rates are fractions of `typical_weight`."""
 
 
@@ -245,7 +245,7 @@ def _recovery(experiment: Experiment) -> dict[str, Any]:
     if not task.can_train or task.size_of("train") < fewest:
         return {"epochs": 0}
     retrains = _can_retrain(experiment)
-    rate = float(f"{typical_weight(model) * (_RETRAINING_RATE if retrains else _GENTLE_RATE):.1e}")
+    rate = float(f"{typical_weight(model) * (_RETRAINING_RATE if retrains else _FINE_TUNING_RATE):.1e}")
     return {
         "epochs": _MOST_EPOCHS,
         "optimizer": {"name": "adamw", "lr": rate, "weight_decay": 0.01},

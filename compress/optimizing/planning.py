@@ -178,7 +178,7 @@ class Planner:
             unpruned = (
                 {"float16": "float16"}.get(trial.precision, "float") if trial.precision in FLOAT_ARITHMETIC else "int8"
             )
-            return f"pruned for {1 / shares['latency_ms']:.2f}× {unpruned}'s speed"
+            return f"pruned (predicted: {1 / shares['latency_ms']:.2f}× {unpruned})"
         if any(shares[key] > wanted for key, wanted in trial.shares.items()):
             return "the smallest allocation"
         nouns = {"bytes": "bytes", "macs": "MACs", "latency_ms": "latency"}

@@ -19,8 +19,8 @@ from compress.optimizing.tuning import Tuning
 from compress.pipeline.experiment import Experiment
 from compress.tasks.task import Task
 
-_FASTEST_GENTLE_RATE = 0.005
-"""A learning rate below this fraction of `typical_weight` is gentle: it fine-tunes and does not retrain."""
+_HIGHEST_FINE_TUNING_RATE = 0.005
+"""A learning rate below this fraction of `typical_weight` fine-tunes a model, and does not retrain it."""
 _TIMED_STEPS = 6
 
 
@@ -32,8 +32,8 @@ def typical_weight(model: nn.Module) -> float:
     return statistics.median(float(each.detach().square().mean().sqrt()) for each in layer_weights(model).values())
 
 
-def is_gentle(settings: TrainSettings, model: nn.Module) -> bool:
-    return settings.optimizer.lr < _FASTEST_GENTLE_RATE * typical_weight(model)
+def only_fine_tunes(settings: TrainSettings, model: nn.Module) -> bool:
+    return settings.optimizer.lr < _HIGHEST_FINE_TUNING_RATE * typical_weight(model)
 
 
 def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, model: nn.Module) -> Overrides:
@@ -52,14 +52,14 @@ def with_epochs(settings: TrainSettings, epochs: float, steps_per_epoch: int, mo
     times = settings.lr_schedule.model_dump(include={"warmup", "step_size", "milestones", "patience"})
     keys += [(f"train.lr_schedule.{key}", as_share(time)) for key, time in times.items() if time]
     share = epochs * steps_per_epoch / min(whole.total, Tuning.retraining_steps)
-    if 0 < share < 1 and not is_gentle(settings, model):
+    if 0 < share < 1 and not only_fine_tunes(settings, model):
         keys.append(("train.optimizer.lr", float(f"{settings.optimizer.lr * share:.1e}")))
     return keys
 
 
 def follows_baseline_alone(task: Task, settings: TrainSettings, baseline: nn.Module) -> bool:
     """Return whether to train on the baseline's outputs only. Labels help in retraining, but not in fine-tuning."""
-    return task.imitates or (is_gentle(settings, baseline) and task.scorer is task.answer)
+    return task.imitates or (only_fine_tunes(settings, baseline) and task.scorer is task.answer)
 
 
 def distillation_policies(experiment: Experiment, baseline: nn.Module) -> list[dict[str, Any]]:

@@ -27,6 +27,7 @@ from compress.pipeline.training_summary import summarize_one_shot
 
 log = logging.getLogger(__name__)
 _SECONDS_OF_A_LARGE_STAGE = 3
+_MEASURING = "Timing the layers, and estimating the loss from removing each channel"
 
 
 class TrialRunner:
@@ -51,7 +52,7 @@ class TrialRunner:
             self._require_same_model(store.path_of(first), was_trained_here)
             # A trial may have failed for a passing reason, such as a lack of memory, so resuming tries it again.
             store.history[:] = [each for each in store.history if not each.failure]
-        self.status.begin("Judging the float file")
+        self.status.begin("Evaluating the float file")
         first.drop = judge.adopt_float_file(store.path_of(first), was_trained_here)
         task = self.experiment.task
         bound = task.scorer.default_bound(first.drop.metric) if task.scorer else task.answer.default_bound(None)
@@ -78,7 +79,7 @@ class TrialRunner:
         store = self.store
         for candidate in store.history:
             if candidate.file and candidate.drop is None:
-                self.status.begin(f"Judging {candidate.name} again")
+                self.status.begin(f"Evaluating {candidate.name} again")
                 candidate.drop = self.judge.drop_of_file(store.path_of(candidate))
         if store.best and not goal.is_met_by(store.best):
             log.warning(f"By the metric of its kind of answer, '{store.best.name}' loses too much, and is rejected.")
@@ -106,11 +107,12 @@ class TrialRunner:
 
     def _make(self, candidate: Candidate, planner: Planner, goal: Goal) -> tuple[Plan, Built]:
         trial, builder, folder = candidate.trial, self.builder, self.store.new_folder()
-        with self._stage(candidate, "plan", "Measuring what each channel costs" if planner.measures(trial) else None):
+        with self._stage(candidate, "plan", _MEASURING if planner.measures(trial) else None):
             planner.slow_layers = [name for each in self.store.history for name in each.slow_layers]
             plan = planner.plan(trial)
         candidate.name, candidate.shares, candidate.is_thinned = plan.name, plan.shares, bool(plan.structure)
-        with self._stage(candidate, "prune", f"Trying {plan.name}" if trial.exports else f"Screening {plan.name}"):
+        where = "" if trial.exports else " in PyTorch, without an export"
+        with self._stage(candidate, "prune", f"Trying '{plan.name}'{where}"):
             built = builder.pruned(plan)
             if not trial.training_seconds:
                 built = builder.applied(built, plan.training)
@@ -179,14 +181,14 @@ class TrialRunner:
     def _describe(self, candidate: Candidate) -> str:
         assert candidate.drop
         drop, adjusted = (
-            np.format_float_positional(each + 0.0, precision=3, fractional=False, trim="-")
+            np.format_float_positional(round(each, 5) + 0.0, precision=3, fractional=False, trim="-")
             for each in (candidate.drop.points, candidate.adjusted_drop)
         )
         if candidate.file:
             text = f"The file is {self.store.gains_of(candidate)}. Its validation drop is {drop}."
         else:
             text = f"Before export, the PyTorch model's validation drop is {drop}."
-        return text if adjusted == drop else f"{text} Allowing for sampling error, the adjusted drop is {adjusted}."
+        return text if adjusted == drop else f"{text} Allowing for sampling error, it counts as {adjusted}."
 
     @contextmanager
     def _stage(self, candidate: Candidate, stage: str, announcement: str | None) -> Iterator[None]:

@@ -12,7 +12,7 @@ from compress.answers.unknown import Unknown
 from compress.config.recipe import Recipe
 from compress.config.spelling import option, resuming
 from compress.core.deadline import Deadline, OutOfTime
-from compress.core.devices import quick_collections
+from compress.core.devices import frozen_garbage_collector
 from compress.core.files import write_file
 from compress.core.state import is_quantized
 from compress.errors import InputError, Interrupted
@@ -22,7 +22,7 @@ from compress.optimizing.goal import Goal
 from compress.optimizing.judging import Judge
 from compress.optimizing.planning import Planner
 from compress.optimizing.record import Record
-from compress.optimizing.recovery import is_gentle
+from compress.optimizing.recovery import only_fine_tunes
 from compress.optimizing.runner import TrialRunner
 from compress.optimizing.state import SearchState, Situation
 from compress.optimizing.status import Status
@@ -77,7 +77,7 @@ def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment
     experiment, deadline = builder.experiment, Deadline(started + record.seconds - record.spent)
     store, judge = CandidateStore(folder, record, experiment), Judge(experiment)
     try:
-        with quick_collections(), Status(deadline, store.describe_best) as status:
+        with frozen_garbage_collector(), Status(deadline, store.describe_best) as status:
             runner = TrialRunner(builder, judge, store, status)
             goal = runner.open(was_trained_here)
             planner = Planner(experiment, builder.baseline, goal, record.seconds / judge.seconds_an_input)
@@ -93,7 +93,7 @@ def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment
                     experiment.deadline.check()
                     runner.run(trial, planner, goal)
 
-            status.begin("Judging the chosen file on the test split" if store.best else "Ending")
+            status.begin("Evaluating the chosen file on the test split" if store.best else "Ending")
             builder.forget_all()
             record.spent = record.seconds - deadline.seconds_left()
             return conclude(builder, store, SearchState(store.history, 0, situation, tuning))
@@ -129,7 +129,7 @@ def _situation(planner: Planner, judge: Judge) -> Situation:
         has_large_embeddings=planner.large_embedding is not None,
         most_steps=math.ceil(recipe.train.epochs * task.steps_per_epoch()),
         seconds_a_step=_PASSES_IN_A_STEP * judge.seconds_an_input * task.size_of("train") / task.steps_per_epoch(),
-        is_gentle=is_gentle(recipe.train, planner.baseline),
+        only_fine_tunes=only_fine_tunes(recipe.train, planner.baseline),
         in_float16=recipe.export.precision == "float16",
         generates=planner.generates,
         is_decoder=planner.is_decoder,

@@ -20,7 +20,7 @@ class Situation:
     """The number of training steps in the recipe's epochs. Zero disables training."""
     seconds_a_step: float = 1.0
     """A rough estimate of the time of one training step of the unpruned model."""
-    is_gentle: bool = True
+    only_fine_tunes: bool = True
     """Whether the learning rate is low enough that training only fine-tunes, and does not retrain."""
     in_float16: bool = False
     generates: bool = False
@@ -158,7 +158,7 @@ class SearchState:
     def retrains_in(self, seconds: float, share: float) -> bool:
         """Return whether `seconds` of training are enough to retrain a model with this share of the cost."""
         steps = min(self._steps_in(seconds, share), self.situation.most_steps)
-        return not self.situation.is_gentle and steps >= self.tuning.retraining_steps
+        return not self.situation.only_fine_tunes and steps >= self.tuning.retraining_steps
 
     def _steps_in(self, seconds: float, share: float) -> float:
         effort = self.tuning.fixed_effort + (1 - self.tuning.fixed_effort) * share

@@ -96,12 +96,13 @@ class CandidateStore:
 
     def gains_of(self, candidate: Candidate) -> str:
         faster, smaller = (self.history[0].figures[key] / candidate.figures[key] for key in ("latency_ms", "bytes"))
-        return f"{faster:.2f}× as fast as float and {smaller:.2f}× smaller"
+        speed = f"{faster:.2f}× as fast as" if faster >= 1 else f"{1 / faster:.2f}× slower than"
+        return f"{speed} float and {smaller:.2f}× smaller"
 
     def describe_best(self) -> str:
         if (best := self.best) is None:
             return "none"
-        return best.name if best is self.history[0] else f"{best.name} ({self.gains_of(best)})"
+        return best.name if best is self.history[0] else f"'{best.name}', measured at {self.gains_of(best)}"
 
     def add(self, candidate: Candidate) -> None:
         self.history.append(candidate)

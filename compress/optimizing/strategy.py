@@ -29,7 +29,7 @@ def next_trial(
     if state.unpruned.failure:
         return None  # Only float16 stays the chosen precision after failing, and a pruned model would fail too.
     if goal.limits and goal.fits(state.unpruned):
-        return _polished(state)  # Pruning could only lose more.
+        return _last_unpruned_trial(state)  # Pruning could only lose more.
 
     if trial := _embedding_trial(state):
         return trial
@@ -37,7 +37,7 @@ def next_trial(
     boundary: Boundary = LimitBoundary(state, base) if goal.limits else DropBoundary(state, base)
     if boundary.is_ready_for_training() and (trial := boundary.trained_trial()):
         return trial
-    return boundary.untrained_trial() or boundary.trained_trial() or _polished(state)
+    return boundary.untrained_trial() or boundary.trained_trial() or _last_unpruned_trial(state)
 
 
 def next_file(state: SearchState) -> tuple[Trial, float] | None:
@@ -84,7 +84,7 @@ def _shrinks_embeddings(state: SearchState) -> bool:
     return bool(tried.file) or loss <= state.tuning.embedding_allowance * state.goal.bound
 
 
-def _polished(state: SearchState) -> Trial | None:
+def _last_unpruned_trial(state: SearchState) -> Trial | None:
     """Return a last unpruned trial in the final precision, if no pruned file meets the goal.
 
     It has 4-bit embeddings if they lose little.

@@ -22,7 +22,7 @@ from compress.config.usercode import names_code
 from compress.core.answer_cache import AnswerCache
 from compress.core.deadline import Deadline
 from compress.core.devices import choose_device, seed_everything
-from compress.core.heap import keep_freed_memory
+from compress.core.heap import keep_freed_memory, limit_kernel_caches
 from compress.core.modules import copy_model, preserve_state, remove_dropout
 from compress.core.samples import Samples
 from compress.core.signature import signature_of
@@ -95,6 +95,8 @@ class Experiment:
     def __init__(self, recipe: Recipe, given: Given | None = None) -> None:
         keep_freed_memory()
         self.task, self.initial = task_and_model(recipe, given)
+        if hasattr(self.task, "data") and self.task.data.tokenizer:
+            limit_kernel_caches()
         self.task.check_model(self.initial.model)
         self.task.read_model(self.initial.model)
         self.example = self.task.example()
@@ -251,8 +253,8 @@ class Experiment:
             return Trainer(scheduler.model, self.task, scheduler, settings, self.recipe.track, metrics_log, group)
 
     def _learns_from_targets(self, scheduler: PolicyScheduler) -> bool:
-        lessons = (policy for policy in scheduler.policies if isinstance(policy, Distillation))
-        return not self.task.imitates and not any(lesson.settings.weight == 1 for lesson in lessons)
+        distillers = (policy for policy in scheduler.policies if isinstance(policy, Distillation))
+        return not self.task.imitates and not any(distillation.settings.weight == 1 for distillation in distillers)
 
     def describe_answer(self) -> str:
         """Return the line that tells the user how the outputs are interpreted and how models are evaluated."""

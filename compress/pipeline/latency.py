@@ -74,11 +74,11 @@ def _about_generation(experiment: Experiment, settings: ExportSettings, typical:
     """Return how many tokens the timed run generates and, for speech, its clip's length and the time to prepare it."""
     data = experiment.task.data
     about: dict[str, Any] = {"generated_tokens": typical[DECODER_TOKENS].shape[1]} if settings.cache else {}
-    if data.listener is None or batch_size(typical) > 1 or (DECODER_TOKENS in typical and not settings.cache):
+    if data.audio_reader is None or batch_size(typical) > 1 or (DECODER_TOKENS in typical and not settings.cache):
         return about
-    samples = data.listener.samples(typical_recording(data.splits["train"].source, data.splits["train"].numbers))
-    preparation = min(timeit.repeat(lambda: data.listener.prepared([samples]), number=1, repeat=3))
-    return about | {"audio_seconds": len(samples) / data.listener.rate, "preparation_ms": 1000 * preparation}
+    samples = data.audio_reader.samples(typical_recording(data.splits["train"].source, data.splits["train"].numbers))
+    preparation = min(timeit.repeat(lambda: data.audio_reader.prepared([samples]), number=1, repeat=3))
+    return about | {"audio_seconds": len(samples) / data.audio_reader.rate, "preparation_ms": 1000 * preparation}
 
 
 def _other_lengths(typical: int, most: int) -> list[int]:

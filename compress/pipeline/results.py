@@ -66,12 +66,12 @@ class Results:
         baseline: nn.Module,
         compressed: nn.Module,
         control: nn.Module | None = None,
-        lesson: Distillation | None = None,
+        distillation: Distillation | None = None,
         search: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Export, evaluate and time both models, then write the report and return it.
 
-        `lesson` is the policy that distilled the model. `search` has the `candidates` and `decision` of a search.
+        `distillation` is the policy that distilled the model. `search` has the `candidates` and `decision` of a search.
         """
         if not self.exported:
             log.info("Exporting and checking the ONNX files.")
@@ -107,8 +107,8 @@ class Results:
             report["quantization"] = self._about_quantization(compressed, exported, report)
         if (kept := exported.metadata(KEPT_KEY)) is not None:
             report["float32_operators"] = kept
-        if lesson:
-            report["distillation"] = self._about_distillation(lesson, report["compressed"]["metric"], control)
+        if distillation:
+            report["distillation"] = self._about_distillation(distillation, report["compressed"]["metric"], control)
         elif any(entry.distill for entry in self.experiment.recipe.policies):  # A search's teacher is the baseline.
             report["distillation"] = {
                 "teacher": report["baseline"]["metric"],
@@ -246,8 +246,10 @@ class Results:
             "float_layers": [layer["name"] for layer in layers if layer["bits"] == 32],
         }
 
-    def _about_distillation(self, lesson: Distillation, student: float, control: nn.Module | None) -> dict[str, Any]:
-        teacher = self.task.evaluate(lesson.teacher_outputs, "test")[self.task.metric]
+    def _about_distillation(
+        self, distillation: Distillation, student: float, control: nn.Module | None
+    ) -> dict[str, Any]:
+        teacher = self.task.evaluate(distillation.teacher_outputs, "test")[self.task.metric]
         figures = {"teacher": round(float(teacher), 4), "student": student}
         if control:
             content = serialize(deployable(control, self.example), self.example, self.settings, {})

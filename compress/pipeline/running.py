@@ -123,8 +123,8 @@ class Run:
             return {}
         policies = result.scheduler.policies
         summary = summarize_training(result.trainer) | {"pinned": pinned_layers(policies)}
-        lesson = next((policy for policy in policies if isinstance(policy, Distillation)), None)
-        return Results(self.experiment, self.folder, summary).conclude(baseline, result.model, control, lesson)
+        distillation = next((policy for policy in policies if isinstance(policy, Distillation)), None)
+        return Results(self.experiment, self.folder, summary).conclude(baseline, result.model, control, distillation)
 
     def compress(self, baseline: nn.Module) -> Compressed | None:
         """Run the main stage, and write `best.ckpt`. Workers other than rank 0 get None."""

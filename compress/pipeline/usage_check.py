@@ -142,7 +142,7 @@ def _own_inputs(names: Mapping[str, Any], task: Task, example: Inputs, scratch: 
 
 
 def _heard(task: Task, scratch: Path) -> Inputs:
-    return task.data.listener.prepared([task.data.listener.samples(scratch / "speech.wav")])
+    return task.data.audio_reader.prepared([task.data.audio_reader.samples(scratch / "speech.wav")])
 
 
 @torch.no_grad()

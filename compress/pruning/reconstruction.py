@@ -13,7 +13,7 @@ from compress.answers.inference import answer_of
 from compress.calibration.engine import Calibration, has_costly_passes
 from compress.calibration.hessian import Regression
 from compress.calibration.sensitivity import sensitivities
-from compress.core.devices import rough_products
+from compress.core.devices import bfloat16_products
 from compress.core.heap import release_freed_memory
 from compress.core.inputs import batch_size, values_per_input
 from compress.core.layers import layer_name
@@ -30,7 +30,8 @@ from compress.pruning.surgeon import LeastSquares
 
 _FEWEST_ROWS, _ROWS_PER_COLUMN = 20_000, 4
 _ONE_HELD_OUT_OF = 4
-_CACHE_BYTES = 3 << 27
+_CACHE_BYTES = 3 << 26
+"""Each model keeps this much of its activations in memory, and the rest on the disk."""
 _FEWEST_BATCHES, _ENOUGH_INPUTS = 8, 1024
 
 
@@ -108,7 +109,7 @@ class Reconstruction:
         for name, node in progress(list(chosen.items()), "Refitting" if dense else "Measuring", costs):
             self.samples.deadline.check()
             release_freed_memory()
-            with rough_products() if is_large else nullcontext():
+            with bfloat16_products() if is_large else nullcontext():
                 for stream in streams:
                     stream.advance(node)
             statistics, unseen = self._statistics(name, node, streams, hold_out)
@@ -180,13 +181,17 @@ class Reconstruction:
         offset, sign = (tensor_at(self.model, bias), 1) if bias else (running_mean, -1)
         # If a bias or a running mean can absorb the means, the weights are fitted to centred inputs.
         centred = offset is not None and weight_uses(self.graph, self.model)[id(stored)] == 1
-        means, lacking = (
+        means, mean_residual = (
             (statistics.mean * centred).tensor_split(len(statistics.weights), dim=1),
-            statistics.lacking / rows,
+            statistics.residual_sum / rows,
         )
         slices = [
             LeastSquares.of(
-                weight, hessian / rows, moment / rows - lacking[..., None] * mean[:, None] / len(means), mean, rows
+                weight,
+                hessian / rows,
+                moment / rows - mean_residual[..., None] * mean[:, None] / len(means),
+                mean,
+                rows,
             )
             for weight, hessian, moment, mean in zip(
                 statistics.weights, statistics.matrices(), statistics.moments, means, strict=True
@@ -204,7 +209,7 @@ class Reconstruction:
             )
             stored.copy_(operation.outputs_first(after.reshape(shape)))
             if centred and offset is not None:
-                shift = lacking - ((after - before) @ torch.cat(list(means), 1)[..., None])[..., 0]
+                shift = mean_residual - ((after - before) @ torch.cat(list(means), 1)[..., None])[..., 0]
                 offset.add_(self.samples.broadcast(shift.flatten()).to(offset), alpha=sign)
 
         shape = operation.outputs_first(stored).shape

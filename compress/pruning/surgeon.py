@@ -29,7 +29,7 @@ class LeastSquares:
     norms: Tensor
 
     @classmethod
-    def of(cls, weight: Tensor, moments: Tensor, lacking: Tensor, mean: Tensor, rows: int) -> Self:
+    def of(cls, weight: Tensor, moments: Tensor, residual_moments: Tensor, mean: Tensor, rows: int) -> Self:
         """Build the damped and scaled problem from the inputs' second moments, which are overwritten.
 
         Damping pulls the solution towards the dense weights. It grows with the ratio of inputs to samples, and keeps
@@ -42,7 +42,7 @@ class LeastSquares:
         diagonal += 1e-5 * raw + 1e-8 * raw.mean() + 1e-20
         norms = diagonal.sqrt()[:, None]
         hessian.div_(norms).div_(norms.mT)
-        return cls(weight * norms, hessian, (weight * norms) @ hessian + lacking / norms, norms)
+        return cls(weight * norms, hessian, (weight * norms) @ hessian + residual_moments / norms, norms)
 
     def unscaled(self, solution: Tensor) -> Tensor:
         return solution / self.norms

@@ -16,7 +16,7 @@ from compress.answers.inference import answer_of
 from compress.calibration.engine import Calibration
 from compress.calibration.hessian import Hessian, outlier_factors
 from compress.calibration.sensitivity import watch_gradients
-from compress.core.devices import rough_products
+from compress.core.devices import bfloat16_products
 from compress.core.generators import is_decoder
 from compress.core.modules import tensor_at
 from compress.core.progress import progress
@@ -79,7 +79,7 @@ def _curvatures(samples: Samples, graph: fx.Graph, nodes: list[fx.Node], inputs:
 def _unpredictable_variances(walk: Calibration, node: fx.Node, operation: Operation) -> Tensor:
     """Return each input's conditional variance given all smaller inputs, which GPTQ rounds after it."""
     seen, parts = Hessian(operation), []
-    with rough_products():
+    with bfloat16_products():
         walk.advance(node)
         for (value,) in walk.values([source_of(node)]):
             seen.see(value * outlier_factors(value))

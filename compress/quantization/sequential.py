@@ -16,7 +16,7 @@ from compress.calibration.engine import Batches, Calibration, has_costly_passes
 from compress.calibration.hessian import Hessian, Regression, outlier_factors
 from compress.config.quantization import QuantizeSettings
 from compress.core.deadline import Deadline
-from compress.core.devices import rough_products
+from compress.core.devices import bfloat16_products
 from compress.core.heap import release_freed_memory
 from compress.core.progress import progress
 from compress.errors import InputError
@@ -47,7 +47,7 @@ def round_in_sequence(
     quantizers = quantizers_of(model)
     dense, rounded = (Calibration(model, graph, batches) for _ in range(2))
     is_large = has_costly_passes(model)
-    products = rough_products if is_large else nullcontext
+    products = bfloat16_products if is_large else nullcontext
     groups = list(_siblings(layers))
     # Rounded weights are written into the model, so both passes can run with the quantizers off.
     with quantizers.only():
@@ -119,11 +119,11 @@ def _round(
     """Refit and round one layer, and correct its bias. `outputs` selects its rows among those of its siblings."""
     weight, bias = layer.float_form()
     before, operation = weight.clone(), layer.operation
-    lacking = torch.zeros_like(bias)
+    mean_residual = torch.zeros_like(bias)
     if isinstance(seen, Regression) and operation.groups == 1:
         change = operation.outputs_first(_toward_dense(seen, outputs).reshape(weight.shape))
         layer.stored_weight.add_(change * (layer.stored_weight != 0))  # A pruned weight stays zero.
-        lacking = seen.lacking[0, outputs] / seen.rows * layer.folding()[0].flatten()
+        mean_residual = seen.residual_sum[0, outputs] / seen.rows * layer.folding()[0].flatten()
     calibrate_weights(layer, importance=seen.diagonal() if layer.group_size else None)
     for other in tied:
         if other.log_scale is layer.log_scale:
@@ -132,7 +132,7 @@ def _round(
     round_compensated(layer, seen, _TABLE_DAMPING if is_table else 0)
     if settings.bias_correction and layer.last_bias is not None and len(tied) == 1:
         lost = operation.matrix(before - layer.integer_form().dequantized()[0])
-        layer.shift += (lost @ seen.mean[..., None]).flatten() + lacking
+        layer.shift += (lost @ seen.mean[..., None]).flatten() + mean_residual
     record_error(layer, (before, bias), seen.sample)
 
 

@@ -153,7 +153,7 @@ def _size(report: Report, recipe: Recipe) -> str | None:
     elif report["compressed"]["sparsity"] > 0.2 and not recipe.export.packs:
         cause = "Zeros take room unless they are packed. Set export.pack: true, or prune filters."
     elif "decision" in report:
-        cause = "The search found no smaller file that met its goal. Its other warnings and notes say why."
+        cause = "The search found no smaller file that met its goal. The run's report.html says why."
     elif report["best"][0]["sparsity"]:
         cause = "Too few weights are pruned to save room. Raise the sparsity, or add quantize."
     else:

@@ -81,12 +81,15 @@ def findings(report: Mapping[str, Any], detailed: bool = True) -> list[str]:
     outcome = f"All {checks}."
     if report.get("is_poor", report.get("warnings")):
         outcome = (
-            f"The {checks}, but they show only that the file matches the PyTorch model. They don't judge its accuracy, "
+            f"The {checks}, but they show only that the export is correct. They don't judge its accuracy, "
             f"size or speed: see the warning {'above' if detailed else 'below'}."
         )
     if training["epochs"] and "decision" not in report:
         outcome = f"Exported epoch {report['best'][0]['epoch']}, chosen on the validation split. {outcome}"
     lines = [*decision_lines(report), *report.get("findings", ()), outcome, latency_method(report)]
+    has_clear_gain = ((report.get("drop") or {}).get("high") or 0) < 0
+    if training["epochs"] and has_clear_gain:
+        lines.append("The compressed model has trained for longer than the baseline, which may explain its gain.")
     lines += float16_findings(report)
     if training["epochs"]:
         lines.append(f"Trained on {training['device']} at {show(training['images_per_second'])} examples a second.")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from compress.answers.evaluation import Evaluation, Predictor
 from compress.answers.inference import sample_of, settle_answer
-from compress.config.answer import REGRESSION_KINDS
+from compress.config.answer import REGRESSION_KINDS, VECTOR_KINDS
 from compress.config.exporting import ExportSettings
 from compress.core.answer import NO_TARGET, Examples, Metric
 from compress.core.answer_cache import AnswerCache
@@ -67,6 +67,8 @@ class AnswerTask(Task):
             moments = self.data.moments(lambda _, targets: targets.reshape(len(targets), -1))
             standardize = facts.get(STANDARDIZE, {}) | {"targets": moments.tolist()}
             facts |= {"num_classes": moments.shape[1], STANDARDIZE: standardize}
+        elif self.kind in VECTOR_KINDS and self.has_targets:
+            facts["num_classes"] = next(self._target_sample())[0].numel()
         elif self.kind in REGRESSION_KINDS and self.has_targets:
             facts["num_classes"] = 1  # Models take the number of their outputs by this name.
         return facts

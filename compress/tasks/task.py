@@ -88,7 +88,7 @@ class Task:
         facts: dict[str, Any] = {"in_channels": shape[1], "input_size": list(shape[2:])} if len(shape) == 4 else {}
         if self.data.tokenizer is not None:
             facts = {"vocab_size": len(self.data.tokenizer), "pad_token_id": self.data.tokenizer.pad_token_id}
-        elif len(shape) == 2 and self.data.listener is None:
+        elif len(shape) == 2 and self.data.audio_reader is None:
             facts = {"in_features": shape[1]}
             if self.settings.name == "table":
                 facts[STANDARDIZE] = {"inputs": self.data.moments(lambda inputs, _: inputs).tolist()}

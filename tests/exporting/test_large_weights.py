@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 
 import pytest
 import torch
@@ -117,3 +118,13 @@ def test_a_file_of_the_simulation_is_noticed(monkeypatch, caplog):
     monkeypatch.setattr("compress.exporting.writer.use_onnx_operators", lambda *_: None)
     compress.export(compress.quantize(nn.Sequential(nn.Linear(64, 32)), [X], weights_only=True), X, "model.onnx")
     assert "stay in float" in caplog.text and "of the file: 0." in caplog.text
+
+
+def test_no_weights_outlive_an_export():
+    def live_weights():
+        gc.collect()
+        return sum(type(each) in (torch.Tensor, nn.Parameter) and 77 in each.shape for each in gc.get_objects())
+
+    before = live_weights()
+    compress.export(nn.Sequential(nn.Linear(64, 77), nn.ReLU(), nn.Linear(77, 3)), X, "model.onnx")
+    assert live_weights() == before

@@ -42,8 +42,8 @@ def test_every_format_rate_and_channel_count_gives_the_same_features(whisper, tm
     clips = {"a.wav": (16_000, 1), "b.flac": (44_100, 2), "c.mp3": (48_000, 2), "d.OGG": (22_050, 1)}
     for name, (rate, channels) in clips.items():
         tiny.write_clip(tmp_path / name, 0.8, rate, channels)
-    listener = task_for(whisper, tmp_path).data.listener
-    first, *others = listener.prepared([listener.samples(tmp_path / name) for name in clips])["input_features"]
+    audio_reader = task_for(whisper, tmp_path).data.audio_reader
+    first, *others = audio_reader.prepared([audio_reader.samples(tmp_path / name) for name in clips])["input_features"]
     loud = first > first.max() - 0.5
     assert all((each - first)[loud].abs().mean() < 0.02 for each in others)
 

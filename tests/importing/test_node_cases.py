@@ -13,11 +13,11 @@ from onnx.backend.test.case.node import collect_testcases
 import compress
 from compress.core.inputs import tensors_in
 from compress.importing.layers import LAYER_OPERATORS
-from compress.importing.operators import OPERATORS
+from compress.importing.operators import TRANSLATIONS
 from compress.importing.reading import TORCH_TYPES
 from compress.importing.runtime_nodes import RuntimeNodes
 
-TRANSLATED = {*OPERATORS, *LAYER_OPERATORS, "Shape", "Size"} - {"PadForWindow", "TensorOfSizes"}
+TRANSLATED = {*TRANSLATIONS, *LAYER_OPERATORS, "Shape", "Size"} - {"PadForWindow", "TensorOfSizes"}
 
 
 def with_arrays(case):
@@ -41,8 +41,8 @@ def with_stored_inputs(case):
     """The cases feed weights and shapes as inputs, where real files store them."""
     model, node = onnx.ModelProto(), case.model.graph.node[0]
     model.CopyFrom(case.model)
-    is_layer = node.op_type in LAYER_OPERATORS and node.op_type not in OPERATORS
-    positions = range(1, 9) if is_layer else OPERATORS[node.op_type].numbers if node.op_type in OPERATORS else ()
+    is_layer = node.op_type in LAYER_OPERATORS and node.op_type not in TRANSLATIONS
+    positions = range(1, 9) if is_layer else TRANSLATIONS[node.op_type].numbers if node.op_type in TRANSLATIONS else ()
     stored = {name for position, name in enumerate(node.input) if position in positions}
     given = dict(zip((each.name for each in model.graph.input), case.data_sets[0][0], strict=True))
     kept = [each for each in model.graph.input if each.name not in stored]

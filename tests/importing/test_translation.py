@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 import compress
 from compress.errors import InputError
-from compress.importing.operators import OPERATORS, Operator
+from compress.importing.operators import TRANSLATIONS, Translation
 from compress.pruning.blocks import bypass, residual_blocks
 from tests.importing.files import (
     NHWC,
@@ -216,7 +216,7 @@ def test_files_that_cannot_be_compressed_are_refused_with_the_cause():
 
 
 def test_a_wrong_translation_is_reported(monkeypatch, caplog):
-    monkeypatch.setitem(OPERATORS, "Relu", Operator(lambda x: -x))
+    monkeypatch.setitem(TRANSLATIONS, "Relu", Translation(lambda x: -x))
     with caplog.at_level(logging.WARNING):
         compress.load(exported(Convolutional(), PICTURES[:1]))
     assert "the imported model differs" in caplog.text

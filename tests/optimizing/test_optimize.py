@@ -92,7 +92,7 @@ def test_ctrl_c_leaves_the_best_so_far_and_resume_goes_on(by_size, cli, monkeypa
     record = json.loads(Path("fast/search.json").read_text())
     Path("fast/search.json").write_text(json.dumps(record | {"spent": record["seconds"]}))
     status, _, errors = cli("optimize", "--resume", "fast", "--seconds", 600)
-    assert status == 0 and "Trying quick int8" not in errors
+    assert status == 0 and "Trying 'quick int8'" not in errors
     assert json.loads(Path("fast/report.json").read_text())["compressed"]["bytes"] < held
 
 

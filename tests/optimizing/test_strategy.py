@@ -66,13 +66,13 @@ def test_a_failed_trial_is_not_made_again():
 
 
 def test_a_model_that_learns_anew_goes_far_beyond_refitting():
-    world = World(0.8, most_steps=20_000, is_gentle=False, seconds_a_step=0.1, drop_after_training=0.001)
+    world = World(0.8, most_steps=20_000, only_fine_tunes=False, seconds_a_step=0.1, drop_after_training=0.001)
     best = best_of(world.search(A_POINT, 1200), A_POINT)
     assert best.trial.retrains and best.shares["latency_ms"] < 0.35
 
 
 def test_a_slow_machine_makes_one_attempt_that_is_long_enough_to_learn_anew():
-    world = World(0.8, most_steps=20_000, is_gentle=False, seconds_a_step=1.2, drop_after_training=0.001)
+    world = World(0.8, most_steps=20_000, only_fine_tunes=False, seconds_a_step=1.2, drop_after_training=0.001)
     [trained] = [each for each in world.search(A_POINT, 600) if each.epochs]
     assert trained.trial.retrains and 100 * trained.epochs >= 400
 
