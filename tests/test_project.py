@@ -5,6 +5,8 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import tomllib
 from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
@@ -140,6 +142,27 @@ def test_the_manuals_commands_run(page, cli, no_page):
         )
         status, _, errors = cli(*shlex.split(line)[1:])
         assert status == 0, (line, errors)
+
+
+@pytest.mark.long
+def test_the_readmes_commands_run(cli, no_page):
+    """The installation is only checked for its extras, and `make` says what it would run."""
+    install, optimize, run, test = "".join(blocks(PAGES[0], "sh")).splitlines()
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert set(re.findall(r"\w+", install)) - {"pip", "install", "other", "extras"} <= extras.keys()
+
+    save_bert("bert"), write_reviews("sst2/train.csv"), write_reviews("sst2/dev.csv", 40)
+    status, output, _ = cli(*shlex.split(re.sub(r"distilbert/\S+", "bert", optimize).replace("300", "30"))[1:])
+    assert status == 0 and "top1 (test)" in output
+
+    def made_by(line):
+        command = ["make", "--dry-run", "--no-print-directory", "-C", ROOT, shlex.split(line, comments=True)[1]]
+        return shlex.split(subprocess.check_output(command, text=True).splitlines()[-1])
+
+    assert made_by(test)[1:3] == ["-m", "pytest"]
+    _, script, option, recipe = made_by(run)
+    shorter = ["--set", "data.limit=128", "--set", "pretrain.epochs=1", "--set", "train.epochs=2"]
+    assert (ROOT / script).exists() and cli(option, ROOT / recipe, *shorter)[0] == 0
 
 
 def test_a_run_of_format_1_opens_and_resumes(no_page):

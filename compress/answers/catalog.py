@@ -6,7 +6,7 @@ from compress.config.answer import KINDS
 from compress.core.answer import Answer, AnswerContext
 
 _REQUIRED_METHODS = (
-    *("measure", "metrics", "loss", "imitation_loss", "fisher_projection"),
+    *("measure", "metrics", "imitation_loss", "fisher_projection"),
     *("compare", "agreement", "estimate_drop", "show_change"),
 )
 
@@ -21,7 +21,8 @@ def answer_class(kind: str) -> type[Answer]:
 
 def _missing_parts(found: type[Answer], kind: str) -> list[str]:
     """Return what a new kind has left out, which would otherwise show only at the end of a run."""
-    missing = [name for name in _REQUIRED_METHODS if getattr(found, name) is getattr(Answer, name)]
+    required = (*_REQUIRED_METHODS, "loss") if found.learns_from_targets else _REQUIRED_METHODS
+    missing = [name for name in required if getattr(found, name) is getattr(Answer, name)]
     return missing if getattr(found, "kind", None) == kind else [*missing, f'kind = "{kind}"']
 
 

@@ -26,6 +26,9 @@ class ExportSettings(Settings):
     cache: bool | None = None
     """Give a model that generates a KV cache. An encoder-decoder then becomes two files. Default: on in a run that
     judges generation, and off in `compress.export`."""
+    merge_padding: bool = False
+    """Make Whisper's files average the padding after a clip, in groups of 0.3 seconds. Short clips then run faster,
+    and a few words may change."""
     latency_batch: PositiveCount | None = None
     """The batch size that latency is measured at. Default: 64, or 1 for large images, text and ONNX files, or
     4,096 coordinates."""
@@ -47,7 +50,7 @@ class ExportSettings(Settings):
 
     def for_baseline(self) -> Self:
         """Return the settings for the plain float32 file that all others are compared with."""
-        return self.model_copy(update={"pack": False, "precision": "float32"})
+        return self.model_copy(update={"pack": False, "precision": "float32", "merge_padding": False})
 
     @model_validator(mode="after")
     def _supported(self) -> Self:

@@ -12,6 +12,8 @@ foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_
 foreach_lerp, foreach_lerp_, foreach_sub = torch._foreach_lerp, torch._foreach_lerp_, torch._foreach_sub
 foreach_add, fused_adam_ = torch._foreach_add, torch._fused_adam_
 fake_quantize_with_mask = torch._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+assume = torch._check
+"""Tells torch's exporter a fact about a size that depends on the data."""
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_map_only = _pytree.tree_map_only
 

@@ -37,6 +37,8 @@ def _checks(content: Content, file: CachedFile, model: Any, example: Inputs) -> 
         limit = getattr(model.config, "max_position_embeddings", None) or _LONG_TEXT
         if (length := min(_LONG_TEXT, limit, _TOKENS_TIMES_PARAMETERS // parameters)) > _TOKENS:
             stepwise[f"for {length} tokens"] = take(_decoder_batch(model, example, length), 0, 1)
+    elif model.main_input_name == "input_features":  # The batch's values are perturbed, so its clips have no padding.
+        stepwise["for a clip with its padding"] = take(batch, 0, 1) | source_inputs(model, take(example, 0, 1))
     files = [each for each in comparison.files if isinstance(each, CachedFile)]
     for each in files:
         each.steps = _STEPS

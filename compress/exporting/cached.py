@@ -157,7 +157,8 @@ def encoder_decoder_to_onnx(model: Any, example: Inputs, settings: ExportSetting
     by_position = {0: ports.BATCH, 1: ports.ENCODER_TOKENS} if is_sequence else {0: ports.BATCH}
     source_axes = by_position if is_text or not is_sequence else {0: ports.BATCH, 1: "samples"}
     encoder_inputs = {name: _Port(each, source_axes) for name, each in source.items()}
-    encoder = _to_onnx(_Encoder(copy, list(source)), encoder_inputs, {"last_hidden_state": by_position}, settings)
+    state_axes = by_position | {1: ports.ENCODER_TOKENS} if settings.merge_padding else by_position
+    encoder = _to_onnx(_Encoder(copy, list(source)), encoder_inputs, {"last_hidden_state": state_axes}, settings)
 
     by_token, by_position = {0: ports.BATCH, 1: ports.NEW_TOKENS}, {0: ports.BATCH, 1: ports.ENCODER_TOKENS}
     inputs = {

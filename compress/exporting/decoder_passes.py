@@ -9,6 +9,12 @@ import onnx_ir as ir
 from compress.exporting.packed_layers import RUNTIME_DOMAIN
 from compress.exporting.passes import Rewrite, constant_of, insert, producer
 
+_SKIP_NORM = "SkipSimplifiedLayerNormalization"
+
+
+def has_fused_attention(decoder: ir.Model) -> bool:
+    return any(node.op_type == "GroupQueryAttention" for node in decoder.graph)
+
 
 class DropIdleReshapes(Rewrite):
     """Removes chains of Reshape that end in the shape that they began with.
@@ -58,3 +64,26 @@ class MergeProjections(ir.passes.InPlacePass):
             part.name, node.outputs[0].name = node.outputs[0].name, None
             part.shape = node.outputs[0].shape
             node.outputs[0].replace_all_uses_with(part)
+
+
+class FuseResidualNorms(Rewrite):
+    """Fuses a residual sum and the RMS norm after it into ONNX Runtime's SkipSimplifiedLayerNormalization."""
+
+    def rewrite(self, node: ir.Node) -> None:
+        total = producer(node.inputs[0], "Add") if node.op_type == "RMSNormalization" else None
+        if total is None or node.attributes.get_int("axis", -1) != -1 or node.outputs[0].is_graph_output():
+            return
+        shape = total.outputs[0].shape
+        if shape is None or len(shape) != 3 or any(each.shape != shape for each in total.inputs):
+            return
+        if constant_of(node.inputs[1]) is None or total.outputs[0].is_graph_output():
+            return
+        epsilon = node.attributes.get_float("epsilon", 1e-5)
+        normalized = insert(total, _SKIP_NORM, *total.inputs, constant_of(node.inputs[1]), epsilon=epsilon)
+        fused = producer(normalized, _SKIP_NORM)
+        fused.domain = RUNTIME_DOMAIN
+        fused.resize_outputs(4)
+        fused.outputs[1].name = fused.outputs[2].name = ""  # These are statistics for training.
+        for old, new in ((node.outputs[0], normalized), (total.outputs[0], fused.outputs[3])):
+            new.name, new.shape, old.name = old.name, old.shape, None
+            old.replace_all_uses_with(new)

@@ -29,8 +29,10 @@ from compress.exporting.accounting import large_weight_warnings
 from compress.exporting.axis_checks import AxisCheck
 from compress.exporting.cache_checks import verify_cached
 from compress.exporting.cached_files import CachedFile
+from compress.exporting.decoder_passes import has_fused_attention
 from compress.exporting.errors import Check, ExportMismatch, FreeAxisError, Unexportable
 from compress.exporting.float16 import KEPT_KEY, convert_to_float16
+from compress.exporting.merged_padding import merged_padding
 from compress.exporting.merging import merge_branches
 from compress.exporting.original_nodes import sink_constants
 from compress.exporting.packing import FOUR_BIT_OPSET, PackWeights
@@ -119,7 +121,7 @@ def _build_cached(
     metadata = {**described_generation(model), **metadata}
     if is_decoder(model):
         decoder = cached.decoder_to_onnx(model, example, settings, may_fuse)
-        about = {cache_ports.CACHE_KEY: cache_ports.DECODER, cache_ports.IN_PLACE_KEY: _is_fused(decoder)}
+        about = {cache_ports.CACHE_KEY: cache_ports.DECODER, cache_ports.IN_PLACE_KEY: has_fused_attention(decoder)}
         _finish(decoder, model, settings, {**metadata, **about})
         return [decoder]
     encoder, decoder = cached.encoder_decoder_to_onnx(model, example, settings)
@@ -127,10 +129,6 @@ def _build_cached(
     _finish(decoder, model, settings, {**metadata, cache_ports.CACHE_KEY: cache_ports.ENCODER_DECODER})
     merge_branches(decoder)
     return [decoder, encoder]
-
-
-def _is_fused(decoder: ir.Model) -> bool:
-    return any(node.op_type == "GroupQueryAttention" for node in decoder.graph)
 
 
 def _quantized_layers(model: nn.Module, settings: ExportSettings) -> list[LayerPlacement]:
@@ -189,7 +187,10 @@ def write_checked(
     """
     example = _on_host(example)
     if settings.cache:
-        return _write_cached(model, example, path, settings, metadata)
+        with merged_padding(model) if settings.merge_padding else nullcontext():
+            return _write_cached(model, example, path, settings, metadata)
+    if settings.merge_padding:
+        raise InputError("is only for Whisper's files with a KV cache. Remove it, or set cache.", ("merge_padding",))
     written = model if is_whole else exportable(model, example, settings)
     if isinstance(written, Network):
         metadata = {**metadata, "ends_after": written.names}
@@ -223,7 +224,7 @@ def _write_cached(
             "file's metadata limits generation to that length. To go beyond it, run the whole text again with an "
             "empty cache."
         )
-    if _is_fused(graphs[0]):
+    if has_fused_attention(graphs[0]):
         with suppress(ExportMismatch):
             return _save_if_right(graphs, model, path, settings, check, keeps_rejected=False)
         log.info("ONNX Runtime's fused attention does not fit this model, so its own attention is exported.")

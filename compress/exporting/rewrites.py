@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from compress.config.targets import Target
-from compress.exporting.decoder_passes import DropIdleReshapes, MergeProjections
+from compress.exporting.decoder_passes import DropIdleReshapes, FuseResidualNorms, MergeProjections, has_fused_attention
 from compress.exporting.fusable import (
     AttendOverTokens,
     IntegerGates,
@@ -101,6 +101,8 @@ def tidy(model: ir.Model, target: Target, shares_weights: bool, has_cache: bool 
     for_runtime: list[Any] = [IntegerGates(), KeepFloatLayers(), AttendOverTokens()] if target.is_onnx_runtime else []
     if has_cache:
         for_runtime += [DropIdleReshapes(), MergeProjections()]
+    if has_fused_attention(model):  # Such a file needs ONNX Runtime anyway.
+        for_runtime.append(FuseResidualNorms())
     passes = [
         RestoreGlobalPools(),
         *for_runtime,

@@ -43,12 +43,13 @@ class Builder:
         self._students: OrderedDict[str, Built] = OrderedDict()
         self._rounded: tuple[str, Built | None] = "", None
 
-    def recipe(self, policies: Policies, epochs: float) -> Recipe:
+    def recipe(self, policies: Policies, epochs: float, merges_padding: bool = False) -> Recipe:
         """Return the ordinary recipe that makes the same model from the baseline."""
         recipe, task = self.experiment.recipe, self.experiment.task
         data = recipe.as_data() | {"pretrain": None, "schedule": {"policies": policies} if policies else None}
         training = with_epochs(recipe.train, epochs, task.steps_per_epoch(), self.baseline)
-        return load_recipe(data, [("model.weights", self.weights), *training]).recipe
+        merging = [("export.merge_padding", True)] if merges_padding else []
+        return load_recipe(data, [("model.weights", self.weights), *training, *merging]).recipe
 
     def pruned(self, plan: Plan) -> Built:
         """Return the baseline without the plan's blocks and channels. The latest results are cached for export."""

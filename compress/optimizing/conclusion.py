@@ -92,6 +92,8 @@ def _advice_on_time(store: CandidateStore, state: SearchState) -> str | None:
         wanted = "Trying a pruned and trained file"
     elif trial.shares:
         wanted = "Trying a file with 4-bit or pruned layers" if state.situation.generates else "Trying a pruned file"
+    elif trial.merges_padding:
+        wanted = "Trying a file with merged padding"
     else:
         wanted = "An int8 file" if len(store.history) == 1 else "Trying another int8 file"
     seconds = 10 * math.ceil((store.seconds_to_resume + seconds) / 10)
@@ -128,6 +130,8 @@ def _choices(store: CandidateStore, state: SearchState) -> list[str]:
             "hide damage, so files were also held to the drop that their changed outputs suggest. Data that the "
             "model has never seen may allow a faster file."
         )
+    if store.best and store.best.trial.merges_padding:
+        notes.append("The files average the padding after each clip, so the speed-up is smaller for longer clips.")
     if state.pruned and not goal.limits and store.best and not store.best.shares:
         notes.append(
             "No pruned file was chosen, as none that was tried is both faster and within the bound. More data or a "

@@ -34,10 +34,11 @@ class Judge:
         self._exports_whole = False
 
     def export(
-        self, model: nn.Module, path: Path, is_baseline: bool = False
+        self, model: nn.Module, path: Path, is_baseline: bool = False, merges_padding: bool = False
     ) -> tuple[dict[str, float], list[dict[str, Any]]]:
         """Write a checked file. Return its figures, apart from the latency, and its checks."""
         settings, task = self.experiment.export_settings, self.experiment.task
+        settings = settings.model_copy(update={"merge_padding": True}) if merges_padding else settings
         settings, model = settings.for_baseline() if is_baseline else settings, deployable(model, self.example)
         checks = (is_baseline and copy_original(model, path, task)) or write_checked(
             model, self.example, path, settings, task.metadata(), self._exports_whole, task.calibration_inputs()

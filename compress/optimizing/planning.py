@@ -102,6 +102,8 @@ class Planner:
                 name = name.replace("int8", "int8 weights")
             if trial.small_embeddings:
                 name = f"{name}, with 4-bit embeddings" if trial.exports else "4-bit embeddings"
+            if trial.merges_padding:
+                name = f"{name}, with merged padding"
             return Plan(name, quantization=[] if keys is None else [{"quantize": {"method": "ptq"} | keys}])
         costs, trains = self._costs_for(trial), trial.training_seconds > 0
         allocation, shares = allocate(costs, trial.shares)

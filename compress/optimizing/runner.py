@@ -142,7 +142,7 @@ class TrialRunner:
             built = builder.rounded(built, plan, is_last_use=True)
         with self._stage(candidate, "export", "Exporting, checking and timing the file"):
             self._export(candidate, built.model, self._new_file(candidate, folder), goal)
-            if trial.precision == "quick" and goal.is_timed and goal.trusts_timings:
+            if trial == Trial("quick") and goal.is_timed and goal.trusts_timings:
                 files = (self.store.path_of(each) for each in (self.store.history[0], candidate))
                 candidate.slow_layers = slow_layers(self.experiment, built.model, *files)
         return plan, built
@@ -153,7 +153,9 @@ class TrialRunner:
         It is timed alternately with an earlier file, so that latencies measured at different times are comparable. A
         float file is memory-bound and its timing is noisier, so without limits the best file so far is the reference.
         """
-        candidate.figures, candidate.checks = self.judge.export(model, path)
+        candidate.figures, candidate.checks = self.judge.export(
+            model, path, merges_padding=candidate.trial.merges_padding
+        )
         candidate.drop = self.judge.drop_of_file(path)
         other = self.store.history[0] if goal.limits else self.store.best or self.store.history[0]
         reference, own = self.judge.latencies_ms(self.store.path_of(other), path)
@@ -164,7 +166,8 @@ class TrialRunner:
         if not (candidate.file and candidate.drop):
             self.store.add(candidate)
             return
-        experiment = self.experiment.variant(self.builder.recipe(plan.policies, candidate.epochs))
+        recipe = self.builder.recipe(plan.policies, candidate.epochs, candidate.trial.merges_padding)
+        experiment = self.experiment.variant(recipe)
         summary = candidate.summary or summarize_one_shot(experiment.task, built.model, candidate.drop.metric)
         candidate.summary = summary | {"pinned": built.pinned}
         self.store.describe(candidate, plan.policies, experiment)

@@ -16,6 +16,7 @@ from compress.core.devices import frozen_garbage_collector
 from compress.core.files import write_file
 from compress.core.state import is_quantized
 from compress.errors import InputError, Interrupted
+from compress.exporting.merged_padding import can_merge_padding
 from compress.optimizing.building import Builder
 from compress.optimizing.conclusion import Outcome, conclude
 from compress.optimizing.goal import Goal
@@ -123,6 +124,7 @@ def _builder_for(loaded: LoadedRecipe, folder: Path, like: Experiment | None) ->
 
 def _situation(planner: Planner, judge: Judge) -> Situation:
     task, recipe = planner.experiment.task, planner.experiment.recipe
+    settings = planner.experiment.export_settings
     return Situation(
         planner.goal,
         has_targets=task.has_targets,
@@ -133,6 +135,7 @@ def _situation(planner: Planner, judge: Judge) -> Situation:
         in_float16=recipe.export.precision == "float16",
         generates=planner.generates,
         is_decoder=planner.is_decoder,
+        can_merge_padding=bool(settings.cache) and can_merge_padding(planner.baseline) and not settings.merge_padding,
     )
 
 

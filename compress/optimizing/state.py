@@ -25,6 +25,7 @@ class Situation:
     in_float16: bool = False
     generates: bool = False
     is_decoder: bool = False
+    can_merge_padding: bool = False
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,11 @@ class SearchState:
         found = self.result_of(Trial(self.precision))
         assert found
         return found
+
+    @property
+    def merged(self) -> Candidate | None:
+        """The first file with merged padding that is accurate enough. Later files then merge theirs too."""
+        return next((each for each in self.history if each.trial.merges_padding and self.goal.is_accurate(each)), None)
 
     @cached_property
     def pruned(self) -> list[Candidate]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from compress.optimizing.boundaries import Boundary, DropBoundary, LimitBoundary
 from compress.optimizing.state import SearchState, Situation
-from compress.optimizing.trial import FLOAT_PRECISIONS, Candidate, Trial
+from compress.optimizing.trial import FLOAT_ARITHMETIC, FLOAT_PRECISIONS, Candidate, Trial
 from compress.optimizing.tuning import Tuning
 
 
@@ -31,9 +31,11 @@ def next_trial(
     if goal.limits and goal.fits(state.unpruned):
         return _last_unpruned_trial(state)  # Pruning could only lose more.
 
-    if trial := _embedding_trial(state):
+    if trial := _merging_trial(state) or _embedding_trial(state):
         return trial
-    base = Trial(state.final_precision, small_embeddings=_shrinks_embeddings(state))
+    if goal.limits and state.merged and goal.fits(state.merged):
+        return None
+    base = Trial(state.final_precision, small_embeddings=_shrinks_embeddings(state), merges_padding=bool(state.merged))
     boundary: Boundary = LimitBoundary(state, base) if goal.limits else DropBoundary(state, base)
     if boundary.is_ready_for_training() and (trial := boundary.trained_trial()):
         return trial
@@ -64,6 +66,19 @@ def next_file(state: SearchState) -> tuple[Trial, float] | None:
     return trial, measuring + max(to_start, to_finish)
 
 
+def _merging_trial(state: SearchState) -> Trial | None:
+    """Return the next trial with merged padding, until one is accurate enough.
+
+    Merging gains more speed than int8 does, so it is worth falling back on a slower but more exact precision.
+    """
+    if not (state.situation.can_merge_padding and state.goal.is_timed) or state.merged:
+        return None
+    precisions = [state.precision] if state.precision in FLOAT_ARITHMETIC else [state.precision, "in groups"]
+    trials = (Trial(precision, merges_padding=True) for precision in precisions)
+    trial = next((each for each in trials if state.result_of(each) is None), None)
+    return trial if state.has_time_for(state.unpruned.seconds_of("quantize", "export")) else None
+
+
 def _embedding_trial(state: SearchState) -> Trial | None:
     """Return the trial of 4-bit embeddings, if one is due. It is exported only under a limit on bytes."""
     needs_file = "bytes" in state.goal.limits
@@ -91,7 +106,7 @@ def _last_unpruned_trial(state: SearchState) -> Trial | None:
     """
     if any(state.goal.is_met_by(each) for each in state.pruned) or not state.goal.fits(state.unpruned):
         return None
-    careful = Trial(state.final_precision)
+    careful = Trial(state.final_precision, merges_padding=bool(state.merged))
     options = [replace(careful, small_embeddings=True), careful] if _shrinks_embeddings(state) else [careful]
     for trial in options:
         if (found := state.result_of(trial)) is None:

@@ -42,6 +42,8 @@ class Trial:
     """For each figure to reduce, the fraction of the unpruned model's estimated cost that may remain."""
     small_embeddings: bool = False
     """Whether large embeddings get 4 bits."""
+    merges_padding: bool = False
+    """Whether Whisper's files are exported with `merge_padding`."""
     retrains: bool = False
     """Whether pruning assumes retraining: many steps at a high learning rate, rather than fine-tuning."""
     training_seconds: float = 0

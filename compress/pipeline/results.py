@@ -10,6 +10,7 @@ from torch import nn
 
 from compress.config.answer import GENERATED_KINDS
 from compress.config.exporting import ExportSettings
+from compress.config.models import HUB
 from compress.core.bundle import bundle_bytes, is_same_bundle, onnx_files
 from compress.core.files import write_file
 from compress.core.generators import generates
@@ -25,7 +26,7 @@ from compress.exporting.float16 import KEPT_KEY
 from compress.exporting.runtime import OnnxModel, operator_counts
 from compress.exporting.verification import Check
 from compress.graph.costs import layer_costs, model_sparsity, total_costs
-from compress.pipeline.baseline_check import copy_original
+from compress.pipeline.baseline_check import check_baseline, copy_original
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.folder import DEPLOY, REPORT_FORMAT
 from compress.pipeline.latency import measure_latency
@@ -182,7 +183,16 @@ class Results:
         checks = checks or write_checked(
             model, self.example, path, settings, self.task.metadata(), calibration=self.task.calibration_inputs()
         )
+        if file == "baseline.onnx" and file not in self.exported:
+            checks += self._compare_with_published(path)
         return [Check(f"{file}: {check.name}", check.passed, check.detail) for check in checks]
+
+    def _compare_with_published(self, baseline: Path) -> list[Check]:
+        """Check a hub model's float file against the model as its library loads it, unless it was trained here."""
+        initial = self.experiment.initial
+        if initial.original is None or not initial.name.startswith(HUB) or self.experiment.recipe.pretrain:
+            return []
+        return [check_baseline(baseline, initial.original(), self.task)]
 
     def _compare(
         self, exported: OnnxModel, is_unchanged: bool

@@ -7,9 +7,11 @@ import torch
 
 import compress
 from compress.answers import evaluation as evaluation_module
+from compress.answers.catalog import answer_class
 from compress.answers.evaluation import Evaluation
 from compress.answers.inference import sample_of
 from compress.config.answer import KINDS
+from compress.core.answer import Answer
 from tests.answers.tiny import PROBLEMS, answer_for, trained
 
 
@@ -82,3 +84,10 @@ def test_the_original_runs_again_only_if_its_answers_do_not_fit_in_memory(room, 
     (_, unlabelled), seen, other = evaluations("class"), [], list(damaged("class"))[3]
     unlabelled.original = lambda x: seen.append(x) or trained("class")(x)
     assert unlabelled.drop_of(other) == unlabelled.drop_of(other) and len(seen) == calls
+
+
+def test_a_new_kind_is_told_what_it_lacks(monkeypatch):
+    monkeypatch.setattr("compress.answers.values.Values.show_change", Answer.show_change)
+    monkeypatch.setitem(KINDS, "direction", KINDS["values"])
+    with pytest.raises(TypeError, match='lacks show_change, kind = "direction"'):
+        answer_class("direction")

@@ -36,6 +36,9 @@ def test_the_float_file_writes_what_transformers_does(style, tmp_path):
     assert len(wanted.unique()) > 4
     assert torch.equal(tiny.greedy_from_file(path, prompts, mask, 64), wanted)
     assert operators(path).count("GroupQueryAttention") == (0 if style == "narrow heads" else 2)
+    assert operators(path).count("SkipSimplifiedLayerNormalization") == (
+        4 if style in ("llama", "qwen", "gemma") else 0
+    )
     shapes = {port.name: port.shape for port in onnxruntime.InferenceSession(path).get_inputs()}
     batch, heads, _, head_size = shapes["past_key_values.1.value"]
     assert batch == "batch_size" and isinstance(heads, int) and isinstance(head_size, int)

@@ -12,6 +12,8 @@ from compress.answers.word_errors import word_errors, words_of, written_words_of
 from compress.core.answer import AnswerContext
 from compress.core.statistics import Statistics
 from compress.errors import InputError
+from compress.exporting.cached_files import open_file
+from compress.exporting.merged_padding import merged_padding
 from compress.generation.decoding import Decoding
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
@@ -66,6 +68,7 @@ def test_a_table_beside_recordings_has_their_transcripts(whisper, tmp_path):
     task = task_for(whisper, tmp_path, **{"data.language": "German"})
     assert task.metric == "wer" and task.context.decoding.prompt == [1, 5, 6, 7]
     assert next(task.examples("test", task.evaluation_batches("test"))).records[0].endswith("w7")
+    assert json.loads(task.data.text_files()["generation_config.json"])["language"] == "german"
     with pytest.raises(InputError, match="knows no language 'elvish'"):
         task_for(whisper, tmp_path, **{"data.language": "elvish"})
 
@@ -102,6 +105,7 @@ def test_a_ctc_model_takes_the_same_data_and_metric(tmp_path):
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     sizes |= {"conv_dim": [8, 8], "conv_stride": [20, 16], "conv_kernel": [20, 16], "num_conv_pos_embeddings": 4}
     model = tiny.build("Wav2Vec2ForCTC", **sizes, num_conv_pos_embedding_groups=2, vocab_size=8, initializer_range=0.5)
+    del model.wav2vec2.masked_spec_embed  # Fine-tuned models are published without it.
     model.save_pretrained(folder := tmp_path / "model")
     (folder / "vocab.json").write_text(json.dumps({each: n for n, each in enumerate([*tiny.WORDS[:4], *"|ABC"])}))
     transformers.Wav2Vec2CTCTokenizer(folder / "vocab.json").save_pretrained(folder)
@@ -118,3 +122,39 @@ def test_a_ctc_model_takes_the_same_data_and_metric(tmp_path):
 def test_case_and_punctuation_count_in_written_text_only():
     pair = "Well, it works.", "well it works"
     assert word_errors(*map(words_of, pair)) == 0 and word_errors(*map(written_words_of, pair)) == 3
+
+
+def clip_features(frames):
+    features = torch.randn(len(frames), 80, 100, generator=torch.Generator().manual_seed(0))
+    return features.masked_fill(torch.arange(100) >= torch.tensor(frames)[:, None, None], -0.5)
+
+
+def test_merged_padding_is_exact_where_its_tokens_are_alike():
+    model, inputs = tiny.whisper(), {"input_features": clip_features([17, 9]), "decoder_input_ids": tiny.tokens(2, 5)}
+    with torch.no_grad():
+        model.get_encoder().embed_positions.weight[20:] = 0
+        model.get_encoder().conv1.weight[..., 2] = 0  # The last frame would otherwise see the zeros beyond it.
+        whole = model(**inputs)
+        with merged_padding(model):
+            merged = model(**inputs)
+    assert merged.encoder_last_hidden_state.shape[1] == 20 + 3
+    torch.testing.assert_close(merged.logits, whole.logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.long
+def test_files_with_merged_padding_take_clips_of_any_length():
+    model, example = tiny.whisper(), {"input_features": clip_features([30, 9]), "decoder_input_ids": tiny.tokens(2, 5)}
+    file = open_file(compress.export(model, example, "model.onnx", cache=True, merge_padding=True))
+    file.steps = 2
+    for frames, tokens in ((0, 23), (50, 41), (100, 50)):
+        inputs = {"input_features": clip_features([frames]), "decoder_input_ids": tiny.tokens(1, 5)}
+        with torch.no_grad(), merged_padding(model):
+            wanted = model(**inputs).logits
+        assert file.encoder.outputs(inputs["input_features"])[0].shape[1] == tokens
+        torch.testing.assert_close(file.outputs(inputs)[0], wanted, atol=1e-3, rtol=1e-3)
+
+
+def test_only_whisper_merges_its_padding():
+    for model, keys in ((tiny.decoder(), {"cache": True}), (torch.nn.Embedding(50, 2), {})):
+        with pytest.raises(InputError, match="only for Whisper"):
+            compress.export(model, tiny.tokens(2, 5), "model.onnx", merge_padding=True, **keys)

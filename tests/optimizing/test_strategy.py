@@ -128,3 +128,17 @@ def test_an_encoder_decoder_that_int8_ruins_gets_groups_at_once(drop, following)
     world = World(quick_drop=drop)
     history = [world.result_of(Trial()), world.result_of(Trial("quick"))]
     assert next_trial(history, 1000, replace(world.situation(A_POINT), generates=True)) == Trial(following)
+
+
+def test_merged_padding_falls_back_on_groups_and_is_then_kept():
+    world = World()
+    situation = replace(world.situation(A_POINT), generates=True, can_merge_padding=True)
+    history = world.search(A_POINT, 1000)[:2]
+    for precision, points in (("quick", 3), ("in groups", 0.5)):
+        trial = next_trial(history, 1000, situation)
+        assert trial == Trial(precision, merges_padding=True)
+        history.append(replace(history[1], trial=trial, drop=replace(history[1].drop, points=points)))
+    screened = next_trial(history, 1000, situation)
+    history.append(replace(history[1], trial=screened, shares=screened.shares, file=""))
+    exported = next_trial(history, 1, situation)
+    assert exported.shares and exported.merges_padding
