@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from compress.answers.token_logits import TokenLogits, mean_divergence
+from compress.answers.token_logits import TokenLogits, mean_divergence, real_positions
 from compress.answers.word_errors import word_errors, words_of, written_words_of
 from compress.core.answer import NO_TARGET, Examples, Figures, NameOf, Reading
 from compress.core.inputs import Inputs, call, split_batch
@@ -22,12 +22,8 @@ from compress.generation.decoding import greedy
 from compress.generation.stepping import DECODER_MASK, DECODER_TOKENS, steppers_of
 
 _GENERATED = "generated"
-_SHARE_OF_RARE_CHANGES = 0.25
-"""An isolated changed word counts as this share of a word error. It is a guess.
-
-The original was unsure of such a word, so the change fixes an error nearly as often as it makes one. The share rises to
-1 as more of an output changes.
-"""
+_USUAL_MARGIN = 0.25
+"""This guess stands in for `_margins` where the words change, but no token does under teacher forcing."""
 _RUNAWAY_WORDS = 20
 
 
@@ -98,7 +94,8 @@ class Transcript(TokenLogits):
     def compare(self, reading: Reading, original: Reading, examples: Examples) -> Columns:
         was, now = self._texts(original.parts[2]), self._texts(reading.parts[1])
         changes, words = self._errors(was, now, reading.values)
-        weight = (_SHARE_OF_RARE_CHANGES + changes / words.clamp_min(1)).clamp(max=1)
+        # One change often leads to others, so a change counts for more as more of an output changes.
+        weight = (_margins(reading, original) + changes / words.clamp_min(1)).clamp(max=1)
         columns: Columns = {"change": changes, "words": words, "expected_errors": weight * changes, "text": now}
         return self.divergences(reading, original) | columns
 
@@ -149,3 +146,16 @@ class Transcript(TokenLogits):
         pairs = [(split(reference), split(text)) for reference, text in zip(references, texts, strict=True)]
         errors, words = like.new_tensor([[word_errors(*pair), len(pair[0])] for pair in pairs]).unbind(1)
         return errors, words
+
+
+def _margins(reading: Reading, original: Reading) -> Tensor:
+    """Return each example's mean of p(the original's token) - p(the model's token), over the tokens that differ.
+
+    p is the original's probability. If that is calibrated, this is the expected number of errors that a change adds: a
+    change between two equally likely words mends as many errors as it makes.
+    """
+    (tokens, log_probabilities, *_), chosen = original.parts, reading.values.argmax(2, keepdim=True)
+    of_chosen = (log_probabilities.exp() * (tokens == chosen)).amax(2)  # A token that was not sampled counts as 0.
+    differs = (tokens[..., 0] != chosen[..., 0]) & real_positions(reading)
+    margins = (log_probabilities[..., 0].exp() - of_chosen).where(differs, 0)
+    return (margins.sum(1) / differs.sum(1)).nan_to_num(_USUAL_MARGIN)

@@ -79,11 +79,12 @@ def test_recordings_for_another_kind_of_model_are_explained(tmp_path):
         compress.run({"model": {"name": "lenet5"}, "data": {"name": "folder", "path": str(tmp_path)}})
 
 
-def test_one_loop_counts_with_all_its_words():
-    class Numbers:
-        def decode(self, tokens, **_):
-            return " ".join(map(str, tokens))
+class Numbers:
+    def decode(self, tokens, **_):
+        return " ".join(map(str, tokens))
 
+
+def test_one_loop_counts_with_all_its_words():
     answer = Transcript(AnswerContext(tokenizer=Numbers(), decoding=Decoding([], [1], 448)))
 
     def rows(generated):
@@ -158,3 +159,13 @@ def test_only_whisper_merges_its_padding():
     for model, keys in ((tiny.decoder(), {"cache": True}), (torch.nn.Embedding(50, 2), {})):
         with pytest.raises(InputError, match="only for Whisper"):
             compress.export(model, tiny.tokens(2, 5), "model.onnx", merge_padding=True, **keys)
+
+
+@pytest.mark.parametrize(("probabilities", "margin"), [([0.5, 0.45, 0.05], 0.05), ([0.9, 0.1, 0.0], 0.8)])
+def test_a_changed_word_counts_by_how_sure_the_original_was(probabilities, margin):
+    answer = Transcript(AnswerContext(tokenizer=Numbers(), decoding=Decoding([], [1], 448)))
+    was, now = torch.arange(2, 102)[None], torch.arange(2, 102)[None].index_fill(1, torch.tensor(5), 999)
+    original = answer.read({"logits": torch.tensor([[probabilities]]).log(), "generated": was}, {})
+    changed = answer.read({"logits": torch.tensor([[[0.0, 1.0, 0.0]]]), "generated": now}, {})
+    columns = answer.compare(changed, answer.remember(original, None), None)
+    assert float(columns["expected_errors"]) == pytest.approx(margin + 1 / 100, abs=1e-4)
