@@ -14,6 +14,9 @@ class FeatureMatch(Settings):
     """The teacher's module whose output it imitates. Default: the same name."""
     weight: Positive = 1.0
     """The factor of this term in the loss."""
+    adapter: bool = True
+    """Learn a linear map from the student's channels to the teacher's. Turn it off where they are the same channels,
+    as in a pruned copy of the teacher."""
 
 
 class DistillSettings(Settings):
@@ -27,6 +30,6 @@ class DistillSettings(Settings):
     distance: Literal["mse", "l1"] | None = None
     """Match the outputs by this plain distance. Default: the loss that suits the [answer](answers.md)."""
     features: list[FeatureMatch] = []
-    """Inner layers to match too, each through a learned adapter that is never exported."""
+    """Inner layers to match too, by default through a learned adapter that is never exported."""
     cache: bool = True
     """Cache the teacher's outputs wherever inputs repeat exactly."""

@@ -63,6 +63,7 @@ class FeatureMatcher:
     def __init__(self, matches: Sequence[FeatureMatch], samples: Samples, seed: int, teacher: nn.Module) -> None:
         self.samples, self.seed, self.weights = samples, seed, [match.weight for match in matches]
         self.pairs: list[tuple[_Tap, _Tap]] = []
+        self._is_adapted = [match.adapter for match in matches]
         for index, match in enumerate(matches):
             with under("features", index, "student"):
                 student_tap = _Tap(samples.model, match.student)
@@ -79,13 +80,19 @@ class FeatureMatcher:
     def fit_adapters(self) -> None:
         """Create a linear map, with a bias column, from each student layer's channels to the teacher's.
 
-        If thinning has changed any of their shapes, all of them are initialized again.
+        A match without an adapter gets an empty one. If thinning has changed any of their shapes, all of them are
+        initialized again.
         """
         example = self.samples.example()
         shapes = [(theirs.sample(example).shape[1], ours.sample(example).shape[1] + 1) for ours, theirs in self.pairs]
+        for index, (outputs, inputs) in enumerate(shapes):
+            if not self._is_adapted[index] and outputs != inputs - 1:
+                problem = f"the student has {inputs - 1} channels here, and the teacher {outputs}."
+                raise InputError(f"{problem} Remove this key.", ("features", index, "adapter"))
+        shapes = [shape if is_adapted else (0, 0) for shape, is_adapted in zip(shapes, self._is_adapted, strict=True)]
         if shapes != [adapter.shape for adapter in self.adapters]:
             generator = seeded(self.seed, "adapters")
-            initial = [torch.randn(shape, generator=generator) * 0.1 / shape[1] ** 0.5 for shape in shapes]
+            initial = [torch.randn(shape, generator=generator) * 0.1 / max(shape[1], 1) ** 0.5 for shape in shapes]
             self.adapters = [nn.Parameter(values.to(device_of(self.samples.model))) for values in initial]
             self.optimizer = SideOptimizer(self.adapters, _ADAPTER_LR)
 
@@ -105,7 +112,8 @@ class FeatureMatcher:
             student, teacher = ours.take(), theirs.take()
             if student.shape[2:] != teacher.shape[2:]:
                 student = F.interpolate(student, teacher.shape[2:], mode="area")
-            adapted, teacher = F.linear(student.movedim(1, -1), adapter[:, :-1], adapter[:, -1]), teacher.movedim(1, -1)
+            student, teacher = student.movedim(1, -1), teacher.movedim(1, -1)
+            adapted = F.linear(student, adapter[:, :-1], adapter[:, -1]) if adapter.numel() else student
             real = masks if teacher.ndim > 2 else []
             error, energy = (mean_without_padding(each.square(), real) for each in (adapted.float() - teacher, teacher))
             # Dividing by the teacher's mean square lets the same loss weight suit any layer.

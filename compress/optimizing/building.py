@@ -16,7 +16,7 @@ from compress.core.modules import copy_model
 from compress.errors import CompressError
 from compress.optimizing.budget import Policies
 from compress.optimizing.planning import Plan
-from compress.optimizing.recovery import epoch_seconds, epochs_in, with_epochs
+from compress.optimizing.recovery import as_teachers, epoch_seconds, epochs_in, with_epochs
 from compress.optimizing.trial import Trial
 from compress.pipeline.experiment import Experiment
 from compress.pipeline.recipes import load_recipe
@@ -89,16 +89,23 @@ class Builder:
         return Built(scheduler.model.eval(), start.pinned + pinned_layers(scheduler.policies))
 
     def affordable_epochs(self, student: nn.Module, trial: Trial, seconds_an_input: float) -> float:
+        self.forget_all()  # Training needs the memory.
+        collect_garbage()
         experiment, task = self.experiment, self.experiment.task
         first, later = epoch_seconds(experiment, student, self.baseline, seconds_an_input * task.size_of("train"))
         most = trial.most_epochs or experiment.recipe.train.epochs
         return epochs_in(trial.training_seconds, first, later, most, task.steps_per_epoch())
 
     def trained(self, start: Built, plan: Plan, epochs: float, folder: Path) -> tuple[Built, dict[str, Any]]:
-        """Return the best model of a training run, and the report's keys about it. The metrics go into the folder."""
+        """Return the best model of a training run, and the report's keys about it. The metrics go into the folder.
+
+        To save memory, this empties the cache and trains a pruned model in place.
+        """
+        self.forget_all()
+        student = copy_model(start.model) if start.model is self.baseline else start.model
         experiment, recipe = self.experiment, self.recipe(plan.training, epochs)
-        teachers = {"baseline": self.baseline}
-        scheduler = experiment.scheduler(copy_model(start.model), recipe.train, recipe.schedule, teachers)
+        teachers = as_teachers(self.baseline)
+        scheduler = experiment.scheduler(student, recipe.train, recipe.schedule, teachers)
         folder.mkdir(parents=True)
         trainer = experiment.trainer("train", scheduler, recipe.train, folder)
         seed_everything(derive_seed(recipe.seed, "training"))

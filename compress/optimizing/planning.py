@@ -30,8 +30,12 @@ from compress.optimizing.trial import FLOAT_ARITHMETIC, FLOAT_PRECISIONS, WEIGHT
 from compress.pipeline.experiment import Experiment
 from compress.quantization.rotation import can_rotate
 
-_SHARE_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = 0.12, 12
-"""Refitting gets this share of the search's time, and costs this many forward passes per calibration sample."""
+_TIME_LIMITS, _SHARES_FOR_CALIBRATING, _PASSES_TO_CALIBRATE = (300, 1200), (0.12, 0.3), 12
+"""Refitting gets a share of the time limit that grows with it, and costs this many forward passes per sample.
+
+A short search needs its time for exports. In a long one, more samples gain more than training does: three times as many
+lowered pruned DistilBERT's KL divergence by a quarter.
+"""
 _FEWEST_SAMPLES, _ENOUGH_SAMPLES, _MOST_SAMPLES = 16, 64, 2048
 _SHARE_FOR_FOUR_BITS, _PASSES_FOR_FOUR_BITS, _FOUR_BIT_SAMPLES = 0.35, 9, (8, 256)
 """The share of time, passes per sample and range of sample counts for rounding a decoder to 4 bits.
@@ -75,10 +79,15 @@ class Plan:
 class Planner:
     """Turns trials into plans. It chooses the calibration sizes, and measures the cost model on first use."""
 
-    def __init__(self, experiment: Experiment, baseline: nn.Module, goal: Goal, affordable_inputs: float) -> None:
-        """`affordable_inputs` is the number of inputs that the baseline could process in the search's time limit."""
+    def __init__(
+        self, experiment: Experiment, baseline: nn.Module, goal: Goal, seconds: float, seconds_an_input: float
+    ) -> None:
+        """`seconds` is the search's time limit, and `seconds_an_input` the baseline's time for one input."""
         self.experiment, self.baseline, self.goal = experiment, baseline, goal
-        samples = _SHARE_FOR_CALIBRATING * affordable_inputs / _PASSES_TO_CALIBRATE
+        affordable_inputs = seconds / seconds_an_input
+        # A generator's search spends its time on rounding and on generating, and keeps the smaller share.
+        share = float(np.interp(0 if generates(baseline) else seconds, _TIME_LIMITS, _SHARES_FOR_CALIBRATING))
+        samples = share * affordable_inputs / _PASSES_TO_CALIBRATE
         # Quantizing is quicker than refitting. It gets enough samples unless they are as costly as long passages.
         self.least_samples = int(np.clip(2 * samples, _FEWEST_SAMPLES, _ENOUGH_SAMPLES))
         self.samples = int(np.clip(samples, self.least_samples, _MOST_SAMPLES))

@@ -122,7 +122,6 @@ class TrialRunner:
             length = f"{candidate.epochs:g} epoch{'' if candidate.epochs == 1 else 's'}"
             candidate.name += f", {length}"
             with self._stage(candidate, "train", f"Training for {length}"):
-                builder.forget_all()  # Training needs the memory.
                 built, candidate.summary = builder.trained(built, plan, candidate.epochs, folder)
         if trial.small_embeddings and not trial.exports:
             with self._stage(candidate, "screen", None):

@@ -81,7 +81,7 @@ def _search(loaded: LoadedRecipe, folder: Path, record: Record, like: Experiment
         with frozen_garbage_collector(), Status(deadline, store.describe_best) as status:
             runner = TrialRunner(builder, judge, store, status)
             goal = runner.open(was_trained_here)
-            planner = Planner(experiment, builder.baseline, goal, record.seconds / judge.seconds_an_input)
+            planner = Planner(experiment, builder.baseline, goal, record.seconds, judge.seconds_an_input)
             situation = _situation(planner, judge)
             tuning = FOR_DECODERS if situation.is_decoder else Tuning()
             testing = judge.seconds_an_input * experiment.task.size_of("test")

@@ -94,6 +94,7 @@ def test_an_ensemble_averages_probabilities_in_each_teachers_own_normalization()
         ({"data": {"classes": 12}}, {}, "classes differ"),
         ({"data": {"size": 32}}, {}, r"trained on inputs of shape \[1, 32, 32\]"),
         ({}, {"features": [{"student": "conv2", "teacher": "conv3"}]}, "features.0.teacher: there is no layer 'conv3'"),
+        ({}, {"features": [{"student": "conv1", "teacher": "conv2", "adapter": False}]}, "features.0.adapter: the stu"),
     ],
 )
 def test_a_teacher_that_does_not_fit_is_an_error_before_training(teacher, keys, message):

@@ -18,15 +18,18 @@ from compress.answers.evaluation import Drop
 from compress.config.schedule import Schedule
 from compress.config.training import TrainSettings
 from compress.core.answer import AnswerContext
+from compress.core.modules import predict
 from compress.core.samples import Samples
 from compress.exporting.runtime import OnnxModel
 from compress.graph.costs import total_costs
 from compress.optimizing.budget import allocate, pruning_policies
+from compress.optimizing.building import Builder
 from compress.optimizing.cost_model import CostModel
 from compress.optimizing.defaults import Request, recipe_for
 from compress.optimizing.goal import Goal
+from compress.optimizing.planning import Plan
 from compress.optimizing.probing import Prober
-from compress.optimizing.recovery import epoch_seconds, epochs_in, with_epochs
+from compress.optimizing.recovery import distillation_policies, epoch_seconds, epochs_in, with_epochs
 from compress.optimizing.timing import LatencyTable
 from compress.optimizing.trial import Candidate, Trial
 from compress.pipeline.experiment import Experiment
@@ -36,7 +39,7 @@ from compress.pruning.reconstruction import Reconstruction
 from compress.tasks.answer_task import AnswerTask
 from tests.helpers import difference, fit, tiny_recipe, train_only
 from tests.optimizing.machines import redundant
-from tests.texts import save_bert
+from tests.texts import save_bert, write_reviews
 
 
 def test_a_model_in_python_without_labels_ends_as_a_run_with_the_fastest_file(by_size):
@@ -281,3 +284,27 @@ def test_channels_are_scored_once_for_all_candidates_and_anew_for_other_weights(
         model.fc1.weight.data[0] *= 2
         assert np.array_equal(first, second) and not np.array_equal(first, Prober(experiment, model, **keys).scores)
     assert calls.call_count == 2
+
+
+def test_a_pruned_text_model_learns_the_baselines_hidden_states():
+    save_bert("bert", num_hidden_layers=2), write_reviews("reviews.csv", 400)
+    loaded, _ = recipe_for(Request("bert", "reviews.csv"), Path("fast"), 60)
+    experiment = Experiment(loaded.recipe)
+    builder, baseline = Builder(experiment, experiment.initial.model.eval(), "pretrained"), experiment.initial.model
+    structure = [{"prune": {"pattern": "filter", "sparsity": 0.5}}, {"thin": {}}]
+    plan = Plan("pruned", structure, distillation_policies(experiment, baseline))
+    matched = [each["student"] for each in plan.training[0]["distill"]["features"]]
+    assert matched == ["bert.encoder.layer.0.attention.output.LayerNorm", "bert.encoder.layer.0.output.LayerNorm"]
+
+    def distance(model):
+        states = (each.bert.encoder.layer[0].output.LayerNorm for each in (model, baseline))
+        seen = []
+        for norm, owner in zip(states, (model, baseline), strict=True):
+            with norm.register_forward_hook(lambda _, inputs, output: seen.append(output)):
+                predict(owner, experiment.example)
+        return float((seen[0] - seen[1]).square().mean())
+
+    before = distance((pruned := builder.pruned(plan)).model)
+    builder.affordable_epochs(pruned.model, Trial(training_seconds=1), 0.001)
+    assert distance(builder.trained(pruned, plan, 3, Path("trial"))[0].model) < 0.98 * before
+    assert not any(module._forward_hooks for module in baseline.modules())
