@@ -52,9 +52,8 @@ if __name__ == "__main__":
     for name, (model, data, keys) in GENERATORS.items():
         recipe = suggest_recipe(str(shared(data)), None, None, model, None, None, [], keeps_head=True)
         schedule = {"policies": [{"quantize": {"calibration_samples": 8} | keys}]}
-        print(
-            finished(f"loaders/{name}", recipe, {"data.limit": 8, "train.epochs": 0, "schedule": schedule})["headline"]
-        )
+        settings = {"data.limit": 8, "train.epochs": 0, "schedule": schedule, "export.merge_padding": name == "speech"}
+        print(finished(f"loaders/{name}", recipe, settings)["headline"])
     (root / "originals.json").write_text(
         json.dumps({name: model for name, (model, *_) in (MODELS | GENERATORS).items()})
     )
