@@ -19,7 +19,7 @@ class Channels:
 
     dim: int
     labels: Labels
-    quiet: bool = True
+    stays_zero: bool = True
     """Whether a channel is zero here if its filters and affine terms are zero."""
 
     def at(self, dim: int) -> "Channels":

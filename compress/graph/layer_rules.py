@@ -36,7 +36,7 @@ def stored_tensor(flow: Flow, node: fx.Node) -> Value:
         return None
     labels = flow.coupling.fresh(shape(node)[long_axes[0]])
     flow.attach(name, long_axes[0], "follower", labels)
-    return Channels(long_axes[0], labels, quiet=False)
+    return Channels(long_axes[0], labels, stays_zero=False)
 
 
 def looks_up_rows(node: fx.Node) -> bool:
@@ -52,7 +52,7 @@ def embedding(flow: Flow, node: fx.Node) -> Value:
         return unknown(flow, node, "shares its weight")
     labels = flow.coupling.fresh(shape(node)[-1])
     flow.attach(name, 1, "follower", labels)
-    return Channels(len(shape(node)) - 1, labels, quiet=False)
+    return Channels(len(shape(node)) - 1, labels, stays_zero=False)
 
 
 def weighted_layer(flow: Flow, node: fx.Node) -> Value:
@@ -72,7 +72,7 @@ def weighted_layer(flow: Flow, node: fx.Node) -> Value:
     else:
         outgoing = flow.coupling.fresh(weight.shape[layer.output_axis])
         flow.attach(names["weight"], layer.input_axis, "input", incoming, groups)
-        if (found := flow.incoming(node)) and not found.quiet:
+        if (found := flow.incoming(node)) and not found.stays_zero:
             flow.coupling.noisy.append(incoming)
         if groups > 1:
             flow.coupling.balances += [incoming.reshape(groups, -1), outgoing.reshape(groups, -1)]
@@ -93,14 +93,14 @@ def per_channel_layer(flow: Flow, node: fx.Node) -> Value:
     labels = flow.labels_along(source_of(node), 1, node)
     for role, name in names.items():
         flow.attach(name, 0, "affine" if role in ("weight", "bias") and not is_prelu else "follower", labels)
-    return Channels(1, labels, quiet=bool(found and found.quiet) if is_prelu else "weight" in names)
+    return Channels(1, labels, stays_zero=bool(found and found.stays_zero) if is_prelu else "weight" in names)
 
 
 def layer_norm(flow: Flow, node: fx.Node) -> Value:
     found, normalized = flow.incoming(node), flow.argument(node, 1, "normalized_shape")
     if found and found.dim < len(shape(node)) - np.size(normalized):
         flow.pin(node.all_input_nodes[1:], node, "averages over these channels")
-        return replace(found, quiet=False)
+        return replace(found, stays_zero=False)
     return mixing_norm(flow, node)
 
 
@@ -112,15 +112,17 @@ def pointwise(flow: Flow, node: fx.Node) -> Value:
     found = flow.incoming(node)
     if any(shape(other) for other in node.all_input_nodes[1:]) and operator_name(node, flow.model).startswith("cl"):
         return broadcast(flow, node)  # clamp between tensors
-    return found and replace(found, quiet=found.quiet and operator_of(node, flow.model).keeps_zero)
+    return found and replace(found, stays_zero=found.stays_zero and operator_of(node, flow.model).keeps_zero)
 
 
 def broadcast(flow: Flow, node: fx.Node) -> Value:
     operands = [source for source in node.all_input_nodes if shape_of(source) is not None]
     joined = join_operands(flow, node, operands, len(shape(node)))
-    quiet = [bool((found := flow.channels(given)) and found.quiet) for given in node.args]
+    stays_zero = [bool((found := flow.channels(given)) and found.stays_zero) for given in node.args]
     kind = operator_of(node, flow.model).kind
-    return joined and replace(joined, quiet=any(quiet) if kind == "product" else kind == "sum" and all(quiet))
+    return joined and replace(
+        joined, stays_zero=any(stays_zero) if kind == "product" else kind == "sum" and all(stays_zero)
+    )
 
 
 def join_operands(flow: Flow, node: fx.Node, operands: list[fx.Node], rank: int) -> Channels | None:
@@ -140,7 +142,7 @@ def join_operands(flow: Flow, node: fx.Node, operands: list[fx.Node], rank: int)
             flow.coupling.join(first.labels, found.labels)
         elif own_dim >= 0 and shape(source)[own_dim] > 1:
             flow.coupling.pin(first.labels, flow.reason(node, "combines them with channels of a fixed width"))
-    return Channels(dim, first.labels, all(found.quiet for found, _ in labelled))
+    return Channels(dim, first.labels, all(found.stays_zero for found, _ in labelled))
 
 
 def matmul(flow: Flow, node: fx.Node) -> Value:
@@ -155,7 +157,7 @@ def matmul(flow: Flow, node: fx.Node) -> Value:
             heads, served = (flow.labels_along(each, len(shape(node)) - 3, node) for each in (source, query))
             flow.coupling.join(served.reshape(len(heads), -1), heads[:, None])
     joined = join_operands(flow, node, [source for source in operands if source not in shared], len(shape(node)))
-    return joined and replace(joined, quiet=False)
+    return joined and replace(joined, stays_zero=False)
 
 
 def spatial(flow: Flow, node: fx.Node) -> Value:
@@ -169,7 +171,7 @@ def spatial(flow: Flow, node: fx.Node) -> Value:
         touched = max(((index + 2) // 2 for index, amount in enumerate(amounts) if amount), default=0)
     if found.dim >= rank - touched or shape_of(node) is None:
         return flow.block(node, "works across these channels")
-    return replace(found, quiet=found.quiet and operator.keeps_zero)
+    return replace(found, stays_zero=found.stays_zero and operator.keeps_zero)
 
 
 def reduce(flow: Flow, node: fx.Node) -> Value:
@@ -185,7 +187,7 @@ def reduce(flow: Flow, node: fx.Node) -> Value:
     outputs = facts_of(node)["value"]
     kept_rank = (outputs[0] if isinstance(outputs, tuple) else outputs).ndim == rank
     dim = found.dim if kept_rank else found.dim - sum(int(other < found.dim) for other in dims)
-    result = Channels(dim, found.labels, found.quiet and operator_of(node, flow.model).keeps_zero)
+    result = Channels(dim, found.labels, found.stays_zero and operator_of(node, flow.model).keeps_zero)
     return [result, result] if isinstance(outputs, tuple) else result
 
 

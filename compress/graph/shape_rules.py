@@ -60,7 +60,7 @@ def reshape(flow: Flow, node: fx.Node) -> Value:
         )
     elif other := name.endswith("as") and node.all_input_nodes[-1]:
         flow.coupling.join(lines[0], flow.labels_along(other, new[axis], node))
-    return Channels(new[axis], lines[0], found.quiet)
+    return Channels(new[axis], lines[0], found.stays_zero)
 
 
 def _matching_axes(before: tuple[int, ...], after: tuple[int, ...], dim: int) -> tuple[range, range]:
@@ -121,7 +121,7 @@ def cat(flow: Flow, node: fx.Node) -> Value:
     if not any(found.dim == dim for found in labelled):
         return join_operands(flow, node, members, len(shape(node)))
     labels = np.concatenate([flow.labels_along(member, dim, node) for member in members])
-    return Channels(dim, labels, all(found.quiet for found in labelled))
+    return Channels(dim, labels, all(found.stays_zero for found in labelled))
 
 
 def stack(flow: Flow, node: fx.Node) -> Value:
@@ -192,7 +192,7 @@ def _slice_channels(flow: Flow, node: fx.Node, found: Channels, position: int, e
 def channel_shuffle(flow: Flow, node: fx.Node) -> Value:
     rows = flow.labels_along(source_of(node), 1, node).reshape(flow.argument(node, 1, "groups"), -1)
     flow.coupling.join(rows, rows[0])
-    return Channels(1, rows.T.ravel(), quiet=False)
+    return Channels(1, rows.T.ravel(), stays_zero=False)
 
 
 def pixel_shuffle(flow: Flow, node: fx.Node) -> Value:
@@ -200,4 +200,4 @@ def pixel_shuffle(flow: Flow, node: fx.Node) -> Value:
     cell = math.prod(shape(node)[-2:]) // math.prod(shape(source_of(node))[-2:])
     rows = flow.labels_along(source_of(node), dim, node).reshape(-1, cell)
     flow.coupling.join(rows, rows[:, :1])
-    return Channels(dim, rows[:, 0], quiet=False)
+    return Channels(dim, rows[:, 0], stays_zero=False)

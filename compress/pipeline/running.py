@@ -97,13 +97,15 @@ class Run:
                     moved(experiment.example, "cpu"),
                     self.recipe.export,
                 )
+        lines = [experiment.task.data.description] if hasattr(experiment.task, "data") else []
+        lines.append(experiment.describe_answer())
         if settings := self.recipe.pretrain:
             experiment.trainer("pretrain", experiment.idle_scheduler(self.student.model, settings), settings)
+            lines.append(f"Before the schedule, the baseline is trained (epochs: {settings.epochs:g}).")
         if self.teacher and self.recipe.teacher and (settings := self.recipe.teacher.train):
             experiment.trainer("teacher", experiment.idle_scheduler(self.teacher.model, settings), settings)
-        about_data = f"{experiment.task.data.description}\n" if hasattr(experiment.task, "data") else ""
-        about_data += f"{experiment.describe_answer()}\n"
-        return about_data + plan_text(trainer.scheduler.policies, trainer.timeline)
+            lines.append(f"Before the schedule, the teacher is trained (epochs: {settings.epochs:g}).")
+        return "\n".join([*lines, plan_text(trainer.scheduler.policies, trainer.timeline)])
 
     def execute(self) -> dict[str, Any]:
         """Run all stages, and return the report. Only rank 0 writes to the folder and gets the report."""

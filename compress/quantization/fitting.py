@@ -56,7 +56,7 @@ def fit_quantizers(
         with quantizers.only():
             calibration.advance(stop, observers, {node: histograms[node].see for node in watched})
         for histogram in map(histograms.pop, watched):
-            histogram.quantizer.cover(*histogram.chosen_range(settings).to(histogram.quantizer.bounds))
+            histogram.quantizer.set_range(*histogram.chosen_range(settings).to(histogram.quantizer.bounds))
         while statistics:
             weight, seen = statistics.popitem()
             _refine([layer for layer in quantizers.layers if id(layer.stored_weight) == weight], seen, settings)

@@ -135,7 +135,7 @@ class Quantization(Policy):
             calibrate_weights(layer, may_clip=not (options.sets_ranges or is_searched_later))
         if ranges:
             for quantizer in quantizers.activations:
-                quantizer.cover(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
+                quantizer.set_range(*quantizer.bounds.new_tensor(ranges[quantizer.name]))
         if refits and (layers := multiplying_layers(quantizers, graph)):
             round_in_sequence(model, graph, layers, batches, settings, self.samples.deadline)
             round_recurrent_weights(model)

@@ -46,7 +46,7 @@ class Quantizer(nn.Module):
         return self.log_scale.exp()
 
     @torch.no_grad()
-    def cover(self, low: Tensor, high: Tensor) -> None:
+    def set_range(self, low: Tensor, high: Tensor) -> None:
         """Set the scale and the zero point so that the grid covers this range."""
         scale, zero_point = self.grid.fit(low, high)
         self.log_scale.copy_(scale.log())
@@ -67,11 +67,11 @@ class ActivationQuantizer(Quantizer):
         self.register_buffer("bounds", torch.zeros(2))
 
     @torch.no_grad()
-    def cover(self, low: Tensor, high: Tensor) -> None:
+    def set_range(self, low: Tensor, high: Tensor) -> None:
         bounds = torch.stack([low, high]).clamp(*self.useful)
         # An activation that was always zero gets the range [0, 1]. A tiny scale would make integer biases overflow.
         self.bounds.copy_(torch.where(bounds.abs().max() > 0, bounds, torch.arange(2, device=bounds.device)))
-        super().cover(*self.bounds)
+        super().set_range(*self.bounds)
 
     def forward(self, x: Tensor, again: bool = False) -> Tensor:
         """Fake-quantize `x`. `again` marks a value that is on the grid already, which only the file must requantize."""
@@ -87,7 +87,7 @@ class ActivationQuantizer(Quantizer):
         if self.tracking and self.training:
             seen = torch.stack(x.detach().float().aminmax())
             # Ignore a batch that overflowed under mixed precision, which would corrupt the range.
-            self.cover(*self.bounds.lerp(torch.where(seen.isfinite().all(), seen, self.bounds), _TRACKING_RATE))
+            self.set_range(*self.bounds.lerp(torch.where(seen.isfinite().all(), seen, self.bounds), _TRACKING_RATE))
         return self.grid.round(x, self.scale, self.zero_point)
 
 
@@ -321,7 +321,7 @@ class QuantizedLayer(Quantizer):
 
     def _weight_and_offset(self) -> tuple[Tensor, Tensor]:
         if self.tracking:
-            self.cover(*self.weight_range())
+            self.set_range(*self.weight_range())
         if self.norm is None and self.smoothing is None:
             weight = self.grid.round(self.weight, *self.grid_of_weights())
         else:

@@ -91,4 +91,4 @@ def calibrate_weights(layer: QuantizedLayer, may_clip: bool = True, importance: 
         return errors.sum(1)
 
     best = shrinks[torch.stack(list(map(error, shrinks))).argmin(0)][:, None] if len(shrinks) > 1 else 1
-    layer.cover((low * best).view_as(layer.log_scale), (high * best).view_as(layer.log_scale))
+    layer.set_range((low * best).view_as(layer.log_scale), (high * best).view_as(layer.log_scale))

@@ -183,6 +183,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(cli):
         status == 0
         and "on conv2.weight, fc1.weight, fc2.weight" in output
         and "steps 0 to 814" in output
+        and "Before the schedule, the baseline is trained" in output
         and not any(Path().iterdir())
     )
 

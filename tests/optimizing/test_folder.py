@@ -60,7 +60,7 @@ def test_too_short_a_time_is_named_as_the_cause_and_the_printed_command_goes_on(
 
     status, _, errors = cli(*command[1:-1], 600)
     report = read("my #1/report.json")
-    assert status == 0 and "Exporting the float" not in errors and "Best so far: quick int8 (" in errors
+    assert status == 0 and "Exporting the float" not in errors and "Best so far: 'quick int8', measured" in errors
     assert report["compressed"]["bytes"] == Path("my #1/model.onnx").stat().st_size < report["baseline"]["bytes"] / 2
     assert not any("time limit" in each for each in report["warnings"] + report["notes"])
     assert cli("export", "my #1", "--rank", 1, "--out", "first.onnx")[0] == 0

@@ -96,7 +96,7 @@ class Replica:
         activations = quantizers_of(self.model).activations if is_quantized(self.model) else ()
         tracked = [each for each in activations if isinstance(each, ActivationQuantizer) and each.tracking]
         for quantizer, bounds in zip(tracked, self._mean([each.bounds for each in tracked]), strict=True):
-            quantizer.cover(*bounds)
+            quantizer.set_range(*bounds)
 
     def after_backward(self) -> None:
         own = [parameter for policy in self.scheduler.active for parameter in policy.own_parameters()]
