@@ -152,7 +152,7 @@ def test_the_readmes_commands_run(cli, no_page):
     assert set(re.findall(r"\w+", install)) - {"pip", "install", "other", "extras"} <= extras.keys()
 
     save_bert("bert"), write_reviews("sst2/train.csv"), write_reviews("sst2/dev.csv", 40)
-    status, output, _ = cli(*shlex.split(re.sub(r"distilbert/\S+", "bert", optimize).replace("300", "30"))[1:])
+    status, output, _ = cli(*shlex.split(re.sub(r"distilbert/\S+", "bert", optimize))[1:], "--seconds", 30)
     assert status == 0 and "top1 (test)" in output
 
     def made_by(line):
