@@ -18,10 +18,12 @@ from compress.core.generators import is_encoder_decoder
 from compress.core.internals import assume
 from compress.errors import InputError
 
-_LARGEST_GROUP = 15
-"""On whisper-tiny, groups of 15 add half as much KL divergence as int8 does. Groups of 30 add twice as much as that."""
-_SPARE_GROUPS = 1
+_LARGEST_GROUP = 6
+"""On noisy clips of 3 to 8 seconds, whisper-tiny's KL divergence is 0.0035 with groups of 6, and twice that with 15."""
+_SPARE_GROUPS = 2
 """This many groups after the end of the clip stay unmerged."""
+_UNMERGED_END = 0.02
+"""This share at the end of the 30 seconds stays unmerged. Merging it too more than doubles the KL divergence."""
 
 
 def can_merge_padding(model: Any) -> bool:
@@ -53,6 +55,7 @@ class _Merger:
     def __init__(self, tokens: int) -> None:
         self.size = max(size for size in range(1, _LARGEST_GROUP + 1) if tokens % size == 0)
         self.groups = tokens // self.size
+        self.first_of_the_end = self.groups - math.ceil(_UNMERGED_END * self.groups)
         self._is_merged: list[Tensor] = []
         """A flag for each group, which `find_end` passes to `merge`."""
 
@@ -61,7 +64,8 @@ class _Merger:
         features = args[0] if args else kwargs["input_features"]
         differs = (features != features[:, :, -1:]).float().amax((0, 1)).view(self.groups, -1).amax(1)
         numbers = torch.arange(self.groups)
-        self._is_merged = [numbers > (numbers * differs).max() + _SPARE_GROUPS]
+        is_padding = numbers > (numbers * differs).max() + _SPARE_GROUPS
+        self._is_merged = [is_padding & (numbers < self.first_of_the_end)]
 
     def merge(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Replace the tokens of each group of padding by their mean."""

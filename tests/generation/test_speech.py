@@ -134,11 +134,10 @@ def test_merged_padding_is_exact_where_its_tokens_are_alike():
     model, inputs = tiny.whisper(), {"input_features": clip_features([17, 9]), "decoder_input_ids": tiny.tokens(2, 5)}
     with torch.no_grad():
         model.get_encoder().embed_positions.weight[20:] = 0
-        model.get_encoder().conv1.weight[..., 2] = 0  # The last frame would otherwise see the zeros beyond it.
         whole = model(**inputs)
         with merged_padding(model):
             merged = model(**inputs)
-    assert merged.encoder_last_hidden_state.shape[1] == 20 + 3
+    assert merged.encoder_last_hidden_state.shape[1] == 20 + 5 + 5  # The clip, five groups of padding, and the end.
     torch.testing.assert_close(merged.logits, whole.logits, atol=1e-4, rtol=1e-4)
 
 
@@ -147,7 +146,7 @@ def test_files_with_merged_padding_take_clips_of_any_length():
     model, example = tiny.whisper(), {"input_features": clip_features([30, 9]), "decoder_input_ids": tiny.tokens(2, 5)}
     file = open_file(compress.export(model, example, "model.onnx", cache=True, merge_padding=True))
     file.steps = 2
-    for frames, tokens in ((0, 23), (50, 41), (100, 50)):
+    for frames, tokens in ((0, 26), (50, 42), (100, 50)):
         inputs = {"input_features": clip_features([frames]), "decoder_input_ids": tiny.tokens(1, 5)}
         with torch.no_grad(), merged_padding(model):
             wanted = model(**inputs).logits
