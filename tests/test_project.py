@@ -153,7 +153,9 @@ def test_the_readmes_commands_run(cli, no_page):
 
     save_bert("bert"), write_reviews("sst2/train.csv"), write_reviews("sst2/dev.csv", 40)
     status, output, _ = cli(*shlex.split(re.sub(r"distilbert/\S+", "bert", optimize))[1:], "--seconds", 30)
-    assert status == 0 and "size (MB)" in output and list(Path().glob("runs/*/deploy/onnx/model.onnx"))
+    # A random model does not fit the labels, so its accuracy is estimated and the table has no row for it.
+    assert status == 0 and "top-1 accuracy" in output and "size (MB)" in output
+    assert list(Path().glob("runs/*/deploy/onnx/model.onnx"))
 
     def made_by(line):
         command = ["make", "--dry-run", "--no-print-directory", "-C", ROOT, shlex.split(line, comments=True)[1]]

@@ -120,9 +120,9 @@ def broadcast(flow: Flow, node: fx.Node) -> Value:
     joined = join_operands(flow, node, operands, len(shape(node)))
     stays_zero = [bool((found := flow.channels(given)) and found.stays_zero) for given in node.args]
     kind = operator_of(node, flow.model).kind
-    return joined and replace(
-        joined, stays_zero=any(stays_zero) if kind == "product" else kind == "sum" and all(stays_zero)
-    )
+    if kind == "product":
+        return joined and replace(joined, stays_zero=any(stays_zero))
+    return joined and replace(joined, stays_zero=kind == "sum" and all(stays_zero))
 
 
 def join_operands(flow: Flow, node: fx.Node, operands: list[fx.Node], rank: int) -> Channels | None:
